@@ -1,0 +1,207 @@
+"""Checkpoints: tensors in safetensors files, the rest in info.json; and the rule for which to keep.
+
+A tensor is stored as one or more runs of its rows, under the key `NAME@FIRST_ROW`. So every process writes what it
+holds, no file is large, and any number of processes can read it back. docs/checkpoints.md has the format.
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from safeio import UserError, aside, crc32, remove_folder, require, sync
+
+FORMAT_VERSION = 1
+FILE_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class CkptConfig:
+    """Checkpoints and the export. The last step is always saved."""
+
+    every_steps: int = 0
+    """Save every N steps; 0 for never."""
+    every_epochs: int = 1
+    """Save at the end of every Nth epoch; 0 for never."""
+    metric: str | None = None
+    """Rank checkpoints by train:NAME or val:NAME. None: val:loss, or the newest first with no validation set."""
+    higher_is_better: bool = False
+    """Rank the highest value first."""
+    keep_top_k: int | None = 2
+    """Keep this many of the best, and the latest. None or -1 keeps all."""
+    must_save_by: str | None = None
+    """Save and stop in time for this limit, DD:HH:MM:SS from the start of the process."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The type of the exported weights. None: the source's."""
+
+    def __post_init__(self) -> None:
+        require(min(self.every_steps, self.every_epochs) >= 0, "--ckpt.every-steps and -epochs cannot be negative")
+        require((self.keep_top_k or 0) >= -1, "--ckpt.keep-top-k must be 0 or more, or -1 for all")
+        is_duration = re.fullmatch(r"\d+:\d+:\d+:\d+", self.must_save_by or "0:0:0:0")
+        require(is_duration, f"--ckpt.must-save-by takes DD:HH:MM:SS, not {self.must_save_by!r}")
+
+    @property
+    def deadline_seconds(self) -> float:
+        parts = zip((self.must_save_by or "inf").split(":"), (86400, 3600, 60, 1), strict=False)
+        return sum(float(count) * unit for count, unit in parts)
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies on disk."""
+
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+    pieces: list[tuple[Path, str, int, int]]  # file, key, first row, end row
+
+
+def in_files(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Group tensors, on the CPU, into files of about `limit` bytes. Each group is emptied when the next is asked for."""
+    group: dict[str, Tensor] = {}
+    for key, tensor in tensors:
+        if group and sum(held.nbytes for held in group.values()) + tensor.nbytes > limit:
+            yield group
+            group.clear()
+        group[key] = tensor.detach().cpu().contiguous()
+    if group:
+        yield group
+
+
+def write(folder: Path, rank: int, parts: dict[str, tuple[Tensor, int]], limit: int = FILE_BYTES) -> dict[str, int]:
+    """Write this rank's parts, each (rows, index of the first). Return each file's checksum."""
+
+    def pieces() -> Iterator[tuple[str, Tensor]]:
+        for name, (part, first) in parts.items():
+            if part.ndim == 0:
+                yield f"{name}@0", part
+            elif part.numel():
+                rows = max(limit // part[0].nbytes, 1)
+                yield from ((f"{name}@{first + i}", part[i : i + rows]) for i in range(0, len(part), rows))
+
+    checksums = {}
+    for i, group in enumerate(in_files(pieces(), limit)):
+        save_file(group, path := folder / f"state-{rank:05}-{i:05}.safetensors")
+        sync(path)
+        checksums[path.name] = crc32(path)
+    return checksums
+
+
+def index(paths: Iterable[Path]) -> dict[str, Stored]:
+    """Find the tensors in a checkpoint's files, or in any other safetensors files, without reading them."""
+    found: dict[str, Stored] = {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                views = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                headers = {key: (view.get_shape(), view.get_dtype()) for key, view in views.items()}
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read the weights in {path}: {error}") from error
+        for key, (shape, dtype) in headers.items():
+            name, first = (match[1], int(match[2])) if (match := re.fullmatch(r"(.*)@(\d+)", key)) else (key, 0)
+            pieces = [*(found[name].pieces if name in found else []), (path, key, first, first + sum(shape[:1]))]
+            found[name] = Stored((max(piece[3] for piece in pieces), *shape[1:]) if shape else (), dtype, pieces)
+    return found
+
+
+def read_into(out: Tensor, stored: Stored, first: int = 0) -> Tensor:
+    """Fill `out`, in place, with the stored rows from `first` on."""
+    for path, key, start, stop in stored.pieces:
+        low, high = max(start, first), min(stop, first + sum(out.shape[:1]))
+        if low < high or not stored.shape:
+            with safe_open(path, "pt") as file:  # closed each time, or its mapped pages would count as our memory
+                piece = file.get_slice(key)[low - start : high - start] if stored.shape else file.get_tensor(key)
+                (out[low - first : high - first] if stored.shape else out).copy_(piece)
+    return out
+
+
+def read(stored: Stored, rows: slice = slice(None)) -> Tensor:
+    """Some rows of a tensor, in float32."""
+    first, stop, _ = rows.indices(sum(stored.shape[:1]))
+    return read_into(torch.empty((stop - first, *stored.shape[1:]) if stored.shape else ()), stored, first)
+
+
+def read_info(folder: Path) -> dict[str, Any] | None:
+    """A checkpoint's info.json; None if it is missing or damaged."""
+    try:
+        info = json.loads((folder / "info.json").read_text())
+        version = info["format_version"]
+        require(version <= FORMAT_VERSION, f"{folder} has format version {version}; it needs a newer puretune")
+        return info if info.keys() >= {"step", "epoch", "metrics", "identity", "files"} else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
+    """What is wrong with a checkpoint, if anything. Each rank checks its share of the files."""
+    if (info := read_info(folder)) is None:
+        return "its info.json is missing or unreadable"
+    for name, checksum in list(info["files"].items())[rank::ranks]:
+        if not (folder / name).is_file() or crc32(folder / name) != checksum:
+            return f"{name} is missing, cut short or changed"
+    return None
+
+
+def tensors(folder: Path) -> dict[str, Stored]:
+    names = (read_info(folder) or {}).get("files", {})
+    return index(folder / name for name in names if name.endswith(".safetensors"))
+
+
+def find(root: Path) -> dict[int, Path]:
+    """The checkpoints under `root` by step, oldest first."""
+    names = (re.fullmatch(r"step_(\d+)", path.name) for path in root.glob("step_*") if path.is_dir())
+    return dict(sorted((int(name[1]), root / name[0]) for name in names if name))
+
+
+def metric_name(metric: str) -> str:
+    return metric.replace(":", "/", 1)
+
+
+def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
+    """Higher is better; None is unranked."""
+    value = metrics.get(metric_name(config.metric or ""))
+    return None if value is None or not math.isfinite(value) else value if config.higher_is_better else -value
+
+
+def ranking(scores: dict[int, float | None]) -> list[int]:
+    """Steps, best first. The later step wins a tie, and unranked ones come last."""
+    return sorted(scores, key=lambda step: (scores[step] is not None, scores[step] or 0, step), reverse=True)
+
+
+def to_keep(scores: dict[int, float | None], k: int | None) -> set[int]:
+    """The best k and the latest."""
+    return set(ranking(scores)[: None if k == -1 else k]) | set(sorted(scores)[-1:])
+
+
+def _link(path: Path, target: str) -> None:
+    if path.is_symlink() or not path.exists():
+        aside(path).unlink(missing_ok=True)
+        aside(path).symlink_to(target)
+        aside(path).replace(path)
+
+
+def tidy(root: Path, config: CkptConfig) -> None:
+    """Link `best` and the epochs, then prune. A checkpoint that holds a file we did not write is left alone."""
+    infos = {step: info for step, path in find(root).items() if (info := read_info(path))}
+    scores = {step: score(config, info["metrics"]) for step, info in infos.items()}
+    kept = to_keep(scores, config.keep_top_k)
+    links = {f"epoch_{infos[step]['epoch']}": step for step in kept if infos[step].get("ends_epoch")}
+    links |= {"best": step for step in [step for step in ranking(scores) if step in kept][:1]}
+    for name, step in links.items():
+        _link(root / name, f"step_{step}")
+    for step in infos.keys() - kept:
+        if set(os.listdir(root / f"step_{step}")) <= {"info.json", *infos[step]["files"]}:
+            remove_folder(root / f"step_{step}")
+    for path in root.glob(".step_*.partial"):
+        shutil.rmtree(path)
+    for path in root.iterdir():
+        if re.fullmatch(r"best|epoch_\d+", path.name) and path.is_symlink() and not path.exists():
+            path.unlink()

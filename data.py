@@ -1,0 +1,206 @@
+"""Tokenized rows on disk, and their order. Which rows make a step follows from the seed and the step alone."""
+
+import datetime
+import hashlib
+import json
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from tyro.conf import Suppress
+
+from pack import Row, Tokens
+from safeio import UserError, atomic_folder, crc32, lock, require, warn
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to train on. Naming your own training data drops the demo and its settings."""
+
+    train: tuple[str, ...] = ()
+    """Files, folders, globs or hf://datasets/... addresses: JSONL, JSON, CSV, TSV, Parquet or text, gzipped or not."""
+    val: tuple[str, ...] = ()
+    """Validation data, each FILE or NAME=FILE. A named set is also reported on its own."""
+    val_fraction: float = 0.0
+    """Hold out this share of the training rows for validation."""
+    prompt_field: str | None = None
+    """The column with the user's turn, if its name is not a usual one."""
+    response_field: str | None = None
+    """The column with the reply, if its name is not a usual one."""
+    template: str | None = None
+    """A Jinja chat template to use in place of the model's. Set a variable with -- data.template_vars.NAME=VALUE."""
+    template_vars: Suppress[dict[str, Any]] = field(default_factory=dict)
+    date: str | None = None
+    """The day that a template sees, as YYYY-MM-DD. None: the day on which the run began."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """Train every reply, only the last one, or every token."""
+    reasoning: bool = True
+    """Keep the replies' reasoning fields."""
+    max_len: int | None = None
+    """Most tokens in a sequence, and the window for plain text. None: 2048, or the model's context if less."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """What to do with a row that is longer."""
+    shuffle: bool = True
+    """Take the rows in a new order each epoch."""
+    skip_bad_rows: bool = False
+    """Skip and count rows that cannot be read, rather than stop."""
+    preview: int = 3
+    """Training sequences to write to preview.jsonl, and to show in a dry run."""
+    cache: bool = True
+    """Keep the tokenized training data for later runs."""
+    val_cache: bool | None = None
+    """The same for validation data. None: as for training."""
+    cache_dir: str | None = None
+    """Where to keep it. None: ~/.cache/puretune."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
+        require(self.max_len is None or self.max_len >= 2, "--data.max-len must be at least 2")
+        require(self.preview >= 0, "--data.preview cannot be negative")
+        try:
+            datetime.date.fromisoformat(self.date or "2000-01-01")
+        except ValueError:
+            raise UserError(f"--data.date takes YYYY-MM-DD, not {self.date!r}") from None
+
+
+_ROW = np.dtype(
+    [
+        (name, "<i8")
+        for name in ("first", "count", "record", "size", "file", "line", "tokens", "targets", "cut", "digest")
+    ]
+)
+_ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records": "u1", "rows": _ROW}
+
+
+class Dataset(NamedTuple):
+    arrays: dict[str, np.ndarray]  # memory-mapped; the names are _ARRAYS's
+    index: np.ndarray  # the stored rows that belong to this set
+    files: list[str]
+    report: dict[str, Any]  # what was dropped, and why
+    cached: bool
+
+    def column(self, name: str) -> np.ndarray:
+        return self.arrays["rows"][name][self.index]
+
+
+class Prepared(NamedTuple):
+    """A row on its way into the store."""
+
+    sequences: list[Tokens]
+    file: int
+    line: int
+    record: bytes
+    cut: bool
+
+
+Produce = Callable[[dict[str, Any]], Iterable[Prepared]]  # yields the rows, and fills in the report that it is given
+
+
+def _write(folder: Path, produce: Produce) -> None:
+    report: dict[str, Any] = {}
+    with ExitStack() as stack:
+        out = {name: stack.enter_context(open(folder / name, "wb")) for name in _ARRAYS}
+        out["ends"].write(np.int64(0).tobytes())
+        sequences = tokens = records = 0
+        for row in produce(report):
+            digest, start, targets = hashlib.blake2b(digest_size=8), tokens, 0
+            for sequence in row.sequences:
+                ids, trained = np.asarray(sequence.ids, "<i4").tobytes(), np.asarray(sequence.trained, bool).tobytes()
+                tokens, targets = tokens + len(trained), targets + trained.count(1)
+                out["ids"].write(ids)
+                out["trained"].write(trained)
+                out["ends"].write(tokens.to_bytes(8, "little"))
+                digest.update(ids + trained)
+            entry = (sequences, len(row.sequences), records, len(row.record), row.file, row.line, tokens - start)
+            out["rows"].write(np.array([*entry, targets, row.cut], "<i8").tobytes() + digest.digest())
+            out["records"].write(row.record)
+            sequences, records = sequences + len(row.sequences), records + len(row.record)
+    checks = {name: crc32(folder / name) for name in _ARRAYS} | {"report": zlib.crc32(json.dumps(report).encode())}
+    (folder / "info.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "crc32": checks, "report": report}))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        info = json.loads((folder / "info.json").read_text())
+        checks = {name: crc32(folder / name) for name in _ARRAYS}
+        return info["crc32"] == checks | {"report": zlib.crc32(json.dumps(info["report"]).encode())}
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _open(folder: Path, files: list[str], cached: bool) -> Dataset:
+    arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
+    report = json.loads((folder / "info.json").read_text())["report"]
+    return Dataset(arrays, np.arange(len(arrays["rows"])), files, report, cached)
+
+
+def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) -> Dataset:
+    """The rows that `produce` yields, from the cache if `key`, which is all that decides them, has been seen before."""
+    if cache_dir is None:
+        with tempfile.TemporaryDirectory() as scratch:  # a mapped file outlives its name
+            _write(Path(scratch), produce)
+            return _open(Path(scratch), files, cached=False)
+    folder = cache_dir / hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()[:32]
+    if _is_whole(folder):
+        return _open(folder, files, cached=True)
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    with lock(folder.with_suffix(".lock")):  # one process prepares; the others wait here, outside any collective
+        if not _is_whole(folder):
+            if folder.exists():
+                warn(f"the cache entry {folder} is damaged; building it again")
+            with atomic_folder(folder) as draft:
+                _write(draft, produce)
+        return _open(folder, files, cached=False)
+
+
+def row(dataset: Dataset, i: int) -> Row:
+    arrays = dataset.arrays
+    first, count, record, size, file, line = arrays["rows"][dataset.index[i]].item()[:6]
+    ends = arrays["ends"][first : first + count + 1]
+    sequences = [Tokens(arrays["ids"][a:b], arrays["trained"][a:b]) for a, b in zip(ends, ends[1:], strict=False)]
+    return Row(sequences, dataset.files[file], line, arrays["records"][record : record + size].tobytes())
+
+
+@lru_cache(2)
+def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy keeps RandomState's stream fixed for good, so an upgrade cannot reorder a run that is being resumed.
+    return np.random.RandomState([seed, epoch]).permutation(length)
+
+
+def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
+    """Training and held-out rows, each still in file order."""
+    held = max(round(fraction * len(dataset.index)), 1)
+    require(held < len(dataset.index), f"--data.val-fraction leaves none of the {len(dataset.index)} rows to train on")
+    order = dataset.index[_permutation(len(dataset.index), seed, 0)]
+    return dataset._replace(index=np.sort(order[held:])), dataset._replace(index=np.sort(order[:held]), report={})
+
+
+def steps_per_epoch(dataset: Dataset, batch_size: int) -> int:
+    return -(-len(dataset.index) // batch_size)
+
+
+def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> list[Row]:
+    """The rows of a step, counted from 1; in file order if there is no seed. An epoch's last step may be short."""
+    epoch, within = divmod(step - 1, steps_per_epoch(dataset, batch_size))
+    order = range(len(dataset.index)) if seed is None else _permutation(len(dataset.index), seed, epoch + 1)
+    return [row(dataset, i) for i in order[within * batch_size : (within + 1) * batch_size]]
+
+
+def prefetched(load: Callable[[int], T], steps: range) -> Iterator[T]:
+    """`map(load, steps)`, with the next one loading in the background while this one is used."""
+    with ThreadPoolExecutor(1) as pool:
+        futures = (pool.submit(load, step) for step in steps)
+        ahead = next(futures, None)
+        while ahead:
+            loaded, ahead = ahead.result(), next(futures, None)
+            yield loaded

@@ -1,0 +1,142 @@
+"""A checkpoint to a whole Hugging Face folder, and its LoRA weights to a PEFT adapter.
+
+python export.py --model runs/demo/checkpoints/best --out best-model
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+from safetensors.torch import save_file
+
+import arch
+import ckpt
+import hf
+from safeio import atomic_folder, exit_on_user_error, read_json, require, say
+
+STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
+
+
+def _json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def small_files(source: hf.Source, template: str | None, stops: list[int]) -> dict[str, bytes]:
+    """The source's config and tokenizer, with the template and stop tokens that are being trained."""
+    config = source.json("config.json")
+    if config.get("model_type") in ("llama", "mistral", "qwen2", "qwen3"):  # as transformers 4 and 5 each read it
+        rope = arch.rope(config)
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        config |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
+    generation = source.json("generation_config.json") | {"eos_token_id": stops}
+    generation.pop("_from_model_config", None)  # with it, transformers prefers config.json's stop token
+    files = source.files | {"config.json": _json(config), "generation_config.json": _json(generation)}
+    if template:
+        files["tokenizer_config.json"] = _json(source.json("tokenizer_config.json") | {"chat_template": template})
+        files["chat_template.jinja"] = template.encode()
+    return files
+
+
+def _write_weights(source: hf.Source, folder: Path, dtype: torch.dtype, limit: int) -> None:
+    """A file's worth of weights is in memory at a time."""
+    weights = ((name, source.read(name, slice(None)).to(dtype)) for name in source.shapes)
+    shards, size = [], 0
+    for i, group in enumerate(ckpt.in_files(weights, limit)):
+        save_file(group, folder / str(i), {"format": "pt"})
+        shards.append(list(group))
+        size += sum(weight.nbytes for weight in group.values())
+    names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    for i, name in enumerate(names):
+        (folder / str(i)).rename(folder / (name if len(shards) > 1 else "model.safetensors"))
+    if len(shards) > 1:
+        places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
+        (folder / "model.safetensors.index.json").write_bytes(
+            _json({"metadata": {"total_size": size}, "weight_map": places})
+        )
+
+
+def _write_adapter(checkpoint: Path, about: dict[str, Any], folder: Path) -> None:
+    stored = {name[7:]: where for name, where in ckpt.tensors(checkpoint).items() if name.startswith("params/")}
+    save_file(
+        {f"base_model.model.{name}": ckpt.read(where) for name, where in stored.items()},
+        folder / "adapter_model.safetensors",
+        {"format": "pt"},
+    )
+    adapted = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
+    rank = stored[f"{adapted[0]}.lora_A.weight"].shape[0]
+    kinds = sorted({name.split(".")[-1] for name in adapted})
+    in_every_block = len(adapted) == sum(
+        name.endswith(tuple(f".{kind}.weight" for kind in kinds)) for name in about["shapes"]
+    )
+    base, _, revision = (about["base"], "", "") if Path(about["base"]).is_absolute() else about["base"].partition("@")
+    settings = {
+        **{
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "revision": revision or None,
+        },
+        **{"r": rank, "lora_alpha": about["lora_scale"] * rank, "target_modules": kinds if in_every_block else adapted},
+        "fan_in_fan_out": read_json(checkpoint / "config.json")["model_type"] == "gpt2",
+    }
+    (folder / "adapter_config.json").write_bytes(_json(settings))
+
+
+def check_replaceable(folder: Path) -> None:
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    require(is_free or (folder / STAMP).exists(), f"{folder} is in the way, and puretune did not write it")
+
+
+def export(
+    checkpoint: Path,
+    out: Path,
+    adapter_out: Path,
+    dtype: str | None = None,
+    base: hf.Source | None = None,
+    write: Callable[[hf.Source, Path, torch.dtype], None] | None = None,
+    file_bytes: int = ckpt.FILE_BYTES,
+) -> None:
+    """Write the model, with any adapters merged in float32; and those adapters by themselves. Each is atomic."""
+    info, source = ckpt.read_info(checkpoint) or {}, hf.from_checkpoint(checkpoint, base)
+    dtype = dtype or source.dtype
+    files = source.files | ({"chat_template.jinja": source.template.encode()} if source.template else {})
+    files[STAMP] = _json({key: info[key] for key in ("format_version", "step", "identity")})
+    if any(".lora_" in name for name in info["model"]["shapes"]):
+        with atomic_folder(adapter_out) as draft:
+            _write_adapter(checkpoint, info["model"], draft)
+            for name in files.keys() - {"config.json"}:
+                (draft / name).write_bytes(files[name])
+    files["config.json"] = _json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype})
+    with atomic_folder(out) as draft:
+        if write:
+            write(source, draft, getattr(torch, dtype))
+        else:
+            _write_weights(source, draft, getattr(torch, dtype), file_bytes)
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+
+
+def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> None:
+    """Export a checkpoint.
+
+    Args:
+        model: A checkpoint folder, such as runs/demo/checkpoints/best.
+        out: The folder to write. A LoRA checkpoint's adapter goes beside it, as OUT-adapter.
+        dtype: The type of the exported weights. None: the source's.
+    """
+    require(not (damage := ckpt.damage(model)), f"{model} is not a whole checkpoint: {damage}")
+    out = out.resolve()
+    folders = out, out.with_name(f"{out.name}-adapter")
+    for folder in folders:
+        check_replaceable(folder)
+    export(model, *folders, dtype)
+    say(f"Wrote {' and '.join(str(folder) for folder in folders if folder.exists())}")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        tyro.cli(main)

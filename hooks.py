@@ -1,0 +1,191 @@
+"""Events, their dispatch, and the hooks that stop a run. The loop validates and saves; hooks watch and ask."""
+
+import enum
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from safeio import require, warn
+
+EVENTS = (
+    *("pre_training", "checkpoint_loaded", "pre_training_step", "post_training_step", "metrics", "epoch_end"),
+    *("pre_validation", "pre_validation_step", "post_validation_step", "post_validation", "conversations"),
+    *("checkpoint_saved", "post_training"),
+)
+Metrics = dict[str, float]
+_IMPORTED = time.monotonic()
+
+
+class Request(enum.Flag):
+    """What a hook may ask for; join several with |. All ranks obey when the step ends."""
+
+    VALIDATE = enum.auto()
+    SAVE = enum.auto()
+    STOP = enum.auto()  # make this the last step: validate, save and export
+    SUSPEND = enum.auto()  # save and leave without delay, to be resumed
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    step: int  # from 1; before the first step, the step resumed from, or 0
+    epoch: int
+    rank: int = 0
+    metrics: Metrics = field(default_factory=dict)
+    state: Any = field(default=None, repr=False)  # the next step writes into it, so copy what you want to keep
+    config: Any = field(default=None, repr=False)
+    total_steps: int = 0
+    total_epochs: int = 0
+    steps_per_epoch: int = 0
+    resumed_from: int = 0
+    is_last: bool = False
+    batch_index: int | None = None  # validation: from 1
+    batch_count: int | None = None
+    path: Path | None = None  # the checkpoint loaded or saved; in post_training, the export
+    seconds: float | None = None  # how long the save took
+    rows: Sequence[dict[str, Any]] = ()  # conversations
+    outcome: str | None = None  # post_training: completed, stopped or failed
+    error: BaseException | None = None
+
+
+Hook = Callable[[Event], Request | Mapping[str, float] | None]
+
+
+def on(**handlers: Hook) -> Hook:
+    """A hook from one function for each event: `on(epoch_end=f, post_training=g)`."""
+    unknown = sorted(handlers.keys() - set(EVENTS))
+    require(not unknown, f"there is no event {', '.join(unknown)}; the events are {', '.join(EVENTS)}")
+    return lambda event: handlers[event.name](event) if event.name in handlers else None
+
+
+def from_logger(logger: Callable[[Metrics, int], object]) -> Hook:
+    """A hook that calls `logger(metrics, step)`, on rank 0, whenever metrics are logged."""
+
+    def hook(event: Event) -> None:
+        if event.name == "metrics" and event.rank == 0:
+            logger(event.metrics, event.step)
+
+    return hook
+
+
+def forgiving(hook: Hook, name: str) -> Hook:
+    """For a logging service: its failure costs one warning, not the run."""
+    warned = False
+
+    def guarded(event: Event) -> Any:
+        nonlocal warned
+        try:
+            return hook(event)
+        except Exception as error:
+            if not warned:
+                warn(f"{name} failed at {event.name}, and training goes on: {error!r}")
+            warned = True
+
+    return guarded
+
+
+@dataclass
+class Dispatcher:
+    """Sends events to the hooks, and keeps their requests until the loop takes them."""
+
+    hooks: Sequence[Hook]
+    now: Event  # what every event carries
+    started: int = 0
+    requests: Request = field(default=Request(0))
+
+    def update(self, **fields: Any) -> None:
+        self.now = replace(self.now, **fields)
+
+    def __call__(self, name: str, metrics: Metrics | None = None, **fields: Any) -> Metrics:
+        """Emit an event. Return the metrics that hooks added, each under train/ or val/; later hooks see them."""
+        added: Metrics = {}
+        for i, hook in enumerate(self.hooks):
+            self.started = max(self.started, i + 1)
+            answer = hook(replace(self.now, name=name, metrics=(metrics or {}) | added, **fields))
+            if isinstance(answer, Request):
+                self.requests |= answer
+            elif isinstance(answer, Mapping):
+                prefix = "val/" if "validation" in name else "train/"
+                added |= {k if k.startswith(("train/", "val/")) else prefix + k: float(v) for k, v in answer.items()}
+            elif answer is not None:
+                raise TypeError(f"{hook} answered {name} with {answer!r}; expected None, a dict or a Request")
+        return added
+
+
+@contextmanager
+def running(hooks: Sequence[Hook], first: Event) -> Iterator[Dispatcher]:
+    """Start the hooks; at the end, whatever happens, tell each that started, in reverse. The first error is raised."""
+    emit, failure = Dispatcher(hooks, first), None
+    try:
+        emit("pre_training")
+        yield emit
+    except BaseException as error:
+        failure = error
+    for hook in reversed(hooks[: emit.started]):
+        if failure:
+            emit.update(outcome="failed", error=failure)
+        try:
+            hook(replace(emit.now, name="post_training"))
+        except BaseException as error:
+            if failure:
+                warn(f"a hook also failed at post_training: {error!r}", every_rank=True)
+            failure = failure or error
+    if failure:
+        raise failure
+
+
+def stop_on_signals() -> Hook:
+    """SIGTERM, SIGUSR1 and Ctrl-C suspend the run at the end of the step. A second Ctrl-C leaves at once."""
+    received: list[int] = []
+    previous: dict[int, Any] = {}
+
+    def handle(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        with suppress(OSError):  # print() is not safe in a handler
+            os.write(2, f"\n{signal.Signals(number).name}: saving after this step, then stopping\n".encode())
+
+    def hook(event: Event) -> Request | None:
+        if event.name == "pre_training" and threading.current_thread() is threading.main_thread():
+            previous.update({n: signal.signal(n, handle) for n in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)})
+        if event.name == "post_training":
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        return Request.SUSPEND if received else None
+
+    return hook
+
+
+def _process_age() -> float:
+    with suppress(OSError, AttributeError):  # Linux knows; elsewhere we miss the time before this file was imported
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - _IMPORTED
+
+
+def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _process_age) -> Hook:
+    """Suspend while there is still time for one more step, a validation and a save. `save_seconds` is a first guess."""
+    began, longest = {}, {"training_step": 0.0, "validation": 0.0, "save": save_seconds}
+
+    def hook(event: Event) -> Request | None:
+        when, _, what = event.name.partition("_")
+        if what in longest and when == "pre":
+            began[what] = age()
+        elif what in longest:
+            longest[what] = max(longest[what], age() - began[what])
+        elif event.name == "checkpoint_saved":
+            longest["save"] = event.seconds or 0.0
+        else:
+            return None
+        if when != "pre" and age() + 1.5 * sum(longest.values()) + 1 > deadline:
+            return Request.SUSPEND
+        return None
+
+    return hook

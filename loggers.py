@@ -1,0 +1,180 @@
+"""The console, JSON Lines files, TensorBoard and W&B. Each is a hook, runs on rank 0, and owns its format."""
+
+import json
+import math
+import sys
+import textwrap
+import time
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from hooks import Event, Hook, Metrics, forgiving
+from safeio import aside, printable, read_json, require, write_json
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    """What is logged, and where. The console and metrics.jsonl are always on."""
+
+    every_steps: int = 1
+    """Log the training metrics every N steps, and at the last."""
+    tensorboard: bool = True
+    """Write event files to OUT/tensorboard."""
+    wandb: str | None = None
+    """Log to this Weights & Biases project."""
+    conversations: int = 0
+    """Log up to N training rows at an interval, and N validation rows at each validation."""
+    conversations_every_steps: int = 50
+    """That interval. The first and last steps are logged too."""
+
+    def __post_init__(self) -> None:
+        require(self.every_steps > 0, "--log.every-steps must be at least 1")
+        require(self.conversations_every_steps > 0, "--log.conversations-every-steps must be at least 1")
+        require(self.conversations >= 0, "--log.conversations cannot be negative")
+
+
+def _step_summary(metrics: Metrics) -> str:
+    speed = metrics["train/tokens"] / metrics["train/step_seconds"]
+    return f"loss {metrics['train/loss']:.4f}  lr {metrics['train/lr']:.1e}  {speed:,.0f} tokens/s"
+
+
+def console() -> Hook:
+    """A progress bar on a terminal, and plain lines elsewhere."""
+    bar: Any = None
+    began = 0.0
+
+    def write(text: str) -> None:
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+    def hook(event: Event) -> None:
+        nonlocal bar, began
+        if event.name == "pre_training_step" and bar is None:
+            layout = "step {n}/{total} {bar} {desc}  {remaining} left"
+            bar = tqdm(
+                total=event.total_steps, initial=event.resumed_from, bar_format=layout, file=sys.stdout, disable=None
+            )
+            began = time.monotonic()
+        elif event.name == "post_training_step":
+            bar.set_description_str(_step_summary(event.metrics), refresh=False)
+            bar.update()
+        elif event.name == "metrics" and "train/tokens" not in event.metrics:
+            write(f"step {event.step}: " + "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items()))
+        elif event.name == "metrics" and bar.disable:
+            left = (time.monotonic() - began) / (event.step - event.resumed_from) * (event.total_steps - event.step)
+            write(
+                f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {tqdm.format_interval(left)} left"
+            )
+        elif event.name == "conversations":
+            for row in [row for row in event.rows if "reply" in row][:4]:
+                asked = " ".join(row["prompt"].split())
+                write(f"  > ...{asked[-90:]}\n{textwrap.indent(row['reply'][:400], '    ')}")
+        elif event.name == "checkpoint_loaded":
+            write(f"Resuming from {event.path}")
+        elif event.name == "post_training" and bar is not None:
+            bar.close()
+
+    return hook
+
+
+def _purge(path: Path, after_step: int) -> None:
+    """Drop the lines of steps that are about to be repeated, and a line that a kill cut short."""
+    if not path.exists():
+        return
+    with open(path, "rb") as old, open(aside(path), "wb") as new:
+        for line in old:
+            try:
+                if after_step and json.loads(line)["step"] <= after_step:
+                    new.write(line.rstrip(b"\r\n") + b"\n")
+            except (ValueError, KeyError, TypeError):
+                continue
+    aside(path).replace(path)
+
+
+def jsonl(out: Path) -> Hook:
+    """metrics.jsonl and conversations.jsonl. JSON has no NaN or infinity, so they are written as null."""
+
+    def hook(event: Event) -> None:
+        if event.name == "pre_training":
+            for name in ("metrics", "conversations"):
+                _purge(out / f"{name}.jsonl", event.resumed_from)
+        elif event.name in ("metrics", "conversations"):
+            with open(out / f"{event.name}.jsonl", "a") as file:
+                for entry in event.rows or [{"step": event.step, **event.metrics}]:
+                    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
+                    file.write(json.dumps(finite) + "\n")
+
+    return hook
+
+
+def _as_markdown(row: dict[str, Any]) -> str:
+    """An indented block is the one Markdown form that nothing inside it can end."""
+    facts = "  ".join(f"{name} {row[name]:.4f}" for name in ("loss", "reward") if name in row)
+    text = f"{row['file']}:{row['line']}  {facts}\n\n{row['text']}" + (
+        f"\n\nReply:\n{row['reply']}" if "reply" in row else ""
+    )
+    return "\n".join(f"    {line}" for line in printable(text).splitlines())
+
+
+def tensorboard(folder: Path) -> Hook:
+    writer: Any = None
+
+    def hook(event: Event) -> None:
+        nonlocal writer
+        if event.name == "pre_training":
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = SummaryWriter(str(folder), purge_step=event.resumed_from and event.resumed_from + 1)
+        elif event.name == "metrics":
+            for name, value in event.metrics.items():
+                writer.add_scalar(name, value, event.step)
+            writer.flush()  # so that what a checkpoint has passed is on disk before it
+        elif event.name == "conversations":
+            for i, row in enumerate(event.rows, 1):
+                writer.add_text(f"{row['split']}/conversations/{i}", _as_markdown(row), event.step)
+        elif event.name == "post_training":
+            writer.close()
+
+    return forgiving(hook, "TensorBoard")
+
+
+def wandb(out: Path, project: str) -> Hook:
+    """One W&B run for a run folder. W&B cannot take a step back, so steps that it already has are not sent again."""
+    run: Any = None
+    note, first_step = out / "wandb.json", 0
+
+    def hook(event: Event) -> None:
+        nonlocal run, first_step
+        import wandb
+
+        if event.name == "pre_training":
+            saved = read_json(note) if note.exists() and event.resumed_from else {"id": uuid.uuid4().hex[:12]}
+            config = json.loads(json.dumps(asdict(event.config), default=str))
+            run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], resume="allow", config=config)
+            first_step = saved.get("next_step", 0) if run.offline else run.step
+            write_json(note, {"format_version": 1, "id": run.id, "next_step": first_step})
+        elif event.name == "metrics" and event.step >= first_step:
+            run.log(event.metrics, step=event.step)
+        elif event.name == "conversations" and event.step >= first_step:
+            columns = list(event.rows[0])  # the first row has them all; later ones may have no reply
+            table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
+            run.log({f"{event.rows[0]['split']}/conversations": table}, step=event.step)
+        elif event.name in ("pre_training_step", "post_training") and run:
+            done = event.step - (event.name == "pre_training_step")
+            if run.step == done >= first_step:
+                run.log({}, step=done, commit=True)
+                if run.offline:  # there is no server to ask
+                    write_json(note, {"format_version": 1, "id": run.id, "next_step": done + 1})
+            if event.name == "post_training":
+                run.finish(exit_code=int(event.outcome == "failed"))
+
+    return forgiving(hook, "W&B")
+
+
+def from_config(config: LogConfig, out: Path) -> list[Hook]:
+    optional = [tensorboard(out / "tensorboard")] if config.tensorboard else []
+    return [jsonl(out), console(), *optional, *([wandb(out, config.wandb)] if config.wandb else [])]

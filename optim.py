@@ -1,0 +1,109 @@
+"""Optimizers as `(init, update)` pairs, and the learning rate as a function of the step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw as _torch_adamw
+
+from safeio import require
+
+Params = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """The optimizer and its schedule. Give at most one of the warm-up options."""
+
+    lr: float = 5e-5
+    """Peak learning rate. LoRA wants more, about 3e-4."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's decay rates for the gradient and its square."""
+    eps: float = 1e-8
+    """Added to AdamW's denominator."""
+    weight_decay: float = 0.0
+    """Decoupled decay; never applied to norms and biases."""
+    clip: float = 1.0
+    """Largest global gradient norm; 0 turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """After warm-up: hold, or fall to zero. wsd holds, then falls linearly over the last fifth."""
+    warmup_steps: int | None = None
+    """Warm up over this many steps."""
+    warmup_epochs: float | None = None
+    """Warm up over this many epochs; fractions are fine."""
+    warmup_ratio: float | None = None
+    """Warm up over this share of all steps."""
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("steps", "epochs", "ratio") if getattr(self, f"warmup_{name}") is not None]
+        require(len(given) < 2, f"give only one of {' and '.join(f'--optim.warmup-{name}' for name in given)}")
+        for name in ("lr", "eps", "weight_decay", "clip", "warmup_steps", "warmup_epochs", "warmup_ratio"):
+            require(0 <= (getattr(self, name) or 0) < math.inf, f"--optim.{name.replace('_', '-')} must be 0 or more")
+        require((self.warmup_ratio or 0) <= 1, "--optim.warmup-ratio cannot exceed 1")
+        require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1")
+
+
+class Optimizer(NamedTuple):
+    """The state is a flat dict of tensors, so any optimizer's is saved and sharded alike."""
+
+    init: Callable[[Params], Params]  # params -> state
+    update: Callable[
+        [Params, Params, Params, float], tuple[Params, Params]
+    ]  # grads, state, params, lr -> params, state
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of a tensor that --shard has made a DTensor; any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def adamw(config: OptimConfig) -> Optimizer:
+    """m <- b1 m + (1 - b1) g;  v <- b2 v + (1 - b2) g^2;  p <- p - lr (m' / (sqrt(v') + eps) + decay p).
+
+    m' and v' are m and v over (1 - b^count). `update` consumes its params and state: it writes into them.
+    """
+
+    def init(params: Params) -> Params:
+        moments = {f"{moment}/{name}": torch.zeros_like(param) for name, param in params.items() for moment in "mv"}
+        return moments | {"count": torch.zeros((), device=next(iter(params.values())).device)}
+
+    def update(grads: Params, state: Params, params: Params, lr: float) -> tuple[Params, Params]:
+        for is_matrix in (True, False):
+            names = [name for name, param in params.items() if (param.ndim > 1) == is_matrix and local(param).numel()]
+            _torch_adamw(
+                [local(params[name]) for name in names],
+                [local(grads[name]) for name in names],
+                [local(state[f"m/{name}"]) for name in names],
+                [local(state[f"v/{name}"]) for name in names],
+                [],
+                list(state["count"].repeat(len(names))),  # the kernel wants a counter for each, and advances them
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                beta1=config.betas[0],
+                beta2=config.betas[1],
+                lr=lr,
+                weight_decay=config.weight_decay if is_matrix else 0.0,
+                eps=config.eps,
+            )
+        return params, state | {"count": state["count"] + 1}
+
+    return Optimizer(init, update)
+
+
+def warmup_steps(config: OptimConfig, total_steps: int, steps_per_epoch: int) -> int:
+    steps = config.warmup_steps or (config.warmup_epochs or 0) * steps_per_epoch
+    return math.ceil(round(steps or (config.warmup_ratio or 0) * total_steps, 6))  # 0.07 * 100 is a little over 7
+
+
+def learning_rate(config: OptimConfig, total_steps: int, steps_per_epoch: int, step: int) -> float:
+    """The rate for a step, counted from 1. It peaks on the last warm-up step, and no step has a rate of zero."""
+    peak = max(warmup_steps(config, total_steps, steps_per_epoch), 1)
+    if step <= peak:
+        return config.lr * step / peak
+    done = (step - peak) / (total_steps - peak + 1)
+    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "wsd": 5 * (1 - done)}
+    return config.lr * min(shares[config.schedule], 1)

@@ -1,0 +1,185 @@
+"""Processes: who we are, how tensors are split among us, and every collective that a run uses.
+
+With one process each function here is the identity, so the step has a single path.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from grad import Params, Transport
+from safeio import UserError, require
+
+T = TypeVar("T")
+# Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
+_PATIENCE = timedelta(hours=24)
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+    mesh: Any = None  # the DeviceMesh that weights are split over, under --shard
+    host: Any = None  # a gloo group for small messages, which never waits on a GPU
+
+
+def find_world() -> World:
+    """Where torchrun, if any, has put this process. Starts nothing."""
+    rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    gpus = torch.cuda.device_count()
+    require(not gpus or local_rank < gpus, f"torchrun started more processes than this machine has GPUs ({gpus})")
+    return World(rank, size or 1, torch.device("cuda", local_rank) if gpus else torch.device("cpu"))
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    """For "auto": bfloat16 on a GPU that has it. Most CPUs multiply bfloat16 several times slower than float32."""
+    fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return getattr(torch, ("bfloat16" if fast else "float32") if name == "auto" else name)
+
+
+@contextmanager
+def connect(world: World, shard: bool) -> Iterator[World]:
+    on_gpu = world.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(world.device)
+    if world.size == 1:
+        yield world
+        return
+    store = next(dist.rendezvous("env://", timeout=_PATIENCE))[0]
+    # torchrun keeps its store across restarts, with the addresses of the dead workers still in it.
+    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend, timeout = ("nccl", None) if on_gpu else ("gloo", _PATIENCE)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
+    host = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    mesh = dist.device_mesh.init_device_mesh(world.device.type, (world.size,)) if shard else None
+    yield world._replace(mesh=mesh, host=host)
+    dist.barrier(host)
+    dist.destroy_process_group()  # not after an error: it would wait for peers that are waiting for us
+
+
+def add_up(world: World, values: list[float]) -> list[float]:
+    """Sums over ranks."""
+    totals = torch.tensor(values, dtype=torch.float64)
+    if world.size > 1:
+        dist.all_reduce(totals, group=world.host)
+    return totals.tolist()
+
+
+def collect(world: World, value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values = [value] * world.size
+    if world.size > 1:
+        dist.all_gather_object(values, value, group=world.host)
+    return values
+
+
+def on_leader(world: World, action: Callable[[], T]) -> T:
+    """Rank 0 acts while the others wait; all get its result, or its UserError."""
+    result: Any = None
+    try:
+        result = action() if world.rank == 0 else None
+    except UserError as error:
+        result = error
+    result = collect(world, result)[0]
+    if isinstance(result, UserError):
+        raise result
+    return result
+
+
+def own_rows(world: World, rows: int) -> slice:
+    """The part of a weight's first dimension that this rank keeps. The last ranks' may be short, or empty."""
+    each = -(-rows // world.size)
+    return slice(min(world.rank * each, rows), min((world.rank + 1) * each, rows)) if world.mesh else slice(0, rows)
+
+
+def from_rows(world: World, part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Make this rank's rows into the tensor of the given shape that they are a part of."""
+    if world.mesh is None:
+        return part
+    from torch.distributed.tensor import DTensor, Shard
+
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, world.mesh, [Shard(0)], shape=torch.Size(shape), stride=stride)
+
+
+def to_rows(world: World, tensor: Tensor) -> tuple[Tensor, int] | None:
+    """This rank's rows of a sharded tensor and the index of the first; None if every rank has all of it."""
+    return (tensor.to_local(), own_rows(world, len(tensor)).start) if hasattr(tensor, "to_local") else None
+
+
+def _padded(part: Tensor, rows: int) -> Tensor:
+    return part if len(part) == rows else F.pad(part, (0, 0) * (part.ndim - 1) + (0, rows - len(part)))
+
+
+def _all_gather(world: World, dtype: torch.dtype, shards: Params) -> Callable[[], Params]:
+    """One collective for a stage's weights. Each comes back in memory of its own, which grad.py may free."""
+    parts = [_padded(shard.to_local().to(dtype), -(-len(shard) // world.size)).flatten() for shard in shards.values()]  # type: ignore[attr-defined]
+    sizes = [len(part) for part in parts]
+    bucket = parts[0].new_empty(world.size, sum(sizes))
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+    work = gather(bucket.view(-1), torch.cat(parts), async_op=True)
+
+    def wait() -> Params:
+        work.wait()
+        wholes = (piece.clone(memory_format=torch.contiguous_format).view(-1) for piece in bucket.split(sizes, dim=1))
+        return {name: next(wholes)[: shard.numel()].view(shard.shape) for name, shard in shards.items()}
+
+    return wait
+
+
+def _reduce_scatter(world: World, grads: Params) -> Callable[[], Params]:
+    """Sum a stage's gradients over the ranks, each of which gets its own rows."""
+    shapes = {name: grad.shape for name, grad in grads.items()}
+    parts = [_padded(grad, -(-len(grad) // world.size) * world.size).view(world.size, -1) for grad in grads.values()]
+    sizes, bucket = [part.shape[1] for part in parts], torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+    mine = bucket.new_empty(sum(sizes))
+    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    work = scatter(mine, bucket.view(-1), async_op=True)
+
+    def wait() -> Params:
+        work.wait()
+        pieces = {
+            name: piece.view(-1, *shapes[name][1:]) for name, piece in zip(shapes, mine.split(sizes), strict=True)
+        }
+        rows = {name: own_rows(world, shape[0]) for name, shape in shapes.items()}
+        return {name: piece[: rows[name].stop - rows[name].start] for name, piece in pieces.items()}
+
+    return wait
+
+
+def _all_reduce(grads: Params) -> Callable[[], Params]:
+    shapes, flat = {name: grad.shape for name, grad in grads.items()}, [grad.view(-1) for grad in grads.values()]
+    bucket = torch.cat(flat) if len(flat) > 1 else flat[0]
+    work = dist.all_reduce(bucket, async_op=True)
+
+    def wait() -> Params:
+        work.wait()
+        pieces = bucket.split([shape.numel() for shape in shapes.values()])
+        return {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
+
+    return wait
+
+
+def transport(world: World, dtype: torch.dtype) -> Transport:
+    """Weights reach a stage whole and in the compute dtype; gradients leave it summed over the ranks."""
+    if world.mesh is not None:
+        return Transport(partial(_all_gather, world, dtype), partial(_reduce_scatter, world), sharded=True)
+    alone = Transport(gather=lambda weights: lambda: {name: weight.to(dtype) for name, weight in weights.items()})
+    return alone._replace(reduce=_all_reduce) if world.size > 1 else alone
+
+
+def global_norm(world: World, grads: Params) -> float:
+    """The norm of reduced gradients. Under --shard each rank has only its rows of them."""
+    # A float32 norm of a large matrix on a CPU is off in the fourth digit; a dot product is not, and is faster.
+    on_gpu, flat = world.device.type == "cuda", [grad.view(-1) for grad in grads.values() if grad.numel()]
+    squares = torch.stack(torch._foreach_norm(flat)) ** 2 if on_gpu and flat else [grad @ grad for grad in flat]
+    square = float(squares.sum() if isinstance(squares, Tensor) else sum(map(float, squares)))
+    return (add_up(world, [square])[0] if world.mesh else square) ** 0.5

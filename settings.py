@@ -1,0 +1,149 @@
+"""Defaults, then a TOML file, then flags, then `key.path=value` overrides, to one checked and frozen config."""
+
+import argparse
+import dataclasses
+import difflib
+import tomllib
+import types
+import typing
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Literal, TypeVar
+
+import tomli_w
+import tyro
+
+from safeio import UserError, read_text, require
+
+C = TypeVar("C")
+Table = dict[str, Any]
+FORMAT_VERSION = 1
+
+
+def _coerce(value: Any, kind: Any) -> Any:
+    """The value as the annotation wants it, or TypeError."""
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # X | None. TOML has no null, so it is spelt "None"
+        return None if value in (None, "None") else _coerce(value, options[0])
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if options[-1] is ... or len(items) == len(options):
+            return tuple(_coerce(item, options[0]) for item in items)
+    elif (value in options) if origin is Literal else type(value) is (origin or kind):
+        return value
+    elif kind is float and type(value) is int:
+        return float(value)
+    elif kind is str and hasattr(value, "isoformat"):  # a bare TOML date
+        return value.isoformat()
+    raise TypeError
+
+
+def _keys(cls: Any, prefix: str = "") -> list[str]:
+    hints = typing.get_type_hints(cls).items()
+    nested = (
+        _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name] for name, kind in hints
+    )
+    return [key for keys in nested for key in keys]
+
+
+def _merged(old: Table, new: Table) -> Table:
+    both = {key for key in old.keys() & new.keys() if isinstance(old[key], dict) and isinstance(new[key], dict)}
+    return old | new | {key: _merged(old[key], new[key]) for key in both}
+
+
+def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
+    """The table with its keys as the dataclass spells them, and its values of the right types."""
+    hints, result = typing.get_type_hints(cls), {}
+    for spelling, value in table.items():
+        key = spelling.replace("-", "_")
+        if hints.get(key[3:]) is bool and key.startswith("no_") and isinstance(value, bool):  # as the flag is written
+            key, value = key[3:], not value
+        if key not in hints:
+            candidates = [*_keys(root), *typing.get_type_hints(root)]
+            nearest = [c for c in candidates if c.endswith(f".{key}")] or difflib.get_close_matches(
+                prefix + key, candidates, 1, 0
+            )
+            raise UserError(f"{where}: unknown key {prefix}{spelling}; did you mean {' or '.join(nearest)}?")
+        require(key not in result, f"{where}: {prefix}{key} is given twice")
+        kind = hints[key]
+        try:
+            is_table = dataclasses.is_dataclass(kind)
+            result[key] = (
+                _checked(kind, _coerce(value, dict), where, root, f"{prefix}{key}.")
+                if is_table
+                else _coerce(value, kind)
+            )
+        except TypeError:
+            wanted = "a table" if is_table else getattr(kind, "__name__", "") if isinstance(kind, type) else str(kind)
+            raise UserError(
+                f"{where}: {prefix}{key} should be {wanted.replace('typing.', '')}, not {value!r}"
+            ) from None
+    return result
+
+
+def read_toml(path: str) -> Table:
+    try:
+        table = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+    version = table.pop("format_version", FORMAT_VERSION)
+    require(version in range(1, FORMAT_VERSION + 1), f"{path} has format_version {version}; it needs a newer puretune")
+    return table
+
+
+def _override(cls: Any, argument: str) -> Table:
+    """One `key.path=value`. The value is read as TOML if the key takes that, and is otherwise plain text."""
+    path, equals, text = argument.partition("=")
+    require(equals and path, f"after --, expected key.path=value, not {argument!r}")
+
+    def nest(value: Any) -> Table:
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        return _checked(cls, value, "after --", cls)
+
+    try:
+        value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    try:
+        return nest(value)
+    except UserError:
+        return nest(text)
+
+
+def _build(cls: Any, table: Table) -> Any:
+    hints = typing.get_type_hints(cls)
+    return cls(**{k: _build(hints[k], v) if dataclasses.is_dataclass(hints[k]) else v for k, v in table.items()})
+
+
+def parse(cls: type[C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> C:
+    """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
+    flags, overrides = (argv[: argv.index("--")], argv[argv.index("--") + 1 :]) if "--" in argv else (argv, [])
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config")
+    named, flags = parser.parse_known_args(flags)
+    from_file = _checked(cls, read_toml(named.config), named.config, cls) if named.config else {}
+
+    def layered(defaults: Table) -> Table:
+        below = _build(cls, _merged(_checked(cls, defaults, "the defaults", cls), from_file))
+        table = dataclasses.asdict(
+            tyro.cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
+        )  # type: ignore[call-overload]
+        return reduce(_merged, (_override(cls, argument) for argument in overrides), table)
+
+    table = layered({})
+    return _build(cls, layered(defaults) if (defaults := fallback(table)) else table)
+
+
+def to_toml(config: Any) -> str:
+    def spell(value: Any) -> Any:
+        return (
+            {key: spell(item) for key, item in value.items()}
+            if isinstance(value, dict)
+            else "None"
+            if value is None
+            else value
+        )
+
+    table = {key: value for key, value in dataclasses.asdict(config).items() if key != "dryrun"}
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **spell(table)})
