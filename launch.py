@@ -72,8 +72,8 @@ class RunConfig:
 def _keep_freed_memory() -> None:
     """By default glibc gives large blocks back at once, and every step pays to have the same pages zeroed again."""
     with suppress(OSError, AttributeError):
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 Batch = dict[str, Any]
 
-_SHARED_TOKEN_COST = 1 / 16  # a shared token is not computed again, but its keys and values are gathered again
+_SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place
 
 
@@ -65,7 +65,7 @@ def _attention_plan(paths: list[tuple[np.ndarray, int]], computed: int) -> Batch
     inputs, and `outputs` finds each token's result. Padding repeats a sequence's last token, and is never looked at.
     """
     # Asking again about a short shared prefix is cheaper than a mask, and lets a GPU use flash attention.
-    spans = [(path, shared, shared if 2 * shared > len(path) else 0) for path, shared in paths if shared < len(path)]
+    spans = [(path, shared, shared if 4 * shared > len(path) else 0) for path, shared in paths if shared < len(path)]
     spans.sort(key=lambda span: (span[2] > 0, -len(span[0]) * (len(span[0]) - span[2])))
     grouped: list[list[tuple[np.ndarray, int, int]]] = []
     masked, most_queries, most_keys = None, 0, 0
@@ -136,7 +136,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
 
 
-def _split(rows: list[Row], limit: float | None = None, parts: int | None = None) -> list[list[Row]]:
+def _split(rows: list[Row], limit: int | None = None, parts: int | None = None) -> list[list[Row]]:
     """Cut sorted rows into even runs: `parts` at most, or as few as keep each run's cost within `limit`."""
     alone, saved, previous = [], [], np.empty(0)
     for row in rows:
@@ -150,14 +150,16 @@ def _split(rows: list[Row], limit: float | None = None, parts: int | None = None
     def cut(most: float) -> list[list[Row]]:
         runs, start = [], 0
         while start < len(rows):
-            stop = max(bisect.bisect_right(ends, ends[start] - alone[start] + most), start + 1)
+            # A prefix that the first two rows share is not counted: a cut between them would only compute it twice.
+            spent = ends[start] - alone[start] + (sum(saved[start + 1 : start + 2]) if limit else 0)
+            stop = max(bisect.bisect_right(ends, spent + most), start + 1)
             runs.append(rows[start:stop])
             start = stop
         return runs
 
-    limit = limit or sum(alone) + 1
-    parts = parts or len(cut(limit))
-    return cut(min(limit, bisect.bisect_left(range(int(limit)), True, key=lambda most: len(cut(most)) <= parts)))
+    loosest = limit or int(sum(alone)) + 1
+    count = parts or len(cut(loosest))
+    return cut(bisect.bisect_left(range(loosest), True, key=lambda most: len(cut(most)) <= count))
 
 
 def deal(rows: Sequence[Row], micro_tokens: int, rank: int = 0, ranks: int = 1, lockstep: bool = False) -> list[Batch]:
