@@ -112,23 +112,21 @@ def _dialects(messages: list[Message]) -> Iterator[list[Message]]:
     yield [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
-def _around_reply(render: Callable[..., str]) -> tuple[str, str]:
-    """What the template writes after a reply: always, and in addition when the conversation ends there."""
-    turns = [
-        {"role": "user", "content": "a"},
-        {"role": "assistant", "content": _MARK},
-        {"role": "user", "content": "b"},
-    ]
+def _around_reply(render: Callable[..., str]) -> tuple[str, str, str]:
+    """What the template writes after a reply: always; after that, if the conversation ends; and if it goes on."""
+    turns = [{"role": role, "content": text} for role, text in [("user", "a"), ("assistant", _MARK), ("user", "b")]]
     causes = []
     for messages in _dialects(turns):
         try:
-            (_, written, tail), followed = render(messages[:2]).partition(_MARK), render(messages)
+            (_, written, tail), followed = render(messages[:2]).partition(_MARK), render(messages).partition(_MARK)[2]
             require(written and not tail.startswith("'"), "the chat template drops a reply")
         except UserError as error:
             causes.append(error)
             continue
-        ending = _common(tail, followed.partition(_MARK)[2]).rstrip() or tail.rstrip()
-        return ending, tail[len(ending) :]
+        ending = _common(tail, followed).rstrip() or tail.rstrip()
+        if render(messages[:1]) == render(messages[:1], None, True):  # it may open a next reply, asked or not
+            ending = "".join(ending.partition(">")[:2])
+        return ending, tail[len(ending) :], followed[len(ending) :]
     raise UserError(f"even for a plain question and reply, {causes[0]} (see --data.template)")
 
 
@@ -158,15 +156,14 @@ def make_chat(
     defaults = "".join(f"{{% set {k} = {k} | default({v!r}) %}}" for k, v in (template_vars or {}).items())
     template = defaults + (template or "{{ bos_token }}" * bool(bos and "bos_token" in special_tokens) + PLAIN_TEMPLATE)
     render = _compile(template, special_tokens, day or date.today())
-    ending, trailer = _around_reply(render)
+    ending, trailer, next_turn = _around_reply(render)
     stop = [token for token in tokenizer.encode(ending).ids[-1:] if token in tokenizer.get_added_tokens_decoder()]
-    if ending and not stop:
-        warn(
-            f"the chat template ends a reply with {ending!r}, which is not a special token, so generation will not stop"
-        )
-    return Chat(
-        tokenizer, template, special_tokens, render, bos, ending, trailer, list(dict.fromkeys([*stop, eos, *stops]))
-    )
+    if not ending:  # with no terminator, generation may stop at the token that opens the next turn
+        stop = [token for token in tokenizer.encode(next_turn).ids[:1] if token in stops]
+    elif not stop:
+        warn(f"the chat template ends a reply with {ending!r}, which is no special token, so generation will not stop")
+    stops = list(dict.fromkeys([*stop, eos, *stops]))
+    return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, stops)
 
 
 def decode(chat: Chat, ids: Any) -> str:
@@ -216,7 +213,6 @@ def _with_stop(chat: Chat, text: str, whole: str) -> str:
     stops = [decode(chat, [stop]) for stop in chat.stops]
     if text.endswith(tuple(filter(None, stops))) or (chat.ending and re.search(r"<\|\w+\|?>\Z", text)):
         return text  # tool calls may have a stop token of their own
-    # Some templates have no terminator, and generation stops at the token that opens the next turn.
     return next((text + stop for stop in stops if stop and whole.startswith(text + stop)), text + stops[0])
 
 

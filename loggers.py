@@ -145,32 +145,30 @@ def tensorboard(folder: Path) -> Hook:
 def wandb(out: Path, project: str) -> Hook:
     """One W&B run for a run folder. W&B cannot take a step back, so steps that it already has are not sent again."""
     run: Any = None
-    note, first_step = out / "wandb.json", 0
+    note, first_step, open_step = out / "wandb.json", 0, None
 
     def hook(event: Event) -> None:
-        nonlocal run, first_step
+        nonlocal run, first_step, open_step
         import wandb
 
         if event.name == "pre_training":
             saved = read_json(note) if note.exists() and event.resumed_from else {"id": uuid.uuid4().hex[:12]}
             config = json.loads(json.dumps(asdict(event.config), default=str))
             run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], resume="allow", config=config)
-            first_step = saved.get("next_step", 0) if run.offline else run.step
+            first_step = saved.get("next_step", 0) if run.offline else run.step  # offline, there is no server to ask
             write_json(note, {"format_version": 1, "id": run.id, "next_step": first_step})
         elif event.name == "metrics" and event.step >= first_step:
-            run.log(event.metrics, step=event.step)
+            run.log(event.metrics, step=(open_step := event.step))
         elif event.name == "conversations" and event.step >= first_step:
             columns = list(event.rows[0])  # the first row has them all; later ones may have no reply
             table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
-            run.log({f"{event.rows[0]['split']}/conversations": table}, step=event.step)
-        elif event.name in ("pre_training_step", "post_training") and run:
-            done = event.step - (event.name == "pre_training_step")
-            if run.step == done >= first_step:
-                run.log({}, step=done, commit=True)
-                if run.offline:  # there is no server to ask
-                    write_json(note, {"format_version": 1, "id": run.id, "next_step": done + 1})
-            if event.name == "post_training":
-                run.finish(exit_code=int(event.outcome == "failed"))
+            run.log({f"{event.rows[0]['split']}/conversations": table}, step=(open_step := event.step))
+        elif event.name in ("pre_training_step", "post_training") and open_step is not None:
+            run.log({}, step=open_step, commit=True)
+            write_json(note, {"format_version": 1, "id": run.id, "next_step": open_step + 1})
+            open_step = None
+        if event.name == "post_training" and run:
+            run.finish(exit_code=int(event.outcome == "failed"))
 
     return forgiving(hook, "W&B")
 

@@ -109,7 +109,10 @@ def _message(turn: dict[str, Any]) -> tuple[Message, bool]:
     texts, thoughts = [], [_text(turn[key], key) for key in _REASONING if turn.get(key)][:1]
     calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
     role = _ROLES[speaker]
-    require(content is not None or role == "assistant", f"a {role} turn has no content; its keys are {', '.join(turn)}")
+    require(
+        content is not None or (role == "assistant" and (calls or thoughts or len(turn) == 1)),
+        f"a {role} turn has no content; its keys are {', '.join(turn)}",
+    )
     if speaker.endswith("_call"):
         calls, content = calls + _objects(content, speaker), None
     are_parts = isinstance(content, list) and (

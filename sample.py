@@ -17,6 +17,12 @@ from model import LoraConfig, logits
 from safeio import exit_on_user_error, require, say
 
 
+def logit_stages(net: hf.Model) -> list[grad.Stage]:
+    """The decoder's chain, ending in logits rather than in the targets' log-probabilities."""
+    assert net.arch
+    return [*net.stages[:-1], grad.Stage(partial(logits, net.arch), net.stages[-1].names)]
+
+
 def generate(
     net: hf.Model,
     params: grad.Params,
@@ -30,7 +36,7 @@ def generate(
 ) -> list[list[int]]:
     """Continue each prompt up to, and including, a stop token. `agree` lets processes that share weights end together."""
     assert net.arch, "only model.py's decoder has a KV cache"
-    stages = [*net.stages[:-1], grad.Stage(partial(logits, net.arch), net.stages[-1].names)]
+    stages = logit_stages(net)
     device, count, longest = next(iter(params.values())).device, len(prompts), max(map(len, prompts))
     generator, cache = torch.Generator(device).manual_seed(seed), {}  # type: ignore[var-annotated]
     # Short prompts are padded on the right. A query sees no later position, and each padded one is written over in time.

@@ -134,7 +134,7 @@ def loop(
         asked |= requests()
     numbers = range(state.step + 1, job.total_steps + 1)
     feed = map(load, numbers) if config.deterministic else prefetched(load, numbers)
-    skipped, skipped_rows = emit.now.metrics.get("train/skipped", 0), []  # type: ignore[var-annotated]
+    skipped, skipped_rows = emit.now.metrics.get("train/skipped", 0.0), []  # type: ignore[var-annotated]
     for number in numbers:
         if asked & ending:
             break
@@ -186,7 +186,9 @@ def loop(
     return state, asked
 
 
-def plan(config: Config, world: parallel.World, build: BuildModel, encode: prepare.Encode | None) -> tuple[Config, Job]:
+def plan(
+    config: Config, world: parallel.World, build: BuildModel = decoder, encode: prepare.Encode | None = None
+) -> tuple[Config, Job]:
     """Resolve what the config left open, and find the model and the data. No weight is loaded."""
     require(config.data.train, "name the data to train on with --data.train")
     out = Path(config.out or f"runs/{runs.name_after(config.data.train[0])}").expanduser()

@@ -1,0 +1,210 @@
+"""Files as people save them, and rows in every usual shape, read alike; bad ones name their line."""
+
+import gzip
+import json
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub
+import pyarrow.parquet
+import pytest
+
+import files
+import rows
+from safeio import UserError
+
+PAIRS = [("007", "NA"), ('Say "hi", é猫', "line one\nline; two")]
+RECORDS = [{"question": q, "answer": a} for q, a in PAIRS]
+CSV = 'question,answer\n007,NA\n"Say ""hi"", é猫","line one\nline; two"\n'
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+TEXTS = {
+    "a.jsonl": JSONL,
+    "lines.json": JSONL,
+    "lines.txt": JSONL,
+    "gaps.jsonl": "\n" + JSONL.replace("}\n", "}\n \n"),
+    "array.json": json.dumps(RECORDS, indent=2),
+    "array.jsonl": json.dumps(RECORDS),
+    "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "a.csv": CSV,
+    "title.csv": "My data, 2024\n\n" + CSV.replace("question,answer", " Question , ANSWER ") + ",\n\n",
+    "semicolons.csv": 'sep=;\nQ;A;\n007;NA;\n"Say ""hi"", é猫";"line one\nline; two";\n',
+    "a.tsv": 'q\ta\n007\tNA\nSay "hi", é猫\t"line one\nline; two"\n',
+    "tabs.txt": 'q\ta\n007\tNA\nSay "hi", é猫\t"line one\nline; two"\n',
+}
+SAVES = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf16": lambda text: text.encode("utf-16"),
+    "utf16 without bom": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no final newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def read(*patterns, fields=None):
+    result = []
+    for file in files.find(map(str, patterns)):
+        for line, record in files.read(file, partial(rows.is_known, fields)):
+            try:
+                if isinstance(record, UserError):
+                    raise record
+                files.to_json(record)
+                result.append(tuple(message["content"] for message in rows.parse(record, fields).messages))
+            except UserError as error:
+                raise UserError(f"{file.name}:{line}: {error}") from None
+    return result
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("name", TEXTS)
+def test_every_way_of_saving_reads_alike(name, save):
+    path = Path(name + ".gz" * (save == "gzip"))
+    path.write_bytes(SAVES[save](TEXTS[name]))
+    assert read(path) == PAIRS
+
+
+def test_a_large_array_is_read_in_pieces_with_its_lines():
+    Path("big.json").write_text(json.dumps([{"q": "x" * 999, "a": str(i)} for i in range(3000)], indent=1))
+    found = list(files.read(files.find(["big.json"])[0], partial(rows.is_known, None)))
+    assert [(line, record["a"]) for line, record in found] == [(2 + 4 * i, str(i)) for i in range(3000)]
+
+
+def test_parquet_rows_keep_their_own_keys():
+    tools = [[{"name": "f", "parameters": {key: 1}}] for key in "xy"]
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([r | {"tools": t} for r, t in zip(RECORDS, tools, strict=True)]), "a.parquet"
+    )
+    assert read("a.parquet") == PAIRS
+    assert [record["tools"] for _, record in files.read(files.find(["a.parquet"])[0], bool)] == tools
+
+
+def test_folders_globs_own_columns_and_the_hub(monkeypatch):
+    Path("set/more").mkdir(parents=True)
+    for name, text in {"set/a.csv": CSV, "set/more/b.jsonl": JSONL, "set/README.md": "#", "set/._a.csv": "?"}.items():
+        Path(name).write_text(text)
+    assert read("set") == PAIRS * 2 and read("set/**/*.jsonl", "set/a.csv") == PAIRS * 2
+    Path("own.csv").write_text(CSV.replace("question,answer", "Frage,Antwort"))
+    assert read("own.csv", fields=("frage", "Antwort")) == PAIRS
+    calls = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: calls.append((a, k)) or "set/a.csv")
+    assert read("hf://datasets/owner/name@v2/data/a.csv") == PAIRS
+    assert calls == [(("owner/name", "data/a.csv"), {"repo_type": "dataset", "revision": "v2"})]
+
+
+GOOD = '{"q": "x", "a": "y"}\n'
+
+
+def second(row):
+    return GOOD + json.dumps(row)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", GOOD + '{"q": "x", "a"', ":2: invalid JSON"),
+        ("a.jsonl", GOOD + '{"q": "x", "a": "y", "a": "z"}', ":2: the key .* twice"),
+        ("a.jsonl", GOOD.encode() + '{"q": "é", "a": "y"}'.encode("cp1252"), ":2: .*UTF-8"),
+        ("a.jsonl", GOOD + '{"q": "\\ud800", "a": "y"}', ":2: .*UTF-8"),
+        ("a.jsonl", GOOD + "[" * 100_000, ":2: .*nested"),
+        ("a.jsonl", GOOD + '{"q": ' + "[" * 70 + "]" * 70 + "}", ":2: .*nested"),
+        ("a.jsonl", GOOD + '{"q": "' + "x" * files.MAX_ROW_CHARS + '"}', ":2: .*longer than"),
+        ("a.jsonl", second({"foo": 1, "bar": 2}), ":2: unknown shape.*'foo', 'bar'.*--data.prompt-field"),
+        ("a.jsonl", second({"q": "x", "a": None}), ":2: a is null"),
+        ("a.jsonl", second({"q": "x", "a": "y", "images": ["1.png"]}), ":2: .*images"),
+        ("a.jsonl", second({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), ":2: .*image_url"),
+        ("a.jsonl", second({"messages": [{"role": "robot", "content": "x"}]}), ":2: unknown role 'robot'"),
+        ("a.jsonl", second({"messages": [{"role": "assistant", "contnet": "x"}]}), ":2: .*no content.*contnet"),
+        ("a.jsonl", second({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}), ":2: .*0 or 1"),
+        ("a.json", '[\n{"q": "x", "a": "y"},\n{"q": x}\n]', ":3: invalid JSON"),
+        ("a.json", '[\n{"q": "x", "a": "y"},\n', ":3: the file ends"),
+        ("a.csv", 'q,a\nx,"two\nlines"\nx,y,z\n', ":4: 3 cells under 2 columns"),
+        ("a.csv", 'q,a\nx,y\nx,"open\nx,y\n', ":3: .*quotes"),
+        ("a.csv", "q,a,a\nx,y,z\n", ":1: .*twice"),
+        ("a.csv", "left;right\nx;y\n", ":2: unknown shape.*'left', 'right'"),
+        ("a.txt", b"fine\n\xff", ":2: .*UTF-8"),
+        ("a.xlsx", b"PK\x03\x04", " is a zip"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9)[:-9], ".*ended"),
+        ("a.parquet", "nonsense", ": .*Parquet"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_row_names_its_file_line_and_cause(name, content, cause):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(UserError, match=name + cause):
+        read(name)
+
+
+ASKED, SAID = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        [ASKED, SAID],
+        {"messages": json.dumps([ASKED, SAID | {"tool_calls": None}])},
+        {
+            "messages": [
+                ASKED | {"content": [{"type": "text", "value": "Q"}]},
+                SAID | {"content": [{"type": "text", "text": "A"}]},
+            ]
+        },
+        {
+            "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}],
+            "system": "",
+            "tools": "[]",
+        },
+        {"instruction": "Q", "input": "", "output": "A", "text": "ignored"},
+        {"prompt": [ASKED], "completion": [SAID]},
+        {"Prompt": "Q", "Response": "A", "images": []},
+        {"input": "Q", "output": "A"},
+    ],
+)
+def test_shapes_are_recognised(record):
+    assert rows.parse(record) == ([ASKED, SAID], None, [False, True])
+
+
+def test_alpaca_history_system_and_switches():
+    said = rows.parse({"system": "S", "history": [["Q", "A"]], "instruction": "Do", "input": "this", "output": 42})
+    assert [m["content"] for m in said.messages] == ["S", "Q", "A", "Do\n\nthis", "42"]
+    assert said.trained == [False, False, True, False, True]
+    assert rows.parse({"prompt": [ASKED, SAID, ASKED], "completion": "A"}).trained == [False, False, False, True]
+    for switch in ({"weight": 0}, {"loss_weight": 0.0}, {"loss": False}):
+        assert rows.parse({"messages": [ASKED, SAID | switch, SAID]}).trained == [False, False, True]
+    assert rows.parse({"TEXT": "plain"}) == "plain"
+
+
+FUNCTION, TOOL = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "parameters": {}}
+AS_TEXT = {"name": "f", "arguments": '{"x": 1}'}
+
+
+@pytest.mark.parametrize(
+    ("turn", "tools"),
+    [
+        ({"role": "assistant", "content": None, "tool_calls": [{"function": FUNCTION}]}, {"tools": [TOOL]}),
+        (
+            {"role": "assistant", "tool_calls": [{"function": AS_TEXT}]},
+            {"tools": [{"type": "function", "function": TOOL}]},
+        ),
+        ({"role": "assistant", "function_call": AS_TEXT}, {"functions": [TOOL]}),
+        ({"from": "function_call", "value": json.dumps(FUNCTION)}, {"tools": json.dumps([TOOL])}),
+        ({"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(FUNCTION)}]}, {"tools": [TOOL]}),
+    ],
+)
+def test_tool_calls_in_every_spelling(turn, tools):
+    said = rows.parse({"messages": [ASKED, turn, {"from": "observation", "value": {"ok": True}}], **tools})
+    assert said.messages[1] == {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": FUNCTION}],
+    }
+    assert said.messages[2] == {"role": "tool", "content": '{"ok": true}'}
+    assert said.tools == [{"type": "function", "function": TOOL}] and said.trained == [False, True, False]
+
+
+def test_reasoning_as_a_field_or_a_part():
+    as_part = SAID | {"content": [{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}]}
+    assert rows.parse([ASKED, as_part]) == rows.parse([ASKED, SAID | {"reasoning": "R"}])
+    assert rows.parse([ASKED, as_part]).messages[1]["reasoning_content"] == "R"
