@@ -94,7 +94,7 @@ def _compile(template: str, variables: dict[str, Any], day: date) -> Callable[..
 
 def _common(a: str, b: str) -> str:
     """The shared start of two texts, without a tag that they only begin to share."""
-    return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))
+    return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
 def _dialects(messages: list[Message]) -> Iterator[list[Message]]:
@@ -151,7 +151,8 @@ def make_chat(
     ]
     tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that spans are mapped by
     eos = tokenizer.token_to_id(special_tokens.get("eos_token", ""))
-    require(eos is not None, "the model's tokenizer_config.json names no eos_token")
+    if eos is None:
+        raise UserError("the model's tokenizer_config.json names no eos_token")
     # Variables become defaults inside the template, so the cache key and the export carry them too.
     defaults = "".join(f"{{% set {k} = {k} | default({v!r}) %}}" for k, v in (template_vars or {}).items())
     template = defaults + (template or "{{ bos_token }}" * bool(bos and "bos_token" in special_tokens) + PLAIN_TEMPLATE)
@@ -178,7 +179,7 @@ def _shows(text: str, part: str) -> bool:
 def _reply(chat: Chat, messages: list[Message], tools: Any, said: Message, notes: set[str]) -> tuple[str, str]:
     """The prompt for the last message and its reply, up to the end of the stop token. `said` is that message."""
     prompt, text = chat.render(messages[:-1], tools, True), chat.render(messages, tools)
-    thought, closed, answer = said["content"].rpartition("</think>")
+    thought, _, answer = said["content"].rpartition("</think>")
     reasoning = said.get("reasoning_content") or thought.replace("<think>", "")
     thinking = prompt.rstrip().endswith("<think>")
     if text.startswith(prompt):

@@ -65,7 +65,7 @@ class Stored(NamedTuple):
 
 
 def in_files(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Group tensors, on the CPU, into files of about `limit` bytes. Each group is emptied when the next is asked for."""
+    """Group tensors, on the CPU, into files of about `limit` bytes. A group is emptied to make the next."""
     group: dict[str, Tensor] = {}
     for key, tensor in tensors:
         if group and sum(held.nbytes for held in group.values()) + tensor.nbytes > limit:
@@ -129,20 +129,20 @@ def read(stored: Stored, rows: slice = slice(None)) -> Tensor:
     return read_into(torch.empty((stop - first, *stored.shape[1:]) if stored.shape else ()), stored, first)
 
 
-def read_info(folder: Path) -> dict[str, Any] | None:
-    """A checkpoint's info.json; None if it is missing or damaged."""
+def read_info(folder: Path) -> dict[str, Any]:
+    """A checkpoint's info.json; empty if it is missing or damaged."""
     try:
         info = json.loads((folder / "info.json").read_text())
         version = info["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}; it needs a newer puretune")
-        return info if info.keys() >= {"step", "epoch", "metrics", "identity", "files"} else None
+        return info if info.keys() >= {"step", "epoch", "metrics", "identity", "files"} else {}
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return {}
 
 
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with a checkpoint, if anything. Each rank checks its share of the files."""
-    if (info := read_info(folder)) is None:
+    if not (info := read_info(folder)):
         return "its info.json is missing or unreadable"
     for name, checksum in list(info["files"].items())[rank::ranks]:
         if not (folder / name).is_file() or crc32(folder / name) != checksum:
@@ -150,9 +150,10 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     return None
 
 
-def tensors(folder: Path) -> dict[str, Stored]:
-    names = (read_info(folder) or {}).get("files", {})
-    return index(folder / name for name in names if name.endswith(".safetensors"))
+def tensors(folder: Path, prefix: str = "") -> dict[str, Stored]:
+    names = read_info(folder).get("files", {})
+    found = index(folder / name for name in names if name.endswith(".safetensors"))
+    return {name.removeprefix(prefix): where for name, where in found.items() if name.startswith(prefix)}
 
 
 def find(root: Path) -> dict[int, Path]:
@@ -194,7 +195,7 @@ def tidy(root: Path, config: CkptConfig) -> None:
     scores = {step: score(config, info["metrics"]) for step, info in infos.items()}
     kept = to_keep(scores, config.keep_top_k)
     links = {f"epoch_{infos[step]['epoch']}": step for step in kept if infos[step].get("ends_epoch")}
-    links |= {"best": step for step in [step for step in ranking(scores) if step in kept][:1]}
+    links |= {"best": min(kept, key=ranking(scores).index)} if kept else {}
     for name, step in links.items():
         _link(root / name, f"step_{step}")
     for step in infos.keys() - kept:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -84,13 +85,13 @@ _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records
 
 class Dataset(NamedTuple):
     arrays: dict[str, np.ndarray]  # memory-mapped; the names are _ARRAYS's
-    index: np.ndarray  # the stored rows that belong to this set
+    members: np.ndarray  # the stored rows that belong to this set
     files: list[str]
     report: dict[str, Any]  # what was dropped, and why
     cached: bool
 
     def column(self, name: str) -> np.ndarray:
-        return self.arrays["rows"][name][self.index]
+        return self.arrays["rows"][name][self.members]
 
 
 class Prepared(NamedTuple):
@@ -165,9 +166,9 @@ def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) 
 
 def row(dataset: Dataset, i: int) -> Row:
     arrays = dataset.arrays
-    first, count, record, size, file, line = arrays["rows"][dataset.index[i]].item()[:6]
+    first, count, record, size, file, line = arrays["rows"][dataset.members[i]].item()[:6]
     ends = arrays["ends"][first : first + count + 1]
-    sequences = [Tokens(arrays["ids"][a:b], arrays["trained"][a:b]) for a, b in zip(ends, ends[1:], strict=False)]
+    sequences = [Tokens(arrays["ids"][a:b], arrays["trained"][a:b]) for a, b in pairwise(ends)]
     return Row(sequences, dataset.files[file], line, arrays["records"][record : record + size].tobytes())
 
 
@@ -179,20 +180,22 @@ def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
 
 def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
     """Training and held-out rows, each still in file order."""
-    held = max(round(fraction * len(dataset.index)), 1)
-    require(held < len(dataset.index), f"--data.val-fraction leaves none of the {len(dataset.index)} rows to train on")
-    order = dataset.index[_permutation(len(dataset.index), seed, 0)]
-    return dataset._replace(index=np.sort(order[held:])), dataset._replace(index=np.sort(order[:held]), report={})
+    held = max(round(fraction * len(dataset.members)), 1)
+    require(
+        held < len(dataset.members), f"--data.val-fraction leaves none of the {len(dataset.members)} rows to train on"
+    )
+    order = dataset.members[_permutation(len(dataset.members), seed, 0)]
+    return dataset._replace(members=np.sort(order[held:])), dataset._replace(members=np.sort(order[:held]), report={})
 
 
 def steps_per_epoch(dataset: Dataset, batch_size: int) -> int:
-    return -(-len(dataset.index) // batch_size)
+    return -(-len(dataset.members) // batch_size)
 
 
 def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> list[Row]:
     """The rows of a step, counted from 1; in file order if there is no seed. An epoch's last step may be short."""
     epoch, within = divmod(step - 1, steps_per_epoch(dataset, batch_size))
-    order = range(len(dataset.index)) if seed is None else _permutation(len(dataset.index), seed, epoch + 1)
+    order = range(len(dataset.members)) if seed is None else _permutation(len(dataset.members), seed, epoch + 1)
     return [row(dataset, i) for i in order[within * batch_size : (within + 1) * batch_size]]
 
 

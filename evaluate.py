@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +13,16 @@ from torch import Tensor
 import chat
 import data
 import grad
+import launch
 import parallel
 import sample
 from grad import Batch, Params
 from hooks import Dispatcher, Metrics
 from job import Job
 from pack import Row
-from parallel import World
 from safeio import require
 
-Reward = Callable[[str, dict[str, Any]], float]  # (the model's reply, the row as it is in its file) -> score
+Shown = dict[str, Any]  # a row as it is logged
 _STEP_METRICS = ["loss", "grad_norm", "lr", "skipped", "tokens", "computed_tokens", "trained_tokens", "step_seconds"]
 _STEP_METRICS += ["flops", "data_seconds", "data_wait_share", "peak_memory_gb", "tflops_per_device", "mfu"]
 _STEP_METRICS += ["tokens_per_second", "computed_tokens_per_second", "trained_tokens_per_second"]
@@ -60,133 +59,97 @@ class ValConfig:
             require(value is None or value >= least, f"--val.{name.replace('_', '-')} must be at least {least}")
 
 
-class Engine(NamedTuple):
-    """How this process computes, in training and in validation."""
-
-    world: World
-    transport: grad.Transport
-    deal: Callable[[Sequence[Row]], list[Batch]]  # a step's rows -> this rank's micro-batches, on its device
-    loss: grad.Loss
-
-
-def check(job: Job, config: ValConfig, metric: str | None, open_ended: bool) -> None:
-    """Refuse options that can have no effect. `open_ended`: a user's hook or loss may add metrics of any name."""
-    names = [name for name in job.sets if name != "train"]
-    require(names or not config.generate, "--val.generate needs --data.val or --data.val-fraction")
-    require(job.net.arch or not config.generate, "--val.generate needs model.py's decoder, which has a KV cache")
-    require(config.generate or not config.reward, "--val.reward scores generated replies, so it needs --val.generate N")
-    known = (
-        [f"train:{name}" for name in _STEP_METRICS] + ["val:loss"] * bool(names) + ["val:reward"] * bool(config.reward)
-    )
-    known += [f"val:{name}/loss" for name in names if name != "val"]
-    could_appear = open_ended and re.match("(train|val):." if names else "train:.", metric or "")
-    require(
-        not metric or metric in known or could_appear,
-        f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}",
-    )
+def check(job: Job, has_hooks: bool) -> None:
+    """Refuse, at the start, options that could never have an effect."""
+    val, metric, sets = job.config.val, job.config.ckpt.metric, [name for name in job.sets if name != "train"]
+    require(sets or not val.generate, "--val.generate needs --data.val or --data.val-fraction")
+    require(job.net.arch or not val.generate, "--val.generate needs model.py's decoder, which has a KV cache")
+    if val.reward:
+        require(val.generate, "--val.reward scores generated replies, so it needs --val.generate N")
+        launch.load_function(val.reward, "--val.reward")
+    known = ["val:loss"] * bool(sets) + [f"val:{name}/loss" for name in sets if name != "val"]
+    known += ["val:reward"] * bool(val.reward) + [f"train:{name}" for name in _STEP_METRICS]
+    open_ended = has_hooks or job.loss is not grad.token_loss  # they may add metrics of any name
+    if metric and metric not in known:
+        may_appear = open_ended and re.match("(train|val):." if sets else "train:.", metric)
+        require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
 
 
-def add_over_ranks(world: World, sums: grad.Sums) -> Metrics:
-    names = sorted(sums)
-    return dict(zip(names, parallel.add_up(world, [float(sums[name]) for name in names]), strict=True))
-
-
-def averages(totals: Metrics, prefix: str) -> Metrics:
-    """The loss and its metrics are sums until here, where each is divided once."""
-    return {prefix + name: total / (totals["count"] or 1) for name, total in totals.items() if name != "count"}
-
-
-def row_losses(world: World, rows: Sequence[Row], batches: list[Batch], logprobs: list[Tensor]) -> list[float]:
-    """Each row's mean cross-entropy, whichever rank computed it."""
+def conversations(
+    job: Job, step: int, split: str, rows: list[Row], batches: list[Batch], logprobs: list[Tensor]
+) -> list[Shown]:
+    """Each row as the template rendered it, with its own mean cross-entropy, whichever rank computed that."""
     totals = torch.zeros(len(rows), dtype=torch.float64)
     for batch, values in zip(batches, logprobs, strict=True):
         slots = torch.tensor([row.slot for row in batch["rows"]])[batch["target_row"].cpu()]
         totals.index_add_(0, slots, -batch["weight"] * values.cpu().double().view(len(slots), -1)[:, 0])
-    counts = [sum(int(sequence.trained.sum()) for sequence in row.sequences) for row in rows]
-    return [total / count for total, count in zip(parallel.add_up(world, totals.tolist()), counts, strict=True)]
+    shown = []
+    for row, total in zip(rows, parallel.add_up(job.world, totals.tolist()), strict=True):
+        text = "\n\n".join(chat.decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
+        loss = total / sum(int(sequence.trained.sum()) for sequence in row.sequences)
+        shown.append({"step": step, "split": split, "file": row.file, "line": row.line, "text": text, "loss": loss})
+    return shown
 
 
-def conversation(job: Job, step: int, split: str, row: Row, loss: float) -> dict[str, Any]:
-    text = "\n\n".join(chat.decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
-    return {"step": step, "split": split, "file": row.file, "line": row.line, "text": text, "loss": loss}
+def _prompt(row: Row) -> list[int]:
+    """All that comes before a row's last trained reply. Where every token is trained, its first half."""
+    ids, trained = row.sequences[0]
+    start = np.flatnonzero(trained[1:] & ~trained[:-1])[-1] + 1
+    return ids[: start if start > 1 else len(ids) // 2].tolist()
 
 
-def _replies(job: Job, config: ValConfig, engine: Engine, params: Params, rows: list[Row]) -> list[dict[str, str]]:
-    """Generate each row's last trained reply. Where every token is trained, continue from the middle."""
-    cuts = []
-    for ids, trained in (row.sequences[0] for row in rows):
-        starts = np.flatnonzero(trained[1:] & ~trained[:-1]) + 1
-        cuts.append(int(starts[-1]) if starts[-1] > 1 else max(len(ids) // 2, 1))
-    prompts = [row.sequences[0].ids[:cut].tolist() for row, cut in zip(rows, cuts, strict=True)]
-    stops = job.tokenizer.stops
-
+def _add_replies(job: Job, params: Params, pairs: list[tuple[Row, Shown]]) -> None:
     def all_done(done: bool) -> bool:
-        return not parallel.add_up(engine.world, [not done])[0]
+        return not parallel.add_up(job.world, [not done])[0]
 
-    made = sample.generate(
-        job.net, params, prompts, stops, config.max_new_tokens, transport=engine.transport, agree=all_done
+    val, prompts, stops = job.config.val, [_prompt(row) for row, _ in pairs], job.tokenizer.stops
+    made = sample.generate(job.net, params, prompts, stops, val.max_new_tokens, transport=job.transport, agree=all_done)
+    for (row, shown), prompt, reply in zip(pairs, prompts, made, strict=True):
+        shown["prompt"] = chat.decode(job.tokenizer, prompt)
+        shown["reply"] = chat.decode(job.tokenizer, [token for token in reply if token not in stops])
+        if val.reward and job.world.rank == 0:
+            reward = launch.load_function(val.reward, "--val.reward")
+            shown["reward"] = float(reward(shown["reply"], json.loads(row.record)))
+
+
+def validate(job: Job, params: Params, emit: Dispatcher) -> Metrics:
+    """Total loss over total count, each row once. The rows that are shown are the sets' first, taken in turn."""
+    config, size, to_show = (
+        job.config,
+        job.config.batch_size,
+        max(job.config.log.conversations, job.config.val.generate),
     )
-    return [
-        {
-            "prompt": chat.decode(job.tokenizer, prompt),
-            "reply": chat.decode(job.tokenizer, [t for t in reply if t not in stops]),
-        }
-        for prompt, reply in zip(prompts, made, strict=True)
-    ]
-
-
-def validate(
-    job: Job,
-    config: ValConfig,
-    engine: Engine,
-    batch_size: int,
-    logged: int,
-    reward: Reward | None,
-    params: Params,
-    emit: Dispatcher,
-) -> Metrics:
-    """Total loss over total count, each row once. The first `logged` rows, taken from the sets in turn, are shown."""
     sets = {name: dataset for name, dataset in job.sets.items() if name != "train"}
-    if not sets:
+    work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, size))]
+    if not work:
         return {}
-    work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, batch_size))]
     totals: dict[str, Metrics] = {name: {} for name in sets}
-    first: dict[str, list[tuple[Row, float]]] = {name: [] for name in sets}
-    logged, step = max(logged, config.generate), emit.now.step
+    first: dict[str, list[tuple[Row, Shown]]] = {name: [] for name in sets}
     emit("pre_validation", batch_count=len(work))
     for index, (name, number) in enumerate(work, 1):
         emit("pre_validation_step", batch_index=index, batch_count=len(work))
-        batches = engine.deal(rows := data.batch_at(sets[name], batch_size, None, number))
-        values, sums = [grad.forward(job.net.stages, params, batch, engine.transport) for batch in batches], {}  # type: ignore[var-annotated]
-        for batch, logprobs in zip(batches, values, strict=True):
-            sums = grad.add_loss(sums, engine.loss(logprobs, batch), batch["weight"])
-        sums = add_over_ranks(engine.world, sums)
+        batches, sums = job.deal(rows := data.batch_at(sets[name], size, None, number)), grad.Sums()
+        logprobs = [grad.forward(job.net.stages, params, batch, job.transport) for batch in batches]
+        for batch, values in zip(batches, logprobs, strict=True):
+            sums = grad.add_loss(sums, job.loss(values, batch), batch["weight"])
+        sums = parallel.add_up_named(job.world, sums)
         totals[name] = {key: totals[name].get(key, 0.0) + value for key, value in sums.items()}
-        if len(first[name]) < logged:
-            first[name] += zip(rows, row_losses(engine.world, rows, batches, values), strict=True)
-        emit("post_validation_step", averages(sums, "val/"), batch_index=index, batch_count=len(work))
+        if len(first[name]) < to_show:
+            first[name] += zip(rows, conversations(job, emit.now.step, "val", rows, batches, logprobs), strict=True)
+        of_batch = {f"val/{key}": value for key, value in grad.averages(sums).items()}
+        emit("post_validation_step", of_batch, batch_index=index, batch_count=len(work))
 
-    metrics = averages({key: sum(total[key] for total in totals.values()) for key in sums}, "val/")
-    for name in [name for name in sets if name != "val"]:
-        metrics |= averages(totals[name], f"val/{name}/")
-    chosen = [pair for pair in chain.from_iterable(zip_longest(*first.values())) if pair][:logged]
-    shown = [conversation(job, step, "val", row, loss) for row, loss in chosen]
-    asked = [row for row, _ in chosen[: config.generate]]
-    for start in range(0, len(asked), batch_size):
-        for entry, reply in zip(
-            shown[start:], _replies(job, config, engine, params, asked[start : start + batch_size]), strict=False
-        ):
-            entry |= reply
-    if reward:
-        pairs = list(zip(shown, asked, strict=False))
-        scores = parallel.on_leader(
-            engine.world, lambda: [float(reward(entry["reply"], json.loads(row.record))) for entry, row in pairs]
-        )
-        for entry, score in zip(shown, scores, strict=False):
-            entry["reward"] = score
-        metrics["val/reward"] = sum(scores) / len(scores)
+    groups = {"val": {key: sum(total[key] for total in totals.values()) for key in sums}}
+    groups |= {f"val/{name}": total for name, total in totals.items() if name != "val"}
+    metrics = {f"{group}/{key}": x for group, total in groups.items() for key, x in grad.averages(total).items()}
+    pairs = [pair for pair in chain.from_iterable(zip_longest(*first.values())) if pair][:to_show]
+    asked = pairs[: config.val.generate]
+    for start in range(0, len(asked), size):
+        _add_replies(job, params, asked[start : start + size])
+    if config.val.reward:
+        metrics["val/reward"] = parallel.on_leader(job.world, lambda: sum(s["reward"] for _, s in asked) / len(asked))
     metrics |= emit("post_validation", metrics, batch_count=len(work))
     emit("metrics", metrics)
-    if shown:
-        emit("conversations", rows=shown)
+    if pairs:
+        emit("conversations", rows=[shown for _, shown in pairs])
     return metrics

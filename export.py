@@ -59,28 +59,22 @@ def _write_weights(source: hf.Source, folder: Path, dtype: torch.dtype, limit: i
         )
 
 
-def _write_adapter(checkpoint: Path, about: dict[str, Any], folder: Path) -> None:
-    stored = {name[7:]: where for name, where in ckpt.tensors(checkpoint).items() if name.startswith("params/")}
-    save_file(
-        {f"base_model.model.{name}": ckpt.read(where) for name, where in stored.items()},
-        folder / "adapter_model.safetensors",
-        {"format": "pt"},
-    )
+def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
+    stored = ckpt.tensors(checkpoint, "params/")
+    weights = {f"base_model.model.{name}": ckpt.read(where) for name, where in stored.items()}
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
     adapted = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
-    rank = stored[f"{adapted[0]}.lora_A.weight"].shape[0]
-    kinds = sorted({name.split(".")[-1] for name in adapted})
-    in_every_block = len(adapted) == sum(
-        name.endswith(tuple(f".{kind}.weight" for kind in kinds)) for name in about["shapes"]
-    )
-    base, _, revision = (about["base"], "", "") if Path(about["base"]).is_absolute() else about["base"].partition("@")
+    rank, kinds = stored[f"{adapted[0]}.lora_A.weight"].shape[0], sorted({name.split(".")[-1] for name in adapted})
+    in_every_block = len(adapted) == sum(name.split(".")[-2] in kinds for name in info["shapes"])
+    base, _, revision = (info["base"], "", "") if Path(info["base"]).is_absolute() else info["base"].partition("@")
     settings = {
-        **{
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
-            "revision": revision or None,
-        },
-        **{"r": rank, "lora_alpha": about["lora_scale"] * rank, "target_modules": kinds if in_every_block else adapted},
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision or None,
+        "r": rank,
+        "lora_alpha": info["lora_scale"] * rank,
+        "target_modules": kinds if in_every_block else adapted,
         "fan_in_fan_out": read_json(checkpoint / "config.json")["model_type"] == "gpt2",
     }
     (folder / "adapter_config.json").write_bytes(_json(settings))
@@ -101,13 +95,13 @@ def export(
     file_bytes: int = ckpt.FILE_BYTES,
 ) -> None:
     """Write the model, with any adapters merged in float32; and those adapters by themselves. Each is atomic."""
-    info, source = ckpt.read_info(checkpoint) or {}, hf.from_checkpoint(checkpoint, base)
+    info, source = ckpt.read_info(checkpoint), hf.from_checkpoint(checkpoint, base)
     dtype = dtype or source.dtype
     files = source.files | ({"chat_template.jinja": source.template.encode()} if source.template else {})
     files[STAMP] = _json({key: info[key] for key in ("format_version", "step", "identity")})
-    if any(".lora_" in name for name in info["model"]["shapes"]):
+    if any(".lora_" in name for name in info["shapes"]):
         with atomic_folder(adapter_out) as draft:
-            _write_adapter(checkpoint, info["model"], draft)
+            _write_adapter(checkpoint, info, draft)
             for name in files.keys() - {"config.json"}:
                 (draft / name).write_bytes(files[name])
     files["config.json"] = _json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype})

@@ -77,7 +77,7 @@ def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Any, ba
         leaves = [tensor.detach().requires_grad_() for tensor in (*primals.values(), *carries)]
         with torch.enable_grad():
             out = stage.compiled(weights | dict(zip(primals, leaves, strict=False)), leaves[-1], batch)
-        pull = partial(torch.autograd.grad, out, leaves)
+        pull: Callable[..., Any] = partial(torch.autograd.grad, out, leaves)
     else:
 
         def fn(*tensors: Tensor) -> Tensor:
@@ -120,6 +120,11 @@ def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sum
     parts = {"loss": total, "count": count, **metrics}
     parts = {name: value.detach() if isinstance(value, Tensor) else value for name, value in parts.items()}
     return {name: sums.get(name, 0.0) + weight * value for name, value in parts.items()}
+
+
+def averages(sums: Sums) -> dict[str, float]:
+    """The loss and its metrics are sums until here, where each is divided once."""
+    return {name: total / (sums["count"] or 1) for name, total in sums.items() if name != "count"}
 
 
 def _pull_last(

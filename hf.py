@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 import arch
+import chat
 import ckpt
 import model
 from grad import Stage
@@ -106,7 +108,7 @@ def _template(folder: Path) -> str | None:
     configs = [
         read_json(path) for name in ("chat_template.json", "tokenizer_config.json") if (path := folder / name).exists()
     ]
-    found = next((config["chat_template"] for config in configs if config.get("chat_template")), [])
+    found: Any = next((config["chat_template"] for config in configs if config.get("chat_template")), [])
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
     paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     named = {name: read_text(path) for name, path in paths.items() if path.exists()} or named
@@ -122,7 +124,7 @@ def _small_files(folder: Path) -> dict[str, bytes]:
     require((folder / "tokenizer.json").exists(), f"{folder} has no tokenizer.json; {advice}")
     files = {name: (folder / name).read_bytes() for name in _SMALL_FILES if (folder / name).exists()}
     for name in files:
-        if name.endswith(("config.json", "map.json")):
+        if name.endswith(("config.json", "map.json", "tokenizer.json")):
             read_json(folder / name)  # a mistake is reported here, with its file
     return files
 
@@ -144,11 +146,10 @@ def _from_folder(address: str, folder: Path, weights: bool) -> Source:
 
 def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
     """A checkpoint as a whole model: frozen weights come from its base, and adapters are merged as they are read."""
-    about = (ckpt.read_info(folder) or {})["model"]
-    stored = {name[7:]: where for name, where in ckpt.tensors(folder).items() if name.startswith("params/")}
-    if about["needs_base"] and base is None:
-        base = open_source(ModelConfig(about["base"]))
-        require(fingerprint(base) == about["fingerprint"], f"{folder} needs {about['base']}, which has changed since")
+    info, stored = ckpt.read_info(folder), ckpt.tensors(folder, "params/")
+    if info["base"] and base is None:
+        base = open_source(ModelConfig(info["base"]))
+        require(fingerprint(base) == info["identity"]["model"], f"{folder} needs {info['base']}, which has changed")
     transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
 
     def read(name: str, rows: slice) -> Tensor:
@@ -156,11 +157,11 @@ def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
         adapter = [name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB"]
         if adapter[0] in stored:
             a, b = (ckpt.read(stored[half]) for half in adapter)
-            weight = weight + about["lora_scale"] * (a.T[rows] @ b.T if transposed else b[rows] @ a)
+            weight = weight + info["lora_scale"] * (a.T[rows] @ b.T if transposed else b[rows] @ a)
         return weight
 
-    shapes = {name: tuple(shape) for name, shape in about["shapes"].items() if ".lora_" not in name}
-    return Source(str(folder.resolve()), folder, _small_files(folder), _template(folder), shapes, read, about["dtype"])
+    shapes = {name: tuple(shape) for name, shape in info["shapes"].items() if ".lora_" not in name}
+    return Source(str(folder.resolve()), folder, _small_files(folder), _template(folder), shapes, read, info["dtype"])
 
 
 def _from_scratch(config: ModelConfig, seed: int) -> Source:
@@ -215,27 +216,19 @@ def fingerprint(source: Source) -> str:
     return digest.hexdigest()[:16]
 
 
-def special_tokens(source: Source) -> dict[str, str]:
-    """bos_token, eos_token and the like, as a template expects them."""
-    config, added = source.json("config.json"), source.json("tokenizer.json").get("added_tokens", [])
-    named = source.json("special_tokens_map.json") | source.json("tokenizer_config.json")
-    by_id = {
-        f"{kind}_token": token
-        for token in added
-        for kind in ("bos", "eos")
-        if token["id"] == config.get(f"{kind}_token_id")
-    }
-    tokens = {key: value for key, value in (by_id | named).items() if key.endswith("_token")}
-    return {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in tokens.items()
-        if isinstance(value, dict | str)
-    }
-
-
 def stop_ids(source: Source) -> list[int]:
     ids = source.json("generation_config.json").get("eos_token_id", source.json("config.json").get("eos_token_id"))
     return [] if ids is None else ids if isinstance(ids, list) else [ids]
+
+
+def open_chat(source: Source, template: str | None, variables: dict[str, Any], day: date) -> chat.Chat:
+    """The source's tokenizer with a template, which gets bos_token, eos_token and the like from wherever they are."""
+    config, added = source.json("config.json"), source.json("tokenizer.json").get("added_tokens", [])
+    named = {f"{kind}_token": x for x in added for kind in ("bos", "eos") if x["id"] == config.get(f"{kind}_token_id")}
+    named |= source.json("special_tokens_map.json") | source.json("tokenizer_config.json")
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+    return chat.make_chat(source.files["tokenizer.json"], template, special, stop_ids(source), variables, day)
 
 
 def _check_weights(source: Source, expected: model.Shapes, embedding: str) -> None:

@@ -1,6 +1,7 @@
 """Events, their dispatch, and the hooks that stop a run. The loop validates and saves; hooks watch and ask."""
 
 import enum
+import math
 import os
 import signal
 import threading
@@ -49,7 +50,7 @@ class Event:
     batch_count: int | None = None
     path: Path | None = None  # the checkpoint loaded or saved; in post_training, the export
     seconds: float | None = None  # how long the save took
-    rows: Sequence[dict[str, Any]] = ()  # conversations
+    rows: Sequence[dict[str, Any]] = ()  # conversations; in post_training_step, each row's file and line
     outcome: str | None = None  # post_training: completed, stopped or failed
     error: BaseException | None = None
 
@@ -102,6 +103,11 @@ class Dispatcher:
     def update(self, **fields: Any) -> None:
         self.now = replace(self.now, **fields)
 
+    def take_requests(self, add_over_ranks: Callable[[list[float]], list[float]]) -> Request:
+        mine, self.requests = self.requests, Request(0)
+        votes = add_over_ranks([request in mine for request in Request])
+        return Request(sum(request.value for request, vote in zip(Request, votes, strict=True) if vote))
+
     def __call__(self, name: str, metrics: Metrics | None = None, **fields: Any) -> Metrics:
         """Emit an event. Return the metrics that hooks added, each under train/ or val/; later hooks see them."""
         added: Metrics = {}
@@ -138,6 +144,29 @@ def running(hooks: Sequence[Hook], first: Event) -> Iterator[Dispatcher]:
             failure = failure or error
     if failure:
         raise failure
+
+
+def stop_on_non_finite(limit: int = 3) -> Hook:
+    """The step never applies a gradient that is not finite. Count such steps, and fail after several in a row."""
+    skipped, streak = 0.0, list[str]()
+
+    def hook(event: Event) -> Metrics | None:
+        nonlocal skipped
+        if event.name == "checkpoint_loaded":
+            skipped = event.metrics.get("train/skipped", 0.0)
+        if event.name != "post_training_step":
+            return None
+        if math.isfinite(event.metrics["train/grad_norm"]):
+            streak.clear()
+        else:
+            skipped += 1
+            streak.append(", ".join(f"{row['file']}:{row['line']}" for row in event.rows))
+            warn(f"step {event.step} is skipped, because its gradient is not finite; its rows are {streak[-1]}")
+        if len(streak) == limit:
+            raise FloatingPointError(f"{limit} steps in a row had no finite gradient; their rows: {'; '.join(streak)}")
+        return {"skipped": skipped}
+
+    return hook
 
 
 def stop_on_signals() -> Hook:

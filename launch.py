@@ -43,7 +43,7 @@ class RunConfig:
     batch_size: int = 8
     """Rows in each update, over all processes."""
     micro_tokens: int | None = None
-    """Tokens computed at once. It trades memory for speed and never changes the result. None: 640 on a CPU, 8192 on a GPU."""
+    """Tokens computed at once; it sets the memory used, never the result. None: 640 on a CPU, 8192 on a GPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU."""
     remat: bool = False
@@ -77,7 +77,7 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
-def configure_process(config: RunConfig, rank: int) -> None:
+def configure_process(config: RunConfig) -> None:
     """Call this before CUDA starts."""
     _keep_freed_memory()
     torch.manual_seed(config.seed)
@@ -88,7 +88,7 @@ def configure_process(config: RunConfig, rank: int) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
         if "PYTHONHASHSEED" not in os.environ:
             warn("PYTHONHASHSEED is not set, so sets in your own code may change order from run to run")
-    if config.debugger and rank == 0:
+    if config.debugger and os.environ.get("RANK", "0") == "0":
         try:
             import debugpy
         except ImportError:

@@ -65,10 +65,9 @@ def console() -> Hook:
         elif event.name == "metrics" and "train/tokens" not in event.metrics:
             write(f"step {event.step}: " + "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items()))
         elif event.name == "metrics" and bar.disable:
-            left = (time.monotonic() - began) / (event.step - event.resumed_from) * (event.total_steps - event.step)
-            write(
-                f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {tqdm.format_interval(left)} left"
-            )
+            pace = (time.monotonic() - began) / (event.step - event.resumed_from)
+            left = tqdm.format_interval(pace * (event.total_steps - event.step))
+            write(f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {left} left")
         elif event.name == "conversations":
             for row in [row for row in event.rows if "reply" in row][:4]:
                 asked = " ".join(row["prompt"].split())
@@ -155,12 +154,14 @@ def wandb(out: Path, project: str) -> Hook:
             saved = read_json(note) if note.exists() and event.resumed_from else {"id": uuid.uuid4().hex[:12]}
             config = json.loads(json.dumps(asdict(event.config), default=str))
             run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], resume="allow", config=config)
-            first_step = saved.get("next_step", 0) if run.offline else run.step  # offline, there is no server to ask
+            first_step = (
+                int(saved.get("next_step", 0)) if run.offline else run.step
+            )  # offline, there is no server to ask
             write_json(note, {"format_version": 1, "id": run.id, "next_step": first_step})
         elif event.name == "metrics" and event.step >= first_step:
             run.log(event.metrics, step=(open_step := event.step))
         elif event.name == "conversations" and event.step >= first_step:
-            columns = list(event.rows[0])  # the first row has them all; later ones may have no reply
+            columns: list[Any] = list(event.rows[0])  # the first row has them all; later ones may have no reply
             table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
             run.log({f"{event.rows[0]['split']}/conversations": table}, step=(open_step := event.step))
         elif event.name in ("pre_training_step", "post_training") and open_step is not None:

@@ -201,8 +201,8 @@ def _attend_packed(q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch, wi
     queries = q_THK.index_select(0, batch["queries"]).split([s * q for s, q, _, _ in groups])
     keys, values = (x.index_select(0, batch["keys"]).split([s * n for s, _, n, _ in groups]) for x in (k_THK, v_THK))
     outputs = [
-        _sdpa(*(x.unflatten(0, (count, -1)) for x in qkv), positions, window)
-        for (count, _, _, positions), *qkv in zip(groups, queries, keys, values, strict=True)
+        _sdpa(q.unflatten(0, (s, -1)), k.unflatten(0, (s, -1)), v.unflatten(0, (s, -1)), positions, window)
+        for (s, _, _, positions), q, k, v in zip(groups, queries, keys, values, strict=True)
     ]
     return torch.cat(outputs).index_select(0, batch["outputs"])
 
@@ -234,8 +234,9 @@ def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Tensor:
     return x_TD + F.embedding(batch["positions"], p["position.weight"]) if arch.gpt2 else x_TD
 
 
-def block(arch: Arch, i: int, before: Callable, after: Callable, p: Params, x_TD: Tensor, batch: Batch) -> Tensor:
-    """Block i. `before` and `after` are its two halves around attention, which work on each token alone."""
+def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Tensor, batch: Batch) -> Tensor:
+    """Block i. Its two halves, before and after attention, work on each token alone."""
+    before, after = halves
     q, k, v = before(p, x_TD, batch["positions"][:, None] * _rope_frequencies(arch, x_TD.device))
     attend = partial(_attend_cached, i=i) if "cache" in batch else _attend_packed
     attended = attend(q, k, v, batch, arch.windows[i])
@@ -273,9 +274,7 @@ def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**23, compile: bool 
     halves = [partial(half, arch, lora.scale) for half in (_attention_inputs, _after_attention)]
     compiled = [_compile(half) for half in halves] if compile else None
     middle = [
-        Stage(
-            partial(block, arch, i, *halves), names, compiled=partial(block, arch, i, *compiled) if compiled else None
-        )
+        Stage(partial(block, arch, i, halves), names, compiled=partial(block, arch, i, compiled) if compiled else None)
         for i, names in enumerate(blocks)
     ]
     return [

@@ -73,6 +73,11 @@ def add_up(world: World, values: list[float]) -> list[float]:
     return totals.tolist()
 
 
+def add_up_named(world: World, values: dict[str, Any]) -> dict[str, float]:
+    names = sorted(values)
+    return dict(zip(names, add_up(world, [float(values[name]) for name in names]), strict=True))
+
+
 def collect(world: World, value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * world.size

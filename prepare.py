@@ -1,4 +1,4 @@
-"""From the files that a user names to training and validation sets, with every row kept, cut or dropped, and counted."""
+"""From a user's files to training and validation sets, with every row kept, cut or dropped, and counted."""
 
 import hashlib
 import os
@@ -148,7 +148,9 @@ def load_sets(
         train, held_out["val"] = data.split(train, config.val_fraction, seed)
     cache = config.cache if config.val_cache is None else config.val_cache
     held_out |= {name: _load(config, tokenizer, encode, patterns, cache) for name, patterns in named.items()}
-    return {"train": train} | {name: held._replace(index=held.index[:max_val_rows]) for name, held in held_out.items()}
+    return {"train": train} | {
+        name: held._replace(members=held.members[:max_val_rows]) for name, held in held_out.items()
+    }
 
 
 def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
@@ -156,7 +158,7 @@ def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
     result = {}
     for name, dataset in sets.items():
         bad, *others = (dataset.report.get(note, {}).get("count", 0) for note in (_BAD, _TOO_LONG, _NO_TARGET))
-        kept, dropped = len(dataset.index), bad + sum(others)
+        kept, dropped = len(dataset.members), bad + sum(others)
         truncated, tokens, targets = (int(dataset.column(column).sum()) for column in ("cut", "tokens", "targets"))
         result[name] = {"rows": kept + dropped, "kept": kept, "truncated": truncated, "dropped": dropped, "bad": bad}
         result[name] |= {"tokens": tokens, "targets": targets, "cached": dataset.cached}
@@ -172,14 +174,14 @@ def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
 
 def fingerprint(dataset: Dataset) -> str:
     """Names the tokens and targets themselves, wherever their files have moved."""
-    return f"{len(dataset.index)} rows, tokens {hashlib.sha256(dataset.column('digest').tobytes()).hexdigest()[:16]}"
+    return f"{len(dataset.members)} rows, tokens {hashlib.sha256(dataset.column('digest').tobytes()).hexdigest()[:16]}"
 
 
 def preview(dataset: Dataset, count: int) -> list[dict[str, Any]]:
     """The first sequences, in file order."""
     entries = (
         {"file": row.file, "line": row.line, "tokens": ids.tolist(), "trained": trained.astype(int).tolist()}
-        for row in map(partial(data.row, dataset), range(len(dataset.index)))
+        for row in map(partial(data.row, dataset), range(len(dataset.members)))
         for ids, trained in row.sequences
     )
     return list(islice(entries, count))

@@ -127,9 +127,10 @@ class _CpuMemory(TorchDispatchMode):
         ):
             return
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(2))]
-        frames = [{"name": code.co_name, "filename": code.co_filename, "line": line} for code, line in stack]
-        frames = [{"name": operator, "filename": "", "line": 0}, *(f for f in frames if "/torch/" not in f["filename"])]
-        entry = {"addr": storage.data_ptr(), "size": storage.nbytes(), "stream": 0, "frames": frames[:8]}
+        ours = [(code, line) for code, line in stack if "/torch/" not in code.co_filename][:8]
+        frames = [{"name": code.co_name, "filename": code.co_filename, "line": line} for code, line in ours]
+        frames = [{"name": operator, "filename": "", "line": 0}, *frames]
+        entry = {"addr": storage.data_ptr(), "size": storage.nbytes(), "stream": 0, "frames": frames}
         self.history.append(entry | {"action": "alloc", "time_us": time.time_ns() // 1000})
         weakref.finalize(storage, self.history.append, entry | {"action": "free_completed"})
 
@@ -144,10 +145,8 @@ def _window(steps: tuple[int, int], flag: str, record: Callable[[], AbstractCont
 
     def hook(event: Event) -> None:
         nonlocal opened
-        if event.name == "pre_training" and (first > event.total_steps or last <= event.resumed_from):
-            warn(
-                f"{flag} {first} {last} will never open: this run has steps {event.resumed_from + 1} to {event.total_steps}"
-            )
+        if event.name == "pre_training" and (first > event.total_steps or last <= event.step):
+            warn(f"{flag} {first} {last} will never open: this run has steps {event.step + 1} to {event.total_steps}")
         elif event.name == "pre_training_step" and first <= event.step <= last and not opened:
             opened = True
             stack.enter_context(record())

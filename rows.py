@@ -12,24 +12,14 @@ from safeio import UserError, require
 Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
 Fields = tuple[str, str] | None  # the user's own names for the prompt and the response
 
-_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns")
-_PROMPTS = (
-    "instruction",
-    "prompt",
-    "question",
-    "questions",
-    "query",
-    "problem",
-    "q",
-    "user",
-    "human",
-    "input",
-    "inputs",
-)
-_RESPONSES = ("output", "completion", "response", "solution", "answer", "answers", "a", "assistant", "reply", "target")
-_RESPONSES += ("outputs", "targets", "responses", "bot")
+_CHATS = ["messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns"]
+_PROMPTS = ["instruction", "prompt", "question", "questions", "query", "problem", "q", "user", "human"]
+_PROMPTS += ["input", "inputs"]
+_RESPONSES = ["output", "completion", "response", "solution", "answer", "answers", "a", "assistant", "reply"]
+_RESPONSES += ["target", "outputs", "targets", "responses", "bot"]
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_CALLS = ("tool_call", "function_call", "tool_use", "function")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -100,39 +90,39 @@ def _is_on(turn: dict[str, Any]) -> bool:
     return all(weights)
 
 
-def _message(turn: dict[str, Any]) -> tuple[Message, bool]:
-    turn = {_plain(key): value for key, value in turn.items() if value is not None}
-    speaker = str(turn.get("role", turn.get("from", ""))).strip().lower()
-    require(speaker, f"a turn has no role; its keys are {', '.join(turn)}")
-    require(speaker in _ROLES, f"unknown role {speaker!r}; the roles are system, user, assistant and tool")
-    content = next((turn[key] for key in ("content", "value", "text") if key in turn), None)
-    texts, thoughts = [], [_text(turn[key], key) for key in _REASONING if turn.get(key)][:1]
-    calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
-    role = _ROLES[speaker]
-    require(
-        content is not None or (role == "assistant" and (calls or thoughts or len(turn) == 1)),
-        f"a {role} turn has no content; its keys are {', '.join(turn)}",
-    )
-    if speaker.endswith("_call"):
-        calls, content = calls + _objects(content, speaker), None
-    are_parts = isinstance(content, list) and (
-        role != "tool" or all("type" in p for p in content if isinstance(p, dict))
-    )
-    if role == "tool" and not are_parts and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False)
-    for part in content if are_parts else [] if content is None else [_text(content, "content")]:  # type: ignore[union-attr]
+def _parts(content: Any, role: str) -> list[tuple[str, Any]]:
+    """Content as (type, value). A tool's result may be a list of its own, which is not a list of parts."""
+    if role == "tool" and not (isinstance(content, list) and all(isinstance(x, dict) and "type" in x for x in content)):
+        return [("text", content if isinstance(content, str) else json.dumps(content, ensure_ascii=False))]
+    parts = []
+    for part in content if isinstance(content, list) else [] if content is None else [_text(content, "content")]:
         part = part if isinstance(part, dict) else {"text": part}
         kind = str(part.get("type", "text"))
         value = next((part[key] for key in ("text", "value", kind, "content") if part.get(key) is not None), None)
+        parts.append(("tool_call", value or part) if kind in _CALLS else (kind, value))
+    return parts
+
+
+def _message(turn: dict[str, Any]) -> tuple[Message, bool]:
+    """A turn as a message, and whether it is trained."""
+    given, turn = ", ".join(turn), {_plain(key): value for key, value in turn.items() if value is not None}
+    speaker = str(turn.get("role", turn.get("from", ""))).strip().lower()
+    require(speaker, f"a turn has no role; its keys are {given}")
+    require(speaker in _ROLES, f"unknown role {speaker!r}; the roles are system, user, assistant and tool")
+    role, content = _ROLES[speaker], next((turn[key] for key in ("content", "value", "text") if key in turn), None)
+    texts, thoughts = [], [_text(turn[key], key) for key in _REASONING if turn.get(key)][:1]
+    calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool_calls")
+    may_be_empty = role == "assistant" and (calls or thoughts or len(turn) == 1)
+    require(content is not None or may_be_empty, f"a {role} turn has no content; its keys are {given}")
+    for kind, value in [("tool_call", content)] if speaker in _CALLS[:2] else _parts(content, role):
         if kind in ("text", "input_text", "output_text"):
             texts.append(_text(value, "a text part"))
         elif kind in _REASONING:
             thoughts.append(_text(value, "a reasoning part"))
-        elif kind in ("tool_call", "tool_use", "function_call", "function"):
-            calls += _objects(value or part, "a tool call")
         else:
-            raise UserError(f"a text model cannot take a part of type {kind!r}; for images see examples/images.py")
-    message = {"role": role, "content": "".join(texts)}
+            require(kind == "tool_call", f"a text model cannot take a part of type {kind!r}; see examples/images.py")
+            calls += _objects(value, "a tool call")
+    message: Message = {"role": role, "content": "".join(texts)}
     message |= {key: turn[key] for key in ("name", "tool_call_id") if key in turn}
     if thoughts:  # templates read it under either name
         message["reasoning_content"] = message["thinking"] = "".join(thoughts)

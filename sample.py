@@ -4,6 +4,7 @@ python sample.py --model runs/demo/export --prompt "Why is the sky blue?"
 """
 
 from collections.abc import Callable, Collection, Sequence
+from datetime import date
 from functools import partial
 
 import torch
@@ -19,7 +20,7 @@ from safeio import exit_on_user_error, require, say
 
 def logit_stages(net: hf.Model) -> list[grad.Stage]:
     """The decoder's chain, ending in logits rather than in the targets' log-probabilities."""
-    assert net.arch
+    assert net.arch, "only model.py's decoder can generate"
     return [*net.stages[:-1], grad.Stage(partial(logits, net.arch), net.stages[-1].names)]
 
 
@@ -34,38 +35,30 @@ def generate(
     transport: grad.Transport = grad.ONE_PROCESS,
     agree: Callable[[bool], bool] = bool,
 ) -> list[list[int]]:
-    """Continue each prompt up to, and including, a stop token. `agree` lets processes that share weights end together."""
-    assert net.arch, "only model.py's decoder has a KV cache"
-    stages = logit_stages(net)
+    """Continue each prompt up to, and with, a stop token. `agree` makes ranks that share weights end together."""
+    stages, context = logit_stages(net), net.arch.context if net.arch else 0
     device, count, longest = next(iter(params.values())).device, len(prompts), max(map(len, prompts))
-    generator, cache = torch.Generator(device).manual_seed(seed), {}  # type: ignore[var-annotated]
-    # Short prompts are padded on the right. A query sees no later position, and each padded one is written over in time.
+    generator, each = torch.Generator(device).manual_seed(seed), torch.arange(count, device=device)
+    # Short prompts are padded on the right: no query sees a later position, and replies write over the padding.
     tokens = torch.tensor([[*prompt, *[0] * (longest - len(prompt))] for prompt in prompts], device=device)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    positions = torch.arange(longest, device=device).repeat(count)
-    predictors = torch.arange(count, device=device) * longest + lengths - 1
-    replies: list[list[int]] = [[] for _ in prompts]
-    active = set(range(count))
+    batch: grad.Batch = {"cache": {}, "tokens": tokens.flatten(), "predictors": each * longest + lengths - 1}
+    batch["positions"] = torch.arange(longest, device=device).repeat(count)
+    replies, active = [list[int]() for _ in prompts], set(range(count))
     for made in range(max_new_tokens):
-        batch = {"tokens": tokens.flatten(), "positions": positions, "predictors": predictors, "cache": cache}
         batch["cache_shape"] = count, longest + max_new_tokens, longest + made
         scores = grad.forward(stages, params, batch, transport)
-        tokens = (
-            torch.multinomial((scores / temperature).softmax(-1), 1, generator=generator)
-            if temperature
-            else scores.argmax(-1)
-        )
-        for i, token in enumerate(tokens.flatten().tolist()):
+        if temperature:  # the Gumbel trick: the largest of the noisy scores is a sample from their softmax
+            scores = scores / temperature - torch.empty_like(scores).exponential_(generator=generator).log()
+        for i, token in enumerate((tokens := scores.argmax(-1)).tolist()):
             if i in active:
                 replies[i].append(token)
-            if token in stops or len(prompts[i]) + made + 1 >= net.arch.context:
+            if token in stops or len(prompts[i]) + made + 1 >= context:
                 active.discard(i)
         if agree(not active):
             break
-        positions, predictors = (
-            (lengths + made).clamp(max=max(net.arch.context, longest) - 1),
-            torch.arange(count, device=device),
-        )
+        positions = (lengths + made).clamp(max=max(context, longest) - 1)
+        batch |= {"tokens": tokens, "positions": positions, "predictors": each}
     return replies
 
 
@@ -92,9 +85,7 @@ def main(
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     source = hf.open_source(hf.ModelConfig(model))
     net, device = hf.decoder(source, LoraConfig()), parallel.find_world().device
-    tokenizer = chat.make_chat(
-        source.files["tokenizer.json"], source.template, hf.special_tokens(source), hf.stop_ids(source)
-    )
+    tokenizer = hf.open_chat(source, source.template, {}, date.today())
     if raw or not source.template:
         ids = tokenizer.bos + tokenizer.tokenizer.encode(prompt).ids
     else:

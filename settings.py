@@ -126,10 +126,8 @@ def parse(cls: type[C], argv: Sequence[str], fallback: Callable[[Table], Table] 
 
     def layered(defaults: Table) -> Table:
         below = _build(cls, _merged(_checked(cls, defaults, "the defaults", cls), from_file))
-        table = dataclasses.asdict(
-            tyro.cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
-        )  # type: ignore[call-overload]
-        return reduce(_merged, (_override(cls, argument) for argument in overrides), table)
+        flagged: Any = tyro.cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
+        return reduce(_merged, (_override(cls, argument) for argument in overrides), dataclasses.asdict(flagged))
 
     table = layered({})
     return _build(cls, layered(defaults) if (defaults := fallback(table)) else table)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 if not hasattr(sys.modules.get("profile"), "span"):  # Python's own `profile` may have been imported before ours
     sys.modules.pop("profile", None)
@@ -19,29 +18,28 @@ from torch import Tensor
 
 import evaluate
 import grad
-import hf
-import job as jobs
 import launch
 import loggers
 import pack
 import parallel
-import prepare
 import profile
 import runs
 import settings
+import states
 from ckpt import CkptConfig
-from data import DataConfig, batch_at, prefetched, steps_per_epoch
-from evaluate import Engine, ValConfig
+from data import DataConfig, prefetched
+from evaluate import ValConfig
 from grad import Batch, Params
-from hooks import Dispatcher, Event, Hook, Metrics, Request, running, stop_by, stop_on_signals
-from job import Job
+from hf import ModelConfig
+from hooks import Dispatcher, Event, Hook, Metrics, Request, running, stop_by, stop_on_non_finite, stop_on_signals
+from job import BuildModel, Job, decoder, demo, plan
+from loggers import LogConfig
 from model import LoraConfig, flops
 from optim import OptimConfig, Optimizer, adamw, learning_rate
+from prepare import Encode
 from profile import ProfileConfig, span
-from runs import TrainState
-from safeio import exit_on_user_error, require, say, warn
-
-MAX_SKIPPED_IN_A_ROW = 3
+from safeio import exit_on_user_error
+from states import TrainState
 
 
 @dataclass(frozen=True)
@@ -52,172 +50,121 @@ class Config(launch.RunConfig):
     The [custom] table, or -- custom.key=value, is for your own hooks and functions.
     """
 
-    model: hf.ModelConfig = hf.ModelConfig()
+    model: ModelConfig = ModelConfig()
     lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
     optim: OptimConfig = OptimConfig()
     val: ValConfig = ValConfig()
     ckpt: CkptConfig = CkptConfig()
-    log: loggers.LogConfig = loggers.LogConfig()
+    log: LogConfig = LogConfig()
     profile: ProfileConfig = ProfileConfig()
 
 
 Step = Callable[[TrainState, list[Batch]], tuple[TrainState, Metrics, list[Tensor]]]
-BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
 
 
-def decoder(config: Config, source: hf.Source, device: torch.device) -> hf.Model:
-    """The model that is trained unless you pass your own."""
-    max_logits = 2**28 if device.type == "cuda" else 2**23
-    return hf.decoder(source, config.lora, config.seed, max_logits=max_logits, compile=config.compile)
-
-
-def make_step(config: Config, job: Job, engine: Engine, optimizer: Optimizer, frozen: Params) -> Step:
+def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
+    config, world = job.config, job.world
+    value_and_grad = partial(grad.value_and_grad, loss=job.loss, remat=config.remat, transport=job.transport, span=span)
     count_flops = flops(job.net.arch, config.lora, job.trained, config.remat) if job.net.arch else lambda batch: 0
 
     def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
         """One update. It consumes `state`, as JAX does a donated argument: use only the state that it returns."""
-        sums, logprobs, grads = grad.value_and_grad(
-            job.net.stages,
-            frozen | state.params,
-            state.params,
-            batches,
-            engine.loss,
-            remat=config.remat,
-            transport=engine.transport,
-            span=span,
-        )
+        number, params, opt_state = state.step + 1, state.params, state.opt_state
+        sums, logprobs, grads = value_and_grad(job.net.stages, frozen | params, params.keys(), batches)
         with span("update"):
-            totals = evaluate.add_over_ranks(engine.world, sums)
-            count, lr = (
-                totals["count"] or 1,
-                learning_rate(config.optim, job.total_steps, job.steps_per_epoch, state.step + 1),
-            )
-            norm = parallel.global_norm(engine.world, grads) / count
+            totals = parallel.add_up_named(world, sums)
+            count = totals["count"] or 1  # of the whole step's targets, however they were split
+            norm = parallel.global_norm(world, grads) / count
+            lr = learning_rate(config.optim, job.total_steps, job.steps_per_epoch, number)
             if math.isfinite(norm):
-                clipped = min(config.optim.clip / (norm + 1e-6), 1.0) if config.optim.clip else 1.0
-                torch._foreach_mul_(list(grads.values()), clipped / count)  # the loss was a sum until here
-                grads = {name: parallel.from_rows(engine.world, grads[name], job.net.shapes[name]) for name in grads}
-                state = TrainState(state.step, *optimizer.update(grads, state.opt_state, state.params, lr))
-        work = evaluate.add_over_ranks(engine.world, pack.measure(batches, count_flops))
-        metrics = {f"train/{name}": value for name, value in {"grad_norm": norm, "lr": lr, **work}.items()}
-        return state._replace(step=state.step + 1), evaluate.averages(totals, "train/") | metrics, logprobs
+                clipping = min(config.optim.clip / (norm + 1e-6), 1.0) if config.optim.clip else 1.0
+                torch._foreach_mul_(list(grads.values()), clipping / count)
+                grads = {name: parallel.from_rows(world, grads[name], job.net.shapes[name]) for name in grads}
+                params, opt_state = optimizer.update(grads, opt_state, params, lr)
+        work = parallel.add_up_named(world, pack.measure(batches, count_flops))
+        metrics = grad.averages(totals) | {"grad_norm": norm, "lr": lr} | work
+        return TrainState(number, params, opt_state), {f"train/{name}": x for name, x in metrics.items()}, logprobs
 
     return step
 
 
-def loop(
-    config: Config,
-    job: Job,
-    engine: Engine,
-    state: TrainState,
-    step: Step,
-    validate: Callable[[TrainState], Metrics],
-    save: Callable[[TrainState, Metrics], None],
-    emit: Dispatcher,
-) -> tuple[TrainState, Request]:
-    """Train to the last step, or until a hook asks to stop. Return the state, and all that was asked for at the end."""
+def loop(job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatcher) -> TrainState:
+    """Train to the last step, or until a hook asks to stop; then export."""
+    config, ending = job.config, Request.STOP | Request.SUSPEND
+    requests = partial(emit.take_requests, partial(parallel.add_up, job.world))  # of any hook, on any rank
 
-    def load(number: int) -> tuple[list[pack.Row], list[Batch]]:
-        rows = batch_at(job.sets["train"], config.batch_size, config.seed if config.data.shuffle else None, number)
-        return rows, engine.deal(rows)
+    def validate() -> Metrics:
+        with span("validation"):
+            return evaluate.validate(job, frozen | state.params, emit)
 
-    def requests() -> Request:
-        """What any hook on any rank has asked for since the last call."""
-        mine, emit.requests = emit.requests, Request(0)
-        votes = parallel.add_up(engine.world, [request in mine for request in Request])
-        return Request(sum(request.value for request, vote in zip(Request, votes, strict=True) if vote))
-
-    asked, ending = requests(), Request.STOP | Request.SUSPEND
+    asked = requests()
     if state.step == 0 and (config.val.at_start or Request.VALIDATE in asked):
-        validate(state)
+        validate()
         asked |= requests()
+
     numbers = range(state.step + 1, job.total_steps + 1)
-    feed = map(load, numbers) if config.deterministic else prefetched(load, numbers)
-    skipped, skipped_rows = emit.now.metrics.get("train/skipped", 0.0), []  # type: ignore[var-annotated]
+    feed = map(job.load_step, numbers) if config.deterministic else prefetched(job.load_step, numbers)
     for number in numbers:
         if asked & ending:
             break
         emit.update(step=number, epoch=job.epoch_of(number), is_last=number == job.total_steps)
-        metrics, began = emit("pre_training_step"), time.perf_counter()
+        added = emit("pre_training_step")
         with span(f"step {number}"):
+            began = time.perf_counter()
             with span("data"):
                 rows, batches = next(feed)
-            metrics["train/data_seconds"] = time.perf_counter() - began
-            state, measured, logprobs = step(state, batches)
-        metrics = measured | {"train/step_seconds": time.perf_counter() - began} | metrics
+            loaded = time.perf_counter()
+            state, metrics, logprobs = step(state, batches)
+        metrics |= {"train/step_seconds": time.perf_counter() - began, "train/data_seconds": loaded - began} | added
         emit.update(state=state)
+        metrics |= emit("post_training_step", metrics, rows=[{"file": row.file, "line": row.line} for row in rows])
 
-        if math.isfinite(metrics["train/grad_norm"]):
-            skipped_rows = []
-        else:
-            skipped, skipped_rows = skipped + 1, [*skipped_rows, ", ".join(f"{row.file}:{row.line}" for row in rows)]
-            warn(f"step {number} is skipped, because its gradient is not finite; its rows are {skipped_rows[-1]}")
-            if len(skipped_rows) == MAX_SKIPPED_IN_A_ROW:
-                raise FloatingPointError(
-                    f"{len(skipped_rows)} steps in a row had no finite gradient: {'; '.join(skipped_rows)}"
-                )
-        metrics["train/skipped"] = skipped
-
-        metrics |= emit("post_training_step", metrics)
         if job.is_due(number, config.log.every_steps):
             emit("metrics", metrics)
         if config.log.conversations and (number == 1 or job.is_due(number, config.log.conversations_every_steps)):
-            pairs = zip(
-                rows[: config.log.conversations],
-                evaluate.row_losses(engine.world, rows, batches, logprobs),
-                strict=False,
-            )
-            emit("conversations", rows=[evaluate.conversation(job, number, "train", *pair) for pair in pairs])
+            shown = evaluate.conversations(job, number, "train", rows, batches, logprobs)
+            emit("conversations", rows=shown[: config.log.conversations])
         if number % job.steps_per_epoch == 0:
             emit("epoch_end", metrics)
 
         asked = requests()
         save_is_due = job.is_due(number, config.ckpt.every_steps, config.ckpt.every_epochs)
-        ranks_by_validation = save_is_due and (config.ckpt.metric or "").startswith("val:")
-        scheduled = job.is_due(number, config.val.every_steps, config.val.every_epochs)
-        if scheduled or ranks_by_validation or asked & (Request.VALIDATE | Request.STOP):
-            metrics |= validate(state)
+        needs_score = save_is_due and (config.ckpt.metric or "").startswith("val:")
+        validation_is_due = job.is_due(number, config.val.every_steps, config.val.every_epochs)
+        if validation_is_due or needs_score or asked & (Request.VALIDATE | Request.STOP):
+            metrics |= validate()
             asked |= requests()
         if save_is_due or asked & (Request.SAVE | ending):
-            save(state, metrics)
+            with span("saving"):
+                began, path = time.perf_counter(), states.save(job, state, metrics)
+            emit("checkpoint_saved", metrics, path=path, seconds=time.perf_counter() - began)
             asked |= requests()
         emit.update(metrics=metrics)
-    return state, asked
+
+    completed = state.step >= job.total_steps
+    if state.step and (completed or Request.SUSPEND not in asked):
+        emit.update(path=states.write_export(job, state.step))
+    emit.update(outcome="completed" if completed else "stopped")
+    return state
 
 
-def plan(
-    config: Config, world: parallel.World, build: BuildModel = decoder, encode: prepare.Encode | None = None
-) -> tuple[Config, Job]:
-    """Resolve what the config left open, and find the model and the data. No weight is loaded."""
-    require(config.data.train, "name the data to train on with --data.train")
-    out = Path(config.out or f"runs/{runs.name_after(config.data.train[0])}").expanduser()
-    micro_tokens = config.micro_tokens or (8192 if world.device.type == "cuda" else 640)
-    config = replace(
-        config, out=str(out), micro_tokens=micro_tokens, compile=config.compile and not config.deterministic
-    )
-    source = hf.open_source(config.model, config.seed, download_weights=not config.dryrun)
-    net = build(config, source, world.device)
-    trained = jobs.choose_trained(net, config.lora.rank > 0, config.model.freeze)
-    require(source.folder or len(trained) == len(net.shapes), "a model from scratch has to train all its weights")
-    data = replace(
-        config.data, max_len=jobs.max_len(config.data.max_len, net), date=config.data.date or runs.first_day(out)
-    )
-    tokenizer = jobs.open_tokenizer(source, data)
-    sets = prepare.load_sets(data, tokenizer, encode, config.seed, config.val.max_rows)
-    metric = config.ckpt.metric or ("val:loss" if len(sets) > 1 else None)
-    config = replace(config, data=data, ckpt=replace(config.ckpt, metric=metric))
-    per_epoch = steps_per_epoch(sets["train"], config.batch_size)
-    identity = {"--batch-size": config.batch_size, "--seed": config.seed, "--data.shuffle": data.shuffle}
-    identity |= {
-        "--lora.rank": config.lora.rank,
-        "--lora.targets": sorted(config.lora.targets),
-        "--model.freeze": sorted(config.model.freeze),
-    }  # type: ignore[dict-item]
-    identity = jobs.identify(source, sets, identity | {"--lora.alpha / rank": config.lora.scale})
-    return config, Job(
-        out, source, tokenizer, net, trained, sets, per_epoch, config.max_steps or config.epochs * per_epoch, identity
-    )
+def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
+    config, (rank, ranks, device, *_) = job.config, job.world
+    return [
+        stop_on_signals(),
+        stop_by(config.ckpt.deadline_seconds, save_seconds=job.checkpoint_bytes / 200e6),
+        stop_on_non_finite(),
+        *profile.windows(config.profile, job.out / "profile", rank, ranks, device, first_step),
+        profile.speed_monitor(config.profile, ranks, device, job.dtype),
+        *(loggers.from_config(config.log, job.out) if rank == 0 else []),
+    ]
+
+
+def first_event(job: Job, state: TrainState, metrics: Metrics) -> Event:
+    event = Event("pre_training", state.step, job.epoch_of(state.step), job.world.rank, metrics, state, job.config)
+    totals = replace(event, total_steps=job.total_steps, total_epochs=job.epoch_of(job.total_steps))
+    return replace(totals, steps_per_epoch=job.steps_per_epoch, resumed_from=state.step)
 
 
 def train(
@@ -225,7 +172,7 @@ def train(
     hooks: Sequence[Hook] = (),
     *,
     model: BuildModel = decoder,
-    encode: prepare.Encode | None = None,
+    encode: Encode | None = None,
     loss: grad.Loss = grad.token_loss,
     optimizer: Optimizer | None = None,
 ) -> TrainState | None:
@@ -233,93 +180,34 @@ def train(
 
     Return the final state; None after a dry run, or if the run had already finished.
     """
-    world = parallel.find_world()
-    launch.configure_process(config, world.rank)
+    launch.configure_process(config)
     hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
-    reward = launch.load_function(config.val.reward, "--val.reward") if config.val.reward else None
-    config, job = plan(config, world, model, encode)
-    evaluate.check(job, config.val, config.ckpt.metric, open_ended=bool(hooks) or loss is not grad.token_loss)
-    jobs.check_model(job)
-    statistics = prepare.statistics(job.sets)
-    records = partial(
-        runs.write_records,
-        statistics=statistics,
-        preview=config.data.preview,
-        launch=launch.record(world.size, world.device),
-    )
+    job = plan(config, model, encode, loss)
+    evaluate.check(job, has_hooks=bool(hooks))
     if config.dryrun:
-        say(settings.to_toml(config))
-        jobs.describe(job, statistics, world.size, config.shard)
-        for entry in prepare.preview(job.sets["train"], config.data.preview):
-            say(prepare.show(job.tokenizer, entry))
-        runs.dry_run(job, world, config.ckpt, partial(records, job, settings.to_toml(config)))
+        runs.dry_run(job)
         return None
 
-    with parallel.connect(world, config.shard) as world, runs.claim(job, world) as job:
-        config, dtype = replace(config, out=str(job.out)), parallel.compute_dtype(config.dtype, world.device)
-        resume, saved = runs.resume_point(job, world)
-        if not runs.begin(job, world, config.ckpt, saved):
+    with parallel.connect(job.world, config.shard) as world, runs.claim(job._replace(world=world)) as job:
+        resume = states.latest(job)
+        if not runs.begin(job, resume):
             return None
-        jobs.describe(job, statistics, world.size, config.shard)
-        parallel.on_leader(world, partial(records, job, settings.to_toml(config)))
         optimizer = optimizer or adamw(config.optim)
-        state, frozen = runs.load(job, world, optimizer, dtype, resume)
-
-        def deal(rows: Sequence[pack.Row]) -> list[Batch]:
-            batches = pack.deal(rows, config.micro_tokens or 0, world.rank, world.size, lockstep=config.shard)
-            return [pack.to_device(batch, world.device) for batch in batches]
-
-        def validate(state: TrainState) -> Metrics:
-            with span("validation"):
-                shown = config.log.conversations
-                return evaluate.validate(
-                    job, config.val, engine, config.batch_size, shown, reward, frozen | state.params, emit
-                )
-
-        def save(state: TrainState, metrics: Metrics) -> None:
-            with span("saving"):
-                began, path = time.perf_counter(), runs.save(job, world, config.ckpt, files, state, metrics)
-            emit("checkpoint_saved", metrics, path=path, seconds=time.perf_counter() - began)
-
-        engine, files = (
-            Engine(world, parallel.transport(world, dtype), deal, loss),
-            jobs.files_to_carry(job, config.data),
-        )
-        built_in = [
-            stop_on_signals(),
-            stop_by(config.ckpt.deadline_seconds, save_seconds=job.checkpoint_bytes / 200e6),
-            *profile.windows(config.profile, job.out / "profile", world.rank, world.size, world.device, state.step + 1),
-            profile.speed_monitor(config.profile, world.size, world.device, dtype),
-            *(loggers.from_config(config.log, job.out) if world.rank == 0 else []),
-        ]
-        totals = job.total_steps, job.epoch_of(job.total_steps), job.steps_per_epoch, state.step
-        first = Event(
-            "pre_training",
-            state.step,
-            job.epoch_of(state.step),
-            world.rank,
-            saved.get("metrics", {}),
-            state,
-            config,
-            *totals,
-        )
-        with launch.advise_on_memory(), running([*built_in, *hooks], first) as emit:
-            if resume:
-                emit("checkpoint_loaded", saved["metrics"], path=resume)
-            step = make_step(config, job, engine, optimizer, frozen)
-            state, asked = loop(config, job, engine, state, step, validate, save, emit)
-            completed = state.step >= job.total_steps
-            if state.step and (completed or Request.SUSPEND not in asked):
-                emit.update(path=runs.write_export(job, world, config.ckpt, state.step))
-            emit.update(outcome="completed" if completed else "stopped")
-        runs.summarize(job, config.ckpt, state.step)
+        with launch.advise_on_memory():
+            state, frozen, metrics = states.load(job, optimizer, resume)
+            first = first_event(job, state, metrics)
+            with running([*built_in_hooks(job, state.step + 1), *hooks], first) as emit:
+                if resume:
+                    emit("checkpoint_loaded", metrics, path=resume)
+                state = loop(job, make_step(job, optimizer, frozen), state, frozen, emit)
+        runs.summarize(job, state.step)
         return state
 
 
 def parse(argv: Sequence[str] | None = None) -> Config:
     """The config that a command line describes. One that names no training data gets the demo beneath it."""
     argv = sys.argv[1:] if argv is None else argv
-    return settings.parse(Config, argv, fallback=lambda table: {} if table["data"]["train"] else jobs.demo())
+    return settings.parse(Config, argv, fallback=lambda given: {} if given["data"]["train"] else demo())
 
 
 def main(run: Callable[[Config], object] = train) -> None:

@@ -16,7 +16,6 @@ sys.path.insert(0, str(ROOT))
 import torch  # noqa: E402
 
 import data  # noqa: E402
-import parallel  # noqa: E402
 import train  # noqa: E402
 from hooks import Event  # noqa: E402
 
@@ -68,7 +67,8 @@ def run_peer(job: Result, ranks: int = 1) -> Result:
 
 def peer_job(flags: list[str]) -> Result:
     """The very tokens, labels and order that puretune trains on under these flags."""
-    config, job = train.plan(train.parse(flags), parallel.find_world(), train.decoder, None)
+    job = train.plan(train.parse(flags))
+    config = job.config
 
     def plain(rows: list[Any]) -> list[Result]:
         sequences = [sequence for row in rows for sequence in row.sequences]

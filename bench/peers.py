@@ -58,7 +58,7 @@ def run_trl(job: Job) -> Job:
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = trl.SFTTrainer(
+    trainer: Any = trl.SFTTrainer(
         load(job),
         args,
         train_dataset=datasets.Dataset.from_list([row for step in job["steps"] for row in step]),

@@ -1,9 +1,8 @@
 import os
 
+import kit
 import pytest
 import torch
-
-import kit
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 torch.set_num_threads(1)

@@ -3,11 +3,11 @@
 import re
 from datetime import date
 
+import kit
 import numpy as np
 import pytest
 
 import chat
-import kit
 import rows
 from safeio import UserError
 

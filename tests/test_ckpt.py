@@ -11,13 +11,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import kit
 import pytest
 import torch
 
 import ckpt
 import export
 import hooks
-import kit
 import sample
 from hooks import Request
 from safeio import UserError
@@ -69,7 +69,7 @@ def test_with_no_validation_set_the_newest_are_kept(flags):
 
 @pytest.mark.parametrize("metric", ["loss", "test:loss", "val:los", "val:reward", "val:other/loss"])
 def test_a_metric_that_cannot_appear_is_refused(metric, flags):
-    with pytest.raises(UserError, match=r"cannot appear.*train:loss.*val:loss"):
+    with pytest.raises(UserError, match=r"cannot appear.*val:loss.*train:loss"):
         kit.run(*flags, "--ckpt.metric", metric)
 
 
@@ -142,7 +142,8 @@ def test_a_save_that_finds_no_room_loses_nothing(flags, monkeypatch, capsys):
     with pytest.raises(Exception, match="too large"):
         kit.run(*flags, hooks=[events.append, fill, free])
     assert events[-1].outcome == "failed" and sorted(os.listdir(CHECKPOINTS)) == ["best", "step_1"]
-    monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage("."): usage._replace(free=1000))
+    nearly_full = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
     kit.run(*flags)
     assert "GB free" in capsys.readouterr().err
     kit.run(*flags, "--out", "whole")
@@ -159,7 +160,8 @@ def test_a_signal_saves_and_stops(name, flags):
 
 
 def test_a_second_ctrl_c_leaves_at_once(flags):
-    twice = "if event.name == 'pre_training_step':\n    for _ in 'ab': os.kill(os.getpid(), signal.SIGINT)\n    time.sleep(600)"
+    twice = "if event.name == 'pre_training_step':\n    for _ in 'ab': os.kill(os.getpid(), signal.SIGINT)"
+    twice += "\n    time.sleep(600)"
     done = kit.cli(*flags, "--hooks", kit.write_hook(twice + "\nprint(event.outcome)"), status=-signal.SIGINT)
     assert "failed" in done.stdout and not CHECKPOINTS.exists()
 

@@ -5,13 +5,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import kit
 import pytest
 import transformers
 
 import data
 import hooks
-import kit
-import parallel
 import train
 from safeio import UserError
 
@@ -83,7 +82,7 @@ def test_two_writers_share_one_cache_entry(flags):
 
 def test_each_row_comes_once_an_epoch_and_a_split_is_disjoint(flags):
     config = train.parse([*map(str, flags), "--data.val", "--data.val-fraction", "0.2"])
-    sets = train.plan(config, parallel.find_world())[1].sets
+    sets = train.plan(config).sets
     epochs = [
         [row.line for step in steps for row in data.batch_at(sets["train"], 3, 0, step)]
         for steps in ([1, 2, 3], [4, 5, 6])

@@ -2,6 +2,7 @@
 
 import math
 
+import kit
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import grad
 import hf
-import kit
 import optim
 import pack
 from model import LoraConfig

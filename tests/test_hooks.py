@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 
+import kit
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,7 +14,6 @@ from tensorboard.plugin_util import markdown_to_safe_html
 import ckpt
 import export
 import hooks
-import kit
 from hooks import Request
 from safeio import UserError
 

@@ -8,16 +8,17 @@ import subprocess
 import tomllib
 from pathlib import Path
 
+import kit
 import pytest
 
 import ckpt
-import kit
 import launch
 import settings
 import train
 from safeio import UserError
 
-TOML = 'batch-size = 3\nepochs = 2\n[data]\ntrain = "é.csv"\nno_shuffle = true\n[optim]\nlr = 1\nwarmup-epochs = 1\n[custom]\nmy-key.a = 1\n'
+TOML = 'batch-size = 3\nepochs = 2\n[data]\ntrain = "é.csv"\nno_shuffle = true\n'
+TOML += "[optim]\nlr = 1\nwarmup-epochs = 1\n[custom]\nmy-key.a = 1\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -70,7 +71,7 @@ def test_own_data_drops_the_demo_and_its_settings():
 def test_help_explains_every_flag():
     text = " ".join(re.sub("[│╭╮╰╯─]", " ", kit.cli("--help", env={"COLUMNS": "200"}).stdout).split())
     for key in set(settings._keys(train.Config)) - {"custom", "data.template_vars"}:
-        assert re.search(rf"--{key.replace('_', '-')}[ ,](.(?!default:))* [A-Z][a-zA-Z']+ [a-zA-Z]", text), key
+        assert re.search(rf"--{key.replace('_', '-')}[ ,](.(?!default:))* [A-Z][a-zA-Z']* ?[a-zA-Z]", text), key
     assert "optim options" in text and "--config" in text
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import kit
 import numpy as np
 import peft
 import pytest
@@ -13,7 +14,6 @@ from safetensors.torch import load_file, save_file
 
 import grad
 import hf
-import kit
 import pack
 import sample
 from model import LoraConfig

@@ -4,14 +4,14 @@ import os
 import subprocess
 from pathlib import Path
 
+import kit
 import pytest
 import torch
+from test_grad import load, random_rows
 
 import ckpt
 import grad
-import kit
 import pack
-from test_grad import load, random_rows
 
 # Ranks get unlike numbers of micro-batches, and an epoch's last step leaves one of three with no row.
 UNEVEN = ["--epochs", 2, "--micro-tokens", 40, "--val.generate", 3, "--val.max-new-tokens", 4, "--log.conversations", 4]
@@ -37,7 +37,7 @@ def test_any_number_of_ranks_gives_the_same_run(ranks, options, flags):
     done = kit.cli(*flags, ranks=ranks)
     assert_same_run(flags)
     for ours, alone in zip(kit.lines("run/conversations.jsonl"), kit.lines("alone/conversations.jsonl"), strict=True):
-        assert ours == pytest.approx(alone, rel=1e-4)
+        assert ours == alone | {"loss": pytest.approx(alone["loss"], rel=1e-4)}
     assert done.stdout.count("step 1/6") == 1 and done.stdout.count("Finished") == 1
 
 

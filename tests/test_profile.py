@@ -8,12 +8,12 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+import kit
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import hooks
-import kit
 import pack
 import profile
 
@@ -31,8 +31,8 @@ def allocations():
 
 
 def test_our_profile_py_breaks_neither_cprofile_nor_compile(flags):
-    check = "import pack
-import profile, cProfile, torch; cProfile.run('1'); print(torch.compile(torch.neg, backend='eager')(torch.ones(())))"
+    check = "import profile, cProfile, torch; cProfile.run('1'); "
+    check += "print(torch.compile(torch.neg, backend='eager')(torch.ones(())))"
     done = subprocess.run([sys.executable, "-c", check], cwd=kit.ROOT, capture_output=True, text=True)
     assert "function calls" in done.stdout and "tensor(-1.)" in done.stdout, done.stderr
     for folder in (kit.ROOT, Path.cwd()):  # from elsewhere, Python's own `profile` is imported first
@@ -62,7 +62,7 @@ def test_overlapping_windows_hold_exactly_their_steps(flags, capsys):
     [history] = allocations()["device_traces"]
     assert len(history) == 300 and {entry["action"] for entry in history} == {"alloc", "free_completed"}
     assert any(frame["filename"].endswith("model.py") for entry in history for frame in entry["frames"])
-    assert any(entry["size"] == 301 * 32 * 4 for entry in history if entry["action"] == "free_completed")  # the embedding's
+    assert any(entry["size"] == 301 * 32 * 4 for entry in history if entry["action"] == "free_completed")
     assert "--profile.nvtx needs an NVIDIA GPU" in capsys.readouterr().err
     kit.run(*flags, "--epochs", 2, "--out", "plain")
     kit.assert_identical("run", "plain")

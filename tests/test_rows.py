@@ -126,7 +126,7 @@ def second(row):
         ("a.csv", "left;right\nx;y\n", ":2: unknown shape.*'left', 'right'"),
         ("a.txt", b"fine\n\xff", ":2: .*UTF-8"),
         ("a.xlsx", b"PK\x03\x04", " is a zip"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9)[:-9], ".*ended"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9, mtime=0)[:-9], ".*ended"),
         ("a.parquet", "nonsense", ": .*Parquet"),
     ],
     ids=lambda value: str(value)[:30],

@@ -1,0 +1,81 @@
+"""Train any transformers language model, as a single stage, through `torch.func.functional_call`.
+
+    python examples/any_model.py --model.source google/gemma-3-270m-it --data.train my.jsonl
+
+docs/hacking.md lists what this path gives up.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+import transformers
+from torch import Tensor
+
+import hf
+import pack
+import train
+from grad import Batch, Params, Stage
+from safeio import UserError, require
+
+
+def transformers_model(
+    config: train.Config,
+    source: hf.Source,
+    device: torch.device,
+    auto_class: Any = transformers.AutoModelForCausalLM,
+    other_inputs: Callable[[Any], dict[str, Tensor]] = lambda record: {},
+) -> hf.Model:
+    """`other_inputs` gives what a row needs besides its tokens, from the row as it is in its file."""
+    require(not config.lora.rank, "--lora.rank needs model.py's decoder; --model.freeze works here")
+    try:
+        with torch.device("meta"):
+            skeleton = auto_class.from_config(
+                transformers.AutoConfig.from_pretrained(str(source.folder), trust_remote_code=False)
+            )
+    except ValueError as error:
+        raise UserError(f"transformers cannot build {config.model.source}: {str(error).splitlines()[0]}") from error
+
+    @cache
+    def module() -> Any:
+        """Loaded at first use, so not in a dry run. It stays on the CPU: the stage is handed its weights."""
+        loaded, report = auto_class.from_pretrained(
+            source.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        require(not report["missing_keys"], f"{config.model.source} lacks the tensors {sorted(report['missing_keys'])}")
+        return loaded.eval()
+
+    def logprobs(weights: Params, row: pack.Row, sequence: pack.Tokens) -> Tensor:
+        ids = torch.tensor(sequence.ids, dtype=torch.long, device=device)
+        targets = torch.tensor(sequence.trained.nonzero()[0], device=device)
+        inputs = {name: tensor.to(device) for name, tensor in other_inputs(json.loads(row.record)).items()}
+        inputs |= {"input_ids": ids[None], "logits_to_keep": targets - 1}
+        logits = torch.func.functional_call(module(), weights, (), {**inputs, "use_cache": False}).logits[0]
+        logits = logits if len(logits) == len(targets) else logits[targets - 1]  # a few models ignore logits_to_keep
+        return -torch.nn.functional.cross_entropy(logits.float(), ids[targets], reduction="none")
+
+    def stage(params: Params, _: None, batch: Batch) -> Tensor:
+        weights = params | {name: buffer.to(device) for name, buffer in module().named_buffers()}
+        return torch.cat([logprobs(weights, row, sequence) for row in batch["rows"] for sequence in row.sequences])
+
+    def read(name: str, rows: slice) -> Tensor:
+        weight = module().get_parameter(name).detach()
+        return weight[rows] if weight.ndim else weight
+
+    def write(trained: hf.Source, folder: Path, dtype: torch.dtype) -> None:
+        for name, weight in module().named_parameters():
+            weight.data = trained.read(name, slice(None)).to(dtype)
+        module().save_pretrained(folder)
+
+    shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
+    return hf.Model([Stage(stage, {name: name for name in shapes})], shapes, read, write=write)
+
+
+if __name__ == "__main__":
+    train.main(partial(train.train, model=transformers_model))

@@ -1,0 +1,67 @@
+"""Direct preference optimisation. A row has a prompt, `chosen` and `rejected`, and becomes two sequences.
+
+    python examples/dpo.py --data.train pairs.json --data.val-fraction 0.1 --optim.lr 5e-6 \\
+        --ckpt.metric val:accuracy --ckpt.higher-is-better -- custom.beta=0.1
+
+The two share their prompt, so it is computed once. The reference is the starting model, held whole on each rank.
+"""
+
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+from torch import Tensor
+
+import chat
+import grad
+import hf
+import parallel
+import rows
+import train
+from model import LoraConfig
+from pack import Tokens
+from safeio import UserError, require
+
+
+def encode(tokenizer: chat.Chat, record: Any) -> list[Tokens]:
+    require(isinstance(record, dict) and record.keys() >= {"chosen", "rejected"}, "a row needs chosen and rejected")
+    marked = []
+    for reply in (record["chosen"], record["rejected"]):
+        is_whole = isinstance(reply, list) and len(reply) > 1  # a conversation that repeats the prompt
+        said = rows.parse(reply if is_whole else record | {"output": reply})
+        if isinstance(said, str):
+            raise UserError("the row has no prompt")
+        marked += chat.mark(tokenizer, said, train_on="last")[0]
+    require(len(marked) == 2, "chosen or rejected is empty")
+    return chat.tokenize(tokenizer, marked)
+
+
+def dpo_loss(config: train.Config) -> grad.Loss:
+    """-log sigmoid(beta (r_chosen - r_rejected)), where r = log p(reply) - log p_reference(reply)."""
+    beta = config.custom.get("beta", 0.1)
+
+    @cache
+    def reference(device: torch.device) -> tuple[list[grad.Stage], grad.Params]:
+        net, dtype = (
+            hf.decoder(hf.open_source(config.model), LoraConfig()),
+            parallel.compute_dtype(config.dtype, device),
+        )
+        return net.stages, {name: net.read(name, slice(None)).to(device, dtype) for name in net.shapes}
+
+    def loss(logprobs: Tensor, batch: grad.Batch) -> tuple[Tensor, int, grad.Sums]:
+        ratios = logprobs - grad.forward(*reference(logprobs.device), batch)
+        by_sequence = ratios.new_zeros(len(batch["sequences"])).index_add(0, batch["target_sequence"], ratios)
+        chosen, rejected = by_sequence.view(-1, 2).unbind(1)
+        margins = beta * (chosen - rejected)
+        metrics = {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
+        return -torch.nn.functional.logsigmoid(margins).sum(), len(margins), metrics
+
+    return loss
+
+
+if __name__ == "__main__":
+    train.main(lambda config: train.train(config, encode=encode, loss=dpo_loss(config)))
