@@ -7,47 +7,16 @@ reply is a span of it; where the template rewrites history, the reply gets a seq
 
 import bisect
 import json
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from datetime import date
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jinja2.ext
-import jinja2.sandbox
 import numpy as np
-from tokenizers import Tokenizer
 
 from pack import Tokens
 from rows import Conversation, Message
-from safeio import UserError, require, warn
-
-# For a base model that has no template. docs/data.md shows it.
-PLAIN_TEMPLATE = """\
-{%- if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}
-{%- for message in messages %}
-    {{- message.role | capitalize + ':\\n' }}
-    {%- if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n' }}{% endif %}
-    {{- message.content or '' }}
-    {%- for call in message.tool_calls or [] %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
-    {{- eos_token + '\\n' if message.role == 'assistant' else '\\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
-
-_MARK = "Zq7Mark"  # stands in for a reply, to see what a template puts around one
-
-
-class Chat(NamedTuple):
-    """A tokenizer and a template, and what `make_chat` has learned about them."""
-
-    tokenizer: Tokenizer
-    template: str
-    variables: dict[str, Any]  # bos_token, eos_token, ...
-    render: Callable[..., str]  # (messages, tools, add_generation_prompt) -> text
-    bos: list[int]  # what the tokenizer puts before plain text
-    ending: str  # what the template writes to end a reply; empty if nothing
-    trailer: str  # what it writes after that, at the end of a conversation
-    stops: list[int]  # the tokens at which generation ends; first, the one that ends a reply
+from safeio import UserError, require
+from template import MARK, Chat, common_start, decode
 
 
 class Marked(NamedTuple):
@@ -55,120 +24,6 @@ class Marked(NamedTuple):
 
     text: str
     spans: list[tuple[int, int]]
-
-
-class _Generation(jinja2.ext.Extension):
-    """Some templates mark replies with {% generation %}. We do not need the marks."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _compile(template: str, variables: dict[str, Any], day: date) -> Callable[..., str]:
-    def refuse(message: str) -> None:
-        raise jinja2.TemplateError(message)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **kw: json.dumps(
-        value, ensure_ascii=ensure_ascii, **kw
-    )
-    sandbox.globals.update(raise_exception=refuse, strftime_now=day.strftime, documents=None)
-    try:
-        compiled = sandbox.from_string(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"the chat template has a mistake on line {error.lineno}: {error.message}") from None
-
-    def render(messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
-        try:
-            return compiled.render(variables, messages=messages, tools=tools, add_generation_prompt=prompt)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise UserError(f"the chat template refuses this row: {error}") from None
-
-    return render
-
-
-def _common(a: str, b: str) -> str:
-    """The shared start of two texts, without a tag that they only begin to share."""
-    return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))  # noqa: RUF071
-
-
-def _dialects(messages: list[Message]) -> Iterator[list[Message]]:
-    """The same messages in each form that some template insists on, the most usual first."""
-
-    def respell(message: Message, as_text: bool, as_null: bool) -> Message:
-        calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
-        for call in calls if as_text else []:
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        return message | {"tool_calls": calls, "content": message["content"] or (None if as_null else "")}
-
-    yield messages
-    for form in [(False, True), (True, True), (True, False)] if any("tool_calls" in m for m in messages) else []:
-        yield [respell(message, *form) if "tool_calls" in message else message for message in messages]
-    yield [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-
-
-def _around_reply(render: Callable[..., str]) -> tuple[str, str, str]:
-    """What the template writes after a reply: always; after that, if the conversation ends; and if it goes on."""
-    turns = [{"role": role, "content": text} for role, text in [("user", "a"), ("assistant", _MARK), ("user", "b")]]
-    causes = []
-    for messages in _dialects(turns):
-        try:
-            (_, written, tail), followed = render(messages[:2]).partition(_MARK), render(messages).partition(_MARK)[2]
-            require(written and not tail.startswith("'"), "the chat template drops a reply")
-        except UserError as error:
-            causes.append(error)
-            continue
-        ending = _common(tail, followed).rstrip() or tail.rstrip()
-        if render(messages[:1]) == render(messages[:1], None, True):  # it may open a next reply, asked or not
-            ending = "".join(ending.partition(">")[:2])
-        return ending, tail[len(ending) :], followed[len(ending) :]
-    raise UserError(f"even for a plain question and reply, {causes[0]} (see --data.template)")
-
-
-def make_chat(
-    tokenizer_json: bytes,
-    template: str | None,
-    special_tokens: dict[str, str],
-    stops: Sequence[int] = (),
-    template_vars: dict[str, Any] | None = None,
-    day: date | None = None,
-) -> Chat:
-    try:
-        tokenizer = Tokenizer.from_buffer(tokenizer_json)
-    except Exception as error:  # the library raises a bare Exception
-        raise UserError(f"cannot read the model's tokenizer.json: {error}") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    bos = [
-        token
-        for token in tokenizer.encode("a").ids[:1]
-        if token not in tokenizer.encode("a", add_special_tokens=False).ids
-    ]
-    tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that spans are mapped by
-    eos = tokenizer.token_to_id(special_tokens.get("eos_token", ""))
-    if eos is None:
-        raise UserError("the model's tokenizer_config.json names no eos_token")
-    # Variables become defaults inside the template, so the cache key and the export carry them too.
-    defaults = "".join(f"{{% set {k} = {k} | default({v!r}) %}}" for k, v in (template_vars or {}).items())
-    template = defaults + (template or "{{ bos_token }}" * bool(bos and "bos_token" in special_tokens) + PLAIN_TEMPLATE)
-    render = _compile(template, special_tokens, day or date.today())
-    ending, trailer, next_turn = _around_reply(render)
-    stop = [token for token in tokenizer.encode(ending).ids[-1:] if token in tokenizer.get_added_tokens_decoder()]
-    if not ending:  # with no terminator, generation may stop at the token that opens the next turn
-        stop = [token for token in tokenizer.encode(next_turn).ids[:1] if token in stops]
-    elif not stop:
-        warn(f"the chat template ends a reply with {ending!r}, which is no special token, so generation will not stop")
-    stops = list(dict.fromkeys([*stop, eos, *stops]))
-    return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, stops)
-
-
-def decode(chat: Chat, ids: Any) -> str:
-    return chat.tokenizer.decode(np.asarray(ids, int).tolist(), skip_special_tokens=False)
 
 
 def _shows(text: str, part: str) -> bool:
@@ -185,14 +40,11 @@ def _reply(chat: Chat, messages: list[Message], tools: Any, said: Message, notes
     if text.startswith(prompt):
         reply = text[len(prompt) :]
     else:  # the template opens a finished turn otherwise than one still to be written
-        stand_in = _MARK if not isinstance(messages[-1]["content"], list) else [{"type": "text", "text": _MARK}]
-        opening = chat.render([*messages[:-1], {"role": "assistant", "content": stand_in}], tools).partition(_MARK)[0]
-        opening = _common(opening, text)
+        opening = chat.render([*messages[:-1], {"role": "assistant", "content": MARK}], tools).partition(MARK)[0]
+        opening = common_start(opening, text)
         reply = text[len(opening) :]
         if thinking and not reasoning.strip():
-            notes.add(
-                "have a reply with no reasoning, where the template's prompt opens <think>; it is trained without"
-            )
+            notes.add("have a reply with no reasoning, which is trained without the <think> that ends the prompt")
             prompt, thinking = opening, False
     if reasoning.strip() and not _shows(reply, reasoning) and "</think>" in chat.template:
         # The template hides reasoning even in the last turn, but the model has to write it.
@@ -215,6 +67,20 @@ def _with_stop(chat: Chat, text: str, whole: str) -> str:
     if text.endswith(tuple(filter(None, stops))) or (chat.ending and re.search(r"<\|\w+\|?>\Z", text)):
         return text  # tool calls may have a stop token of their own
     return next((text + stop for stop in stops if stop and whole.startswith(text + stop)), text + stops[0])
+
+
+def _dialects(messages: list[Message]) -> Iterator[list[Message]]:
+    """The same messages, in each spelling of a tool call that some template insists on; the most usual first."""
+
+    def respell(message: Message, as_text: bool, as_null: bool) -> Message:
+        calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
+        for call in calls if as_text else []:
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return message | {"tool_calls": calls, "content": message["content"] or (None if as_null else "")}
+
+    yield messages
+    for form in [(False, True), (True, True), (True, False)] if any("tool_calls" in m for m in messages) else []:
+        yield [respell(message, *form) if "tool_calls" in message else message for message in messages]
 
 
 def _mark(chat: Chat, said: Conversation, dialect: list[Message], notes: set[str]) -> list[Marked]:
@@ -243,9 +109,7 @@ def mark(
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     require(replies or train_on == "all", "the row has no assistant turn")
     # An empty reply would teach silence, and an opening one has no prompt to follow: both are context only.
-    empty = {
-        i for i in replies if not (messages[i]["content"].strip() or messages[i].keys() & {"tool_calls", "thinking"})
-    }
+    empty = {i for i in replies if not messages[i]["content"].strip() and "tool_calls" not in messages[i]}
     chosen = set(replies[-1:] if train_on == "last" else replies) - empty - {0}
     said = Conversation(messages, said.tools, [on and i in chosen for i, on in enumerate(said.trained)])
     refusals = []

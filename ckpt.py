@@ -31,8 +31,10 @@ class CkptConfig:
 
     every_steps: int = 0
     """Save every N steps; 0 for never."""
-    every_epochs: int = 1
-    """Save at the end of every Nth epoch; 0 for never."""
+    every_epochs: int | None = None
+    """Save at the end of every Nth epoch; 0 for never. None: each epoch, unless --ckpt.every-steps is given."""
+    every_minutes: float = 30.0
+    """Also save, without validating, when this long has passed since the last save; 0 for never."""
     metric: str | None = None
     """Rank checkpoints by train:NAME or val:NAME. None: val:loss, or the newest first with no validation set."""
     higher_is_better: bool = False
@@ -45,7 +47,7 @@ class CkptConfig:
     """The type of the exported weights. None: the source's."""
 
     def __post_init__(self) -> None:
-        require(min(self.every_steps, self.every_epochs) >= 0, "--ckpt.every-steps and -epochs cannot be negative")
+        require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")
         require((self.keep_top_k or 0) >= -1, "--ckpt.keep-top-k must be 0 or more, or -1 for all")
         is_duration = re.fullmatch(r"\d+:\d+:\d+:\d+", self.must_save_by or "0:0:0:0")
         require(is_duration, f"--ckpt.must-save-by takes DD:HH:MM:SS, not {self.must_save_by!r}")

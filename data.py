@@ -73,13 +73,13 @@ class DataConfig:
         except ValueError:
             raise UserError(f"--data.date takes YYYY-MM-DD, not {self.date!r}") from None
 
+    @property
+    def fields(self) -> tuple[str, str] | None:
+        return (self.prompt_field, self.response_field) if self.prompt_field and self.response_field else None
 
-_ROW = np.dtype(
-    [
-        (name, "<i8")
-        for name in ("first", "count", "record", "size", "file", "line", "tokens", "targets", "cut", "digest")
-    ]
-)
+
+_COLUMNS = ("first", "count", "record", "size", "file", "line", "tokens", "targets", "cut", "digest")
+_ROW = np.dtype([(name, "<i8") for name in _COLUMNS])  # first, count: its sequences; record, size: its bytes
 _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records": "u1", "rows": _ROW}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any
@@ -10,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import chat
 import data
 import grad
 import launch
@@ -20,7 +20,9 @@ from grad import Batch, Params
 from hooks import Dispatcher, Metrics
 from job import Job
 from pack import Row
-from safeio import require
+from rows import parse
+from safeio import UserError, require
+from template import decode
 
 Shown = dict[str, Any]  # a row as it is logged
 _STEP_METRICS = ["loss", "grad_norm", "lr", "skipped", "tokens", "computed_tokens", "trained_tokens", "step_seconds"]
@@ -34,8 +36,8 @@ class ValConfig:
 
     every_steps: int = 0
     """Validate every N steps; 0 for never."""
-    every_epochs: int = 1
-    """Validate at the end of every Nth epoch; 0 for never."""
+    every_epochs: int | None = None
+    """Validate at the end of every Nth epoch; 0 for never. None: each epoch, unless --val.every-steps is given."""
     at_start: bool = False
     """Validate before the first step."""
     max_rows: int | None = None
@@ -48,15 +50,10 @@ class ValConfig:
     """FILE.py:NAME, a function (reply, row) -> float that scores each generated reply; gives val/reward."""
 
     def __post_init__(self) -> None:
-        for name, least in {
-            "every_steps": 0,
-            "every_epochs": 0,
-            "generate": 0,
-            "max_rows": 1,
-            "max_new_tokens": 1,
-        }.items():
-            value = getattr(self, name)
-            require(value is None or value >= least, f"--val.{name.replace('_', '-')} must be at least {least}")
+        for name in ("every_steps", "every_epochs", "generate"):
+            require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
+        require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
+        require(self.max_new_tokens > 0, "--val.max-new-tokens must be at least 1")
 
 
 def check(job: Job, has_hooks: bool) -> None:
@@ -85,7 +82,7 @@ def conversations(
         totals.index_add_(0, slots, -batch["weight"] * values.cpu().double().view(len(slots), -1)[:, 0])
     shown = []
     for row, total in zip(rows, parallel.add_up(job.world, totals.tolist()), strict=True):
-        text = "\n\n".join(chat.decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
+        text = "\n\n".join(decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
         loss = total / sum(int(sequence.trained.sum()) for sequence in row.sequences)
         shown.append({"step": step, "split": split, "file": row.file, "line": row.line, "text": text, "loss": loss})
     return shown
@@ -98,6 +95,13 @@ def _prompt(row: Row) -> list[int]:
     return ids[: start if start > 1 else len(ids) // 2].tolist()
 
 
+def _question(job: Job, row: Row) -> str | None:
+    with suppress(UserError, AttributeError, IndexError):  # plain text, or a shape that only the user's code knows
+        said: Any = parse(json.loads(row.record), job.config.data.fields)
+        return [message["content"] for message in said.messages if message["role"] == "user"][-1]
+    return None
+
+
 def _add_replies(job: Job, params: Params, pairs: list[tuple[Row, Shown]]) -> None:
     def all_done(done: bool) -> bool:
         return not parallel.add_up(job.world, [not done])[0]
@@ -105,8 +109,8 @@ def _add_replies(job: Job, params: Params, pairs: list[tuple[Row, Shown]]) -> No
     val, prompts, stops = job.config.val, [_prompt(row) for row, _ in pairs], job.tokenizer.stops
     made = sample.generate(job.net, params, prompts, stops, val.max_new_tokens, transport=job.transport, agree=all_done)
     for (row, shown), prompt, reply in zip(pairs, prompts, made, strict=True):
-        shown["prompt"] = chat.decode(job.tokenizer, prompt)
-        shown["reply"] = chat.decode(job.tokenizer, [token for token in reply if token not in stops])
+        shown["prompt"] = _question(job, row) or decode(job.tokenizer, prompt)
+        shown["reply"] = decode(job.tokenizer, [token for token in reply if token not in stops])
         if val.reward and job.world.rank == 0:
             reward = launch.load_function(val.reward, "--val.reward")
             shown["reward"] = float(reward(shown["reply"], json.loads(row.record)))
@@ -125,9 +129,9 @@ def validate(job: Job, params: Params, emit: Dispatcher) -> Metrics:
         return {}
     totals: dict[str, Metrics] = {name: {} for name in sets}
     first: dict[str, list[tuple[Row, Shown]]] = {name: [] for name in sets}
-    emit("pre_validation", batch_count=len(work))
+    added = emit("pre_validation", batch_count=len(work))
     for index, (name, number) in enumerate(work, 1):
-        emit("pre_validation_step", batch_index=index, batch_count=len(work))
+        added |= emit("pre_validation_step", batch_index=index, batch_count=len(work))
         batches, sums = job.deal(rows := data.batch_at(sets[name], size, None, number)), grad.Sums()
         logprobs = [grad.forward(job.net.stages, params, batch, job.transport) for batch in batches]
         for batch, values in zip(batches, logprobs, strict=True):
@@ -137,7 +141,7 @@ def validate(job: Job, params: Params, emit: Dispatcher) -> Metrics:
         if len(first[name]) < to_show:
             first[name] += zip(rows, conversations(job, emit.now.step, "val", rows, batches, logprobs), strict=True)
         of_batch = {f"val/{key}": value for key, value in grad.averages(sums).items()}
-        emit("post_validation_step", of_batch, batch_index=index, batch_count=len(work))
+        added |= emit("post_validation_step", of_batch, batch_index=index, batch_count=len(work))
 
     groups = {"val": {key: sum(total[key] for total in totals.values()) for key in sums}}
     groups |= {f"val/{name}": total for name, total in totals.items() if name != "val"}
@@ -148,7 +152,7 @@ def validate(job: Job, params: Params, emit: Dispatcher) -> Metrics:
         _add_replies(job, params, asked[start : start + size])
     if config.val.reward:
         metrics["val/reward"] = parallel.on_leader(job.world, lambda: sum(s["reward"] for _, s in asked) / len(asked))
-    metrics |= emit("post_validation", metrics, batch_count=len(work))
+    metrics |= added | emit("post_validation", metrics | added, batch_count=len(work))
     emit("metrics", metrics)
     if pairs:
         emit("conversations", rows=[shown for _, shown in pairs])

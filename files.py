@@ -95,6 +95,8 @@ def _nesting_exceeds(value: Any, levels: int) -> bool:
 
 def to_json(record: Any) -> bytes:
     """The record as it is stored beside its tokens. The limits on a row are checked here, for every format."""
+    if isinstance(record, UserError):
+        raise record
     require(not _nesting_exceeds(record, MAX_NESTING), _TOO_DEEP)
     text = json.dumps(record, ensure_ascii=False, default=str)
     require(len(text) <= MAX_ROW_CHARS, _TOO_LONG)
@@ -147,8 +149,17 @@ def _json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
 
 def _header(lines: list[str], known: Known) -> tuple[int, str] | None:
     """Which line is the header, and the delimiter: the first that give known columns. Lines above it are a title."""
-    tried = [(i, mark, next(csv.reader([line], delimiter=mark))) for i, line in enumerate(lines) for mark in ",;\t|"]
-    found = [(len(cells) < 2, i, mark) for i, mark, cells in tried if known(cell.strip(' "') for cell in cells)]
+    found = []
+    for mark in ",;\t|":
+        cells = [
+            [cell.strip(' "') for cell in next(csv.reader([line], delimiter=mark)) if cell.strip()] for line in lines
+        ]
+        for i in [i for i, names in enumerate(cells) if known(names)][:1]:
+            # Under lines that are all as wide, this is a row that happens to say "text", and the header is unknown.
+            is_row = (
+                i and all(len(above) == len(cells[i]) > 1 for above in cells[:i]) and any(known([c]) for c in cells[i])
+            )
+            found += [] if is_row else [(len(cells[i]) < 2, i, mark)]
     return min(found, key=lambda candidate: candidate[:2])[1:] if found else None
 
 

@@ -98,6 +98,7 @@ def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Any, ba
 
 def _add(totals: Params, grads: Params) -> None:
     """Move `grads` into `totals`, in float32. The first gradient of a weight is kept as it is, which saves a pass."""
+    taken = set()
     while grads:
         name, grad = grads.popitem()
         if grad.is_sparse:  # an embedding's: only the rows that were looked up
@@ -106,8 +107,9 @@ def _add(totals: Params, grads: Params) -> None:
             totals[name].index_add_(0, grad._indices()[0], grad._values().float())
         elif name in totals:
             totals[name].add_(grad)
-        else:  # autograd may hand one small tensor to two inputs, as for the two sides of a sum
-            totals[name] = grad.to(torch.float32, copy=grad.ndim < 2).contiguous()
+        else:  # autograd may hand one tensor to two inputs, as for the two sides of a sum
+            totals[name] = grad.to(torch.float32, copy=grad.data_ptr() in taken).contiguous()
+            taken.add(totals[name].data_ptr())
 
 
 def token_loss(logprobs: Tensor, batch: Batch) -> tuple[Tensor, Any, Sums]:

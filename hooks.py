@@ -204,17 +204,32 @@ def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _pr
     began, longest = {}, {"training_step": 0.0, "validation": 0.0, "save": save_seconds}
 
     def hook(event: Event) -> Request | None:
+        nonlocal deadline
         when, _, what = event.name.partition("_")
-        if what in longest and when == "pre":
+        if event.name == "checkpoint_saved":
+            longest["save"] = event.seconds or 0.0
+        elif what in longest and when == "pre":
             began[what] = age()
         elif what in longest:
             longest[what] = max(longest[what], age() - began[what])
-        elif event.name == "checkpoint_saved":
-            longest["save"] = event.seconds or 0.0
-        else:
-            return None
-        if when != "pre" and age() + 1.5 * sum(longest.values()) + 1 > deadline:
+        if event.name in ("post_training_step", "post_validation", "checkpoint_saved") and not event.is_last:
+            if age() + 1.5 * sum(longest.values()) + 1 <= deadline:
+                return None
+            warn("--ckpt.must-save-by is near: saving, then stopping")
+            deadline = math.inf  # asked once
             return Request.SUSPEND
         return None
+
+    return hook
+
+
+def save_every(seconds: float) -> Hook:
+    """Bound what a crash can cost, however long an epoch is."""
+    last = time.monotonic()
+
+    def hook(event: Event) -> Request | None:
+        nonlocal last
+        last = time.monotonic() if event.name == "checkpoint_saved" else last
+        return Request.SAVE if event.name == "post_training_step" and 0 < seconds < time.monotonic() - last else None
 
     return hook

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 import arch
-import chat
 import ckpt
 import data
 import grad
@@ -22,6 +21,7 @@ import parallel
 import prepare
 import settings
 from safeio import read_text, require, say, warn
+from template import Chat, decode
 
 if TYPE_CHECKING:
     from train import Config
@@ -30,10 +30,10 @@ BuildModel = Callable[["Config", hf.Source, torch.device], hf.Model]
 
 
 class Job(NamedTuple):
-    config: "Config"  # with nothing left open
+    config: "Config"  # with its folder, date, length and metric filled in
     world: parallel.World
     source: hf.Source
-    tokenizer: chat.Chat
+    tokenizer: Chat
     net: hf.Model
     trained: list[str]  # the names of the weights that learn
     loss: grad.Loss
@@ -70,15 +70,17 @@ class Job(NamedTuple):
     def epoch_of(self, step: int) -> int:
         return max(math.ceil(step / self.steps_per_epoch), 1)
 
-    def is_due(self, step: int, every_steps: int, every_epochs: int = 0) -> bool:
+    def is_due(self, step: int, every_steps: int, every_epochs: int | None = 0) -> bool:
         """Is this step one of every N, the end of every Nth epoch, or the last? An interval of 0 is never due."""
-        intervals = (every_steps, every_epochs * self.steps_per_epoch, self.total_steps)
+        epochs = int(not every_steps) if every_epochs is None else every_epochs
+        intervals = (every_steps, epochs * self.steps_per_epoch, self.total_steps)
         return any(interval and step % interval == 0 for interval in intervals)
 
     def deal(self, rows: list[pack.Row]) -> list[grad.Batch]:
         """This rank's micro-batches of some rows, on its device."""
         rank, ranks, device, *_ = self.world
-        batches = pack.deal(rows, self.config.micro_tokens or 1, rank, ranks, lockstep=self.config.shard)
+        budget = self.config.micro_tokens or (8192 if device.type == "cuda" else 640)
+        batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard)
         return [pack.to_device(batch, device) for batch in batches]
 
     def load_step(self, step: int) -> tuple[list[pack.Row], list[grad.Batch]]:
@@ -104,7 +106,7 @@ def decoder(config: "Config", source: hf.Source, device: torch.device) -> hf.Mod
     return hf.decoder(source, config.lora, config.seed, max_logits=max_logits, compile=config.compile)
 
 
-def _resolve(config: "Config", device: torch.device) -> "Config":
+def _resolve(config: "Config") -> "Config":
     require(config.data.train, "name the data to train on with --data.train")
     name = re.sub(r"[^\w-]", "", Path(config.data.train[0]).name.partition(".")[0]) or "run"
     out = Path(config.out or f"runs/{name}").expanduser()
@@ -115,7 +117,6 @@ def _resolve(config: "Config", device: torch.device) -> "Config":
     return replace(
         config,
         out=str(out),
-        micro_tokens=config.micro_tokens or (8192 if device.type == "cuda" else 640),
         compile=config.compile and not config.deterministic,
         data=replace(config.data, date=config.data.date or str(first_day or date.today())),
         ckpt=replace(config.ckpt, metric=config.ckpt.metric or ("val:loss" if validates else None)),
@@ -159,7 +160,7 @@ def _check_tokens(job: Job, vocabulary: int) -> None:
         blank = row.norm() < 1e-3 * near.norm() or (torch.cosine_similarity(row, near) > 0.999).sum() > 1
         if blank or stop not in hf.stop_ids(job.source):
             warn(
-                f"the model may never have learned the stop token {chat.decode(job.tokenizer, [stop])}, and its head "
+                f"the model may never have learned the stop token {decode(job.tokenizer, [stop])}, and its head "
                 "is frozen. Train all weights, start from an instruct model, or use a template that ends on its EOS."
             )
 
@@ -171,7 +172,7 @@ def plan(
     loss: grad.Loss = grad.token_loss,
 ) -> Job:
     world = parallel.find_world()
-    config = _resolve(config, world.device)
+    config = _resolve(config)
     source = hf.open_source(config.model, config.seed, download_weights=not config.dryrun)
     net = build(config, source, world.device)
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net)))

@@ -69,17 +69,21 @@ class RunConfig:
         require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc gives large blocks back at once, and every step pays to have the same pages zeroed again."""
+def _tune_allocator(save_memory: bool) -> None:
+    """Memory that glibc gives back has to be zeroed again at the next step, and memory that it keeps gets fragmented.
+
+    So keep freed blocks of up to 16 MB, unless the user is short of memory; map larger ones afresh, in huge pages.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with suppress(OSError, AttributeError):
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**18 if save_memory else 2**24)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**24 if save_memory else 2**31 - 1)
 
 
 def configure_process(config: RunConfig) -> None:
     """Call this before CUDA starts."""
-    _keep_freed_memory()
+    _tune_allocator(save_memory=config.shard or config.remat)
     torch.manual_seed(config.seed)
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -70,8 +70,7 @@ def console() -> Hook:
             write(f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {left} left")
         elif event.name == "conversations":
             for row in [row for row in event.rows if "reply" in row][:4]:
-                asked = " ".join(row["prompt"].split())
-                write(f"  > ...{asked[-90:]}\n{textwrap.indent(row['reply'][:400], '    ')}")
+                write(f"  > {' '.join(row['prompt'].split())[-200:]}\n{textwrap.indent(row['reply'][:400], '    ')}")
         elif event.name == "checkpoint_loaded":
             write(f"Resuming from {event.path}")
         elif event.name == "post_training" and bar is not None:

@@ -133,7 +133,8 @@ def measure(batches: list[Batch], flops: Callable[[Batch], float]) -> dict[str, 
 def to_device(batch: Batch, device: torch.device) -> Batch:
     if device.type == "cpu":
         return batch
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
+    with torch.cuda.device(device):  # a background thread starts out on the first GPU
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
 
 
 def _split(rows: list[Row], limit: int | None = None, parts: int | None = None) -> list[list[Row]]:

@@ -4,6 +4,8 @@ With one process each function here is the identity, so the step has a single pa
 """
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -21,6 +23,7 @@ from safeio import UserError, require
 T = TypeVar("T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
 _PATIENCE = timedelta(hours=24)
+_UNBUCKETED = 2**24  # weights larger than this are gathered one by one, which saves copying them out of a bucket
 
 
 class World(NamedTuple):
@@ -45,6 +48,19 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, ("bfloat16" if fast else "float32") if name == "auto" else name)
 
 
+def _fresh_store(world: World) -> Any:
+    """torchrun keeps its store across restarts, with the dead workers' addresses in it. Agree on an unused prefix."""
+    store, token = next(dist.rendezvous("env://", timeout=_PATIENCE))[0], uuid.uuid4().hex
+    store.set(f"puretune/ask/{world.rank}", token)
+    while world.rank == 0 and store.add(f"{token}/joined", 0) < world.size - 1:
+        for rank in range(1, world.size):  # a question left by a dead worker gets an answer that nobody reads
+            store.set(f"answer/{store.get(f'puretune/ask/{rank}').decode()}", token)
+        time.sleep(0.05)
+    prefix = store.get(f"answer/{token}").decode() if world.rank else token
+    store.add(f"{prefix}/joined", 1)
+    return dist.PrefixStore(prefix, store)
+
+
 @contextmanager
 def connect(world: World, shard: bool) -> Iterator[World]:
     on_gpu = world.device.type == "cuda"
@@ -53,9 +69,7 @@ def connect(world: World, shard: bool) -> Iterator[World]:
     if world.size == 1:
         yield world
         return
-    store = next(dist.rendezvous("env://", timeout=_PATIENCE))[0]
-    # torchrun keeps its store across restarts, with the addresses of the dead workers still in it.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = _fresh_store(world)
     backend, timeout = ("nccl", None) if on_gpu else ("gloo", _PATIENCE)
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     host = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -124,9 +138,12 @@ def _padded(part: Tensor, rows: int) -> Tensor:
     return part if len(part) == rows else F.pad(part, (0, 0) * (part.ndim - 1) + (0, rows - len(part)))
 
 
-def _all_gather(world: World, dtype: torch.dtype, shards: Params) -> Callable[[], Params]:
+def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Callable[[], Params]:
     """One collective for a stage's weights. Each comes back in memory of its own, which grad.py may free."""
-    parts = [_padded(shard.to_local().to(dtype), -(-len(shard) // world.size)).flatten() for shard in shards.values()]  # type: ignore[attr-defined]
+    if len(shards) > 1 and max(shard.numel() for shard in shards.values()) > _UNBUCKETED:
+        waits = [_all_gather(world, dtype, {name: shard}) for name, shard in shards.items()]
+        return lambda: {name: weight for wait in waits for name, weight in wait().items()}
+    parts = [_padded(shard.to_local().to(dtype), -(-len(shard) // world.size)).flatten() for shard in shards.values()]
     sizes = [len(part) for part in parts]
     bucket = parts[0].new_empty(world.size, sum(sizes))
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
@@ -134,7 +151,7 @@ def _all_gather(world: World, dtype: torch.dtype, shards: Params) -> Callable[[]
 
     def wait() -> Params:
         work.wait()
-        wholes = (piece.clone(memory_format=torch.contiguous_format).view(-1) for piece in bucket.split(sizes, dim=1))
+        wholes = (piece.contiguous().view(-1) for piece in bucket.split(sizes, dim=1))
         return {name: next(wholes)[: shard.numel()].view(shard.shape) for name, shard in shards.items()}
 
     return wait

@@ -16,25 +16,30 @@ import chat
 import data
 import files
 import rows
-from chat import Chat
+import template
 from data import DataConfig, Dataset, Prepared
 from pack import Tokens
 from safeio import UserError, require, warn
+from template import Chat, decode
 
 Encode = Callable[[Chat, Any], list[Tokens]]  # a user's own: (chat, a record as it is in the file) -> its sequences
 # Line, record as JSON, its sequences or what is wrong with it, and notes for the user.
 _Encoded = tuple[int, bytes, list[Tokens] | UserError, set[str]]
 
-_BAD, _TOO_LONG, _NO_TARGET = (
-    "are bad, and were skipped",
-    "are over --data.max-len, and were dropped",
-    "have no target, and were dropped",
-)
+_BAD, _NO_TARGET = "are bad, and were skipped", "have no target, and were dropped"
+_TOO_LONG = "are over --data.max-len, and were dropped"
+
+
+def _mark(config: DataConfig, tokenizer: Chat, record: Any) -> tuple[list[chat.Marked], set[str]]:
+    if isinstance(said := rows.parse(record, config.fields), str):
+        return [chat.mark_text(tokenizer, said)] if said.strip() else [], set()
+    marked, notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
+    unused = rows.unused_columns(record, config.fields)
+    return marked, notes | {f"have the column {column!r}, which is not used" for column in unused[:5]}
 
 
 def _encode_file(config: DataConfig, tokenizer: Chat, encode: Encode | None, file: files.File) -> Iterator[_Encoded]:
-    fields = (config.prompt_field, config.response_field) if config.prompt_field and config.response_field else None
-    records = files.read(file, partial(rows.is_known, fields))
+    records = files.read(file, partial(rows.is_known, config.fields))
     while block := list(islice(records, 512)):  # the tokenizer works through a block's texts in parallel
         marked: list[tuple[int, bytes, Any, set[str]]] = []
         for line, record in block:
@@ -43,15 +48,9 @@ def _encode_file(config: DataConfig, tokenizer: Chat, encode: Encode | None, fil
                 yield from ((line, b"{}", [window], set()) for line, window in windows)
                 continue
             try:
-                if isinstance(record, UserError):
-                    raise record
                 stored = files.to_json(record)
-                if encode:
-                    marked.append((line, stored, encode(tokenizer, record), set()))
-                elif isinstance(said := rows.parse(record, fields), str):
-                    marked.append((line, stored, [chat.mark_text(tokenizer, said)] if said.strip() else [], set()))
-                else:
-                    marked.append((line, stored, *chat.mark(tokenizer, said, config.train_on, config.reasoning)))
+                row, notes = (encode(tokenizer, record), set()) if encode else _mark(config, tokenizer, record)
+                marked.append((line, stored, row, notes))
             except UserError as error:
                 marked.append((line, b"", error, set()))
         texts = [] if encode else [text for _, _, row, _ in marked if isinstance(row, list) for text in row]
@@ -99,24 +98,21 @@ def _digest(path: Path) -> str:
 
 def _load(config: DataConfig, tokenizer: Chat, encode: Encode | None, patterns: list[str], cache: bool) -> Dataset:
     sources = files.find(patterns)
-    options = ["prompt_field", "response_field", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]
+    options = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "puretune"
     # We cannot see all that a user's own encoding depends on, so it is never cached.
     cache_dir = Path(config.cache_dir or home).expanduser() if cache and not encode else None
     try:
-        key = cache_dir and {
-            "files": [(files.suffix(file.name), _digest(file.path)) for file in sources],
-            "chat": [
-                tokenizer.tokenizer.to_str(),
-                tokenizer.template,
-                tokenizer.bos,
-                tokenizer.stops,
-                tokenizer.variables,
+        key = cache_dir and [
+            [(files.suffix(file.name), _digest(file.path)) for file in sources],
+            [tokenizer.tokenizer.to_str(), tokenizer.template, tokenizer.bos, tokenizer.stops, tokenizer.variables],
+            config.date if "strftime_now" in tokenizer.template else None,
+            [getattr(config, option) for option in options],
+            [
+                _digest(Path(code))
+                for code in (files.__file__, rows.__file__, template.__file__, chat.__file__, __file__)
             ],
-            "date": config.date if "strftime_now" in tokenizer.template else None,
-            "options": [getattr(config, option) for option in options],
-            "code": [_digest(Path(path)) for path in (files.__file__, rows.__file__, chat.__file__, __file__)],
-        }
+        ]
         produce = partial(_produce, config, tokenizer, encode, sources)
         dataset = data.store(produce, [file.name for file in sources], cache_dir, key)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
@@ -133,10 +129,8 @@ def load_sets(
     config: DataConfig, tokenizer: Chat, encode: Encode | None, seed: int, max_val_rows: int | None
 ) -> dict[str, Dataset]:
     """The sets by name: "train", then "val" for unnamed validation data, and the user's own names."""
-    require(
-        bool(config.prompt_field) == bool(config.response_field),
-        "give --data.prompt-field and --data.response-field together",
-    )
+    half_named = not config.fields and (config.prompt_field or config.response_field)
+    require(not half_named, "give --data.prompt-field and --data.response-field together")
     named: dict[str, list[str]] = {}
     for entry in config.val:
         match = None if os.path.exists(entry) else re.fullmatch(r"([\w.:+-]+)=(.+)", entry)
@@ -190,5 +184,5 @@ def preview(dataset: Dataset, count: int) -> list[dict[str, Any]]:
 def show(tokenizer: Chat, entry: dict[str, Any]) -> str:
     """A preview entry as text, with what is trained between double brackets."""
     runs = np.split(entry["tokens"], np.flatnonzero(np.diff(entry["trained"])) + 1)
-    texts = [chat.decode(tokenizer, run) for run in runs]
+    texts = [decode(tokenizer, run) for run in runs]
     return f"--- {entry['file']}:{entry['line']}\n" + "".join(f"⟦{t}⟧" if i % 2 else t for i, t in enumerate(texts))

@@ -52,6 +52,24 @@ def is_known(fields: Fields, columns: Iterable[str]) -> bool:
     return _shape(columns, fields) is not None
 
 
+def unused_columns(record: Any, fields: Fields) -> list[str]:
+    """Beside a prompt and a response, another column may hold what the reply depends on, such as the choices."""
+    shape = _shape(record, fields) if isinstance(record, dict) else None
+    used = {
+        *(shape or ()),
+        "id",
+        "input",
+        "context",
+        "history",
+        "system",
+        "system_prompt",
+        "tools",
+        "functions",
+        "text",
+    }
+    return [key for key, value in record.items() if _plain(key) not in used and value] if shape and shape[1:] else []
+
+
 def _text(value: Any, what: str) -> str:
     require(value is not None and value == value, f"{what} is null")
     require(not isinstance(value, list), f"{what} is a list, where text was expected")
@@ -141,6 +159,7 @@ def _turns(value: Any, role: str, what: str) -> list[dict[str, Any]]:
 
 def _pair(row: dict[str, Any], prompt: str, response: str) -> list[dict[str, Any]]:
     """Alpaca, prompt and completion, question and answer. Only the response is trained where the prompt is a list."""
+    require(response != "answers" or not isinstance(row[response], dict), "answers is an object, not one answer")
     asked = _turns(row[prompt], "user", prompt)
     extras = [row[key] for key in ("input", "context") if key not in (prompt, response) and row.get(key)]
     if extras and isinstance(row[prompt], str):

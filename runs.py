@@ -74,7 +74,7 @@ def _describe(job: Job) -> dict[str, Any]:
 
 def _check_disk(job: Job) -> None:
     config, free = job.config.ckpt, shutil.disk_usage(job.out).free
-    saves = sum(job.total_steps // n for n in (config.every_steps, config.every_epochs * job.steps_per_epoch) if n) + 1
+    saves = job.total_steps // (config.every_steps or job.steps_per_epoch * (config.every_epochs or 1)) + 1
     most = saves if config.keep_top_k in (None, -1) else min(saves, (config.keep_top_k or 0) + 2)
     needed = max(most - len(ckpt.find(job.out / "checkpoints")), 1) * job.checkpoint_bytes + 4 * job.size(
         job.net.shapes
@@ -127,6 +127,7 @@ def begin(job: Job, resume: Path | None) -> bool:
     if exported >= job.total_steps and saved.get("step", exported) == exported:
         say(f"{job.out} has already finished, at step {exported}. Raise --epochs or --max-steps to go on.")
         return False
+    require(resume or not exported, f"{job.out} has an export but no checkpoint to go on from; choose another --out")
     statistics = _describe(job)
     if resume and saved["total_steps"] != job.total_steps:
         say(f"The run had {saved['total_steps']} steps; from here the learning rate follows the new schedule.")

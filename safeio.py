@@ -134,8 +134,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for written in [*draft.iterdir(), draft]:
-            sync(written)
+        for file in draft.iterdir():
+            if file.is_file():  # safetensors makes files that only their owner can read
+                file.chmod(draft.stat().st_mode & 0o666)
+            sync(file)
+        sync(draft)
         remove_folder(path)
         draft.rename(path)
         sync(path.parent)

@@ -10,12 +10,12 @@ from functools import partial
 import torch
 import tyro
 
-import chat
 import grad
 import hf
 import parallel
 from model import LoraConfig, logits
 from safeio import exit_on_user_error, require, say
+from template import decode
 
 
 def logit_stages(net: hf.Model) -> list[grad.Stage]:
@@ -97,7 +97,7 @@ def main(
     dtype = parallel.compute_dtype("auto", device)
     params = {name: net.read(name, slice(None)).to(device, dtype) for name in net.shapes}
     [reply] = generate(net, params, [ids], tokenizer.stops, max_new_tokens, temperature, seed)
-    say(chat.decode(tokenizer, [token for token in reply if token not in tokenizer.stops]))
+    say(decode(tokenizer, [token for token in reply if token not in tokenizer.stops]))
 
 
 if __name__ == "__main__":

@@ -98,7 +98,8 @@ def save(job: Job, state: TrainState, metrics: dict[str, float]) -> Path:
             _write_the_rest(
                 job, state.step, metrics, aside(path), {k: v for files in written for k, v in files.items()}
             )
-    if config.metric and ckpt.score(config, metrics) is None:
+    was_measured = any(name.startswith(f"{(config.metric or '').partition(':')[0]}/") for name in metrics)
+    if was_measured and ckpt.score(config, metrics) is None:
         warn(f"step {state.step} has no finite {config.metric}, so its checkpoint is unranked")
     parallel.on_leader(world, lambda: ckpt.tidy(path.parent, config))
     return path

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import evaluate
 import grad
+import hooks
 import launch
 import loggers
 import pack
@@ -31,7 +32,7 @@ from data import DataConfig, prefetched
 from evaluate import ValConfig
 from grad import Batch, Params
 from hf import ModelConfig
-from hooks import Dispatcher, Event, Hook, Metrics, Request, running, stop_by, stop_on_non_finite, stop_on_signals
+from hooks import Dispatcher, Event, Hook, Metrics, Request, running
 from job import BuildModel, Job, decoder, demo, plan
 from loggers import LogConfig
 from model import LoraConfig, flops
@@ -152,9 +153,10 @@ def loop(job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatch
 def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
     config, (rank, ranks, device, *_) = job.config, job.world
     return [
-        stop_on_signals(),
-        stop_by(config.ckpt.deadline_seconds, save_seconds=job.checkpoint_bytes / 200e6),
-        stop_on_non_finite(),
+        hooks.stop_on_signals(),
+        hooks.stop_by(config.ckpt.deadline_seconds, save_seconds=job.checkpoint_bytes / 200e6),
+        hooks.stop_on_non_finite(),
+        hooks.save_every(60 * config.ckpt.every_minutes),
         *profile.windows(config.profile, job.out / "profile", rank, ranks, device, first_step),
         profile.speed_monitor(config.profile, ranks, device, job.dtype),
         *(loggers.from_config(config.log, job.out) if rank == 0 else []),

@@ -25,9 +25,10 @@ import train
 from model import LoraConfig
 from pack import Tokens
 from safeio import UserError, require
+from template import Chat
 
 
-def encode(tokenizer: chat.Chat, record: Any) -> list[Tokens]:
+def encode(tokenizer: Chat, record: Any) -> list[Tokens]:
     require(isinstance(record, dict) and record.keys() >= {"chosen", "rejected"}, "a row needs chosen and rejected")
     marked = []
     for reply in (record["chosen"], record["rejected"]):

@@ -26,6 +26,7 @@ import rows
 import train
 from pack import Tokens
 from safeio import UserError, require
+from template import Chat, decode
 
 PLACEHOLDER = "<image>"
 
@@ -53,7 +54,7 @@ def run(config: train.Config) -> None:
     process = partial(processor, do_image_splitting=config.custom.get("tiles", True), return_tensors="pt")
     images_of = partial(open_images, Path(config.custom.get("image_folder", ".")))
 
-    def encode(tokenizer: chat.Chat, record: Any) -> list[Tokens]:
+    def encode(tokenizer: Chat, record: Any) -> list[Tokens]:
         require(isinstance(record, dict), "a row should be an object")
         said = rows.parse({key: value for key, value in record.items() if key not in ("image", "images")})
         if isinstance(said, str):
@@ -65,7 +66,7 @@ def run(config: train.Config) -> None:
         require(places in (0, len(images)), f"the row has {len(images)} image(s) but {places} {PLACEHOLDER} mark(s)")
         messages = [as_parts(message) for message in said.messages]
         # The processor turns each mark into that image's run of tokens. They are all in prompts, so none is trained.
-        runs = [chat.decode(tokenizer, process(text=PLACEHOLDER, images=[image])["input_ids"][0]) for image in images]
+        runs = [decode(tokenizer, process(text=PLACEHOLDER, images=[image])["input_ids"][0]) for image in images]
 
         def render(turns: int, prompt: bool = False) -> str:
             supply = iter(runs)

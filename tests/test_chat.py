@@ -10,6 +10,7 @@ import pytest
 import chat
 import rows
 from safeio import UserError
+from template import decode, make_chat
 
 STOCK = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 MUST_WORK = [
@@ -48,7 +49,7 @@ def make(template, add_bos=False, **options):
     tokens = reference.special_tokens_map
     if "<|observation|>" in tags:  # GLM's generation config lists the role tokens as stop tokens
         options["stops"] = reference.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
-    return chat.make_chat(reference.backend_tokenizer.to_str().encode(), template, tokens, **options), reference
+    return make_chat(reference.backend_tokenizer.to_str().encode(), template, tokens, **options), reference
 
 
 def encode(tokenizer, messages, tools=None, **options):
@@ -62,7 +63,7 @@ def spans(tokenizer, sequences):
     found = []
     for ids, trained in sequences:
         edges = np.flatnonzero(np.diff(np.r_[0, trained, 0])).reshape(-1, 2)
-        found += [(chat.decode(tokenizer, ids[:a]), chat.decode(tokenizer, ids[a:b])) for a, b in edges]
+        found += [(decode(tokenizer, ids[:a]), decode(tokenizer, ids[a:b])) for a, b in edges]
     return sorted(found, key=lambda pair: pair[0].count("Ask") + pair[0].count("Result"))
 
 
@@ -101,7 +102,7 @@ def test_spans_agree_with_the_marked_twin(name):
     if re.match("idefics|llava|smolvlm", name):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     marked = reference.apply_chat_template(messages, chat_template=twin, return_assistant_tokens_mask=True)
-    theirs = chat.decode(tokenizer, np.array(marked["input_ids"])[np.array(marked["assistant_masks"], bool)])
+    theirs = decode(tokenizer, np.array(marked["input_ids"])[np.array(marked["assistant_masks"], bool)])
     [(_, ours)] = spans(tokenizer, encode(tokenizer, messages))
     ours, theirs = (text[text.index("Reply") :].strip() for text in (ours, theirs))
     assert theirs in (ours, ours + tokenizer.trailer)  # Phi's twins also train the EOS that follows the stop token

@@ -208,3 +208,16 @@ def test_a_run_folder_of_format_version_1_resumes():
     info.write_text(json.dumps(json.loads(info.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="newer puretune"):
         kit.run("--config", "run/config.toml")
+
+
+def test_a_long_epoch_is_saved_by_the_clock(flags):
+    kit.run(*flags, "--ckpt.every-minutes", 1e-9, "--ckpt.keep-top-k", "None")
+    assert list(ckpt.find(CHECKPOINTS)) == [1, 2, 3] and list(kit.curve("run", "val/loss")) == [3]
+
+
+def test_an_export_without_its_checkpoints_is_not_trained_over(flags):
+    kit.run(*flags)
+    shutil.rmtree(CHECKPOINTS)
+    assert kit.run(*flags) is None
+    with pytest.raises(UserError, match="no checkpoint to go on from"):
+        kit.run(*flags, "--epochs", 2)

@@ -130,3 +130,8 @@ def test_the_export_carries_the_template_and_stop_token_that_were_trained(flags)
     kit.run(*flags, "--data.template", "own.jinja", "--max-steps", 1)
     assert transformers.AutoTokenizer.from_pretrained("run/export").chat_template == template
     assert kit.reference("run/export").generation_config.eos_token_id == [0, 2]
+
+
+def test_a_column_that_is_left_out_is_reported(flags, capsys):
+    kit.write_rows("train.jsonl", [{"id": 1, "question": "which", "choices": ["cat", "dog"], "answer": 1}])
+    assert counts(*flags)["kept"] == 1 and "the column 'choices', which is not used" in capsys.readouterr().err

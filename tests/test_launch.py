@@ -69,7 +69,7 @@ def test_own_data_drops_the_demo_and_its_settings():
 
 
 def test_help_explains_every_flag():
-    text = " ".join(re.sub("[│╭╮╰╯─]", " ", kit.cli("--help", env={"COLUMNS": "200"}).stdout).split())
+    text = " ".join(re.sub("[│╭╮╰╯─]", " ", kit.cli("--help", env={"COLUMNS": "80"}).stdout).split())
     for key in set(settings._keys(train.Config)) - {"custom", "data.template_vars"}:
         assert re.search(rf"--{key.replace('_', '-')}[ ,](.(?!default:))* [A-Z][a-zA-Z']* ?[a-zA-Z]", text), key
     assert "optim options" in text and "--config" in text

@@ -79,7 +79,7 @@ def test_logits_steps_and_export_equal_transformers(family, models, flags):
     np.testing.assert_allclose(got, expected, rtol=1e-4)
     shutil.rmtree(source)
     exported, report = transformers.AutoModelForCausalLM.from_pretrained("run/export", output_loading_info=True)
-    assert not any(report.values())
+    assert not any(report.values()) and len({path.stat().st_mode for path in Path("run/export").iterdir()}) == 1
     assert_same_logits(exported, "run/checkpoints/step_4")
     assert transformers.AutoTokenizer.from_pretrained("run/export").chat_template == kit.CHATML
 

@@ -27,15 +27,16 @@ MAY_IMPORT = {
     "loggers": "hooks",
     "profile": "hooks",
     "arch": "model",
-    "chat": "pack rows",
-    "hf": "arch chat ckpt grad model",
+    "template": "",
+    "chat": "pack rows template",
+    "hf": "arch ckpt grad model template",
     "export": "arch ckpt hf",
-    "prepare": "chat data files pack rows",
-    "sample": "chat grad hf model parallel",
-    "job": "arch chat ckpt data grad hf pack parallel prepare settings",
+    "prepare": "chat data files pack rows template",
+    "sample": "grad hf model parallel template",
+    "job": "arch ckpt data grad hf pack parallel prepare settings template",
     "states": "ckpt export grad job optim parallel",
     "runs": "ckpt export job launch parallel prepare settings",
-    "evaluate": "chat data grad hooks job launch pack parallel sample",
+    "evaluate": "data grad hooks job launch pack parallel rows sample template",
 }
 
 

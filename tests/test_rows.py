@@ -49,8 +49,6 @@ def read(*patterns, fields=None):
     for file in files.find(map(str, patterns)):
         for line, record in files.read(file, partial(rows.is_known, fields)):
             try:
-                if isinstance(record, UserError):
-                    raise record
                 files.to_json(record)
                 result.append(tuple(message["content"] for message in rows.parse(record, fields).messages))
             except UserError as error:
@@ -124,6 +122,7 @@ def second(row):
         ("a.csv", 'q,a\nx,y\nx,"open\nx,y\n', ":3: .*quotes"),
         ("a.csv", "q,a,a\nx,y,z\n", ":1: .*twice"),
         ("a.csv", "left;right\nx;y\n", ":2: unknown shape.*'left', 'right'"),
+        ("a.csv", "sentence,label\nhello,text\nhi,chat\n", ":2: unknown shape.*'sentence'"),
         ("a.txt", b"fine\n\xff", ":2: .*UTF-8"),
         ("a.xlsx", b"PK\x03\x04", " is a zip"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9, mtime=0)[:-9], ".*ended"),
