@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pack import Tokens
-from rows import Conversation, Message
+from rows import Conversation
 from safeio import UserError, require
-from template import MARK, Chat, common_start, decode
+from template import MARK, Chat, Message, common_start, decode
 
 
 class Marked(NamedTuple):

@@ -126,15 +126,18 @@ def _write(folder: Path, produce: Produce) -> None:
             out["rows"].write(np.array([*entry, targets, row.cut], "<i8").tobytes() + digest.digest())
             out["records"].write(row.record)
             sequences, records = sequences + len(row.sequences), records + len(row.record)
-    checks = {name: crc32(folder / name) for name in _ARRAYS} | {"report": zlib.crc32(json.dumps(report).encode())}
-    (folder / "info.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "crc32": checks, "report": report}))
+    info = {"format_version": FORMAT_VERSION, "crc32": _checksums(folder, report), "report": report}
+    (folder / "info.json").write_text(json.dumps(info))
+
+
+def _checksums(folder: Path, report: dict[str, Any]) -> list[int]:
+    return [*(crc32(folder / name) for name in _ARRAYS), zlib.crc32(json.dumps(report).encode())]
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         info = json.loads((folder / "info.json").read_text())
-        checks = {name: crc32(folder / name) for name in _ARRAYS}
-        return info["crc32"] == checks | {"report": zlib.crc32(json.dumps(info["report"]).encode())}
+        return info["crc32"] == _checksums(folder, info["report"])
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

@@ -3,8 +3,11 @@
 python export.py --model runs/demo/checkpoints/best --out best-model
 """
 
-import json
-from collections.abc import Callable
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,13 +18,9 @@ from safetensors.torch import save_file
 import arch
 import ckpt
 import hf
-from safeio import atomic_folder, exit_on_user_error, read_json, require, say
+from safeio import atomic_folder, exit_on_user_error, read_json, require, say, to_json, write_json
 
 STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
-
-
-def _json(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
 
 
 def small_files(source: hf.Source, template: str | None, stops: list[int]) -> dict[str, bytes]:
@@ -34,9 +33,14 @@ def small_files(source: hf.Source, template: str | None, stops: list[int]) -> di
         config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
     generation = source.json("generation_config.json") | {"eos_token_id": stops}
     generation.pop("_from_model_config", None)  # with it, transformers prefers config.json's stop token
-    files = source.files | {"config.json": _json(config), "generation_config.json": _json(generation)}
+    files = source.files | {
+        "config.json": to_json(config).encode(),
+        "generation_config.json": to_json(generation).encode(),
+    }
     if template:
-        files["tokenizer_config.json"] = _json(source.json("tokenizer_config.json") | {"chat_template": template})
+        files["tokenizer_config.json"] = to_json(
+            source.json("tokenizer_config.json") | {"chat_template": template}
+        ).encode()
         files["chat_template.jinja"] = template.encode()
     return files
 
@@ -54,9 +58,7 @@ def _write_weights(source: hf.Source, folder: Path, dtype: torch.dtype, limit: i
         (folder / str(i)).rename(folder / (name if len(shards) > 1 else "model.safetensors"))
     if len(shards) > 1:
         places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
-        (folder / "model.safetensors.index.json").write_bytes(
-            _json({"metadata": {"total_size": size}, "weight_map": places})
-        )
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
 
 
 def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
@@ -77,12 +79,26 @@ def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None
         "target_modules": kinds if in_every_block else adapted,
         "fan_in_fan_out": read_json(checkpoint / "config.json")["model_type"] == "gpt2",
     }
-    (folder / "adapter_config.json").write_bytes(_json(settings))
+    write_json(folder / "adapter_config.json", settings)
 
 
 def check_replaceable(folder: Path) -> None:
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     require(is_free or (folder / STAMP).exists(), f"{folder} is in the way, and puretune did not write it")
+
+
+@contextmanager
+def _replacing(folder: Path, info: dict[str, Any], files: dict[str, bytes]) -> Iterator[Path]:
+    """A draft for the weights. It then gets `files`, the stamp, and whatever the user has added to the old folder."""
+    with atomic_folder(folder) as draft:
+        yield draft
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+        stamp = {key: info[key] for key in ("format_version", "step", "identity")}
+        write_json(draft / STAMP, stamp | {"files": sorted([*os.listdir(draft), STAMP])})
+        if (folder / STAMP).exists():
+            ours = [*read_json(folder / STAMP)["files"], *os.listdir(draft)]
+            shutil.copytree(folder, draft, True, lambda at, _: ours if Path(at) == folder else [], dirs_exist_ok=True)
 
 
 def export(
@@ -98,20 +114,12 @@ def export(
     info, source = ckpt.read_info(checkpoint), hf.from_checkpoint(checkpoint, base)
     dtype = dtype or source.dtype
     files = source.files | ({"chat_template.jinja": source.template.encode()} if source.template else {})
-    files[STAMP] = _json({key: info[key] for key in ("format_version", "step", "identity")})
     if any(".lora_" in name for name in info["shapes"]):
-        with atomic_folder(adapter_out) as draft:
+        with _replacing(adapter_out, info, {name: files[name] for name in files.keys() - {"config.json"}}) as draft:
             _write_adapter(checkpoint, info, draft)
-            for name in files.keys() - {"config.json"}:
-                (draft / name).write_bytes(files[name])
-    files["config.json"] = _json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype})
-    with atomic_folder(out) as draft:
-        if write:
-            write(source, draft, getattr(torch, dtype))
-        else:
-            _write_weights(source, draft, getattr(torch, dtype), file_bytes)
-        for name, content in files.items():
-            (draft / name).write_bytes(content)
+    files["config.json"] = to_json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype}).encode()
+    with _replacing(out, info, files) as draft:
+        (write or partial(_write_weights, limit=file_bytes))(source, draft, getattr(torch, dtype))
 
 
 def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> None:

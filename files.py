@@ -17,6 +17,7 @@ MAX_NESTING = 64
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_WRAPPER = re.compile(r'\s*\{[^][{}]*?"(data|rows|records|items|examples|samples|instances|train)"\s*:\s*(?=\[)')
 
 Known = Callable[[Iterable[str]], bool]  # do these column names make a shape that we can train on?
 
@@ -120,11 +121,17 @@ def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
 
 
 def _json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
-    """The items of a top-level array, or one object after another, read a piece at a time."""
-    text, at, line, depth, between = "", 0, 1, 0, re.compile(r"[\s,\ufeff\x1a]*")
+    """The items of an array, bare or as in {"data": [...]}, or one object after another; read a piece at a time."""
+    text, depth, between = file.read(2**20), 0, re.compile(r"[\s,\ufeff\x1a]*")
+    wrapper = _WRAPPER.match(text)
+    at = wrapper.end() if wrapper else 0
+    line = 1 + text.count("\n", 0, at)
     while True:
         start = between.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
+        if wrapper and depth and text[at : at + 1] == "]":
+            require("[" not in text[at:] + file.read(), f"{name}:{line}: another list follows; give each its own file")
+            return
         if text[at : at + 1] == "[]"[depth]:
             at, depth = at + 1, 1 - depth
             continue
@@ -151,26 +158,33 @@ def _header(lines: list[str], known: Known) -> tuple[int, str] | None:
     """Which line is the header, and the delimiter: the first that give known columns. Lines above it are a title."""
     found = []
     for mark in ",;\t|":
-        cells = [
-            [cell.strip(' "') for cell in next(csv.reader([line], delimiter=mark)) if cell.strip()] for line in lines
-        ]
+        split = (next(csv.reader([line], delimiter=mark)) for line in lines)
+        cells = [[cell.strip(' "') for cell in row if cell.strip()] for row in split]
         for i in [i for i, names in enumerate(cells) if known(names)][:1]:
             # Under lines that are all as wide, this is a row that happens to say "text", and the header is unknown.
-            is_row = (
-                i and all(len(above) == len(cells[i]) > 1 for above in cells[:i]) and any(known([c]) for c in cells[i])
-            )
-            found += [] if is_row else [(len(cells[i]) < 2, i, mark)]
+            as_wide = i and all(len(above) == len(cells[i]) > 1 for above in cells[:i])
+            found += [] if as_wide and any(known([cell]) for cell in cells[i]) else [(len(cells[i]) < 2, i, mark)]
     return min(found, key=lambda candidate: candidate[:2])[1:] if found else None
 
 
-def _table(file: TextIO, name: str, known: Known) -> Iterator[tuple[int, Any]]:
+def _is_raw_tsv(path: Path) -> bool:
+    """Spreadsheets quote cells; scripts only join them with tabs, and then a quote is just text."""
+    with open_text(path) as file:
+        cells = (line.rstrip("\n").split("\t") for line in file if line.strip())
+        seen = {(len(row), any(c[:1] == '"' and not re.fullmatch('"([^"]|"")*"', c) for c in row)) for row in cells}
+    return len({width for width, _ in seen}) == 1 and any(stray for _, stray in seen)
+
+
+def _table(file: TextIO, name: str, path: Path, known: Known) -> Iterator[tuple[int, Any]]:
     lines = iter(lambda: file.readline(MAX_ROW_CHARS), "")
-    top = list(islice(lines, 20))
+    top = list(islice(lines, 20)) or [""]
     first = next((i for i, line in enumerate(top) if line.strip()), 0)
     # With no known header, the first row will be refused, and the error will list the columns.
-    skipped, mark = _header(top, known) or (first, max(",;\t|", key="".join(top[first : first + 1]).count))
-    padded = all(gap == " " for gap in re.findall(re.escape(mark) + "(.)", "".join(top[skipped : skipped + 1])) or "x")
-    reader = csv.reader(chain(top[skipped:], lines), delimiter=mark, strict=True, skipinitialspace=padded)
+    skipped, mark = _header(top, known) or (first, max(",;\t|", key=top[first].count))
+    padded = top[skipped].count(mark) == top[skipped].count(f"{mark} ") > 0
+    quoting: Any = csv.QUOTE_NONE if mark == "\t" and _is_raw_tsv(path) else csv.QUOTE_MINIMAL
+    rest = chain(top[skipped:], lines)
+    reader = csv.reader(rest, delimiter=mark, strict=True, skipinitialspace=padded, quoting=quoting)
     columns, line = None, skipped + 1
     try:
         for cells in reader:
@@ -212,18 +226,17 @@ def _parquet(file: File) -> Iterator[tuple[int, Any]]:
 def _records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     with open_text(file.path) as stream:
         start, kind = stream.read(2**16), suffix(file.name)
-    require(
-        not start.startswith(("PK\x03", "%PDF")), f"{file.name} is a zip, Office or PDF file; save it as text or CSV"
-    )
+    require(not start.startswith(("PK\x03", "%PDF")), f"{file.name} is a zip, Office or PDF file; save it as text")
     first = start.lstrip().partition("\n")[0].rstrip()
     is_json = kind in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', start)
+    # Where each line is a row, a broken row can be skipped. A line may also be a bare list of turns.
+    by_lines: object = re.match(r"\{.*\}\n+\{", start) or re.match(r'\[\{[^{}]*"(role|from)":.*\]$', first)
+    by_lines = by_lines or (kind != ".json" and not re.match(r"\{$|\[", first) and not _WRAPPER.match(start))
     with open_text(file.path) as stream:
-        if is_json and kind != ".json" and re.match(r'(?!\{$|\[)|\[\{"(role|from)".*\]$', first):
-            yield from _json_lines(stream)
-        elif is_json:
-            yield from _json_lines(stream) if re.match(r"\{.*\}\n+\{", start) else _json_values(stream, file.name)
+        if is_json:
+            yield from _json_lines(stream) if by_lines else _json_values(stream, file.name)
         elif kind in _TABLES or (re.search("[,;\t]", first) and "\0" not in first and _header([first], known)):
-            yield from _table(stream, file.name, known)
+            yield from _table(stream, file.name, file.path, known)
         else:
             yield 1, Document(read_text(file.path))
 
@@ -234,9 +247,6 @@ def read(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     line = 0
     try:
         for line, record in _parquet(file) if suffix(file.name) == ".parquet" else _records(file, known):
-            is_wrapper = isinstance(record, dict) and not known(record)  # {"data": [row, ...]}
-            lists = [item for item in record.values() if isinstance(item, list) and item] if is_wrapper else []
-            wrapped = len(lists) == 1 and isinstance(lists[0][0], dict) and known(lists[0][0])
-            yield from ((line, row) for row in (lists[0] if wrapped else [record]))
+            yield line, record
     except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
         raise UserError(f"cannot read {file.name}{f' past line {line}' if line else ''}: {error}") from error

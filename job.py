@@ -102,7 +102,7 @@ def decoder(config: "Config", source: hf.Source, device: torch.device) -> hf.Mod
     """The model that is trained unless you pass your own."""
     if dropouts := arch.dropouts(source.json("config.json")):
         say(f"The model's config asks for dropout ({', '.join(dropouts)}); puretune trains without it.")
-    max_logits = 2**28 if device.type == "cuda" else 2**23
+    max_logits = 2**28 if device.type == "cuda" else 2**25
     return hf.decoder(source, config.lora, config.seed, max_logits=max_logits, compile=config.compile)
 
 
@@ -130,6 +130,10 @@ def _trained(config: "Config", net: hf.Model) -> list[str]:
         examples = ", ".join(list(net.shapes)[:12])
         require(fnmatch.filter(net.shapes, pattern), f"--model.freeze {pattern} matches none of {examples}, ...")
         frozen.update(fnmatch.filter(net.shapes, pattern))
+    halves = {name.replace("lora_A", "lora_B") for name in frozen if "lora_A" in name}
+    require(halves == {name for name in frozen if "lora_B" in name}, "--model.freeze cannot split an adapter's A and B")
+    if not config.lora.rank and (config.lora.alpha or config.lora.targets):
+        warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
     require(len(frozen) < len(net.shapes), "--model.freeze and --lora.rank leave nothing to train")
     require(not frozen or config.model.source != "scratch", "a model from scratch has to train all its weights")
     return [name for name in net.shapes if name not in frozen]
@@ -170,9 +174,9 @@ def plan(
     build: BuildModel = decoder,
     encode: prepare.Encode | None = None,
     loss: grad.Loss = grad.token_loss,
+    world: parallel.World | None = None,
 ) -> Job:
-    world = parallel.find_world()
-    config = _resolve(config)
+    config, world = _resolve(config), world or parallel.find_world()
     source = hf.open_source(config.model, config.seed, download_weights=not config.dryrun)
     net = build(config, source, world.device)
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net)))

@@ -85,11 +85,15 @@ def configure_process(config: RunConfig) -> None:
     """Call this before CUDA starts."""
     _tune_allocator(save_memory=config.shard or config.remat)
     torch.manual_seed(config.seed)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and our shapes rarely repeat
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
         torch.use_deterministic_algorithms(True, warn_only=True)
+        if torch.cuda.device_count():  # in this mode the fused attention kernels only warn, and still vary
+            torch.backends.cuda.enable_flash_sdp(False)
+            torch.backends.cuda.enable_mem_efficient_sdp(False)
         if "PYTHONHASHSEED" not in os.environ:
             warn("PYTHONHASHSEED is not set, so sets in your own code may change order from run to run")
     if config.debugger and os.environ.get("RANK", "0") == "0":
@@ -130,7 +134,7 @@ def load_function(address: str, flag: str) -> Any:
     return getattr(sys.modules[key], name)
 
 
-def redact(text: str) -> str:
+def _redact(text: str) -> str:
     """Blank what looks like a token or a key, and the values of environment variables that are named like one."""
     for name, value in os.environ.items():
         if len(value) >= 8 and re.search(r"(TOKEN|SECRET|PASSWORD|KEY)$", name):
@@ -138,13 +142,13 @@ def redact(text: str) -> str:
     return _SECRETS.sub(lambda match: f"{match[1] or ''}[redacted]", text)
 
 
-def _git(*arguments: str) -> str | None:
+def _git(*arguments: str) -> str:
     with suppress(OSError, subprocess.SubprocessError):
         code = Path(__file__).parent
         folder = code if (code / ".git").exists() else None  # once installed, it is the user's project that counts
         done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True, timeout=30)
         return done.stdout.decode(errors="replace")
-    return None
+    return ""
 
 
 def record(processes: int, device: torch.device) -> dict[str, Any]:
@@ -153,23 +157,16 @@ def record(processes: int, device: torch.device) -> dict[str, Any]:
     for package in ("tokenizers", "safetensors", "jinja2", "numpy", "huggingface_hub", "tyro"):
         versions[package] = importlib.metadata.version(package)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    machine = {"host": platform.node(), "platform": platform.platform(), "cpus": os.cpu_count(), "gpu": gpu}
+    commit, diff = _git("rev-parse", "HEAD").strip(), _git("diff", "--no-ext-diff", "HEAD")
     slurm = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "ARRAY_TASK_ID", "RESTART_COUNT")
     return {
         "format_version": FORMAT_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": [redact(argument) for argument in sys.orig_argv],
+        "command": [_redact(argument) for argument in sys.orig_argv],
         "cwd": os.getcwd(),
-        "git": {
-            "commit": (_git("rev-parse", "HEAD") or "").strip() or None,
-            "diff": redact(_git("diff", "--no-ext-diff", "HEAD") or ""),
-        },
+        "git": {"commit": commit or None, "diff": _redact(diff)},
         "versions": versions,
-        "hardware": {
-            "host": platform.node(),
-            "platform": platform.platform(),
-            "cpus": os.cpu_count(),
-            "gpu": gpu,
-            "processes": processes,
-        },
+        "hardware": machine | {"processes": processes},
         "slurm": {name.lower(): os.environ[f"SLURM_{name}"] for name in slurm if f"SLURM_{name}" in os.environ},
     }

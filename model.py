@@ -21,6 +21,7 @@ from grad import Batch, Params, Stage
 from safeio import require
 
 Shapes = dict[str, tuple[int, ...]]
+_VOCABULARY_BLOCK = 2048
 
 
 @dataclass(frozen=True)
@@ -249,9 +250,48 @@ def logits(arch: Arch, p: Params, x_ND: Tensor, batch: Batch) -> Tensor:
     return F.linear(_norm(arch, p, "norm", x_ND), p["head.weight"]).float()
 
 
+class _BlockwiseLogprobs(torch.autograd.Function):
+    """log softmax(x W^T)[label], a block of the vocabulary at a time.
+
+    On a CPU a block stays in the cache, and nothing else as large as the logits is made.
+    """
+
+    @staticmethod
+    def forward(x_ND: Tensor, weight_VD: Tensor, labels_N: Tensor) -> tuple[Tensor, ...]:
+        blocks = [rows @ x_ND.T for rows in weight_VD.split(_VOCABULARY_BLOCK)]
+        peaks = torch.stack([block.amax(0) for block in blocks])
+        sums = torch.stack([block.sub_(peak).exp_().sum(0) for block, peak in zip(blocks, peaks, strict=True)])
+        log_total = (sums.log() + peaks).logsumexp(0)
+        return (x_ND * weight_VD[labels_N]).sum(1) - log_total, (peaks - log_total).exp(), *blocks
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        ctx.save_for_backward(*inputs, *outputs[1:])
+        ctx.mark_non_differentiable(*outputs[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy_N: Tensor, *_: None) -> tuple[Tensor, Tensor | None, None]:
+        x_ND, weight_VD, labels_N, to_probability, *blocks = ctx.saved_tensors
+        dx_ND, dw_VD = dy_N[:, None] * weight_VD[labels_N], torch.empty_like(weight_VD)
+        for i, block in enumerate(blocks):
+            rows, dlogits = (
+                slice(i * _VOCABULARY_BLOCK, (i + 1) * _VOCABULARY_BLOCK),
+                block * (-dy_N * to_probability[i]),
+            )
+            dx_ND.addmm_(dlogits.T, weight_VD[rows])
+            if ctx.needs_input_grad[1]:
+                dw_VD[rows].addmm_(dlogits, x_ND, beta=0)
+        return dx_ND, dw_VD.index_add_(0, labels_N, dy_N[:, None] * x_ND) if ctx.needs_input_grad[1] else None, None
+
+
 def head(arch: Arch, p: Params, x_ND: Tensor, batch: Batch) -> Tensor:
     """The log-probability of each target."""
-    return -F.cross_entropy(logits(arch, p, x_ND, batch), batch["labels"][batch["chunk"]], reduction="none")
+    labels_N = batch["labels"][batch["chunk"]]
+    if x_ND.is_cpu and x_ND.dtype == torch.float32:
+        return _BlockwiseLogprobs.apply(_norm(arch, p, "norm", x_ND), p["head.weight"], labels_N)[0]
+    return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
 
 
 def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
@@ -268,7 +308,7 @@ def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**23, compile: bool = False) -> list[Stage]:
+def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool = False) -> list[Stage]:
     """The chain. The head makes at most `max_logits` numbers at a time."""
     first, *blocks, last = layout(arch, lora)[0]
     halves = [partial(half, arch, lora.scale) for half in (_attention_inputs, _after_attention)]

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as _torch_adamw
 
+from grad import Params
 from safeio import require
-
-Params = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ class Optimizer(NamedTuple):
     """The state is a flat dict of tensors, so any optimizer's is saved and sharded alike."""
 
     init: Callable[[Params], Params]  # params -> state
-    update: Callable[
-        [Params, Params, Params, float], tuple[Params, Params]
-    ]  # grads, state, params, lr -> params, state
+    # Returns the new params and state.
+    update: Callable[[Params, Params, Params, float], tuple[Params, Params]]  # (grads, state, params, lr)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -13,13 +13,13 @@ A micro-batch is a dict. With T tokens computed and N targets, it holds:
 import bisect
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-Batch = dict[str, Any]
+from grad import Batch
 
 _SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place

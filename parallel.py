@@ -62,11 +62,13 @@ def _fresh_store(world: World) -> Any:
 
 
 @contextmanager
-def connect(world: World, shard: bool) -> Iterator[World]:
+def connect(shard: bool, alone: bool = False) -> Iterator[World]:
+    """Join the other processes, unless there are none or we are to stay `alone`."""
+    world = find_world()
     on_gpu = world.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(world.device)
-    if world.size == 1:
+    if world.size == 1 or alone:
         yield world
         return
     store = _fresh_store(world)

@@ -31,11 +31,12 @@ _TOO_LONG = "are over --data.max-len, and were dropped"
 
 
 def _mark(config: DataConfig, tokenizer: Chat, record: Any) -> tuple[list[chat.Marked], set[str]]:
-    if isinstance(said := rows.parse(record, config.fields), str):
-        return [chat.mark_text(tokenizer, said)] if said.strip() else [], set()
+    said = rows.parse(record, config.fields)
+    unused = {f"have the column {name!r}, which is not used" for name in rows.unused_columns(record, config.fields)[:5]}
+    if isinstance(said, str):
+        return [chat.mark_text(tokenizer, said)] if said.strip() else [], unused
     marked, notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
-    unused = rows.unused_columns(record, config.fields)
-    return marked, notes | {f"have the column {column!r}, which is not used" for column in unused[:5]}
+    return marked, notes | unused
 
 
 def _encode_file(config: DataConfig, tokenizer: Chat, encode: Encode | None, file: files.File) -> Iterator[_Encoded]:
@@ -102,21 +103,19 @@ def _load(config: DataConfig, tokenizer: Chat, encode: Encode | None, patterns: 
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "puretune"
     # We cannot see all that a user's own encoding depends on, so it is never cached.
     cache_dir = Path(config.cache_dir or home).expanduser() if cache and not encode else None
+    code = [Path(path) for path in (files.__file__, rows.__file__, template.__file__, chat.__file__, __file__)]
     try:
         key = cache_dir and [
             [(files.suffix(file.name), _digest(file.path)) for file in sources],
             [tokenizer.tokenizer.to_str(), tokenizer.template, tokenizer.bos, tokenizer.stops, tokenizer.variables],
             config.date if "strftime_now" in tokenizer.template else None,
             [getattr(config, option) for option in options],
-            [
-                _digest(Path(code))
-                for code in (files.__file__, rows.__file__, template.__file__, chat.__file__, __file__)
-            ],
+            [_digest(path) for path in code],
         ]
         produce = partial(_produce, config, tokenizer, encode, sources)
         dataset = data.store(produce, [file.name for file in sources], cache_dir, key)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise UserError(f"cannot use {error.filename}: {error.strerror} (see --data.cache-dir)") from error
+    except OSError as error:
+        raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
     for line in _describe(dataset.report, dataset.files):
         warn(line)
     if len(cut := np.flatnonzero(dataset.column("cut"))):

@@ -146,7 +146,8 @@ def _window(steps: tuple[int, int], flag: str, record: Callable[[], AbstractCont
     def hook(event: Event) -> None:
         nonlocal opened
         if event.name == "pre_training" and (first > event.total_steps or last <= event.step):
-            warn(f"{flag} {first} {last} will never open: this run has steps {event.step + 1} to {event.total_steps}")
+            steps_left = f"{event.step + 1} to {event.total_steps}"
+            warn(f"{flag} {first} {last} will never open: this run has steps {steps_left}", every_rank=True)
         elif event.name == "pre_training_step" and first <= event.step <= last and not opened:
             opened = True
             stack.enter_context(record())
@@ -165,17 +166,13 @@ def windows(config: ProfileConfig, folder: Path, rank: int, ranks: int, device: 
 
     if (config.nvtx or config.memory or config.trace) and not set(config.ranks) <= set(range(ranks)):
         warn(f"--profile.ranks: this run has ranks 0 to {ranks - 1}, so a window on any other will never open")
-    if rank not in config.ranks:
-        return []
     hooks = []
     if config.nvtx and device.type != "cuda":
         warn("--profile.nvtx needs an NVIDIA GPU and `nsys profile --capture-range=cudaProfilerApi`; training goes on")
     elif config.nvtx:
         overlap = config.trace and config.trace[0] <= config.nvtx[1] and config.nvtx[0] <= config.trace[1]
         if overlap:
-            warn(
-                "--profile.nvtx will have no operator ranges: torch runs one profiler at a time, and the trace overlaps"
-            )
+            warn("--profile.nvtx gets no operator ranges where a trace overlaps it")
         hooks.append(_window(config.nvtx, "--profile.nvtx", partial(_nvtx, not overlap)))
     if config.memory:
         recorder = _cuda_memory if device.type == "cuda" else _CpuMemory
@@ -183,7 +180,7 @@ def windows(config: ProfileConfig, folder: Path, rank: int, ranks: int, device: 
         hooks.append(_window(config.memory, "--profile.memory", record))
     if config.trace:
         hooks.append(_window(config.trace, "--profile.trace", partial(_trace, path("trace", config.trace, "json"))))
-    return hooks
+    return hooks if rank in config.ranks else []
 
 
 def peak_tflops(device_name: str) -> float | None:
@@ -206,14 +203,10 @@ def speed_monitor(config: ProfileConfig, ranks: int, device: torch.device, dtype
         if event.name != "post_training_step" or event.step == event.resumed_from + 1:
             return None
         metrics, seconds = event.metrics, event.metrics["train/step_seconds"]
-        speed = {
-            f"{kind}_per_second": metrics[f"train/{kind}"] / seconds
-            for kind in ("tokens", "computed_tokens", "trained_tokens")
-        }
-        speed |= {
-            "data_wait_share": metrics["train/data_seconds"] / seconds,
-            "peak_memory_gb": _peak_memory(device) / 1e9,
-        }
+        kinds = ("tokens", "computed_tokens", "trained_tokens")
+        speed = {f"{kind}_per_second": metrics[f"train/{kind}"] / seconds for kind in kinds}
+        speed["data_wait_share"] = metrics["train/data_seconds"] / seconds
+        speed["peak_memory_gb"] = _peak_memory(device) / 1e9
         if metrics["train/flops"]:
             speed["tflops_per_device"] = metrics["train/flops"] / seconds / ranks / 1e12
             speed |= {"mfu": speed["tflops_per_device"] / peak} if peak else {}

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from files import parse_json
 from safeio import UserError, require
+from template import Message
 
-Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
 Fields = tuple[str, str] | None  # the user's own names for the prompt and the response
 
 _CHATS = ["messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns"]
 _PROMPTS = ["instruction", "prompt", "question", "questions", "query", "problem", "q", "user", "human"]
 _PROMPTS += ["input", "inputs"]
-_RESPONSES = ["output", "completion", "response", "solution", "answer", "answers", "a", "assistant", "reply"]
-_RESPONSES += ["target", "outputs", "targets", "responses", "bot"]
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_RESPONSES = ["output", "completion", "response", "solution", "answer", "answers", "assistant", "reply"]
+_RESPONSES += ["target", "outputs", "targets", "responses", "bot", "a"]
+_MEDIA = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_files?)?")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _CALLS = ("tool_call", "function_call", "tool_use", "function")
 _ROLES = {
@@ -45,6 +45,7 @@ def _shape(columns: Iterable[str], fields: Fields) -> tuple[str, ...] | None:
     if fields and have >= set(map(_plain, fields)):
         return tuple(map(_plain, fields))
     chat, prompt, response = (next((n for n in names if n in have), None) for names in (_CHATS, _PROMPTS, _RESPONSES))
+    response = None if response == "a" and {"b", "c"} <= have else response  # a multiple choice's first option
     return (chat,) if chat else (prompt, response) if prompt and response else ("text",) if "text" in have else None
 
 
@@ -53,21 +54,12 @@ def is_known(fields: Fields, columns: Iterable[str]) -> bool:
 
 
 def unused_columns(record: Any, fields: Fields) -> list[str]:
-    """Beside a prompt and a response, another column may hold what the reply depends on, such as the choices."""
-    shape = _shape(record, fields) if isinstance(record, dict) else None
-    used = {
-        *(shape or ()),
-        "id",
-        "input",
-        "context",
-        "history",
-        "system",
-        "system_prompt",
-        "tools",
-        "functions",
-        "text",
-    }
-    return [key for key, value in record.items() if _plain(key) not in used and value] if shape and shape[1:] else []
+    """Another column may hold what the reply depends on, such as the choices, or the very thing to learn."""
+    columns = {key: _plain(key) for key, value in record.items() if value} if isinstance(record, dict) else {}
+    shape = _shape(columns, fields) or ()
+    used = {*shape, "id", "system", "system_prompt", "tools", "functions"}
+    used |= {"input", "context", "history"} if len(shape) == 2 else set()
+    return [key for key, plain in columns.items() if shape and plain not in used]
 
 
 def _text(value: Any, what: str) -> str:
@@ -108,9 +100,16 @@ def _is_on(turn: dict[str, Any]) -> bool:
     return all(weights)
 
 
+def _refuse_media(keys: Iterable[str]) -> None:
+    if media := list(filter(_MEDIA.fullmatch, keys)):
+        raise UserError(f"a text model cannot take this row's {' and '.join(media)}; see examples/images.py")
+
+
 def _parts(content: Any, role: str) -> list[tuple[str, Any]]:
     """Content as (type, value). A tool's result may be a list of its own, which is not a list of parts."""
-    if role == "tool" and not (isinstance(content, list) and all(isinstance(x, dict) and "type" in x for x in content)):
+    content = [content] if isinstance(content, dict) and content.get("type") == "text" else content
+    typed = isinstance(content, list) and content and all(isinstance(x, dict) and "type" in x for x in content)
+    if role == "tool" and not typed:
         return [("text", content if isinstance(content, str) else json.dumps(content, ensure_ascii=False))]
     parts = []
     for part in content if isinstance(content, list) else [] if content is None else [_text(content, "content")]:
@@ -125,6 +124,7 @@ def _message(turn: dict[str, Any]) -> tuple[Message, bool]:
     """A turn as a message, and whether it is trained."""
     given, turn = ", ".join(turn), {_plain(key): value for key, value in turn.items() if value is not None}
     speaker = str(turn.get("role", turn.get("from", ""))).strip().lower()
+    _refuse_media(key for key, value in turn.items() if value)
     require(speaker, f"a turn has no role; its keys are {given}")
     require(speaker in _ROLES, f"unknown role {speaker!r}; the roles are system, user, assistant and tool")
     role, content = _ROLES[speaker], next((turn[key] for key in ("content", "value", "text") if key in turn), None)
@@ -150,6 +150,8 @@ def _message(turn: dict[str, Any]) -> tuple[Message, bool]:
 
 
 def _turns(value: Any, role: str, what: str) -> list[dict[str, Any]]:
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)":.*"(role|content)":', value):  # from a table
+        value = _decoded(value, what)
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         return value if "role" in value[0] or "from" in value[0] else [{"role": role, "content": value}]
     if isinstance(value, dict) and "role" in value:
@@ -162,8 +164,9 @@ def _pair(row: dict[str, Any], prompt: str, response: str) -> list[dict[str, Any
     require(response != "answers" or not isinstance(row[response], dict), "answers is an object, not one answer")
     asked = _turns(row[prompt], "user", prompt)
     extras = [row[key] for key in ("input", "context") if key not in (prompt, response) and row.get(key)]
-    if extras and isinstance(row[prompt], str):
-        asked[0]["content"] = "\n\n".join(filter(str.strip, [row[prompt], *(_text(x, "input") for x in extras)]))
+    if extras:
+        texts = [_text(x, "the prompt or its input") for x in [asked[-1].get("content"), *extras]]
+        asked[-1] = asked[-1] | {"content": "\n\n".join(filter(str.strip, texts))}
     history = _decoded(row.get("history"), "history") or []
     pairs = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     require(pairs, "history should be a list of [prompt, response] pairs")
@@ -181,9 +184,8 @@ def parse(record: Any, fields: Fields = None) -> Conversation | str:
         wanted = f"no columns {fields[0]!r} and {fields[1]!r}" if fields else "unknown shape"
         hint = "name the two to train on with --data.prompt-field and --data.response-field"
         raise UserError(f"{wanted}: found the columns {', '.join(map(repr, record))}; {hint}")
-    media = [key for key in _MEDIA if row.get(key) and key not in shape]
-    require(not media, f"a text model cannot take this row's {' and '.join(media)}; see examples/images.py")
-    if shape == ("text",):
+    _refuse_media(key for key, value in row.items() if value and key not in shape)
+    if shape == ("text",) and (shape := _shape(row, fields) or shape) == ("text",):  # not a pair with a null in it
         return _text(row["text"], "text")
     turns = _objects(row[shape[0]], shape[0]) if len(shape) == 1 else _pair(row, *shape)
     require(turns, f"{shape[0]} is empty")

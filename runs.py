@@ -43,9 +43,10 @@ def _check_folder(job: Job) -> None:
 def claim(job: Job) -> Iterator[Job]:
     """Agree on rank 0's folder, make it, and keep any second run out of it."""
     world = job.world
-    out, identity = parallel.collect(world, (job.out.resolve(), job.identity))[0]
+    out = parallel.collect(world, job.out.resolve())[0]
     job = job if job.out.resolve() == out else job._replace(config=replace(job.config, out=str(out)))
-    require(job.identity == identity, f"rank {world.rank} has another model, other data or other flags than rank 0")
+    alike = all(identity == job.identity for identity in parallel.collect(world, job.identity))
+    require(alike, "the processes differ in their model, data or flags")
     with ExitStack() as stack:
 
         def take() -> None:
@@ -73,26 +74,19 @@ def _describe(job: Job) -> dict[str, Any]:
 
 
 def _check_disk(job: Job) -> None:
-    config, free = job.config.ckpt, shutil.disk_usage(job.out).free
+    config, free = job.config.ckpt, shutil.disk_usage(job.out).free / 1e9
     saves = job.total_steps // (config.every_steps or job.steps_per_epoch * (config.every_epochs or 1)) + 1
     most = saves if config.keep_top_k in (None, -1) else min(saves, (config.keep_top_k or 0) + 2)
-    needed = max(most - len(ckpt.find(job.out / "checkpoints")), 1) * job.checkpoint_bytes + 4 * job.size(
-        job.net.shapes
-    )
-    if needed > free:
-        warn(
-            f"the run may need {needed / 1e9:.2f} GB, but its disk has {free / 1e9:.2f} GB free; see --ckpt.keep-top-k"
-        )
+    to_come = max(most - len(ckpt.find(job.out / "checkpoints")), 1)
+    if (needed := (to_come * job.checkpoint_bytes + 4 * job.size(job.net.shapes)) / 1e9) > free:
+        warn(f"the run may need {needed:.2f} GB, but its disk has {free:.2f} GB free; see --ckpt.keep-top-k")
 
 
 def _write_records(job: Job, statistics: dict[str, Any]) -> None:
     """config.toml, launch.json, data.json and preview.jsonl. Earlier launches' records are kept inside the new one."""
     _check_disk(job)
-    config, path, record = (
-        job.out / "config.toml",
-        job.out / "launch.json",
-        launch.record(job.world.size, job.world.device),
-    )
+    config, path = job.out / "config.toml", job.out / "launch.json"
+    record = launch.record(job.world.size, job.world.device)
     if config.exists() and not path.exists():  # the user's own file
         shutil.copy(config, job.out / "config.original.toml")
     if path.exists() and _holds_run(job.out):
@@ -128,7 +122,13 @@ def begin(job: Job, resume: Path | None) -> bool:
         say(f"{job.out} has already finished, at step {exported}. Raise --epochs or --max-steps to go on.")
         return False
     require(resume or not exported, f"{job.out} has an export but no checkpoint to go on from; choose another --out")
+    require(saved.get("step", 0) <= job.total_steps, f"{resume} is already past the last step, {job.total_steps}")
     statistics = _describe(job)
+    if resume and (job.out / "config.toml").exists():
+        before = (job.out / "config.toml").read_text().splitlines()
+        changed = [line.strip() for line in settings.to_toml(job.config).splitlines() if line not in before]
+        if changed:
+            say(f"Changed since the last launch: {'; '.join(changed)}")
     if resume and saved["total_steps"] != job.total_steps:
         say(f"The run had {saved['total_steps']} steps; from here the learning rate follows the new schedule.")
     parallel.on_leader(job.world, lambda: _write_records(job, statistics))

@@ -114,8 +114,12 @@ def write_text(path: Path, text: str) -> None:
     aside(path).replace(path)
 
 
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, to_json(value))
 
 
 def remove_folder(path: Path) -> None:
@@ -135,9 +139,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in draft.iterdir():
-            if file.is_file():  # safetensors makes files that only their owner can read
+            if file.suffix == ".safetensors":  # the library makes files that only their owner can read
                 file.chmod(draft.stat().st_mode & 0o666)
-            sync(file)
+            if file.exists():  # not a dangling link
+                sync(file)
         sync(draft)
         remove_folder(path)
         draft.rename(path)

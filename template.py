@@ -28,7 +28,7 @@ PLAIN_TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
 Render = Callable[..., str]  # (messages, tools=None, add_generation_prompt=False) -> text
 MARK = "Zq7Mark"  # stands in for a reply, to see what a template puts around one
 

@@ -72,7 +72,9 @@ def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
     def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
         """One update. It consumes `state`, as JAX does a donated argument: use only the state that it returns."""
         number, params, opt_state = state.step + 1, state.params, state.opt_state
+        torch.manual_seed(hash((config.seed, number, world.rank)))  # a resume neither replays nor loses randomness
         sums, logprobs, grads = value_and_grad(job.net.stages, frozen | params, params.keys(), batches)
+        work = parallel.add_up_named(world, pack.measure(batches, count_flops))  # before any wait on a GPU: fails fast
         with span("update"):
             totals = parallel.add_up_named(world, sums)
             count = totals["count"] or 1  # of the whole step's targets, however they were split
@@ -83,7 +85,6 @@ def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
                 torch._foreach_mul_(list(grads.values()), clipping / count)
                 grads = {name: parallel.from_rows(world, grads[name], job.net.shapes[name]) for name in grads}
                 params, opt_state = optimizer.update(grads, opt_state, params, lr)
-        work = parallel.add_up_named(world, pack.measure(batches, count_flops))
         metrics = grad.averages(totals) | {"grad_norm": norm, "lr": lr} | work
         return TrainState(number, params, opt_state), {f"train/{name}": x for name, x in metrics.items()}, logprobs
 
@@ -102,7 +103,8 @@ def loop(job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatch
     asked = requests()
     if state.step == 0 and (config.val.at_start or Request.VALIDATE in asked):
         validate()
-        asked |= requests()
+        asked = (asked | requests()) & ~Request.VALIDATE
+    emit.requests |= asked  # what is still unserved waits for the end of the first step
 
     numbers = range(state.step + 1, job.total_steps + 1)
     feed = map(job.load_step, numbers) if config.deterministic else prefetched(job.load_step, numbers)
@@ -184,21 +186,19 @@ def train(
     """
     launch.configure_process(config)
     hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
-    job = plan(config, model, encode, loss)
-    evaluate.check(job, has_hooks=bool(hooks))
-    if config.dryrun:
-        runs.dry_run(job)
-        return None
-
-    with parallel.connect(job.world, config.shard) as world, runs.claim(job._replace(world=world)) as job:
-        resume = states.latest(job)
-        if not runs.begin(job, resume):
+    optimizer = optimizer or adamw(config.optim)
+    with parallel.connect(config.shard, alone=config.dryrun) as world:
+        job = plan(config, model, encode, loss, world)
+        evaluate.check(job, has_hooks=bool(hooks))
+        if config.dryrun:
+            runs.dry_run(job)
             return None
-        optimizer = optimizer or adamw(config.optim)
-        with launch.advise_on_memory():
+        with runs.claim(job) as job, launch.advise_on_memory():
+            resume = states.latest(job)
+            if not runs.begin(job, resume):
+                return None
             state, frozen, metrics = states.load(job, optimizer, resume)
-            first = first_event(job, state, metrics)
-            with running([*built_in_hooks(job, state.step + 1), *hooks], first) as emit:
+            with running([*built_in_hooks(job, state.step + 1), *hooks], first_event(job, state, metrics)) as emit:
                 if resume:
                     emit("checkpoint_loaded", metrics, path=resume)
                 state = loop(job, make_step(job, optimizer, frozen), state, frozen, emit)

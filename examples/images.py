@@ -26,7 +26,7 @@ import rows
 import train
 from pack import Tokens
 from safeio import UserError, require
-from template import Chat, decode
+from template import Chat, Message, decode
 
 PLACEHOLDER = "<image>"
 
@@ -41,7 +41,7 @@ def open_images(folder: Path, record: dict[str, Any]) -> list[Image.Image]:
     return images
 
 
-def as_parts(message: rows.Message) -> rows.Message:
+def as_parts(message: Message) -> Message:
     pieces = filter(None, re.split(rf"\s*({PLACEHOLDER})\s*", message["content"]))
     return message | {
         "content": [{"type": "image"} if p == PLACEHOLDER else {"type": "text", "text": p} for p in pieces]

@@ -221,3 +221,24 @@ def test_an_export_without_its_checkpoints_is_not_trained_over(flags):
     assert kit.run(*flags) is None
     with pytest.raises(UserError, match="no checkpoint to go on from"):
         kit.run(*flags, "--epochs", 2)
+
+
+def test_extending_a_run_keeps_the_users_files_in_the_export_and_says_what_changed(flags, capsys):
+    kit.run(*flags)
+    Path("run/export/card.md").write_text("mine")
+    kit.run(*flags, "--epochs", 3, "--optim.lr", 0.5, hooks=[kit.at(5, Request.SUSPEND)])
+    assert "epochs = 3; lr = 0.5" in capsys.readouterr().out
+    with pytest.raises(UserError, match="already past"):
+        kit.run(*flags, "--max-steps", 4)
+    kit.run(*flags, "--epochs", 3)
+    assert Path("run/export/card.md").read_text() == "mine"
+
+
+def test_randomness_in_a_users_loss_follows_from_seed_and_step(flags):
+    def noisy(logprobs, batch):
+        return -(logprobs * torch.rand_like(logprobs)).sum(), len(logprobs), {}
+
+    kit.run(*flags, "--out", "whole", loss=noisy)
+    for step in (1, 99):
+        kit.run(*flags, loss=noisy, hooks=[kit.at(step, Request.SUSPEND)])
+    kit.assert_identical("run", "whole")

@@ -64,6 +64,12 @@ def test_every_way_of_saving_reads_alike(name, save):
     assert read(path) == PAIRS
 
 
+def test_raw_tsv_and_bare_lists_of_turns():
+    Path("a.tsv").write_text('q\ta\n"Hi" he said\tok\n"open\tshut"\n')
+    Path("a.jsonl").write_text(2 * (json.dumps([ASKED, SAID], sort_keys=True) + "\n"))
+    assert read("a.tsv", "a.jsonl") == [('"Hi" he said', "ok"), ('"open', 'shut"'), ("Q", "A"), ("Q", "A")]
+
+
 def test_a_large_array_is_read_in_pieces_with_its_lines():
     Path("big.json").write_text(json.dumps([{"q": "x" * 999, "a": str(i)} for i in range(3000)], indent=1))
     found = list(files.read(files.find(["big.json"])[0], partial(rows.is_known, None)))
@@ -123,6 +129,12 @@ def second(row):
         ("a.csv", "q,a,a\nx,y,z\n", ":1: .*twice"),
         ("a.csv", "left;right\nx;y\n", ":2: unknown shape.*'left', 'right'"),
         ("a.csv", "sentence,label\nhello,text\nhi,chat\n", ":2: unknown shape.*'sentence'"),
+        ("a.csv", "question,A,B,C,label\nwhich,x,y,z,B\n", ":2: unknown shape"),
+        ("a.jsonl", second({"instruction": "x", "output": None, "text": "x"}), ":2: output is null"),
+        ("a.jsonl", second({"context": "x", "qas": [{"q": "x", "a": "y"}]}), ":2: unknown shape"),
+        ("a.jsonl", second([{"role": "user", "content": "x", "images": ["1.png"]}]), ":2: .*images"),
+        ("a.json", '{"data": [\n{"q": "x", "a": "y"},\n{"q": "x"}]}', ":3: unknown shape"),
+        ("a.json", '{"train": [{"q": "x", "a": "y"}], "test": []}', ":1: another list"),
         ("a.txt", b"fine\n\xff", ":2: .*UTF-8"),
         ("a.xlsx", b"PK\x03\x04", " is a zip"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9, mtime=0)[:-9], ".*ended"),
@@ -158,7 +170,8 @@ ASKED, SAID = {"role": "user", "content": "Q"}, {"role": "assistant", "content":
         {"instruction": "Q", "input": "", "output": "A", "text": "ignored"},
         {"prompt": [ASKED], "completion": [SAID]},
         {"Prompt": "Q", "Response": "A", "images": []},
-        {"input": "Q", "output": "A"},
+        {"input": "Q", "target": "A", "A": "no"},
+        {"prompt": json.dumps([ASKED]), "completion": [SAID | {"content": {"type": "text", "text": "A"}}]},
     ],
 )
 def test_shapes_are_recognised(record):
