@@ -183,11 +183,9 @@ def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
 
 def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
     """Training and held-out rows, each still in file order."""
-    held = max(round(fraction * len(dataset.members)), 1)
-    require(
-        held < len(dataset.members), f"--data.val-fraction leaves none of the {len(dataset.members)} rows to train on"
-    )
-    order = dataset.members[_permutation(len(dataset.members), seed, 0)]
+    count = len(dataset.members)
+    held, order = max(round(fraction * count), 1), dataset.members[_permutation(count, seed, 0)]
+    require(held < count, f"--data.val-fraction leaves none of the {count} rows to train on")
     return dataset._replace(members=np.sort(order[held:])), dataset._replace(members=np.sort(order[:held]), report={})
 
 

@@ -118,11 +118,8 @@ def _add_replies(job: Job, params: Params, pairs: list[tuple[Row, Shown]]) -> No
 
 def validate(job: Job, params: Params, emit: Dispatcher) -> Metrics:
     """Total loss over total count, each row once. The rows that are shown are the sets' first, taken in turn."""
-    config, size, to_show = (
-        job.config,
-        job.config.batch_size,
-        max(job.config.log.conversations, job.config.val.generate),
-    )
+    config, size = job.config, job.config.batch_size
+    to_show = max(config.log.conversations, config.val.generate)
     sets = {name: dataset for name, dataset in job.sets.items() if name != "train"}
     work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, size))]
     if not work:

@@ -199,9 +199,7 @@ def _table(file: TextIO, name: str, path: Path, known: Known) -> Iterator[tuple[
                 yield line, {column: cell for column, cell in zip(columns, cells, strict=False) if column}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise UserError(
-            f"{name}:{line}: {error}; check the quotes and the length of the row that starts here"
-        ) from None
+        raise UserError(f"{name}:{line}: {error}; check the quotes and length of the row that starts here") from None
 
 
 def _without_nulls(value: Any) -> Any:

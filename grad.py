@@ -81,9 +81,8 @@ def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Any, ba
     else:
 
         def fn(*tensors: Tensor) -> Tensor:
-            return stage.fn(
-                weights | dict(zip(primals, tensors, strict=False)), tensors[-1] if carries else None, batch
-            )
+            tracked = dict(zip(primals, tensors, strict=False))
+            return stage.fn(weights | tracked, tensors[-1] if carries else None, batch)
 
         out, pull = torch.func.vjp(fn, *primals.values(), *carries)[:2]
     names = [stage.names[local] for local in primals]
@@ -94,6 +93,26 @@ def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Any, ba
         return dict(zip(names, grads, strict=False)), grads[-1] if carries else None
 
     return out.detach(), pullback
+
+
+def _tape(
+    stage: Stage, weights: Params, trained: Collection[str], carry: Any, batch: Batch, remat: bool, sharded: bool
+) -> tuple[Tensor, Callable[[Params], Pullback]]:
+    """Run a stage forward. Return its output, and a function from its weights, gathered again, to its pullback."""
+    if remat:  # keep only the input; a compiled stage runs as it will later, so that one graph serves both
+        out = _vjp(stage, weights, trained, carry, batch)[0] if stage.compiled else stage.fn(weights, carry, batch)
+        return out, lambda again: _vjp(stage, again, trained, carry, batch)[1]
+    out, pullback = _vjp(stage, weights, trained, carry, batch)
+    storages = {name: weight.untyped_storage() for name, weight in weights.items() if sharded}
+    for storage in storages.values():  # the pullback keeps the gathered tensors; we take their memory away
+        storage.resize_(0)
+
+    def refill(again: Params) -> Pullback:
+        for name, storage in storages.items():
+            storage.resize_(again[name].untyped_storage().size()).copy_(again[name].untyped_storage())
+        return pullback
+
+    return out, refill
 
 
 def _add(totals: Params, grads: Params) -> None:
@@ -192,34 +211,21 @@ def value_and_grad(
             in_flight = transport.reduce({name: local.pop(name) for name in buckets[i]})
 
     for batch in batches:
-        supply = _gathered(order, params, transport)
+        supply, tape = _gathered(order, params, transport), []
         carry: Any = None
-        tape: list[tuple[Any, Params]] = []  # a stage's pullback and the weights it holds; under remat, its input
         with span("forward"):
-            for i, stage in enumerate(stages[:last]):
-                weights = next(supply)
-                if remat or i < lowest:
-                    tape.append((carry, {}))
-                    compiled = stage.compiled and _vjp(stage, weights, trained, carry, batch)[0]  # one graph for both
-                    carry = stage.fn(weights, carry, batch) if compiled is None else compiled
-                    continue
-                carry, pullback = _vjp(stage, weights, trained, carry, batch)
-                tape.append((pullback, weights if transport.sharded else {}))
-                for weight in tape[-1][1].values():  # the pullback keeps the tensor; we take its memory away
-                    weight.untyped_storage().resize_(0)
+            for i, stage in enumerate(stages[:last]):  # stages below `lowest` are never pulled back, so keep nothing
+                carry, kept = _tape(stage, next(supply), trained, carry, batch, remat or i < lowest, transport.sharded)
+                tape.append(kept)
+                del kept  # or the last block's weights would stay until the next micro-batch
         with span("backward"):
-            values, result, cotangent = _pull_last(stages[last], next(supply), trained, carry, batch, loss, local)
+            values, result, carry = _pull_last(stages[last], next(supply), trained, carry, batch, loss, local)
             sums = add_loss(sums, result, batch["weight"])
             outputs.append(values)
             send(last)
             for i in backward:
-                kept, emptied = tape.pop()
-                weights = next(supply) if regather else {}
-                for name, weight in emptied.items():
-                    source = weights[name].untyped_storage()
-                    weight.untyped_storage().resize_(source.size()).copy_(source)
-                pullback = _vjp(stages[i], weights, trained, kept, batch)[1] if remat else kept
-                to_weights, cotangent = pullback(cotangent)  # type: ignore[arg-type]
+                pullback = tape.pop()(next(supply) if regather else {})
+                to_weights, carry = pullback(carry)
                 _add(local, to_weights)
                 send(i)
     _add(reduced, in_flight())

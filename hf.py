@@ -87,7 +87,8 @@ def _download(address: str, weights: bool) -> Path:
     fetch = partial(hub.snapshot_download, repo, revision=revision or None, allow_patterns=patterns)
     with suppress(Exception):  # the cache comes first: no wait, and no new revision under a run that is resumed
         folder = Path(fetch(local_files_only=True))
-        needed = [folder / "config.json", folder / "tokenizer.json", *(_weight_files(folder) if weights else [])]
+        needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
+        needed += _weight_files(folder) if weights else []
         if all(path.exists() for path in needed):
             return folder
     try:
@@ -105,9 +106,8 @@ def _download(address: str, weights: bool) -> Path:
 
 def _template(folder: Path) -> str | None:
     """The chat template, from wherever the folder keeps it. A separate one for tool use is joined to the default."""
-    configs = [
-        read_json(path) for name in ("chat_template.json", "tokenizer_config.json") if (path := folder / name).exists()
-    ]
+    places = [folder / "chat_template.json", folder / "tokenizer_config.json"]
+    configs = [read_json(path) for path in places if path.exists()]
     found: Any = next((config["chat_template"] for config in configs if config.get("chat_template")), [])
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
     paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
@@ -182,15 +182,11 @@ def _from_scratch(config: ModelConfig, seed: int) -> Source:
     }
     shapes = model.layout(arch.from_config(settings | sizes), model.LoraConfig())[1]
     files = {name: json.dumps(content).encode() for name, content in contents.items()}
-    return Source(
-        "scratch",
-        None,
-        files,
-        None,
-        shapes,
-        lambda name, rows: model.initial(name, shapes[name], seed)[rows],
-        "float32",
-    )
+
+    def read(name: str, rows: slice) -> Tensor:
+        return model.initial(name, shapes[name], seed)[rows]
+
+    return Source("scratch", None, files, None, shapes, read, "float32")
 
 
 def open_source(config: ModelConfig, seed: int = 0, download_weights: bool = True) -> Source:

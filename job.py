@@ -79,7 +79,7 @@ class Job(NamedTuple):
     def deal(self, rows: list[pack.Row]) -> list[grad.Batch]:
         """This rank's micro-batches of some rows, on its device."""
         rank, ranks, device, *_ = self.world
-        budget = self.config.micro_tokens or (8192 if device.type == "cuda" else 640)
+        budget = self.config.micro_tokens or (4096 if device.type == "cuda" else 640)
         batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard)
         return [pack.to_device(batch, device) for batch in batches]
 
@@ -181,9 +181,7 @@ def plan(
     net = build(config, source, world.device)
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net)))
     template = read_text(config.data.template) if config.data.template else source.template
-    require(
-        template is None or template.strip(), f"the chat template {config.data.template or 'of the model'} is empty"
-    )
+    require(template is None or template.strip(), "the chat template is empty; see --data.template")
     day, trained = date.fromisoformat(config.data.date or ""), _trained(config, net)
     tokenizer = hf.open_chat(source, template, config.data.template_vars, day)
     sets = prepare.load_sets(config.data, tokenizer, encode, config.seed, config.val.max_rows)

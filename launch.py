@@ -43,7 +43,7 @@ class RunConfig:
     batch_size: int = 8
     """Rows in each update, over all processes."""
     micro_tokens: int | None = None
-    """Tokens computed at once; it sets the memory used, never the result. None: 640 on a CPU, 8192 on a GPU."""
+    """Tokens computed at once; it sets the memory used, never the result. None: 640 on a CPU, 4096 on a GPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU."""
     remat: bool = False

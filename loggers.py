@@ -112,9 +112,8 @@ def jsonl(out: Path) -> Hook:
 def _as_markdown(row: dict[str, Any]) -> str:
     """An indented block is the one Markdown form that nothing inside it can end."""
     facts = "  ".join(f"{name} {row[name]:.4f}" for name in ("loss", "reward") if name in row)
-    text = f"{row['file']}:{row['line']}  {facts}\n\n{row['text']}" + (
-        f"\n\nReply:\n{row['reply']}" if "reply" in row else ""
-    )
+    text = f"{row['file']}:{row['line']}  {facts}\n\n{row['text']}"
+    text += f"\n\nReply:\n{row['reply']}" if "reply" in row else ""
     return "\n".join(f"    {line}" for line in printable(text).splitlines())
 
 
@@ -153,9 +152,7 @@ def wandb(out: Path, project: str) -> Hook:
             saved = read_json(note) if note.exists() and event.resumed_from else {"id": uuid.uuid4().hex[:12]}
             config = json.loads(json.dumps(asdict(event.config), default=str))
             run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], resume="allow", config=config)
-            first_step = (
-                int(saved.get("next_step", 0)) if run.offline else run.step
-            )  # offline, there is no server to ask
+            first_step = int(saved.get("next_step", 0)) if run.offline else run.step  # online, the server knows
             write_json(note, {"format_version": 1, "id": run.id, "next_step": first_step})
         elif event.name == "metrics" and event.step >= first_step:
             run.log(event.metrics, step=(open_step := event.step))

@@ -276,10 +276,8 @@ class _BlockwiseLogprobs(torch.autograd.Function):
         x_ND, weight_VD, labels_N, to_probability, *blocks = ctx.saved_tensors
         dx_ND, dw_VD = dy_N[:, None] * weight_VD[labels_N], torch.empty_like(weight_VD)
         for i, block in enumerate(blocks):
-            rows, dlogits = (
-                slice(i * _VOCABULARY_BLOCK, (i + 1) * _VOCABULARY_BLOCK),
-                block * (-dy_N * to_probability[i]),
-            )
+            rows = slice(i * _VOCABULARY_BLOCK, (i + 1) * _VOCABULARY_BLOCK)
+            dlogits = block * (-dy_N * to_probability[i])
             dx_ND.addmm_(dlogits.T, weight_VD[rows])
             if ctx.needs_input_grad[1]:
                 dw_VD[rows].addmm_(dlogits, x_ND, beta=0)
@@ -313,15 +311,11 @@ def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool 
     first, *blocks, last = layout(arch, lora)[0]
     halves = [partial(half, arch, lora.scale) for half in (_attention_inputs, _after_attention)]
     compiled = [_compile(half) for half in halves] if compile else None
-    middle = [
-        Stage(partial(block, arch, i, halves), names, compiled=partial(block, arch, i, compiled) if compiled else None)
-        for i, names in enumerate(blocks)
-    ]
-    return [
-        Stage(partial(embed, arch), first),
-        *middle,
-        Stage(partial(head, arch), last, max_logits // arch.vocab or 1),
-    ]
+    chain = [Stage(partial(embed, arch), first)]
+    for i, names in enumerate(blocks):
+        fast = partial(block, arch, i, compiled) if compiled else None
+        chain.append(Stage(partial(block, arch, i, halves), names, compiled=fast))
+    return [*chain, Stage(partial(head, arch), last, chunk=max(max_logits // arch.vocab, 1))]
 
 
 def flops(arch: Arch, lora: LoraConfig, trained: Iterable[str], remat: bool) -> Callable[[Batch], float]:

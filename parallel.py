@@ -170,11 +170,9 @@ def _reduce_scatter(world: World, grads: Params) -> Callable[[], Params]:
 
     def wait() -> Params:
         work.wait()
-        pieces = {
-            name: piece.view(-1, *shapes[name][1:]) for name, piece in zip(shapes, mine.split(sizes), strict=True)
-        }
+        pieces = (piece.view(-1, *shape[1:]) for piece, shape in zip(mine.split(sizes), shapes.values(), strict=True))
         rows = {name: own_rows(world, shape[0]) for name, shape in shapes.items()}
-        return {name: piece[: rows[name].stop - rows[name].start] for name, piece in pieces.items()}
+        return {name: next(pieces)[: own.stop - own.start] for name, own in rows.items()}
 
     return wait
 

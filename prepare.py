@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -66,8 +67,8 @@ def _produce(
     """Yield the rows to keep. `report` gets, for each note: how many rows it is true of, and the first of them."""
     kept, limit = 0, config.max_len
     for number, file in enumerate(sources):
-        encoded = _encode_file(config, tokenizer, encode, file)
-        progress = tqdm(encoded, f"tokenizing {file.path.name!a}", unit=" rows", delay=2, mininterval=1, leave=False)
+        encoded, pause = _encode_file(config, tokenizer, encode, file), 1 if sys.stderr.isatty() else 30
+        progress = tqdm(encoded, f"reading {file.path.name!a}", unit=" rows", delay=2, mininterval=pause, leave=False)
         for line, stored, row, notes in progress:
             if isinstance(row, UserError):
                 require(config.skip_bad_rows, f"{file.name}:{line}: {row} (--data.skip-bad-rows skips such rows)")
@@ -141,9 +142,8 @@ def load_sets(
         train, held_out["val"] = data.split(train, config.val_fraction, seed)
     cache = config.cache if config.val_cache is None else config.val_cache
     held_out |= {name: _load(config, tokenizer, encode, patterns, cache) for name, patterns in named.items()}
-    return {"train": train} | {
-        name: held._replace(members=held.members[:max_val_rows]) for name, held in held_out.items()
-    }
+    capped = {name: held._replace(members=held.members[:max_val_rows]) for name, held in held_out.items()}
+    return {"train": train, **capped}
 
 
 def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
@@ -159,9 +159,7 @@ def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
             seen = np.flatnonzero(np.isin(dataset.column("digest"), sets["train"].column("digest")))
             result[name]["also_in_train"] = len(seen)
             for first in (data.row(dataset, i) for i in seen[:1]):
-                warn(
-                    f"{len(seen)} validation row(s) also occur in the training data (first: {first.file}:{first.line})"
-                )
+                warn(f"{len(seen)} validation row(s) are also training rows (first: {first.file}:{first.line})")
     return result
 
 

@@ -89,9 +89,8 @@ def main(
     if raw or not source.template:
         ids = tokenizer.bos + tokenizer.tokenizer.encode(prompt).ids
     else:
-        turns = [
-            {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text is not None
-        ]
+        turns = [{"role": "system", "content": system}] if system else []
+        turns += [{"role": "user", "content": prompt}]
         ids = tokenizer.tokenizer.encode(tokenizer.render(turns, None, True)).ids
     require(net.arch and 0 < len(ids) < net.arch.context, "--prompt is empty, or longer than the model's context")
     dtype = parallel.compute_dtype("auto", device)

@@ -51,6 +51,12 @@ def _merged(old: Table, new: Table) -> Table:
     return old | new | {key: _merged(old[key], new[key]) for key in both}
 
 
+def _nearest(key: str, root: Any) -> str:
+    candidates = [*_keys(root), *typing.get_type_hints(root)]
+    misplaced = [candidate for candidate in candidates if candidate.endswith("." + key.split(".")[-1])]
+    return " or ".join(misplaced or difflib.get_close_matches(key, candidates, n=1, cutoff=0))
+
+
 def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
     """The table with its keys as the dataclass spells them, and its values of the right types."""
     hints, result = typing.get_type_hints(cls), {}
@@ -59,25 +65,17 @@ def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") ->
         if hints.get(key[3:]) is bool and key.startswith("no_") and isinstance(value, bool):  # as the flag is written
             key, value = key[3:], not value
         if key not in hints:
-            candidates = [*_keys(root), *typing.get_type_hints(root)]
-            nearest = [c for c in candidates if c.endswith(f".{key}")] or difflib.get_close_matches(
-                prefix + key, candidates, 1, 0
-            )
-            raise UserError(f"{where}: unknown key {prefix}{spelling}; did you mean {' or '.join(nearest)}?")
+            raise UserError(f"{where}: unknown key {prefix}{spelling}; did you mean {_nearest(prefix + key, root)}?")
         require(key not in result, f"{where}: {prefix}{key} is given twice")
-        kind = hints[key]
+        if dataclasses.is_dataclass(kind := hints[key]):
+            require(isinstance(value, dict), f"{where}: {prefix}{key} should be a table, not {value!r}")
+            result[key] = _checked(kind, value, where, root, f"{prefix}{key}.")
+            continue
         try:
-            is_table = dataclasses.is_dataclass(kind)
-            result[key] = (
-                _checked(kind, _coerce(value, dict), where, root, f"{prefix}{key}.")
-                if is_table
-                else _coerce(value, kind)
-            )
+            result[key] = _coerce(value, kind)
         except TypeError:
-            wanted = "a table" if is_table else getattr(kind, "__name__", "") if isinstance(kind, type) else str(kind)
-            raise UserError(
-                f"{where}: {prefix}{key} should be {wanted.replace('typing.', '')}, not {value!r}"
-            ) from None
+            wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+            raise UserError(f"{where}: {prefix}{key} should be {wanted}, not {value!r}") from None
     return result
 
 
@@ -135,13 +133,9 @@ def parse(cls: type[C], argv: Sequence[str], fallback: Callable[[Table], Table] 
 
 def to_toml(config: Any) -> str:
     def spell(value: Any) -> Any:
-        return (
-            {key: spell(item) for key, item in value.items()}
-            if isinstance(value, dict)
-            else "None"
-            if value is None
-            else value
-        )
+        if isinstance(value, dict):
+            return {key: spell(item) for key, item in value.items()}
+        return "None" if value is None else value
 
     table = {key: value for key, value in dataclasses.asdict(config).items() if key != "dryrun"}
     return tomli_w.dumps({"format_version": FORMAT_VERSION, **spell(table)})

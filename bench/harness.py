@@ -20,7 +20,7 @@ import train  # noqa: E402
 from hooks import Event  # noqa: E402
 
 Result = dict[str, Any]
-_seen: Result = {"ends": [], "losses": [], "steps": []}
+_seen: Result = {"ends": [], "losses": [], "steps": [], "loopback": []}
 
 
 def clock(event: Event) -> None:
@@ -29,6 +29,7 @@ def clock(event: Event) -> None:
         _seen["ends"].append(time.time())
         _seen["losses"].append(event.metrics["train/loss"])
         _seen["steps"].append(event.metrics)
+        _seen["loopback"].append(int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text()))
     elif event.name == "post_training":
         on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host

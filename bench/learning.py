@@ -1,6 +1,6 @@
 """Train with puretune and with TRL under the same settings, and draw the two loss curves.
 
-    python bench/learning.py FILE.json [--train-rows 935] [--picture docs/learning.png]
+    OMP_NUM_THREADS=1 python bench/learning.py FILE.json [--train-rows 935] [--picture docs/learning.png]
 
 FILE is a JSON array. Its first rows are trained for one epoch, and the rest are held out.
 """
@@ -8,6 +8,7 @@ FILE is a JSON array. Its first rows are trained for one epoch, and the rest are
 import argparse
 import json
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
@@ -24,14 +25,15 @@ with tempfile.TemporaryDirectory() as folder:
         Path(folder, f"{name}.json").write_text(json.dumps(part))
         flags += [f"--data.{name}", f"{folder}/{name}.json"]
     flags += ["--optim.schedule", "constant"]
-    results = {"puretune": harness.run_ours(flags)}
-    results["TRL"] = harness.run_peer(harness.peer_job(flags) | {"peer": "trl", "micro_rows": 4})
+    job = harness.peer_job(flags) | {"peer": "trl", "micro_rows": 4}
+    with ThreadPoolExecutor() as side_by_side:  # nothing here is timed
+        ours, theirs = side_by_side.submit(harness.run_ours, flags), side_by_side.submit(harness.run_peer, job)
+    results = {"puretune": ours.result(), "TRL": theirs.result()}
 
 figure = Figure(figsize=(7, 3.5), layout="constrained")
 axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "training loss", "title": args.file.name})
 for (name, result), width in zip(results.items(), (3, 1), strict=True):
-    minutes = (result["ends"][-1] - result["began"]) / 60
-    label = f"{name}: held-out loss {result['held_out']:.4f}, {minutes:.1f} min"
+    label = f"{name}: held-out loss {result['held_out']:.4f}"
     axes.plot(range(1, len(result["losses"]) + 1), result["losses"], linewidth=width, label=label)
     print(label)
 axes.legend()

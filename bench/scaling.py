@@ -25,5 +25,7 @@ for options, peer in [([], "ddp"), (["--shard"], "fsdp2")]:
     row = {"mode": "sharded" if options else "replicated", f"peak GB on {args.memory_ranks} ranks": f"{peak:.2f}"}
     row |= {f"peak GB on {args.speed_ranks}": f"{ours['peak_gb']:.2f}", "s a step": f"{seconds[0]:.2f}"}
     row |= {"peer": f"{peer} {seconds[1]:.2f}", "time over the peer's": f"{seconds[0] / seconds[1]:.2f}"}
+    sent = (ours["loopback"][-1] - ours["loopback"][0]) / (args.steps - 1) / args.speed_ranks
+    row["GB a rank sends over loopback in a step"] = f"{sent / 1e9:.2f}"
     rows.append(row | {"loss gap": f"{harness.loss_gap(ours, theirs):.0e}"})
 harness.table(rows)

@@ -34,7 +34,8 @@ def load(folder, **options):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_packing_gives_the_gradient_of_separate_sequences(seed, models):
+def test_any_packing_gives_the_gradient_of_separate_sequences(seed, models, monkeypatch):
+    monkeypatch.setattr("model._VOCABULARY_BLOCK", [7, 128, 2048][seed % 3])
     folder, rows = models(["llama", "mistral", "gpt2", "qwen2"][seed % 4]), random_rows(seed)
     model, expected = kit.reference(folder), 0
     for ids, trained in (sequence for row in rows for sequence in row.sequences):
@@ -99,7 +100,7 @@ def test_nothing_holds_tokens_by_vocabulary_or_tokens_squared(loss, tmp_path):
     batch = pack.pack([pack.Row([pack.Tokens(np.arange(1500), np.arange(1500) > 0)])])
     with Largest() as largest:
         grad.value_and_grad(net.stages, params, params, [batch], loss)
-    assert largest.size == 32 * 20_000
+    assert largest.size == 20_000 * 32  # the head's own gradient
 
 
 @pytest.mark.parametrize("options", [[], ["--remat", "--lora.rank", 2]], ids=str)

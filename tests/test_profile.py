@@ -113,7 +113,8 @@ def test_the_order_of_the_cuda_calls(monkeypatch):
 def test_the_speed_monitor_counts_the_work_really_done(options, flags, monkeypatch):
     plan = pack._attention_plan  # torch's counter does not know the CPU's attention kernel, so leave attention out
     monkeypatch.setattr(pack, "_attention_plan", lambda *arguments: plan(*arguments) | {"pairs": 0})
-    counter = FlopCounterMode(display=False)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **options: 2 * a[0] * a[1] * b[1]}
+    counter = FlopCounterMode(display=False, custom_mapping=in_place)
     count = [
         kit.at(2, lambda: counter.__enter__() and None, "pre_training_step"),
         kit.at(2, lambda: counter.__exit__(None, None, None)),
