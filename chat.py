@@ -115,6 +115,7 @@ def mark(
     refusals = []
     for dialect in _dialects(messages):
         notes = {"have an empty reply, which is not trained"} if empty else set()
+        notes |= {"have an empty user turn" for m in messages if m["role"] == "user" and not m["content"].strip()}
         try:
             marked = _mark(chat, said, dialect, notes)
         except UserError as error:

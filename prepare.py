@@ -119,6 +119,8 @@ def _load(config: DataConfig, tokenizer: Chat, encode: Encode | None, patterns: 
         raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
     for line in _describe(dataset.report, dataset.files):
         warn(line)
+    for i in set(range(len(sources))) - set(np.unique(dataset.column("file")).tolist()):
+        warn(f"{sources[i].name} gives no row to use")
     if len(cut := np.flatnonzero(dataset.column("cut"))):
         first = data.row(dataset, cut[0])
         warn(f"{len(cut)} row(s) were cut to --data.max-len {config.max_len} (first: {first.file}:{first.line})")

@@ -35,7 +35,9 @@ def exit_on_user_error() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that users' text cannot drive a terminal."""
+    """Spell out control characters, so that users' text cannot drive a terminal, and any that it cannot show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)
 
 

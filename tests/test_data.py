@@ -135,3 +135,10 @@ def test_the_export_carries_the_template_and_stop_token_that_were_trained(flags)
 def test_a_column_that_is_left_out_is_reported(flags, capsys):
     kit.write_rows("train.jsonl", [{"id": 1, "question": "which", "choices": ["cat", "dog"], "answer": 1}])
     assert counts(*flags)["kept"] == 1 and "the column 'choices', which is not used" in capsys.readouterr().err
+
+
+def test_an_empty_file_or_question_is_reported_and_any_terminal_can_show_the_preview(flags):
+    Path("empty.csv").touch()
+    kit.write_rows("train.jsonl", [pair(0, 1)])
+    done = kit.cli(*flags, "--dryrun", "--data.train", "train.jsonl", "empty.csv", env={"PYTHONIOENCODING": "ascii"})
+    assert "empty.csv gives no row" in done.stderr and "empty user turn" in done.stderr and "\\u732b" in done.stdout
