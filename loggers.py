@@ -70,7 +70,8 @@ def console() -> Hook:
             write(f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {left} left")
         elif event.name == "conversations":
             for row in [row for row in event.rows if "reply" in row][:4]:
-                write(f"  > {' '.join(row['prompt'].split())[-200:]}\n{textwrap.indent(row['reply'][:400], '    ')}")
+                asked = " ".join(row["prompt"].split())
+                write(f"  > {'...' * (len(asked) > 300)}{asked[-300:]}\n{textwrap.indent(row['reply'][:400], '    ')}")
         elif event.name == "checkpoint_loaded":
             write(f"Resuming from {event.path}")
         elif event.name == "post_training" and bar is not None:
