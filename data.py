@@ -20,7 +20,7 @@ from tyro.conf import Suppress
 from pack import Row, Tokens
 from safeio import UserError, atomic_folder, crc32, lock, require, warn
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 FORMAT_VERSION = 1
 
 
@@ -200,7 +200,7 @@ def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> 
     return [row(dataset, i) for i in order[within * batch_size : (within + 1) * batch_size]]
 
 
-def prefetched(load: Callable[[int], T], steps: range) -> Iterator[T]:
+def prefetched(load: Callable[[int], _T], steps: range) -> Iterator[_T]:
     """`map(load, steps)`, with the next one loading in the background while this one is used."""
     with ThreadPoolExecutor(1) as pool:
         futures = (pool.submit(load, step) for step in steps)

@@ -53,7 +53,7 @@ class Optimizer(NamedTuple):
     update: Callable[[Params, Params, Params, float], tuple[Params, Params]]  # (grads, state, params, lr)
 
 
-def local(tensor: Tensor) -> Tensor:
+def _local(tensor: Tensor) -> Tensor:
     """This process's part of a tensor that --shard has made a DTensor; any other tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
@@ -70,12 +70,12 @@ def adamw(config: OptimConfig) -> Optimizer:
 
     def update(grads: Params, state: Params, params: Params, lr: float) -> tuple[Params, Params]:
         for is_matrix in (True, False):
-            names = [name for name, param in params.items() if (param.ndim > 1) == is_matrix and local(param).numel()]
+            names = [name for name, param in params.items() if (param.ndim > 1) == is_matrix and _local(param).numel()]
             _torch_adamw(
-                [local(params[name]) for name in names],
-                [local(grads[name]) for name in names],
-                [local(state[f"m/{name}"]) for name in names],
-                [local(state[f"v/{name}"]) for name in names],
+                [_local(params[name]) for name in names],
+                [_local(grads[name]) for name in names],
+                [_local(state[f"m/{name}"]) for name in names],
+                [_local(state[f"v/{name}"]) for name in names],
                 [],
                 list(state["count"].repeat(len(names))),  # the kernel wants a counter for each, and advances them
                 fused=True,

@@ -20,7 +20,7 @@ from torch import Tensor
 from grad import Params, Transport
 from safeio import UserError, require
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
 _PATIENCE = timedelta(hours=24)
 _UNBUCKETED = 2**24  # weights larger than this are gathered one by one, which saves copying them out of a bucket
@@ -94,7 +94,7 @@ def add_up_named(world: World, values: dict[str, Any]) -> dict[str, float]:
     return dict(zip(names, add_up(world, [float(values[name]) for name in names]), strict=True))
 
 
-def collect(world: World, value: T) -> list[T]:
+def collect(world: World, value: _T) -> list[_T]:
     """Every rank's value, on every rank."""
     values = [value] * world.size
     if world.size > 1:
@@ -102,7 +102,7 @@ def collect(world: World, value: T) -> list[T]:
     return values
 
 
-def on_leader(world: World, action: Callable[[], T]) -> T:
+def on_leader(world: World, action: Callable[[], _T]) -> _T:
     """Rank 0 acts while the others wait; all get its result, or its UserError."""
     result: Any = None
     try:

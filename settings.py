@@ -15,7 +15,7 @@ import tyro
 
 from safeio import UserError, read_text, require
 
-C = TypeVar("C")
+_C = TypeVar("_C")
 Table = dict[str, Any]
 FORMAT_VERSION = 1
 
@@ -114,7 +114,7 @@ def _build(cls: Any, table: Table) -> Any:
     return cls(**{k: _build(hints[k], v) if dataclasses.is_dataclass(hints[k]) else v for k, v in table.items()})
 
 
-def parse(cls: type[C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> C:
+def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:
     """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
     flags, overrides = (argv[: argv.index("--")], argv[argv.index("--") + 1 :]) if "--" in argv else (argv, [])
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
