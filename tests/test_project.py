@@ -48,9 +48,12 @@ def imports(path):
 
 
 def test_the_import_graph():
-    found = {path.stem: imports(path) for path in kit.ROOT.glob("*.py")}
+    # A user's own script beside the core is left out, until a core file imports it.
+    beside = {path.stem for path in kit.ROOT.glob("*.py")}
+    found = {name: imports(kit.ROOT / f"{name}.py") for name in [*MAY_IMPORT, "train"]}
     assert not set().union(*found.values()) & {"transformers", "peft", "trl", "train"}
-    ours = {name: " ".join(sorted(used & found.keys() - {"safeio"})) for name, used in found.items() if name != "train"}
+    assert found.pop("train") & beside <= MAY_IMPORT.keys()
+    ours = {name: " ".join(sorted(used & beside - {"safeio"})) for name, used in found.items()}
     assert ours == MAY_IMPORT
 
 
