@@ -29,7 +29,6 @@ def clock(event: Event) -> None:
         _seen["ends"].append(time.time())
         _seen["losses"].append(event.metrics["train/loss"])
         _seen["steps"].append(event.metrics)
-        _seen["loopback"].append(int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text()))
     elif event.name == "post_training":
         on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host
@@ -38,6 +37,12 @@ def clock(event: Event) -> None:
             Path(event.config.out, "clock.json").write_text(
                 json.dumps(_seen | {"held_out": event.metrics.get("val/loss")})
             )
+
+
+def traffic(event: Event) -> None:
+    """The hook that notes the bytes sent over loopback, for `clock` to report."""
+    if event.name == "post_training_step":
+        _seen["loopback"].append(int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text()))
 
 
 def _run(arguments: list[str], ranks: int) -> tuple[float, list[Result]]:
@@ -51,9 +56,10 @@ def _run(arguments: list[str], ranks: int) -> tuple[float, list[Result]]:
     return began, [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"')]
 
 
-def run_ours(flags: list[str], ranks: int = 1) -> Result:
+def run_ours(flags: list[str], ranks: int = 1, hooks: tuple[str, ...] = ("clock",)) -> Result:
+    addresses = [f"{__file__}:{name}" for name in hooks]
     with tempfile.TemporaryDirectory() as out:
-        began, printed = _run([str(ROOT / "train.py"), "--out", out, "--hooks", f"{__file__}:clock", *flags], ranks)
+        began, printed = _run([str(ROOT / "train.py"), "--out", out, "--hooks", *addresses, *flags], ranks)
         result = json.loads(Path(out, "clock.json").read_text())
     return result | {"began": began, "peak_gb": max(line["peak_gb"] for line in printed)}
 

@@ -18,7 +18,7 @@ job = harness.peer_job(flags)
 
 rows = []
 for options, peer in [([], "ddp"), (["--shard"], "fsdp2")]:
-    ours = harness.run_ours([*flags, *options], args.speed_ranks)
+    ours = harness.run_ours([*flags, *options], args.speed_ranks, hooks=("clock", "traffic"))
     theirs = harness.run_peer(job | {"peer": peer}, args.speed_ranks)
     seconds = [(result["ends"][-1] - result["ends"][0]) / (args.steps - 1) for result in (ours, theirs)]
     peak = harness.run_ours([*flags, *options, "--max-steps", "2"], args.memory_ranks)["peak_gb"]
