@@ -221,18 +221,23 @@ def _parquet(file: File) -> Iterator[tuple[int, Any]]:
         raise UserError(f"cannot read {file.name}: {error}") from error
 
 
+def _has_a_row_a_line(start: str, first: str, kind: str) -> bool:
+    """Is this JSON Lines, where a broken row can be skipped? `first` is the first line of `start` that has text."""
+    two_objects = re.match(r"\{.*\}\n+\{", start)
+    list_of_turns = re.match(r'\[\{[^{}]*"(role|from)":.*\]$', first)
+    one_value = kind == ".json" or re.match(r"\{$|\[", first) or _WRAPPER.match(start)
+    return bool(two_objects or list_of_turns or not one_value)
+
+
 def _records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     with open_text(file.path) as stream:
         start, kind = stream.read(2**16), suffix(file.name)
     require(not start.startswith(("PK\x03", "%PDF")), f"{file.name} is a zip, Office or PDF file; save it as text")
     first = start.lstrip().partition("\n")[0].rstrip()
     is_json = kind in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', start)
-    # Where each line is a row, a broken row can be skipped. A line may also be a bare list of turns.
-    by_lines: object = re.match(r"\{.*\}\n+\{", start) or re.match(r'\[\{[^{}]*"(role|from)":.*\]$', first)
-    by_lines = by_lines or (kind != ".json" and not re.match(r"\{$|\[", first) and not _WRAPPER.match(start))
     with open_text(file.path) as stream:
         if is_json:
-            yield from _json_lines(stream) if by_lines else _json_values(stream, file.name)
+            yield from _json_lines(stream) if _has_a_row_a_line(start, first, kind) else _json_values(stream, file.name)
         elif kind in _TABLES or (re.search("[,;\t]", first) and "\0" not in first and _header([first], known)):
             yield from _table(stream, file.name, file.path, known)
         else:

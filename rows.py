@@ -185,7 +185,9 @@ def parse(record: Any, fields: Fields = None) -> Conversation | str:
         hint = "name the two to train on with --data.prompt-field and --data.response-field"
         raise UserError(f"{wanted}: found the columns {', '.join(map(repr, record))}; {hint}")
     _refuse_media(key for key, value in row.items() if value and key not in shape)
-    if shape == ("text",) and (shape := _shape(row, fields) or shape) == ("text",):  # not a pair with a null in it
+    if shape == ("text",):  # a pair with a null in it is a bad pair, even beside a text column
+        shape = _shape(row, fields) or shape
+    if shape == ("text",):
         return _text(row["text"], "text")
     turns = _objects(row[shape[0]], shape[0]) if len(shape) == 1 else _pair(row, *shape)
     require(turns, f"{shape[0]} is empty")
