@@ -33,16 +33,11 @@ def small_files(source: hf.Source, template: str | None, stops: list[int]) -> di
         config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
     generation = source.json("generation_config.json") | {"eos_token_id": stops}
     generation.pop("_from_model_config", None)  # with it, transformers prefers config.json's stop token
-    files = source.files | {
-        "config.json": to_json(config).encode(),
-        "generation_config.json": to_json(generation).encode(),
-    }
+    files, contents = dict(source.files), {"config.json": config, "generation_config.json": generation}
     if template:
-        files["tokenizer_config.json"] = to_json(
-            source.json("tokenizer_config.json") | {"chat_template": template}
-        ).encode()
+        contents["tokenizer_config.json"] = source.json("tokenizer_config.json") | {"chat_template": template}
         files["chat_template.jinja"] = template.encode()
-    return files
+    return files | {name: to_json(content).encode() for name, content in contents.items()}
 
 
 def _write_weights(source: hf.Source, folder: Path, dtype: torch.dtype, limit: int) -> None:
