@@ -3,7 +3,7 @@
 from typing import Any
 
 from model import ACTIVATIONS, Arch
-from safeio import UserError, require
+from safeio.errors import UserError, require
 
 _OTHER_MODELS = "examples/any_model.py trains any transformers model"
 # What transformers assumes where a config is silent, if it is not the same for every family.

@@ -15,7 +15,7 @@ import numpy as np
 
 from pack import Tokens
 from rows import Conversation
-from safeio import UserError, require
+from safeio.errors import UserError, require
 from template import MARK, Chat, Message, common_start, decode
 
 

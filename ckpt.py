@@ -19,7 +19,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from safeio import UserError, aside, crc32, remove_folder, require, sync
+from safeio.atomic import aside, crc32, remove_folder, sync
+from safeio.errors import UserError, require
 
 FORMAT_VERSION = 1
 FILE_BYTES = 2**29

@@ -18,7 +18,9 @@ import numpy as np
 from tyro.conf import Suppress
 
 from pack import Row, Tokens
-from safeio import UserError, atomic_folder, crc32, lock, require, warn
+from safeio.atomic import atomic_folder, crc32, lock
+from safeio.errors import UserError, require
+from safeio.terminal import warn
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 1

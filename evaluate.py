@@ -21,7 +21,7 @@ from hooks import Dispatcher, Metrics
 from job import Job
 from pack import Row
 from rows import parse
-from safeio import UserError, require
+from safeio.errors import UserError, require
 from template import decode
 
 Shown = dict[str, Any]  # a row as it is logged

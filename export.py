@@ -18,7 +18,11 @@ from safetensors.torch import save_file
 import arch
 import ckpt
 import hf
-from safeio import atomic_folder, exit_on_user_error, read_json, require, say, to_json, write_json
+import vocab
+from safeio.atomic import atomic_folder, to_json, write_json
+from safeio.errors import exit_on_user_error, require
+from safeio.terminal import say
+from safeio.text import read_json
 
 STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
 
@@ -31,13 +35,7 @@ def small_files(source: hf.Source, template: str | None, stops: list[int]) -> di
         scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
         config |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
         config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
-    generation = source.json("generation_config.json") | {"eos_token_id": stops}
-    generation.pop("_from_model_config", None)  # with it, transformers prefers config.json's stop token
-    files, contents = dict(source.files), {"config.json": config, "generation_config.json": generation}
-    if template:
-        contents["tokenizer_config.json"] = source.json("tokenizer_config.json") | {"chat_template": template}
-        files["chat_template.jinja"] = template.encode()
-    return files | {name: to_json(content).encode() for name, content in contents.items()}
+    return vocab.as_trained(source.files | {"config.json": to_json(config).encode()}, template, stops)
 
 
 def _write_weights(source: hf.Source, folder: Path, dtype: torch.dtype, limit: int) -> None:

@@ -10,7 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from safeio import UserError, open_text, read_text, require
+from safeio.errors import UserError, require
+from safeio.text import open_text, read_text
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_NESTING = 64

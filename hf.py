@@ -18,9 +18,12 @@ from torch import Tensor
 import arch
 import ckpt
 import model
+import vocab
 from grad import Stage
-from safeio import UserError, read_json, read_text, require, say
-from template import Chat, make_chat
+from safeio.errors import UserError, require
+from safeio.terminal import say
+from safeio.text import read_json, read_text
+from template import Chat
 
 Read = Callable[[str, slice], Tensor]  # (a weight's name, its rows) -> those rows, in float32
 
@@ -213,18 +216,11 @@ def fingerprint(source: Source) -> str:
 
 
 def stop_ids(source: Source) -> list[int]:
-    ids = source.json("generation_config.json").get("eos_token_id", source.json("config.json").get("eos_token_id"))
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+    return vocab.stop_ids(source.files)
 
 
 def open_chat(source: Source, template: str | None, variables: dict[str, Any], day: date) -> Chat:
-    """The source's tokenizer with a template, which gets bos_token, eos_token and the like from wherever they are."""
-    config, added = source.json("config.json"), source.json("tokenizer.json").get("added_tokens", [])
-    named = {f"{kind}_token": x for x in added for kind in ("bos", "eos") if x["id"] == config.get(f"{kind}_token_id")}
-    named |= source.json("special_tokens_map.json") | source.json("tokenizer_config.json")
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
-    return make_chat(source.files["tokenizer.json"], template, special, stop_ids(source), variables, day)
+    return vocab.open_chat(source.files, template, variables, day)
 
 
 def _check_weights(source: Source, expected: model.Shapes, embedding: str) -> None:

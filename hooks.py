@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safeio import require, warn
+from safeio.errors import require
+from safeio.terminal import warn
 
 EVENTS = (
     *("pre_training", "checkpoint_loaded", "pre_training_step", "post_training_step", "metrics", "epoch_end"),

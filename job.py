@@ -20,7 +20,9 @@ import pack
 import parallel
 import prepare
 import settings
-from safeio import read_text, require, say, warn
+from safeio.errors import require
+from safeio.terminal import say, warn
+from safeio.text import read_text
 from template import Chat, decode
 
 if TYPE_CHECKING:

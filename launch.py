@@ -18,7 +18,8 @@ from typing import Any, Literal
 import torch
 from tyro.conf import Suppress
 
-from safeio import UserError, require, say, warn
+from safeio.errors import UserError, require
+from safeio.terminal import say, warn
 
 FORMAT_VERSION = 1  # of the run folder as a whole
 _SECRET_NAME = (

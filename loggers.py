@@ -13,7 +13,10 @@ from typing import Any
 from tqdm import tqdm
 
 from hooks import Event, Hook, Metrics, forgiving
-from safeio import aside, printable, read_json, require, write_json
+from safeio.atomic import aside, write_json
+from safeio.errors import require
+from safeio.terminal import printable
+from safeio.text import read_json
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from einops import rearrange
 from torch import Tensor
 
 from grad import Batch, Params, Stage
-from safeio import require
+from safeio.errors import require
 
 Shapes = dict[str, tuple[int, ...]]
 _VOCABULARY_BLOCK = 2048

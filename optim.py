@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as _torch_adamw
 
 from grad import Params
-from safeio import require
+from safeio.errors import require
 
 
 @dataclass(frozen=True)

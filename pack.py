@@ -11,9 +11,9 @@ A micro-batch is a dict. With T tokens computed and N targets, it holds:
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class Row(NamedTuple):
     line: int = 0
     record: bytes = b"{}"  # the row as it was in the file, as JSON
     slot: int = 0  # its place among the step's rows
+    numbers: Mapping[str, Any] = {}  # each is one number for the row, or an array with an entry for each target
 
 
 def _inputs(sequence: Tokens) -> np.ndarray:

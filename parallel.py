@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Params, Transport
-from safeio import UserError, require
+from safeio.errors import UserError, require
 
 _T = TypeVar("_T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.

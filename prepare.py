@@ -20,7 +20,8 @@ import rows
 import template
 from data import DataConfig, Dataset, Prepared
 from pack import Tokens
-from safeio import UserError, require, warn
+from safeio.errors import UserError, require
+from safeio.terminal import warn
 from template import Chat, decode
 
 Encode = Callable[[Chat, Any], list[Tokens]]  # a user's own: (chat, a record as it is in the file) -> its sequences

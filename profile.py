@@ -34,7 +34,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hooks import Event, Hook, Metrics
-from safeio import require, warn
+from safeio.errors import require
+from safeio.terminal import warn
 
 # Dense bfloat16 TFLOP/s. The first entry whose words are all in the device's name applies.
 PEAK_TFLOPS = {

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from files import parse_json
-from safeio import UserError, require
+from safeio.errors import UserError, require
 from template import Message
 
 Fields = tuple[str, str] | None  # the user's own names for the prompt and the response

@@ -17,7 +17,10 @@ import parallel
 import prepare
 import settings
 from job import Job
-from safeio import UserError, lock, read_json, require, say, warn, write_json, write_text
+from safeio.atomic import lock, write_json, write_text
+from safeio.errors import UserError, require
+from safeio.terminal import say, warn
+from safeio.text import read_json
 
 
 def _holds_run(out: Path) -> bool:

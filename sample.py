@@ -14,7 +14,8 @@ import grad
 import hf
 import parallel
 from model import LoraConfig, logits
-from safeio import exit_on_user_error, require, say
+from safeio.errors import exit_on_user_error, require
+from safeio.terminal import say
 from template import decode
 
 

@@ -13,7 +13,8 @@ from typing import Any, Literal, TypeVar
 import tomli_w
 import tyro
 
-from safeio import UserError, read_text, require
+from safeio.errors import UserError, require
+from safeio.text import read_text
 
 _C = TypeVar("_C")
 Table = dict[str, Any]

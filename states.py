@@ -15,7 +15,9 @@ import parallel
 from grad import Params
 from job import Job, has_chats
 from optim import Optimizer
-from safeio import aside, atomic_folder, crc32, require, warn, write_json
+from safeio.atomic import aside, atomic_folder, crc32, write_json
+from safeio.errors import require
+from safeio.terminal import warn
 
 
 class TrainState(NamedTuple):

@@ -14,7 +14,8 @@ import jinja2.sandbox
 import numpy as np
 from tokenizers import Tokenizer
 
-from safeio import UserError, require, warn
+from safeio.errors import UserError, require
+from safeio.terminal import warn
 
 # For a base model that has no template. docs/data.md shows it.
 PLAIN_TEMPLATE = """\

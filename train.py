@@ -39,7 +39,7 @@ from model import LoraConfig, flops
 from optim import OptimConfig, Optimizer, adamw, learning_rate
 from prepare import Encode
 from profile import ProfileConfig, span
-from safeio import exit_on_user_error
+from safeio.errors import exit_on_user_error
 from states import TrainState
 
 

@@ -13,6 +13,7 @@ sys.path.insert(0, str(_FOLDER))
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name.startswith("_") or not (_FOLDER / f"{name}.py").exists():
+    is_ours = (_FOLDER / f"{name}.py").exists() or (_FOLDER / name / "__init__.py").exists()
+    if name.startswith("_") or not is_ours:
         raise AttributeError(f"module 'puretune' has no attribute {name!r}")
     return importlib.import_module(name)
