@@ -4,12 +4,15 @@ A tensor is stored as one or more runs of its rows, under the key `NAME@FIRST_RO
 holds, no file is large, and any number of processes can read it back. docs/checkpoints.md has the format.
 """
 
+import errno
 import json
 import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,11 +22,24 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from safeio.atomic import aside, crc32, remove_folder, sync
-from safeio.errors import UserError, require
+from safeio.atomic import aside, crc32, remove_folder, sync, write_json
+from safeio.errors import UserError, WriteError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_BYTES = 2**29
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
+_INFO_TYPES: dict[str, Any] = {
+    "step": int,
+    "epoch": int,
+    "total_steps": int,
+    "metrics": dict,
+    "identity": dict,
+    "base": str | None,
+    "dtype": str,
+    "lora_scale": int | float,
+    "shapes": dict,
+    "files": dict,
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class CkptConfig:
     every_minutes: float = 30.0
     """Also save, without validating, when this long has passed since the last save; 0 for never."""
     metric: str | None = None
-    """Rank checkpoints by train:NAME or val:NAME. None: val:loss, or the newest first with no validation set."""
+    """Rank checkpoints by train:NAME or val:NAME. None: val:loss or a recipe's own; or the newest first."""
     higher_is_better: bool = False
     """Rank the highest value first."""
     keep_top_k: int | None = 2
@@ -46,6 +62,8 @@ class CkptConfig:
     """Save and stop in time for this limit, DD:HH:MM:SS from the start of the process."""
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The type of the exported weights. None: the source's."""
+    accept_new_data: bool = False
+    """Resume although the rows are not those that the run was trained on so far."""
 
     def __post_init__(self) -> None:
         require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")
@@ -65,6 +83,15 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     pieces: list[tuple[Path, str, int, int]]  # file, key, first row, end row
+
+
+def row_count(shape: Sequence[int]) -> int:
+    return shape[0] if shape else 0
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """A NaN spreads to both extremes, so they tell, and no tensor of flags is made."""
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def in_files(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -92,7 +119,8 @@ def write(folder: Path, rank: int, parts: dict[str, tuple[Tensor, int]], limit: 
 
     checksums = {}
     for i, group in enumerate(in_files(pieces(), limit)):
-        save_file(group, path := folder / f"state-{rank:05}-{i:05}.safetensors")
+        path = folder / f"state-{rank:05}-{i:05}.safetensors"
+        save_file(group, path)
         sync(path)
         checksums[path.name] = crc32(path)
     return checksums
@@ -109,16 +137,19 @@ def index(paths: Iterable[Path]) -> dict[str, Stored]:
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read the weights in {path}: {error}") from error
         for key, (shape, dtype) in headers.items():
-            name, first = (match[1], int(match[2])) if (match := re.fullmatch(r"(.*)@(\d+)", key)) else (key, 0)
-            pieces = [*(found[name].pieces if name in found else []), (path, key, first, first + sum(shape[:1]))]
-            found[name] = Stored((max(piece[3] for piece in pieces), *shape[1:]) if shape else (), dtype, pieces)
+            match = re.fullmatch(r"(.*)@(\d+)", key)
+            name, first = (match[1], int(match[2])) if match else (key, 0)
+            pieces = found[name].pieces if name in found else []
+            pieces = [*pieces, (path, key, first, first + row_count(shape))]
+            rows = max(stop for _, _, _, stop in pieces)
+            found[name] = Stored((rows, *shape[1:]) if shape else (), dtype, pieces)
     return found
 
 
 def read_into(out: Tensor, stored: Stored, first: int = 0) -> Tensor:
     """Fill `out`, in place, with the stored rows from `first` on."""
     for path, key, start, stop in stored.pieces:
-        low, high = max(start, first), min(stop, first + sum(out.shape[:1]))
+        low, high = max(start, first), min(stop, first + row_count(out.shape))
         if low < high or not stored.shape:
             with safe_open(path, "pt") as file:  # closed each time, or its mapped pages would count as our memory
                 piece = file.get_slice(key)[low - start : high - start] if stored.shape else file.get_tensor(key)
@@ -128,25 +159,45 @@ def read_into(out: Tensor, stored: Stored, first: int = 0) -> Tensor:
 
 def read(stored: Stored, rows: slice = slice(None)) -> Tensor:
     """Some rows of a tensor, in float32."""
-    first, stop, _ = rows.indices(sum(stored.shape[:1]))
+    first, stop, _ = rows.indices(row_count(stored.shape))
     return read_into(torch.empty((stop - first, *stored.shape[1:]) if stored.shape else ()), stored, first)
+
+
+def _seal(info: dict[str, Any]) -> int:
+    """A checksum of info.json. It leaves out `base`, which a user may point to a model that has moved."""
+    sealed = {key: value for key, value in info.items() if key not in ("crc32", "base")}
+    return zlib.crc32(json.dumps(sealed, sort_keys=True).encode())
+
+
+def write_info(folder: Path, info: dict[str, Any]) -> None:
+    metrics = {name: x if x is not None and math.isfinite(x) else None for name, x in info["metrics"].items()}
+    info = info | {"format_version": FORMAT_VERSION, "metrics": metrics}
+    write_json(folder / "info.json", info | {"crc32": _seal(info)})
 
 
 def read_info(folder: Path) -> dict[str, Any]:
     """A checkpoint's info.json; empty if it is missing or damaged."""
     try:
-        info = json.loads((folder / "info.json").read_text())
+        info = json.loads((folder / "info.json").read_bytes())
         version = info["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}; it needs a newer puretune")
-        return info if info.keys() >= {"step", "epoch", "metrics", "identity", "files"} else {}
-    except (OSError, ValueError, KeyError, TypeError):
+        is_sealed = info.get("crc32") == _seal(info) or (version == 1 and "crc32" not in info)
+        is_typed = all(isinstance(info[key], kind) for key, kind in _INFO_TYPES.items())
+        has_numbers = all(isinstance(value, int | float | None) for value in info["metrics"].values())
+        return info if is_sealed and is_typed and has_numbers else {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("state-*.safetensors"))
 
 
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with a checkpoint, if anything. Each rank checks its share of the files."""
-    if not (info := read_info(folder)):
-        return "its info.json is missing or unreadable"
+    info = read_info(folder)
+    if not info:
+        return "its info.json is missing, unreadable or changed"
     for name, checksum in list(info["files"].items())[rank::ranks]:
         if not (folder / name).is_file() or crc32(folder / name) != checksum:
             return f"{name} is missing, cut short or changed"
@@ -163,6 +214,40 @@ def find(root: Path) -> dict[int, Path]:
     """The checkpoints under `root` by step, oldest first."""
     names = (re.fullmatch(r"step_(\d+)", path.name) for path in root.glob("step_*") if path.is_dir())
     return dict(sorted((int(name[1]), root / name[0]) for name in names if name))
+
+
+def infos(root: Path) -> dict[int, dict[str, Any]]:
+    """The info.json of each checkpoint under `root` that has a sound one, oldest first."""
+    found, paths = {}, find(root)
+    for step, path in paths.items():
+        try:
+            info = read_info(path)
+        except UserError:  # a later release cannot have written any but the newest, so in another this is damage
+            if step == max(paths):
+                raise
+            continue
+        if info.get("step") == step:
+            found[step] = info
+    return found
+
+
+@contextmanager
+def explaining_failed_writes(folder: Path, still_safe: Callable[[], str]) -> Iterator[None]:
+    """Turn the error of a full or failing disk into a message that says what is still safe."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        is_of_the_disk = getattr(error, "errno", None) in _DISK_ERRORS or "I/O error" in str(error)
+        if isinstance(error, WriteError) or not is_of_the_disk:
+            raise
+        raise WriteError(f"cannot write to {folder}: {error}. {still_safe()}") from error
+
+
+def what_is_safe(root: Path) -> str:
+    steps = list(find(root))
+    if not steps:
+        return "The run has no checkpoint yet."
+    return f"The checkpoints up to {root / f'step_{steps[-1]}'} are untouched, and the same command resumes from there."
 
 
 def metric_name(metric: str) -> str:
@@ -194,18 +279,19 @@ def _link(path: Path, target: str) -> None:
 
 def tidy(root: Path, config: CkptConfig) -> None:
     """Link `best` and the epochs, then prune. A checkpoint that holds a file we did not write is left alone."""
-    infos = {step: info for step, path in find(root).items() if (info := read_info(path))}
-    scores = {step: score(config, info["metrics"]) for step, info in infos.items()}
+    sound = infos(root)
+    scores = {step: score(config, info["metrics"]) for step, info in sound.items()}
     kept = to_keep(scores, config.keep_top_k)
-    links = {f"epoch_{infos[step]['epoch']}": step for step in kept if infos[step].get("ends_epoch")}
-    links |= {"best": min(kept, key=ranking(scores).index)} if kept else {}
+    links = {f"epoch_{sound[step]['epoch']}": step for step in kept if sound[step].get("ends_epoch")}
+    if kept:
+        links["best"] = min(kept, key=ranking(scores).index)
     for name, step in links.items():
         _link(root / name, f"step_{step}")
-    for step in infos.keys() - kept:
-        if set(os.listdir(root / f"step_{step}")) <= {"info.json", *infos[step]["files"]}:
+    for step in sound.keys() - kept:
+        if set(os.listdir(root / f"step_{step}")) <= {"info.json", *sound[step]["files"]}:
             remove_folder(root / f"step_{step}")
-    for path in root.glob(".step_*.partial"):
-        shutil.rmtree(path)
-    for path in root.iterdir():
+    for path in root.glob(".*step_*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
+    for path in root.glob("*"):
         if re.fullmatch(r"best|epoch_\d+", path.name) and path.is_symlink() and not path.exists():
             path.unlink()

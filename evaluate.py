@@ -1,156 +1,205 @@
-"""Validation: the loss over each set, and the rows, replies and rewards that are logged as conversations."""
+"""Validation: the objective over each set, and the rows, replies and rewards that are logged as conversations."""
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import data
+import decoding
+import feeds
 import grad
 import launch
 import parallel
-import sample
 from grad import Batch, Params
-from hooks import Dispatcher, Metrics
+from hooks import STEP_METRICS, Dispatcher, Metrics
 from job import Job
+from options import ValConfig as ValConfig
 from pack import Row
-from rows import parse
+from rows import Fields, parse
 from safeio.errors import UserError, require
 from template import decode
 
 Shown = dict[str, Any]  # a row as it is logged
-_STEP_METRICS = ["loss", "grad_norm", "lr", "skipped", "tokens", "computed_tokens", "trained_tokens", "step_seconds"]
-_STEP_METRICS += ["flops", "data_seconds", "data_wait_share", "peak_memory_gb", "tflops_per_device", "mfu"]
-_STEP_METRICS += ["tokens_per_second", "computed_tokens_per_second", "trained_tokens_per_second"]
-
-
-@dataclass(frozen=True)
-class ValConfig:
-    """When to validate, and what to generate. The last step is always validated."""
-
-    every_steps: int = 0
-    """Validate every N steps; 0 for never."""
-    every_epochs: int | None = None
-    """Validate at the end of every Nth epoch; 0 for never. None: each epoch, unless --val.every-steps is given."""
-    at_start: bool = False
-    """Validate before the first step."""
-    max_rows: int | None = None
-    """Use only the first N rows of each set."""
-    generate: int = 0
-    """Generate greedy replies to N validation rows."""
-    max_new_tokens: int = 256
-    """The longest reply to generate."""
-    reward: str | None = None
-    """FILE.py:NAME, a function (reply, row) -> float that scores each generated reply; gives val/reward."""
-
-    def __post_init__(self) -> None:
-        for name in ("every_steps", "every_epochs", "generate"):
-            require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
-        require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
-        require(self.max_new_tokens > 0, "--val.max-new-tokens must be at least 1")
 
 
 def check(job: Job, has_hooks: bool) -> None:
     """Refuse, at the start, options that could never have an effect."""
-    val, metric, sets = job.config.val, job.config.ckpt.metric, [name for name in job.sets if name != "train"]
+    val, metric, objective = job.config.val, job.config.ckpt.metric, grad.as_objective(job.loss)
+    sets = [name for name in job.sets if name != "train"]
     require(sets or not val.generate, "--val.generate needs --data.val or --data.val-fraction")
     require(job.net.arch or not val.generate, "--val.generate needs model.py's decoder, which has a KV cache")
+    require(objective.needs != "scores" or not val.generate, "--val.generate: a reward model writes no replies")
     if val.reward:
         require(val.generate, "--val.reward scores generated replies, so it needs --val.generate N")
         launch.load_function(val.reward, "--val.reward")
-    known = ["val:loss"] * bool(sets) + [f"val:{name}/loss" for name in sets if name != "val"]
-    known += ["val:reward"] * bool(val.reward) + [f"train:{name}" for name in _STEP_METRICS]
-    open_ended = has_hooks or job.loss is not grad.token_loss  # they may add metrics of any name
+
+    own = ["loss", *(objective.metrics or ())]
+    groups = ["val:"] * bool(sets) + [f"val:{name}/" for name in sets if name != "val"]
+    known = [group + name for group in groups for name in own] + ["val:reward"] * bool(val.reward)
+    known += [f"train:{name}" for name in dict.fromkeys([*own, *STEP_METRICS])]
     if metric and metric not in known:
-        may_appear = open_ended and re.match("(train|val):." if sets else "train:.", metric)
+        is_open_ended = has_hooks or objective.metrics is None  # they may add metrics of any name
+        may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
+
+
+def _mean_loss(logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    rows_N = batch["target_row"]
+    logprobs = logprobs.double().view(len(rows_N), -1)[:, 0]
+    return {"loss": -logprobs.new_zeros(len(batch["rows"])).index_add(0, rows_N, logprobs) / rows_N.bincount()}
 
 
 def conversations(
     job: Job, step: int, split: str, rows: list[Row], batches: list[Batch], logprobs: list[Tensor]
 ) -> list[Shown]:
-    """Each row as the template rendered it, with its own mean cross-entropy, whichever rank computed that."""
-    totals = torch.zeros(len(rows), dtype=torch.float64)
+    """Each row as the template rendered it, with its own loss, whichever rank computed that."""
+    by_row = grad.as_objective(job.loss).by_row or _mean_loss
+    mine = {}
     for batch, values in zip(batches, logprobs, strict=True):
-        slots = torch.tensor([row.slot for row in batch["rows"]])[batch["target_row"].cpu()]
-        totals.index_add_(0, slots, -batch["weight"] * values.cpu().double().view(len(slots), -1)[:, 0])
+        columns = {name: column.tolist() for name, column in by_row(values, batch).items()}
+        for i, row in enumerate(batch["rows"] if batch["weight"] else []):
+            mine[row.slot] = {name: column[i] for name, column in columns.items()}
+    numbers = {slot: found for of_rank in parallel.collect(job.world, mine) for slot, found in of_rank.items()}
     shown = []
-    for row, total in zip(rows, parallel.add_up(job.world, totals.tolist()), strict=True):
+    for slot, row in enumerate(rows):
         text = "\n\n".join(decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
-        loss = total / sum(int(sequence.trained.sum()) for sequence in row.sequences)
-        shown.append({"step": step, "split": split, "file": row.file, "line": row.line, "text": text, "loss": loss})
+        shown.append({"step": step, "split": split, "file": row.file, "line": row.line, "text": text, **numbers[slot]})
     return shown
+
+
+def table(job: Job, step: int, split: str, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]) -> list[Shown]:
+    """What the feed wants shown of a batch, or else its rows."""
+    if fed.shown is None:
+        return conversations(job, step, split, fed.rows, batches, values)
+    return [{"step": step, "split": split, **shown} for shown in fed.shown]
 
 
 def _prompt(row: Row) -> list[int]:
     """All that comes before a row's last trained reply. Where every token is trained, its first half."""
-    ids, trained = row.sequences[0]
-    start = np.flatnonzero(trained[1:] & ~trained[:-1])[-1] + 1
-    return ids[: start if start > 1 else len(ids) // 2].tolist()
+    ids, is_target = row.sequences[0]
+    starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
+    if not len(starts):
+        return ids.tolist()
+    return ids[: starts[-1] if starts[-1] > 1 else len(ids) // 2].tolist()
 
 
-def _question(job: Job, row: Row) -> str | None:
+def _question(row: Row, fields: Fields) -> str | None:
     with suppress(UserError, AttributeError, IndexError):  # plain text, or a shape that only the user's code knows
-        said: Any = parse(json.loads(row.record), job.config.data.fields)
+        said: Any = parse(json.loads(row.record), fields)
         return [message["content"] for message in said.messages if message["role"] == "user"][-1]
     return None
 
 
-def _add_replies(job: Job, params: Params, pairs: list[tuple[Row, Shown]]) -> None:
-    def all_done(done: bool) -> bool:
-        return not parallel.add_up(job.world, [not done])[0]
+def _replies(job: Job, params: Params, rows: list[Row]) -> list[Shown]:
+    """A greedy reply to each row. The ranks share the work."""
+    world, chat, prompts = job.world, job.tokenizer, [_prompt(row) for row in rows]
+    mine = prompts[world.rank :: world.size]
+    greedy = decoding.SampleConfig(job.config.val.max_new_tokens, temperature=0)
+    agree = partial(parallel.all_agree, world)
+    made = decoding.sample(job.net, params, mine, [[0]] * len(mine), chat.stops, greedy, job.transport, agree)
+    by_rank, shown = parallel.collect(world, made), []
+    for i, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
+        reply = by_rank[i % world.size][i // world.size]
+        asked = _question(row, job.config.data.fields) or decode(chat, prompt)
+        shown.append({"prompt": asked, "reply": decode(chat, reply.words)})
+    return shown
 
-    val, prompts, stops = job.config.val, [_prompt(row) for row, _ in pairs], job.tokenizer.stops
-    made = sample.generate(job.net, params, prompts, stops, val.max_new_tokens, transport=job.transport, agree=all_done)
-    for (row, shown), prompt, reply in zip(pairs, prompts, made, strict=True):
-        shown["prompt"] = _question(job, row) or decode(job.tokenizer, prompt)
-        shown["reply"] = decode(job.tokenizer, [token for token in reply if token not in stops])
-        if val.reward and job.world.rank == 0:
-            reward = launch.load_function(val.reward, "--val.reward")
-            shown["reward"] = float(reward(shown["reply"], json.loads(row.record)))
+
+def _rewards(address: str, rows: list[Row], replies: list[Shown]) -> list[float]:
+    reward: Callable[[str, Any], float] = launch.load_function(address, "--val.reward")
+    rewards = []
+    for row, shown in zip(rows, replies, strict=True):
+        try:
+            rewards.append(float(reward(shown["reply"], json.loads(row.record))))
+        except Exception as error:
+            error.add_note(f"--val.reward {address} failed on {row.file}:{row.line}")
+            raise
+    return rewards
 
 
-def validate(job: Job, params: Params, emit: Dispatcher) -> Metrics:
+class _Result(NamedTuple):
+    """Of one batch."""
+
+    set_name: str
+    sums: Metrics  # the objective's, over all ranks
+    observed: dict[str, Any]  # the feed's metrics
+    added: Metrics  # by hooks
+
+
+def _metrics(prefix: str, results: list[_Result]) -> Metrics:
+    totals: Metrics = {}
+    for result in results:
+        for name, value in result.sums.items():
+            totals[name] = totals.get(name, 0.0) + value
+    metrics = grad.averages(totals) | feeds.means([result.observed for result in results])
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _added_by_hooks(results: list[_Result]) -> Metrics:
+    """A metric that hooks gave for batches is averaged over them as the loss is: by their counts."""
+    means = {}
+    for name in dict.fromkeys(name for result in results for name in result.added):
+        having = [result for result in results if name in result.added]
+        weights = [result.sums.get("count") or 1 for result in having]
+        means[name] = float(np.average([result.added[name] for result in having], weights=weights))
+    return means
+
+
+def _in_turn(lists: list[list[Any]], count: int) -> list[Any]:
+    """The first of each list, then the second of each, and so on."""
+    return [item for item in chain.from_iterable(zip_longest(*lists)) if item is not None][:count]
+
+
+def validate(job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed = feeds.unchanged) -> Metrics:
     """Total loss over total count, each row once. The rows that are shown are the sets' first, taken in turn."""
-    config, size = job.config, job.config.batch_size
-    to_show = max(config.log.conversations, config.val.generate)
+    val, size, step = job.config.val, job.config.batch_size, emit.now.step
+    to_show = max(job.config.log.conversations, val.generate)
     sets = {name: dataset for name, dataset in job.sets.items() if name != "train"}
     work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, size))]
     if not work:
         return {}
-    totals: dict[str, Metrics] = {name: {} for name in sets}
-    first: dict[str, list[tuple[Row, Shown]]] = {name: [] for name in sets}
-    added = emit("pre_validation", batch_count=len(work))
-    for index, (name, number) in enumerate(work, 1):
-        added |= emit("pre_validation_step", batch_index=index, batch_count=len(work))
-        batches, sums = job.deal(rows := data.batch_at(sets[name], size, None, number)), grad.Sums()
-        logprobs = [grad.forward(job.net.stages, params, batch, job.transport) for batch in batches]
-        for batch, values in zip(batches, logprobs, strict=True):
-            sums = grad.add_loss(sums, job.loss(values, batch), batch["weight"])
-        sums = parallel.add_up_named(job.world, sums)
-        totals[name] = {key: totals[name].get(key, 0.0) + value for key, value in sums.items()}
-        if len(first[name]) < to_show:
-            first[name] += zip(rows, conversations(job, emit.now.step, "val", rows, batches, logprobs), strict=True)
-        of_batch = {f"val/{key}": value for key, value in grad.averages(sums).items()}
-        added |= emit("post_validation_step", of_batch, batch_index=index, batch_count=len(work))
 
-    groups = {"val": {key: sum(total[key] for total in totals.values()) for key in sums}}
-    groups |= {f"val/{name}": total for name, total in totals.items() if name != "val"}
-    metrics = {f"{group}/{key}": x for group, total in groups.items() for key, x in grad.averages(total).items()}
-    pairs = [pair for pair in chain.from_iterable(zip_longest(*first.values())) if pair][:to_show]
-    asked = pairs[: config.val.generate]
-    for start in range(0, len(asked), size):
-        _add_replies(job, params, asked[start : start + size])
-    if config.val.reward:
-        metrics["val/reward"] = parallel.on_leader(job.world, lambda: sum(s["reward"] for _, s in asked) / len(asked))
-    metrics |= added | emit("post_validation", metrics | added, batch_count=len(work))
+    results: list[_Result] = []
+    tables: dict[str, list[Shown]] = {name: [] for name in sets}
+    added_first = emit("pre_validation", batch_count=len(work))
+    for index, (name, number) in enumerate(work, 1):
+        added = emit("pre_validation_step", batch_index=index, batch_count=len(work))
+        torch.manual_seed(hash((job.config.seed, 0, index)))  # each validation draws the same numbers
+        fed = feeds.Fed(*feed(params, data.batch_at(sets[name], size, None, number), step, "val"))
+        batches = job.deal(fed.rows) if fed.rows else []
+        sums, values = grad.value(job.net.stages, params, batches, job.loss, job.transport)
+        result = _Result(name, parallel.add_up_named(job.world, sums), fed.metrics, added)
+        if len(tables[name]) < to_show:
+            tables[name] += table(job, step, "val", fed, batches, values)
+        added |= emit("post_validation_step", _metrics("val", [result]), batch_index=index, batch_count=len(work))
+        results.append(result)
+
+    metrics = _metrics("val", results)
+    for name in sets:
+        if name != "val":
+            metrics |= _metrics(f"val/{name}", [result for result in results if result.set_name == name])
+    shown = _in_turn(list(tables.values()), to_show)
+    if val.generate:
+        rows = _in_turn([data.batch_at(dataset, val.generate, None, 1) for dataset in sets.values()], val.generate)
+        replies = _replies(job, params, rows)
+        if val.reward:
+            rewards = parallel.on_leader(job.world, partial(_rewards, val.reward, rows, replies))
+            replies = [reply | {"reward": reward} for reply, reward in zip(replies, rewards, strict=True)]
+            metrics["val/reward"] = sum(rewards) / len(rewards)
+        for entry, reply in zip(shown, replies, strict=False):
+            entry.update(reply)
+
+    metrics |= added_first | _added_by_hooks(results)
+    metrics |= emit("post_validation", metrics, batch_count=len(work))
     emit("metrics", metrics)
-    if pairs:
-        emit("conversations", rows=[shown for _, shown in pairs])
+    if shown:
+        emit("conversations", rows=shown)
     return metrics

@@ -3,24 +3,25 @@
 python export.py --model runs/demo/checkpoints/best --out best-model
 """
 
+import fnmatch
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import tyro
 from safetensors.torch import save_file
+from torch import Tensor
 
 import arch
 import ckpt
 import hf
 import vocab
-from safeio.atomic import atomic_folder, to_json, write_json
-from safeio.errors import exit_on_user_error, require
+from safeio.atomic import atomic_folder, recover, to_json, write_json
+from safeio.errors import UserError, exit_on_user_error, require
 from safeio.terminal import say
 from safeio.text import read_json
 
@@ -38,38 +39,66 @@ def small_files(source: hf.Source, template: str | None, stops: list[int]) -> di
     return vocab.as_trained(source.files | {"config.json": to_json(config).encode()}, template, stops)
 
 
-def _write_weights(source: hf.Source, folder: Path, dtype: torch.dtype, limit: int) -> None:
-    """A file's worth of weights is in memory at a time."""
-    weights = ((name, source.read(name, slice(None)).to(dtype)) for name in source.shapes)
+def _cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    require(ckpt.is_finite(weight), f"the weight {name} is not finite, so nothing is exported")
+    cast = weight.to(dtype)
+    require(
+        ckpt.is_finite(cast),
+        f"the weight {name} is too large for {str(dtype).removeprefix('torch.')}, so nothing is exported. The "
+        "checkpoint is whole: give bfloat16 or float32 to --ckpt.export-dtype, or to export.py's --dtype.",
+    )
+    return cast
+
+
+def write_weights(
+    weights: Iterable[tuple[str, Tensor]], folder: Path, dtype: torch.dtype, limit: int = ckpt.FILE_BYTES
+) -> None:
+    """Write named tensors as transformers does. A file's worth of them is in memory at a time."""
+    cast = ((name, _cast(name, weight, dtype)) for name, weight in weights)
     shards, size = [], 0
-    for i, group in enumerate(ckpt.in_files(weights, limit)):
+    for i, group in enumerate(ckpt.in_files(cast, limit)):
         save_file(group, folder / str(i), {"format": "pt"})
         shards.append(list(group))
         size += sum(weight.nbytes for weight in group.values())
-    names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
-    for i, name in enumerate(names):
-        (folder / str(i)).rename(folder / (name if len(shards) > 1 else "model.safetensors"))
-    if len(shards) > 1:
-        places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
+    if len(shards) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    places = {}
+    for i, names in enumerate(shards):
+        file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(i)).rename(folder / file)
+        places.update(dict.fromkeys(names, file))
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
+
+
+def _makes_adapter(checkpoint: Path) -> bool:
+    """Were adapters trained, and nothing that PEFT would have no place for?"""
+    names = ckpt.tensors(checkpoint, "params/").keys() - {"score.weight"}
+    return bool(names) and all(".lora_" in name for name in names)
 
 
 def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     stored = ckpt.tensors(checkpoint, "params/")
-    weights = {f"base_model.model.{name}": ckpt.read(where) for name, where in stored.items()}
+    weights = {f"base_model.model.{name}": _cast(name, ckpt.read(stored[name]), torch.float32) for name in stored}
     save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+
     adapted = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
-    rank, kinds = stored[f"{adapted[0]}.lora_A.weight"].shape[0], sorted({name.split(".")[-1] for name in adapted})
+    rank = stored[f"{adapted[0]}.lora_A.weight"].shape[0]
+    kinds = sorted({name.split(".")[-1] for name in adapted})
     in_every_block = len(adapted) == sum(name.split(".")[-2] in kinds for name in info["shapes"])
-    base, _, revision = (info["base"], "", "") if Path(info["base"]).is_absolute() else info["base"].partition("@")
+    base, revision = info["base"], ""
+    if not Path(base).is_absolute():
+        base, _, revision = base.partition("@")
+    scores = "score.weight" in stored
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if scores else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "revision": revision or None,
         "r": rank,
         "lora_alpha": info["lora_scale"] * rank,
         "target_modules": kinds if in_every_block else adapted,
+        "modules_to_save": ["score"] if scores else None,
         "fan_in_fan_out": read_json(checkpoint / "config.json")["model_type"] == "gpt2",
     }
     write_json(folder / "adapter_config.json", settings)
@@ -80,18 +109,66 @@ def check_replaceable(folder: Path) -> None:
     require(is_free or (folder / STAMP).exists(), f"{folder} is in the way, and puretune did not write it")
 
 
+def read_stamp(folder: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
+    try:
+        stamp = read_json(folder / STAMP)
+    except UserError:
+        return {}
+    kinds = {"step": int, "identity": dict, "files": list}
+    return stamp if all(isinstance(stamp.get(key), kind) for key, kind in kinds.items()) else {}
+
+
+def damage(folder: Path) -> str | None:
+    """What is missing or cut short in an export, if anything. The user may have edited it, so that is no damage."""
+    stamp = read_stamp(folder)
+    if not stamp:
+        return f"its {STAMP} is missing or unreadable"
+    for path in (folder / str(name) for name in stamp["files"]):
+        try:
+            require(path.exists(), "it is missing")
+            if path.suffix == ".safetensors":
+                ckpt.index([path])
+            elif path.suffix == ".json":
+                read_json(path)
+        except UserError:
+            return f"{path.name} is missing or cut short"
+    return None
+
+
 @contextmanager
-def _replacing(folder: Path, info: dict[str, Any], files: dict[str, bytes]) -> Iterator[Path]:
+def _replacing(folder: Path, stamp: dict[str, Any], files: dict[str, bytes]) -> Iterator[Path]:
     """A draft for the weights. It then gets `files`, the stamp, and whatever the user has added to the old folder."""
     with atomic_folder(folder) as draft:
         yield draft
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        stamp = {key: info[key] for key in ("format_version", "step", "identity")}
         write_json(draft / STAMP, stamp | {"files": sorted([*os.listdir(draft), STAMP])})
-        if (folder / STAMP).exists():
-            ours = [*read_json(folder / STAMP)["files"], *os.listdir(draft)]
-            shutil.copytree(folder, draft, True, lambda at, _: ours if Path(at) == folder else [], dirs_exist_ok=True)
+        if folder.exists():
+            old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
+            ours = [*read_stamp(folder).get("files", old_weights), *os.listdir(draft)]
+
+            def left_behind(at: str, names: list[str]) -> list[str]:
+                return ours if Path(at) == folder else []
+
+            shutil.copytree(folder, draft, symlinks=True, ignore=left_behind, dirs_exist_ok=True)
+
+
+def _stamp(checkpoint: Path) -> dict[str, Any]:
+    info = ckpt.read_info(checkpoint)
+    return {"format_version": ckpt.FORMAT_VERSION, "step": info["step"], "identity": info["identity"]}
+
+
+def _files(source: hf.Source, dtype: str) -> dict[str, bytes]:
+    files = dict(source.files)
+    files["config.json"] = to_json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype}).encode()
+    if source.template:
+        files["chat_template.jinja"] = source.template.encode()
+    return files
+
+
+def _each_weight(source: hf.Source) -> Iterator[tuple[str, Tensor]]:
+    return ((name, source.read(name, slice(None))) for name in source.shapes)
 
 
 def export(
@@ -104,15 +181,27 @@ def export(
     file_bytes: int = ckpt.FILE_BYTES,
 ) -> None:
     """Write the model, with any adapters merged in float32; and those adapters by themselves. Each is atomic."""
-    info, source = ckpt.read_info(checkpoint), hf.from_checkpoint(checkpoint, base)
+    source, stamp = hf.from_checkpoint(checkpoint, base), _stamp(checkpoint)
     dtype = dtype or source.dtype
-    files = source.files | ({"chat_template.jinja": source.template.encode()} if source.template else {})
-    if any(".lora_" in name for name in info["shapes"]):
-        with _replacing(adapter_out, info, {name: files[name] for name in files.keys() - {"config.json"}}) as draft:
-            _write_adapter(checkpoint, info, draft)
-    files["config.json"] = to_json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype}).encode()
-    with _replacing(out, info, files) as draft:
-        (write or partial(_write_weights, limit=file_bytes))(source, draft, getattr(torch, dtype))
+    files = _files(source, dtype)
+    if _makes_adapter(checkpoint):
+        tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
+        with _replacing(adapter_out, stamp, tokenizer_files) as draft:
+            _write_adapter(checkpoint, ckpt.read_info(checkpoint), draft)
+    with _replacing(out, stamp, files) as draft:
+        if write:
+            for name, weight in _each_weight(source):  # we cannot see what it writes, so check what it is given
+                _cast(name, weight, getattr(torch, dtype))
+            write(source, draft, getattr(torch, dtype))
+        else:
+            write_weights(_each_weight(source), draft, getattr(torch, dtype), file_bytes)
+
+
+def copy_exactly(checkpoint: hf.Source, out: Path, notes: dict[str, Any]) -> None:
+    """Export a checkpoint in float32, which changes no number. `notes` go into the stamp."""
+    assert checkpoint.folder
+    with _replacing(out, _stamp(checkpoint.folder) | notes, _files(checkpoint, "float32")) as draft:
+        write_weights(_each_weight(checkpoint), draft, torch.float32)
 
 
 def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> None:
@@ -123,12 +212,15 @@ def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"
         out: The folder to write. A LoRA checkpoint's adapter goes beside it, as OUT-adapter.
         dtype: The type of the exported weights. None: the source's.
     """
-    require(not (damage := ckpt.damage(model)), f"{model} is not a whole checkpoint: {damage}")
+    problem = ckpt.damage(model)
+    require(not problem, f"{model} is not a whole checkpoint: {problem}")
     out = out.resolve()
     folders = out, out.with_name(f"{out.name}-adapter")
     for folder in folders:
+        recover(folder)
         check_replaceable(folder)
-    export(model, *folders, dtype)
+    with ckpt.explaining_failed_writes(out, lambda: "The checkpoint, and any earlier export, are untouched."):
+        export(model, *folders, dtype)
     say(f"Wrote {' and '.join(str(folder) for folder in folders if folder.exists())}")
 
 

@@ -6,25 +6,29 @@ are added in place, and weights are gathered from other processes and gradients 
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Params = dict[str, Tensor]
-Batch = dict[str, Any]  # pack.py lists the keys
+Batch = dict[str, Any]  # docs/hacking.md lists the keys
+Carry = Any  # what one stage hands to the next: a tensor, or dicts and tuples of floating-point tensors
 Sums = dict[str, Any]  # numbers, or scalar tensors that stay on the device until the step ends
-Pullback = Callable[[Tensor], tuple[Params, Tensor | None]]
+Pullback = Callable[[Carry], tuple[Params, Carry]]
 # (the last stage's value for each target, batch) -> (summed loss, its count, metrics summed over the same count)
 Loss = Callable[[Tensor, Batch], tuple[Tensor, Any, Sums]]
 
 
 class Stage(NamedTuple):
-    fn: Callable[[Params, Any, Batch], Tensor]  # (params, carry, batch) -> carry; the first stage's carry is None
+    fn: Callable[[Params, Carry, Batch], Carry]  # (params, carry, batch) -> carry; the first stage's carry is None
     names: dict[str, str]  # what `fn` calls a weight -> its name in the model
     chunk: int = 0  # last stage only: run on this many rows of the carry at a time; batch["chunk"] is their slice
-    compiled: Callable[[Params, Any, Batch], Tensor] | None = None  # `fn` under torch.compile, for training
+    compiled: Callable[[Params, Carry, Batch], Carry] | None = None  # `fn` under torch.compile, for training
 
 
 class Transport(NamedTuple):
@@ -38,78 +42,229 @@ class Transport(NamedTuple):
 ONE_PROCESS = Transport()
 
 
-def _gathered(stages: Sequence[Stage], params: Params, transport: Transport) -> Iterator[Params]:
+@dataclass(frozen=True)
+class Objective:
+    """A loss, and what the trainer has to know about it. It is called as its loss is."""
+
+    name: str  # part of a run's identity
+    loss: Loss
+    # Each target's log-probability (N), the score at each marked token (N), or each target's logits (N, V).
+    needs: Literal["logprobs", "scores", "logits"] = "logprobs"
+    is_sum: bool = False  # each target adds a term of its own, so the loss can be given a chunk of them at a time
+    updates: int = 1  # on each step's rows; from the second on, batch["first_values"] has the values of the first
+    metrics: tuple[str, ...] | None = None  # all that it and its feed log, if known: --ckpt.metric is checked by it
+    ranked_by: str = "loss"  # the default for --ckpt.metric val:NAME; any but the loss is better when higher
+    by_row: Callable[[Tensor, Batch], dict[str, Tensor]] | None = None  # a row's columns in the conversation tables
+
+    def __post_init__(self) -> None:
+        if self.needs == "logits" and not self.is_sum:
+            raise ValueError("logits exist only a chunk at a time, so a loss that needs them must set is_sum")
+
+    def __call__(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Any, Sums]:
+        return self.loss(logprobs, batch)
+
+
+def _cross_entropy(logprobs: Tensor, batch: Batch) -> tuple[Tensor, Any, Sums]:
+    return -logprobs.sum(), len(logprobs), {}
+
+
+token_loss = Objective("sft", _cross_entropy, is_sum=True, metrics=())
+
+
+def as_objective(loss: Loss) -> Objective:
+    """A bare function is an objective that needs all log-probabilities at once, and goes by its own name."""
+    if isinstance(loss, Objective):
+        return loss
+    function = loss.func if isinstance(loss, partial) else loss
+    return Objective(getattr(function, "__name__", type(function).__name__), loss)
+
+
+def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
+    total, count, metrics = result
+    sums = dict(sums)
+    for name, value in {"loss": total, "count": count, **metrics}.items():
+        value = value.detach() if isinstance(value, Tensor) else value
+        sums[name] = sums.get(name, 0.0) + weight * value
+    return sums
+
+
+def averages(sums: Sums) -> dict[str, float]:
+    """The loss and its metrics are sums until here, where each is divided once."""
+    return {name: total / (sums["count"] or 1) for name, total in sums.items() if name != "count"}
+
+
+# Forward
+
+
+def gathered(stages: Sequence[Stage], params: Params, transport: Transport) -> Iterator[Params]:
     """Each stage's weights in turn, with the next stage's already on their way."""
     waits = (transport.gather({local: params[name] for local, name in stage.names.items()}) for stage in stages)
-    ahead = next(waits, None)
-    while ahead:
-        weights, ahead = ahead(), next(waits, None)
+    wait = next(waits, None)
+    while wait:
+        weights = wait()
+        wait = next(waits, None)
         yield weights
 
 
-def _chunks(stage: Stage, carry: Tensor | None, batch: Batch) -> Iterator[tuple[slice, Tensor | None, Batch]]:
+def compose(stages: Sequence[Stage], params: Params, batch: Batch) -> Carry:
+    """The chain as one plain function, for `torch.func.grad`, `vmap` and the like."""
+    carry = None
+    for stage, weights in zip(stages, gathered(stages, params, ONE_PROCESS), strict=True):
+        carry = stage.fn(weights, carry, batch)
+    return carry
+
+
+def _staged(batch: Batch) -> Batch:
+    """Tell the stages that at most one plain pullback follows, which lets them take shortcuts."""
+    return batch | {"staged": True}
+
+
+def _chunks(stage: Stage, carry: Carry, batch: Batch) -> list[tuple[Carry, Batch]]:
+    """The carry in pieces of `stage.chunk` rows, each with a batch that says which rows they are."""
     if carry is None or not stage.chunk:
-        yield slice(None), carry, batch
-        return
-    for start in range(0, len(carry), stage.chunk):
-        rows = slice(start, start + stage.chunk)
-        yield rows, carry[rows], batch | {"chunk": rows}
+        return [(carry, batch)]
+    count = len(tree_leaves(carry)[0])
+    slices = [slice(start, start + stage.chunk) for start in range(0, count, stage.chunk)]
+    return [(_rows_of(carry, rows), batch | {"chunk": rows}) for rows in slices]
 
 
-def _apply(stage: Stage, weights: Params, carry: Tensor | None, batch: Batch) -> Tensor:
-    outputs = [stage.fn(weights, part, view) for _, part, view in _chunks(stage, carry, batch)]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+def _rows_of(carry: Carry, rows: slice) -> Carry:
+    return tree_map(lambda tensor: tensor[rows], carry)
+
+
+def _joined(pieces: list[Carry]) -> Carry:
+    return pieces[0] if len(pieces) == 1 else tree_map(lambda *tensors: torch.cat(tensors), *pieces)
+
+
+def _apply(stage: Stage, weights: Params, carry: Carry, batch: Batch) -> Carry:
+    return _joined([stage.fn(weights, piece, chunk) for piece, chunk in _chunks(stage, carry, batch)])
+
+
+def _only_chunk(batch: Batch) -> Batch:
+    """The batch as a loss that is a sum sees it: what has an entry for each target is cut to the chunk."""
+    rows = batch.get("chunk", slice(None))
+    return batch | {key: batch[key][rows] for key in batch.get("per_target", ())}
+
+
+def _kept(objective: Objective, values: Tensor, batch: Batch) -> Tensor:
+    """What is remembered of the last stage's values. Logits are too large, so only their labels' log-probabilities."""
+    if objective.needs != "logits":
+        return values
+    return -F.cross_entropy(values, _only_chunk(batch)["labels"], reduction="none")
+
+
+def _take_means(carry: Carry) -> tuple[Carry, dict[str, Tensor]]:
+    """Under carry["means"], stages may pass scalars around the last stage: metrics, and a "loss" of the model's own."""
+    if not isinstance(carry, dict) or "means" not in carry:
+        return carry, {}
+    return {key: value for key, value in carry.items() if key != "means"}, carry["means"]
+
+
+def _add_means(sums: Sums, means: dict[str, Tensor]) -> Sums:
+    return sums | {name: sums.get(name, 0.0) + mean * sums["count"] for name, mean in means.items()}
+
+
+def _up_to_last(stages: Sequence[Stage], supply: Iterator[Params], batch: Batch) -> Carry:
+    carry = None
+    for stage in stages[:-1]:
+        carry = _apply(stage, next(supply), carry, batch)
+    return carry
 
 
 @torch.no_grad()
 def forward(stages: Sequence[Stage], params: Params, batch: Batch, transport: Transport = ONE_PROCESS) -> Tensor:
-    carry: Any = None
-    for stage, weights in zip(stages, _gathered(stages, params, transport), strict=True):
-        carry = _apply(stage, weights, carry, batch)
-    return carry
+    """The last stage's output."""
+    batch, supply = _staged(batch), gathered(stages, params, transport)
+    carry, _ = _take_means(_up_to_last(stages, supply, batch))
+    return _apply(stages[-1], next(supply), carry, batch)
 
 
-def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Any, batch: Batch) -> tuple[Tensor, Pullback]:
+@torch.no_grad()
+def value(
+    stages: Sequence[Stage],
+    params: Params,
+    batches: Sequence[Batch],
+    loss: Loss = token_loss,
+    transport: Transport = ONE_PROCESS,
+) -> tuple[Sums, list[Tensor]]:
+    """`value_and_grad` without the gradient."""
+    objective, last = as_objective(loss), stages[-1]
+    totals: Sums = {}
+    outputs = []
+    for batch in map(_staged, batches):
+        supply = gathered(stages, params, transport)
+        carry, means = _take_means(_up_to_last(stages, supply, batch))
+        weights = next(supply)
+        sums: Sums = {}
+        kept = []
+        for piece, chunk in _chunks(last, carry, batch) if objective.is_sum else [(carry, batch)]:
+            values = last.fn(weights, piece, chunk) if objective.is_sum else _apply(last, weights, piece, chunk)
+            sums = add_loss(sums, objective(values, _only_chunk(chunk)), batch["weight"])
+            kept.append(_kept(objective, values, chunk))
+        totals = _add_sums(totals, _add_means(sums, means))
+        outputs.append(torch.cat(kept))
+    return totals, outputs
+
+
+def _add_sums(totals: Sums, sums: Sums) -> Sums:
+    return totals | {name: totals.get(name, 0.0) + value for name, value in sums.items()}
+
+
+# Backward
+
+
+def _compiled_vjp(fn: Callable[..., Carry], *inputs: Any) -> tuple[Carry, Callable[..., Any]]:
+    """`torch.func.vjp` by plain autograd, because a compiled function runs eagerly inside a transform."""
+    tensors, structure = tree_flatten(inputs)
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    with torch.enable_grad():
+        out = fn(*tree_unflatten(leaves, structure))
+
+    def pull(cotangent: Carry, **options: bool) -> Any:
+        grads = torch.autograd.grad(tree_leaves(out), leaves, tree_leaves(cotangent), materialize_grads=True, **options)
+        return tree_unflatten(grads, structure)
+
+    return out, pull
+
+
+def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Carry, batch: Batch) -> tuple[Carry, Pullback]:
     """A stage's output, and its pullback to (gradients of its trained weights by model name, of its carry)."""
-    primals = {local: weights[local] for local, name in stage.names.items() if name in trained}
-    carries = () if carry is None else (carry,)
-    if stage.compiled:  # inside a transform it would run eagerly, so plain autograd takes this pullback
-        leaves = [tensor.detach().requires_grad_() for tensor in (*primals.values(), *carries)]
-        with torch.enable_grad():
-            out = stage.compiled(weights | dict(zip(primals, leaves, strict=False)), leaves[-1], batch)
-        pull: Callable[..., Any] = partial(torch.autograd.grad, out, leaves)
-    else:
+    learning = {local: weights[local] for local, name in stage.names.items() if name in trained}
 
-        def fn(*tensors: Tensor) -> Tensor:
-            tracked = dict(zip(primals, tensors, strict=False))
-            return stage.fn(weights | tracked, tensors[-1] if carries else None, batch)
+    def fn(learning: Params, carry: Carry = None) -> Carry:
+        return (stage.compiled or stage.fn)(weights | learning, carry, batch)
 
-        out, pull = torch.func.vjp(fn, *primals.values(), *carries)[:2]
-    names = [stage.names[local] for local in primals]
+    inputs = [learning] if carry is None else [learning, carry]
+    vjp: Any = _compiled_vjp if stage.compiled else torch.func.vjp
+    out, pull = vjp(fn, *inputs)
 
-    def pullback(cotangent: Tensor) -> tuple[Params, Tensor | None]:
+    def pullback(cotangent: Carry) -> tuple[Params, Carry]:
         # Without these two flags torch.func builds a second graph and keeps the first: over twice the memory.
-        grads = pull(cotangent, retain_graph=False, create_graph=False)
-        return dict(zip(names, grads, strict=False)), grads[-1] if carries else None
+        to_weights, *to_carry = pull(cotangent, retain_graph=False, create_graph=False)
+        by_model_name = {stage.names[local]: gradient for local, gradient in to_weights.items()}
+        return by_model_name, to_carry[0] if to_carry else None
 
-    return out.detach(), pullback
+    return tree_map(Tensor.detach, out), pullback
 
 
 def _tape(
-    stage: Stage, weights: Params, trained: Collection[str], carry: Any, batch: Batch, remat: bool, sharded: bool
-) -> tuple[Tensor, Callable[[Params], Pullback]]:
+    stage: Stage, weights: Params, trained: Collection[str], carry: Carry, batch: Batch, remat: bool, sharded: bool
+) -> tuple[Carry, Callable[[Params], Pullback]]:
     """Run a stage forward. Return its output, and a function from its weights, gathered again, to its pullback."""
     if remat:  # keep only the input; a compiled stage runs as it will later, so that one graph serves both
         out = _vjp(stage, weights, trained, carry, batch)[0] if stage.compiled else stage.fn(weights, carry, batch)
         return out, lambda again: _vjp(stage, again, trained, carry, batch)[1]
+
     out, pullback = _vjp(stage, weights, trained, carry, batch)
-    storages = {name: weight.untyped_storage() for name, weight in weights.items() if sharded}
-    for storage in storages.values():  # the pullback keeps the gathered tensors; we take their memory away
+    # The pullback holds on to the gathered tensors. We take their memory away, and give it back when it is needed.
+    storages = {name: weight.untyped_storage() for name, weight in weights.items()} if sharded else {}
+    for storage in storages.values():
         storage.resize_(0)
 
     def refill(again: Params) -> Pullback:
         for name, storage in storages.items():
-            storage.resize_(again[name].untyped_storage().size()).copy_(again[name].untyped_storage())
+            source = again[name].untyped_storage()
+            storage.resize_(source.size()).copy_(source)
         return pullback
 
     return out, refill
@@ -131,48 +286,64 @@ def _add(totals: Params, grads: Params) -> None:
             taken.add(totals[name].data_ptr())
 
 
-def token_loss(logprobs: Tensor, batch: Batch) -> tuple[Tensor, Any, Sums]:
-    """Cross-entropy. It is a plain sum, so its cotangent is known before the logits are, and they are made once."""
-    return -logprobs.sum(), len(logprobs), {}
-
-
-def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
-    total, count, metrics = result
-    parts = {"loss": total, "count": count, **metrics}
-    parts = {name: value.detach() if isinstance(value, Tensor) else value for name, value in parts.items()}
-    return {name: sums.get(name, 0.0) + weight * value for name, value in parts.items()}
-
-
-def averages(sums: Sums) -> dict[str, float]:
-    """The loss and its metrics are sums until here, where each is divided once."""
-    return {name: total / (sums["count"] or 1) for name, total in sums.items() if name != "count"}
+def _pull_loss(objective: Objective, values: Tensor, batch: Batch, sums: Sums) -> tuple[Sums, Tensor]:
+    """`sums` with the loss added, and the loss's gradient with respect to the values."""
+    values = values.detach().requires_grad_()
+    with torch.enable_grad():
+        result = objective(values, batch)
+        [cotangent] = torch.autograd.grad(result[0] * batch["weight"], values)
+    return add_loss(sums, result, batch["weight"]), cotangent
 
 
 def _pull_last(
-    stage: Stage, weights: Params, trained: Collection[str], carry: Any, batch: Batch, loss: Loss, grads: Params
-) -> tuple[Tensor, tuple[Tensor, Any, Sums], Tensor | None]:
-    """The last stage and the loss. Each chunk is pulled back at once, so that only one chunk's logits ever exist."""
+    stage: Stage,
+    weights: Params,
+    trained: Collection[str],
+    carry: Carry,
+    batch: Batch,
+    objective: Objective,
+    grads: Params,
+) -> tuple[Tensor, Sums, Carry]:
+    """The last stage and the loss: its values, its sums and its carry's cotangent. Its gradients go into `grads`.
 
-    def pull_loss(values: Tensor) -> tuple[tuple[Tensor, Any, Sums], Tensor]:
-        with torch.enable_grad():
-            result = loss(values := values.detach().requires_grad_(), batch)
-            return result, torch.autograd.grad(result[0] * batch["weight"], values)[0]
+    Each chunk is pulled back at once, so that only one chunk's logits ever exist.
+    """
+    carry, means = _take_means(carry)
+    chunks = _chunks(stage, carry, batch)
+    sums: Sums = {}
+    cotangents = None
+    if len(chunks) > 1 and not objective.is_sum:  # the loss needs all values first, so the stage has to run twice
+        sums, cotangents = _pull_loss(objective, _apply(stage, weights, carry, batch), batch, sums)
 
-    chunks = list(_chunks(stage, carry, batch))
-    needs_all_values = loss is not token_loss and len(chunks) > 1
-    result, cotangents = pull_loss(_apply(stage, weights, carry, batch)) if needs_all_values else (None, None)
-    outputs, to_carry = [], []
-    for rows, part, view in chunks:
-        values, pullback = _vjp(stage, weights, trained, part, view)
-        result, cotangent = pull_loss(values) if cotangents is None else (result, cotangents[rows])
-        to_weights, to_part = pullback(cotangent)
+    kept, to_pieces = [], []
+    for piece, chunk in chunks:
+        values, pullback = _vjp(stage, weights, trained, piece, chunk)
+        if cotangents is None:
+            sums, cotangent = _pull_loss(objective, values, _only_chunk(chunk), sums)
+        else:
+            cotangent = cotangents[chunk["chunk"]]
+        to_weights, to_piece = pullback(cotangent)
         _add(grads, to_weights)
-        outputs.append(values)
-        to_carry += [] if to_part is None else [to_part]
-    values = torch.cat(outputs)
-    result = token_loss(values, batch) if loss is token_loss else result
-    assert result is not None
-    return values, result, torch.cat(to_carry) if to_carry else None
+        kept.append(_kept(objective, values, chunk))
+        to_pieces.append(to_piece)
+
+    to_carry = _joined(to_pieces)
+    if means:
+        to_means = {name: torch.ones_like(mean) * (sums["count"] * (name == "loss")) for name, mean in means.items()}
+        to_carry = to_carry | {"means": to_means}
+    return torch.cat(kept), _add_means(sums, means), to_carry
+
+
+def _buckets(stages: Sequence[Stage], trained: Collection[str]) -> list[list[str]]:
+    """For each stage, the weights whose gradient is complete once it is pulled back: no earlier stage uses them."""
+    earliest: dict[str, int] = {}
+    for i, stage in enumerate(stages):
+        for name in stage.names.values():
+            earliest.setdefault(name, i)
+    buckets: list[list[str]] = [[] for _ in stages]
+    for name in trained:
+        buckets[earliest[name]].append(name)
+    return buckets
 
 
 @torch.no_grad()
@@ -191,42 +362,37 @@ def value_and_grad(
 
     The gradient covers the weights named in `trained` and is reduced over processes; nothing is divided yet.
     """
-    # A weight's gradient is complete once the earliest stage that uses it has been pulled back.
-    earliest = {name: i for i, stage in reversed(list(enumerate(stages))) for name in stage.names.values()}
-    buckets = [[name for name in trained if earliest[name] == i] for i in range(len(stages))]
-    lowest, last = min(earliest[name] for name in trained), len(stages) - 1
-    backward = range(last - 1, lowest - 1, -1)
-    regather = remat or transport.sharded
-    order = [*stages, *(stages[i] for i in backward if regather)]
-    sums: Sums = {}
+    objective, buckets = as_objective(loss), _buckets(stages, trained)
+    lowest = min(i for i, bucket in enumerate(buckets) if bucket)  # no gradient is needed below this stage
+    last = len(stages) - 1
+    gathers_again = remat or transport.sharded
+    visits = [*stages, *reversed(stages[lowest:last])] if gathers_again else stages
+
+    totals: Sums = {}
     outputs: list[Tensor] = []
-    local: Params = {}  # gradients not yet sent
+    unsent: Params = {}  # gradients that are still being added up on this process
     reduced: Params = {}
-    in_flight: Callable[[], Params] = dict
-
-    def send(i: int) -> None:
-        nonlocal in_flight
-        if buckets[i] and (transport.sharded or len(outputs) == len(batches)):
-            _add(reduced, in_flight())
-            in_flight = transport.reduce({name: local.pop(name) for name in buckets[i]})
-
-    for batch in batches:
-        supply, tape = _gathered(order, params, transport), []
-        carry: Any = None
+    in_flight: Callable[[], Params] = dict  # waits for the bucket that was sent last
+    for number, batch in enumerate(map(_staged, batches), 1):
+        supply = gathered(visits, params, transport)
+        carry, tape = None, {}
         with span("forward"):
-            for i, stage in enumerate(stages[:last]):  # stages below `lowest` are never pulled back, so keep nothing
-                carry, kept = _tape(stage, next(supply), trained, carry, batch, remat or i < lowest, transport.sharded)
-                tape.append(kept)
-                del kept  # or the last block's weights would stay until the next micro-batch
+            for stage in stages[:lowest]:
+                carry = stage.fn(next(supply), carry, batch)
+            for i in range(lowest, last):
+                carry, tape[i] = _tape(stages[i], next(supply), trained, carry, batch, remat, transport.sharded)
+
         with span("backward"):
-            values, result, carry = _pull_last(stages[last], next(supply), trained, carry, batch, loss, local)
-            sums = add_loss(sums, result, batch["weight"])
+            values, sums, cotangent = _pull_last(stages[last], next(supply), trained, carry, batch, objective, unsent)
+            totals = _add_sums(totals, sums)
             outputs.append(values)
-            send(last)
-            for i in backward:
-                pullback = tape.pop()(next(supply) if regather else {})
-                to_weights, carry = pullback(carry)
-                _add(local, to_weights)
-                send(i)
+            for i in range(last, lowest - 1, -1):
+                if i < last:
+                    pullback = tape.pop(i)(next(supply) if gathers_again else {})
+                    to_weights, cotangent = pullback(cotangent)
+                    _add(unsent, to_weights)
+                if buckets[i] and (transport.sharded or number == len(batches)):
+                    _add(reduced, in_flight())
+                    in_flight = transport.reduce({name: unsent.pop(name) for name in buckets[i]})
     _add(reduced, in_flight())
-    return sums, outputs, {name: reduced[name] for name in trained}
+    return totals, outputs, {name: reduced[name] for name in trained}

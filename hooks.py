@@ -4,6 +4,7 @@ import enum
 import math
 import os
 import signal
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,16 +13,48 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safeio.errors import require
+from safeio.errors import NotFiniteError, require
 from safeio.terminal import warn
 
 EVENTS = (
-    *("pre_training", "checkpoint_loaded", "pre_training_step", "post_training_step", "metrics", "epoch_end"),
-    *("pre_validation", "pre_validation_step", "post_validation_step", "post_validation", "conversations"),
-    *("checkpoint_saved", "post_training"),
+    "pre_training",
+    "checkpoint_loaded",
+    "pre_training_step",
+    "post_training_step",
+    "metrics",
+    "epoch_end",
+    "pre_validation",
+    "pre_validation_step",
+    "post_validation_step",
+    "post_validation",
+    "conversations",
+    "checkpoint_saved",
+    "post_training",
+)
+# What a step logs under train/, whatever its objective and hooks add.
+STEP_METRICS = (
+    "loss",
+    "grad_norm",
+    "lr",
+    "skipped",
+    "tokens",
+    "computed_tokens",
+    "trained_tokens",
+    "flops",
+    "step_seconds",
+    "data_seconds",
+    "feed_seconds",
+    "data_wait_share",
+    "peak_memory_gb",
+    "tflops_per_device",
+    "mfu",
+    "tokens_per_second",
+    "computed_tokens_per_second",
+    "trained_tokens_per_second",
 )
 Metrics = dict[str, float]
 _IMPORTED = time.monotonic()
+_FIRST_PARENT = os.getppid()
 
 
 class Request(enum.Flag):
@@ -54,6 +87,7 @@ class Event:
     rows: Sequence[dict[str, Any]] = ()  # conversations; in post_training_step, each row's file and line
     outcome: str | None = None  # post_training: completed, stopped or failed
     error: BaseException | None = None
+    grads: dict[str, Any] = field(default_factory=dict, repr=False)  # post_training_step: as applied; then emptied
 
 
 Hook = Callable[[Event], Request | Mapping[str, float] | None]
@@ -164,14 +198,24 @@ def stop_on_non_finite(limit: int = 3) -> Hook:
             streak.append(", ".join(f"{row['file']}:{row['line']}" for row in event.rows))
             warn(f"step {event.step} is skipped, because its gradient is not finite; its rows are {streak[-1]}")
         if len(streak) == limit:
-            raise FloatingPointError(f"{limit} steps in a row had no finite gradient; their rows: {'; '.join(streak)}")
+            raise NotFiniteError(f"{limit} steps in a row had no finite gradient; their rows: {'; '.join(streak)}")
         return {"skipped": skipped}
 
     return hook
 
 
+def _leave_terminal() -> None:
+    """After a hang-up, printing to the terminal raises, and would end the run before it has saved."""
+    for descriptor in (1, 2):
+        if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def stop_on_signals() -> Hook:
-    """SIGTERM, SIGUSR1 and Ctrl-C suspend the run at the end of the step. A second Ctrl-C leaves at once."""
+    """SIGTERM, SIGUSR1, SIGHUP, Ctrl-C and the death of torchrun suspend the run at the end of the step.
+
+    A second Ctrl-C leaves at once.
+    """
     received: list[int] = []
     previous: dict[int, Any] = {}
 
@@ -181,13 +225,22 @@ def stop_on_signals() -> Hook:
         received.append(number)
         with suppress(OSError):  # print() is not safe in a handler
             os.write(2, f"\n{signal.Signals(number).name}: saving after this step, then stopping\n".encode())
+        if number == signal.SIGHUP:
+            _leave_terminal()
 
     def hook(event: Event) -> Request | None:
         if event.name == "pre_training" and threading.current_thread() is threading.main_thread():
-            previous.update({n: signal.signal(n, handle) for n in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)})
+            numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+                numbers.append(signal.SIGHUP)
+            previous.update({number: signal.signal(number, handle) for number in numbers})
         if event.name == "post_training":
             for number, handler in previous.items():
                 signal.signal(number, handler)
+        is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT
+        if is_orphan and not received:
+            received.append(signal.SIGTERM)
+            warn("torchrun has gone: saving, then stopping")
         return Request.SUSPEND if received else None
 
     return hook

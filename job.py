@@ -1,38 +1,43 @@
-"""From a config to a job: all that is settled, and checked, before a weight is loaded or a process group starts."""
+"""From a config to a job: the model and the data, opened and checked against each other. No weight is loaded."""
 
 import fnmatch
 import math
-import re
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import arch
-import ckpt
 import data
+import export
 import grad
 import hf
+import options
 import pack
 import parallel
 import prepare
-import settings
+import records
+from model import Arch, LoraConfig
+from options import Config
+from options import demo as demo
 from safeio.errors import require
 from safeio.terminal import say, warn
 from safeio.text import read_text
 from template import Chat, decode
 
-if TYPE_CHECKING:
-    from train import Config
-
-BuildModel = Callable[["Config", hf.Source, torch.device], hf.Model]
+BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
 
 
 class Job(NamedTuple):
-    config: "Config"  # with its folder, date, length and metric filled in
+    """What is settled before the first step. Functions at the top take it apart, and pass on what is used."""
+
+    config: Config  # with its folder, date, length and metric filled in
     world: parallel.World
     source: hf.Source
     tokenizer: Chat
@@ -82,72 +87,87 @@ class Job(NamedTuple):
         """This rank's micro-batches of some rows, on its device."""
         rank, ranks, device, *_ = self.world
         budget = self.config.micro_tokens or (4096 if device.type == "cuda" else 640)
-        batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard)
+        lag = 0 if grad.as_objective(self.loss).needs == "scores" else 1
+        batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard, lag=lag)
         return [pack.to_device(batch, device) for batch in batches]
 
     def load_step(self, step: int) -> tuple[list[pack.Row], list[grad.Batch]]:
-        seed = self.config.seed if self.config.data.shuffle else None
-        rows = data.batch_at(self.sets["train"], self.config.batch_size, seed, step)
+        rows = rows_at(self, step)
         return rows, self.deal(rows)
 
 
-def demo() -> dict[str, Any]:
-    """examples/demo.toml, with its files found from any working directory."""
-    root = Path(__file__).parent
-    table = settings.read_toml(str(root / "examples" / "demo.toml"))
-    for key in ("train", "val"):
-        table["data"][key] = [name if root == Path.cwd() else str(root / name) for name in table["data"][key]]
-    return table
+def rows_at(job: Job, step: int) -> list[pack.Row]:
+    """The training rows of a step, on all ranks together."""
+    seed = job.config.seed if job.config.data.shuffle else None
+    return data.batch_at(job.sets["train"], job.config.batch_size, seed, step)
 
 
-def decoder(config: "Config", source: hf.Source, device: torch.device) -> hf.Model:
-    """The model that is trained unless you pass your own."""
-    if dropouts := arch.dropouts(source.json("config.json")):
+def decoder(
+    config: Config,
+    source: hf.Source,
+    device: torch.device,
+    fresh: Mapping[str, Tensor] | None = None,
+    score: bool = False,
+) -> hf.Model:
+    """The model that is trained unless you pass your own. `hf.decoder` explains `fresh` and `score`."""
+    dropouts = arch.dropouts(source.json("config.json"))
+    if dropouts:
         say(f"The model's config asks for dropout ({', '.join(dropouts)}); puretune trains without it.")
     max_logits = 2**28 if device.type == "cuda" else 2**25
-    return hf.decoder(source, config.lora, config.seed, max_logits=max_logits, compile=config.compile)
-
-
-def _resolve(config: "Config") -> "Config":
-    require(config.data.train, "name the data to train on with --data.train")
-    name = re.sub(r"[^\w-]", "", Path(config.data.train[0]).name.partition(".")[0]) or "run"
-    out = Path(config.out or f"runs/{name}").expanduser()
-    # A template may print the date, and the data must not change under a resumed run.
-    has_begun = ckpt.find(out / "checkpoints") and (out / "config.toml").exists()
-    first_day = settings.read_toml(str(out / "config.toml")).get("data", {}).get("date") if has_begun else None
-    validates = config.data.val or config.data.val_fraction
-    return replace(
-        config,
-        out=str(out),
-        compile=config.compile and not config.deterministic,
-        data=replace(config.data, date=config.data.date or str(first_day or date.today())),
-        ckpt=replace(config.ckpt, metric=config.ckpt.metric or ("val:loss" if validates else None)),
+    return hf.decoder(
+        source, config.lora, config.seed, fresh=fresh, score=score, max_logits=max_logits, compile=config.compile
     )
 
 
-def _trained(config: "Config", net: hf.Model) -> list[str]:
-    """LoRA is one more way to freeze: all but the adapters."""
-    frozen = {name for name in net.shapes if config.lora.rank and ".lora_" not in name}
-    for pattern in config.model.freeze:
-        examples = ", ".join(list(net.shapes)[:12])
-        require(fnmatch.filter(net.shapes, pattern), f"--model.freeze {pattern} matches none of {examples}, ...")
-        frozen.update(fnmatch.filter(net.shapes, pattern))
+def _resolve(config: Config, objective: grad.Objective) -> Config:
+    """Fill in what the user has left open."""
+    out = options.run_folder(config)
+    # A template may print the date, and the data must not change under a resumed run.
+    day = config.data.date or records.first_day(out) or str(date.today())
+    ranking = config.ckpt
+    if not ranking.metric and (config.data.val or config.data.val_fraction):
+        higher_is_better = ranking.higher_is_better or objective.ranked_by != "loss"
+        ranking = replace(ranking, metric=f"val:{objective.ranked_by}", higher_is_better=higher_is_better)
+    compile = config.compile and not config.deterministic
+    return replace(config, out=str(out), compile=compile, data=replace(config.data, date=day), ckpt=ranking)
+
+
+def _open_source(config: hf.ModelConfig, seed: int, out: Path, download_weights: bool) -> hf.Source:
+    """A run that began from a checkpoint has its own copy of it; see `runs.keep_base`."""
+    stamp = export.read_stamp(out / "base")
+    if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.source)):
+        return hf.open_source(hf.ModelConfig(str(out / "base")))._replace(dtype=stamp["source_dtype"])
+    return hf.open_source(config, seed, download_weights)
+
+
+def _learning(net: hf.Model, lora: LoraConfig, config: hf.ModelConfig) -> list[str]:
+    """The names of the weights that learn. LoRA is one more way to freeze: all but the adapters and fresh weights."""
+    frozen = set(net.buffers)
+    if lora.rank:
+        frozen.update(name for name in net.shapes if ".lora_" not in name and name not in net.fresh)
+    elif lora.alpha or lora.targets:
+        warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
+    for pattern in config.freeze:
+        matches, examples = fnmatch.filter(net.shapes, pattern), ", ".join(list(net.shapes)[:12])
+        require(matches, f"--model.freeze {pattern} matches none of {examples}, ...")
+        frozen.update(matches)
+
     halves = {name.replace("lora_A", "lora_B") for name in frozen if "lora_A" in name}
     require(halves == {name for name in frozen if "lora_B" in name}, "--model.freeze cannot split an adapter's A and B")
-    if not config.lora.rank and (config.lora.alpha or config.lora.targets):
-        warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
+    require(not frozen & set(net.fresh), f"--model.freeze cannot freeze a fresh weight: {', '.join(net.fresh)}")
     require(len(frozen) < len(net.shapes), "--model.freeze and --lora.rank leave nothing to train")
-    require(not frozen or config.model.source != "scratch", "a model from scratch has to train all its weights")
+    require(not frozen or config.source != "scratch", "a model from scratch has to train all its weights")
     return [name for name in net.shapes if name not in frozen]
 
 
-def _max_len(wanted: int | None, net: hf.Model) -> int:
-    context = net.arch.context if net.arch else math.inf
-    if wanted and wanted > context:
-        message = f"--data.max-len {wanted} is more than the model's context of {context} tokens"
-        require(not (net.arch and net.arch.gpt2), message)  # learned positions simply end
+def _max_len(wanted: int | None, decoder: Arch | None) -> int:
+    if decoder is None:
+        return wanted or 2048
+    if wanted and wanted > decoder.context:
+        message = f"--data.max-len {wanted} is more than the model's context of {decoder.context} tokens"
+        require(not decoder.gpt2, message)  # learned positions simply end
         warn(message)
-    return wanted or int(min(2048, context))
+    return wanted or min(2048, decoder.context)
 
 
 def has_chats(job: Job) -> bool:
@@ -155,46 +175,81 @@ def has_chats(job: Job) -> bool:
     return not all(data.row(job.sets["train"], i).sequences[0].trained[1:].all() for i in (0, -1))
 
 
+def _check_ids(sets: Iterable[data.Dataset], rows: int) -> None:
+    highest = max(int(dataset.arrays["ids"].max()) for dataset in sets)
+    require(highest < rows, f"the data has the token id {highest}, but the model has only {rows} rows")
+
+
+def _knows_token(read: hf.Read, head: str, token: int) -> bool:
+    """A row of the head that was never trained is still near zero, or a twin of the unused rows around it."""
+    row, near = read(head, slice(token, token + 1)), read(head, slice(max(token - 2, 0), token + 3))
+    return bool(row.norm() >= 1e-3 * near.norm() and (torch.cosine_similarity(row, near) > 0.999).sum() <= 1)
+
+
 def _check_tokens(job: Job, vocabulary: int) -> None:
-    if job.tokenizer.tokenizer.get_vocab_size() > vocabulary:
-        highest = max(int(dataset.arrays["ids"].max()) for dataset in job.sets.values())
-        require(highest < vocabulary, f"the data has the token id {highest}, but the model has only {vocabulary} rows")
-    head, stop = job.net.stages[-1].names["head.weight"], job.tokenizer.stops[0]
-    if head not in job.trained and job.source.shapes and has_chats(job):
-        # A row that was never trained is still near zero, or a twin of the unused rows around it.
-        row, near = job.net.read(head, slice(stop, stop + 1)), job.net.read(head, slice(max(stop - 2, 0), stop + 3))
-        blank = row.norm() < 1e-3 * near.norm() or (torch.cosine_similarity(row, near) > 0.999).sum() > 1
-        if blank or stop not in hf.stop_ids(job.source):
-            warn(
-                f"the model may never have learned the stop token {decode(job.tokenizer, [stop])}, and its head "
-                "is frozen. Train all weights, start from an instruct model, or use a template that ends on its EOS."
-            )
+    chat = job.tokenizer
+    if chat.tokenizer.get_vocab_size() > vocabulary:
+        _check_ids(job.sets.values(), vocabulary)
+    head, stop = job.net.stages[-1].names.get("head.weight"), chat.stops[0]
+    if head is None or head in job.trained or not job.source.shapes or not has_chats(job):
+        return
+    if stop not in hf.stop_ids(job.source) or not _knows_token(job.net.read, head, stop):
+        warn(
+            f"the model may never have learned the stop token {decode(chat, [stop])}, and its head "
+            "is frozen. Train all weights, start from an instruct model, or use a template that ends on its EOS."
+        )
+
+
+def _pad_id(chat: Chat) -> int:
+    """transformers scores a padded row at its last token that is not the pad, so no chat may end on that one."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    last = chat.tokenizer.encode(chat.render(turns)).ids[-1]
+    usual = chat.tokenizer.token_to_id(chat.variables.get("pad_token", ""))
+    special = [token for token, added in sorted(chat.tokenizer.get_added_tokens_decoder().items()) if added.special]
+    return next(token for token in [usual, *special, 0, 1] if token not in (None, last))
+
+
+def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
+    return {
+        "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
+        "objective": objective,
+        **{f"data ({name})": prepare.fingerprint(dataset) for name, dataset in sets.items()},
+        "--batch-size": config.batch_size,
+        "--seed": config.seed,
+        "--data.shuffle": config.data.shuffle,
+        "--lora.rank": config.lora.rank,
+        "--lora.alpha / rank": config.lora.scale,
+        "--lora.targets": sorted(config.lora.targets),
+        "--model.freeze": sorted(config.model.freeze),
+    }
 
 
 def plan(
-    config: "Config",
+    config: Config,
     build: BuildModel = decoder,
     encode: prepare.Encode | None = None,
     loss: grad.Loss = grad.token_loss,
     world: parallel.World | None = None,
 ) -> Job:
-    config, world = _resolve(config), world or parallel.find_world()
-    source = hf.open_source(config.model, config.seed, download_weights=not config.dryrun)
+    objective = grad.as_objective(loss)
+    config, world = _resolve(config, objective), world or parallel.find_world()
+    source = _open_source(config.model, config.seed, Path(config.out or ""), download_weights=not config.dryrun)
+    if objective.needs == "scores" and build is decoder:
+        build = partial(decoder, score=True)
     net = build(config, source, world.device)
-    config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net)))
+    learning = _learning(net, config.lora, config.model)
+
+    config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net.arch)))
     template = read_text(config.data.template) if config.data.template else source.template
     require(template is None or template.strip(), "the chat template is empty; see --data.template")
-    day, trained = date.fromisoformat(config.data.date or ""), _trained(config, net)
-    tokenizer = hf.open_chat(source, template, config.data.template_vars, day)
-    sets = prepare.load_sets(config.data, tokenizer, encode, config.seed, config.val.max_rows)
-    identity = {
-        "model": hf.fingerprint(source),
-        **{f"data ({name})": prepare.fingerprint(dataset) for name, dataset in sets.items()},
-        **{"--batch-size": config.batch_size, "--seed": config.seed, "--data.shuffle": config.data.shuffle},
-        **{"--lora.rank": config.lora.rank, "--lora.alpha / rank": config.lora.scale},
-        **{"--lora.targets": sorted(config.lora.targets), "--model.freeze": sorted(config.model.freeze)},
-    }
-    job = Job(config, world, source, tokenizer, net, trained, loss, sets, identity)
+    chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
+    sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows)
+
+    if objective.needs == "logits":
+        net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
+    elif objective.needs == "scores":
+        net = net._replace(config={"pad_token_id": _pad_id(chat), **net.config})
+    job = Job(config, world, source, chat, net, learning, loss, sets, _identity(config, source, sets, objective.name))
     if net.arch:
         _check_tokens(job, net.arch.vocab)
     return job

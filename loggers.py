@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hooks import Event, Hook, Metrics, forgiving
+from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
 from safeio.atomic import aside, write_json
 from safeio.errors import require
 from safeio.terminal import printable
@@ -41,8 +41,11 @@ class LogConfig:
 
 
 def _step_summary(metrics: Metrics) -> str:
+    """The loss, whatever the objective and the hooks have added, the rate and the speed."""
+    names = {name: name.removeprefix("train/") for name in metrics}
+    added = "".join(f"  {short} {metrics[name]:.4g}" for name, short in names.items() if short not in STEP_METRICS)
     speed = metrics["train/tokens"] / metrics["train/step_seconds"]
-    return f"loss {metrics['train/loss']:.4f}  lr {metrics['train/lr']:.1e}  {speed:,.0f} tokens/s"
+    return f"loss {metrics['train/loss']:.4f}{added}  lr {metrics['train/lr']:.1e}  {speed:,.0f} tokens/s"
 
 
 def console() -> Hook:
@@ -63,7 +66,7 @@ def console() -> Hook:
             )
             began = time.monotonic()
         elif event.name == "post_training_step":
-            bar.set_description_str(_step_summary(event.metrics), refresh=False)
+            bar.set_description_str(printable(_step_summary(event.metrics)), refresh=False)
             bar.update()
         elif event.name == "metrics" and "train/tokens" not in event.metrics:
             write(f"step {event.step}: " + "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items()))
@@ -71,6 +74,8 @@ def console() -> Hook:
             pace = (time.monotonic() - began) / (event.step - event.resumed_from)
             left = tqdm.format_interval(pace * (event.total_steps - event.step))
             write(f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {left} left")
+        elif event.name == "metrics":  # by now, later hooks have added theirs
+            bar.set_description_str(printable(_step_summary(event.metrics)))
         elif event.name == "conversations":
             for row in [row for row in event.rows if "reply" in row][:4]:
                 asked = " ".join(row["prompt"].split())
@@ -115,7 +120,7 @@ def jsonl(out: Path) -> Hook:
 
 def _as_markdown(row: dict[str, Any]) -> str:
     """An indented block is the one Markdown form that nothing inside it can end."""
-    facts = "  ".join(f"{name} {row[name]:.4f}" for name in ("loss", "reward") if name in row)
+    facts = "  ".join(f"{name} {value:.4f}" for name, value in row.items() if isinstance(value, float))
     text = f"{row['file']}:{row['line']}  {facts}\n\n{row['text']}"
     text += f"\n\nReply:\n{row['reply']}" if "reply" in row else ""
     return "\n".join(f"    {line}" for line in printable(text).splitlines())
@@ -161,7 +166,7 @@ def wandb(out: Path, project: str) -> Hook:
         elif event.name == "metrics" and event.step >= first_step:
             run.log(event.metrics, step=(open_step := event.step))
         elif event.name == "conversations" and event.step >= first_step:
-            columns: list[Any] = list(event.rows[0])  # the first row has them all; later ones may have no reply
+            columns: list[Any] = list(dict.fromkeys(name for row in event.rows for name in row))
             table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
             run.log({f"{event.rows[0]['split']}/conversations": table}, step=(open_step := event.step))
         elif event.name in ("pre_training_step", "post_training") and open_step is not None:

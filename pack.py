@@ -1,35 +1,29 @@
 """Rows to micro-batches: flat runs of tokens with no padding, in which a shared prefix is computed once.
 
-A micro-batch is a dict. With T tokens computed and N targets, it holds:
-
-    tokens, positions        (T)  what to compute
-    predictors, labels       (N)  for each target, the computed token that predicts it, and its id
-    target_sequence, target_row   (N)  for each target, its index in `sequences` and in `rows`
-    rows, sequences               the `Row`s, and all their sequences in order
-    queries, keys, outputs, groups, pairs   attention's plan (see `_attention_plan`)
-    weight                        1, or 0 for a filler that only keeps this process in step with the others
+A micro-batch is a dict of the T tokens to compute and the N targets among them. docs/hacking.md lists its keys.
 """
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 from grad import Batch
 
 _SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place
+_NO_TOKENS = np.empty(0, np.int64)
 
 
 class Tokens(NamedTuple):
     """One sequence."""
 
     ids: np.ndarray
-    trained: np.ndarray  # for each id: is it predicted? Never the first.
+    trained: np.ndarray  # for each id: is it a target? The first cannot be predicted, so it never is.
 
 
 class Row(NamedTuple):
@@ -43,9 +37,31 @@ class Row(NamedTuple):
     numbers: Mapping[str, Any] = {}  # each is one number for the row, or an array with an entry for each target
 
 
-def _inputs(sequence: Tokens) -> np.ndarray:
-    """Nothing from the last target on predicts anything."""
-    return sequence.ids[: np.flatnonzero(sequence.trained)[-1]]
+class _Path(NamedTuple):
+    """Where a sequence's tokens are computed in a micro-batch."""
+
+    places: np.ndarray
+    shared: int  # this many of its first tokens are computed for an earlier sequence
+
+    @property
+    def first_query(self) -> int:
+        """Asking again about a short shared prefix is cheaper than a mask, and lets a GPU use flash attention."""
+        return self.shared if 4 * self.shared > len(self.places) else 0
+
+    @property
+    def query_count(self) -> int:
+        return len(self.places) - self.first_query
+
+
+def _targets(sequence: Tokens, lag: int) -> np.ndarray:
+    """The targets' positions. Each is read off `lag` positions earlier: 1 to predict it, and 0 to score it."""
+    positions = np.flatnonzero(sequence.trained)
+    return positions[positions >= lag]
+
+
+def _inputs(sequence: Tokens, lag: int) -> np.ndarray:
+    """The tokens to compute: none after the one where the last target is read off."""
+    return sequence.ids[: _targets(sequence, lag)[-1] - lag + 1]
 
 
 def _sort_key(ids: np.ndarray) -> bytes:
@@ -53,71 +69,138 @@ def _sort_key(ids: np.ndarray) -> bytes:
 
 
 def _shared(a: np.ndarray, b: np.ndarray) -> int:
+    """The length of the common prefix."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
 
 
-def _attention_plan(paths: list[tuple[np.ndarray, int]], computed: int) -> Batch:
-    """Plan one batched attention call for each group of sequences of like length.
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.int64))
 
-    A path gives where each of a sequence's tokens is computed, and how many an earlier sequence computes for it.
-    A group is (sequences, queries each, keys each, the queries' positions); `queries` and `keys` gather all groups'
-    inputs, and `outputs` finds each token's result. Padding repeats a sequence's last token, and is never looked at.
+
+def _lay_out(inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, dict[int, _Path]]:
+    """The tokens to compute, their positions, and each sequence's path through them.
+
+    In sorted order, each sequence adds only what follows the prefix that it shares with the one before.
     """
-    # Asking again about a short shared prefix is cheaper than a mask, and lets a GPU use flash attention.
-    spans = [(path, shared, shared if 4 * shared > len(path) else 0) for path, shared in paths if shared < len(path)]
-    spans.sort(key=lambda span: (span[2] > 0, -len(span[0]) * (len(span[0]) - span[2])))
-    grouped: list[list[tuple[np.ndarray, int, int]]] = []
-    masked, most_queries, most_keys = None, 0, 0
-    for path, shared, first in spans:
-        most_queries, most_keys = max(most_queries, len(path) - first), max(most_keys, len(path))
-        if masked != (first > 0) or (len(path) - first) * len(path) < _GROUP_FILL * most_queries * most_keys:
-            masked, most_queries, most_keys = first > 0, len(path) - first, len(path)
-            grouped.append([])
-        grouped[-1].append((path, shared, first))
-
-    queries, keys, groups, outputs, offset = [], [], [], np.empty(computed, np.int64), 0
-    for group in grouped:
-        most_queries = max(len(path) - first for path, _, first in group)
-        most_keys = max(len(path) for path, _, _ in group)
-        positions = np.stack([np.minimum(first + np.arange(most_queries), len(path) - 1) for path, _, first in group])
-        for (path, shared, first), asked in zip(group, positions, strict=True):
-            queries.append(path[asked])
-            keys.append(path.take(np.arange(most_keys), mode="clip"))
-            outputs[path[shared:]] = offset + np.arange(shared, len(path)) - first
-            offset += most_queries
-        groups.append((len(group), most_queries, most_keys, positions if group[0][2] else None))
-    pairs = sum((len(path) * (len(path) + 1) - shared * (shared + 1)) // 2 for path, shared in paths)
-    plan = {"queries": np.concatenate(queries), "keys": np.concatenate(keys), "outputs": outputs}
-    return plan | {"groups": groups, "pairs": pairs}
-
-
-def pack(rows: Sequence[Row], weight: float = 1.0) -> Batch:
-    """One micro-batch. In sorted order, each sequence computes only what follows the prefix it shares with the last."""
-    sequences = [sequence for row in rows for sequence in row.sequences]
-    inputs = [_inputs(sequence) for sequence in sequences]
     tokens, positions, paths = [], [], {}
-    previous, path, computed = np.empty(0), np.empty(0, np.int64), 0
+    previous, places, computed = _NO_TOKENS, _NO_TOKENS, 0
     for i in sorted(range(len(inputs)), key=lambda i: _sort_key(inputs[i])):
-        shared, length = _shared(previous, inputs[i]), len(inputs[i])
-        path = np.concatenate([path[:shared], computed + np.arange(length - shared)])
-        tokens.append(inputs[i][shared:])
-        positions.append(np.arange(shared, length))
-        previous, paths[i], computed = inputs[i], (path, shared), computed + length - shared
-    targets = [np.flatnonzero(sequence.trained) for sequence in sequences]
-    target_sequence = np.repeat(np.arange(len(sequences)), [len(at) for at in targets])
-    arrays = {
-        "tokens": np.concatenate(tokens),
-        "positions": np.concatenate(positions),
-        "predictors": np.concatenate([paths[i][0][at - 1] for i, at in enumerate(targets)]),
-        "labels": np.concatenate([sequence.ids[at] for sequence, at in zip(sequences, targets, strict=True)]),
-        "target_sequence": target_sequence,
-        "target_row": np.repeat(np.arange(len(rows)), [len(row.sequences) for row in rows])[target_sequence],
-        **_attention_plan(list(paths.values()), computed),
+        ids = inputs[i]
+        shared = _shared(previous, ids)
+        added = len(ids) - shared
+        tokens.append(ids[shared:])
+        positions.append(np.arange(shared, len(ids)))
+        places = np.concatenate([places[:shared], computed + np.arange(added)])
+        paths[i] = _Path(places, shared)
+        previous, computed = ids, computed + added
+    return np.concatenate(tokens), np.concatenate(positions), paths
+
+
+def _groups(paths: list[_Path]) -> list[list[_Path]]:
+    """Paths of like size, largest first. Those that need a mask are kept apart from those that do not."""
+    paths = [path for path in paths if path.shared < len(path.places)]  # the others compute nothing of their own
+    paths.sort(key=lambda path: (path.first_query > 0, -path.query_count * len(path.places)))
+    groups: list[list[_Path]] = []
+    masked, most_queries, most_keys = None, 0, 0
+    for path in paths:
+        queries, keys = path.query_count, len(path.places)
+        most_queries, most_keys = max(most_queries, queries), max(most_keys, keys)
+        is_too_small = queries * keys < _GROUP_FILL * most_queries * most_keys
+        if is_too_small or masked != (path.first_query > 0):
+            masked, most_queries, most_keys = path.first_query > 0, queries, keys
+            groups.append([])
+        groups[-1].append(path)
+    return groups
+
+
+def _attention_plan(paths: list[_Path], computed: int) -> Batch:
+    """Plan one batched attention call for each group of paths.
+
+    A group is (sequences, queries each, keys each, the queries' positions if it needs a mask). `queries` and `keys`
+    gather all groups' inputs, and `outputs` finds each token's result. Padding repeats a sequence's last token, and
+    is never looked at.
+    """
+    queries, keys, groups = [], [], []
+    outputs, offset = np.empty(computed, np.int64), 0
+    for group in _groups(paths):
+        most_queries = max(path.query_count for path in group)
+        most_keys = max(len(path.places) for path in group)
+        positions = []
+        for path in group:
+            length = len(path.places)
+            positions.append(np.minimum(path.first_query + np.arange(most_queries), length - 1))
+            queries.append(path.places[positions[-1]])
+            keys.append(path.places.take(np.arange(most_keys), mode="clip"))
+            outputs[path.places[path.shared :]] = offset + np.arange(path.shared, length) - path.first_query
+            offset += most_queries
+        needs_mask = group[0].first_query > 0
+        groups.append((len(group), most_queries, most_keys, _tensor(np.stack(positions)) if needs_mask else None))
+    return {
+        "queries": _tensor(np.concatenate(queries)),
+        "keys": _tensor(np.concatenate(keys)),
+        "outputs": _tensor(outputs),
+        "groups": groups,
+        "pairs": sum(sum(range(path.shared + 1, len(path.places) + 1)) for path in paths),
     }
-    batch = tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.astype(np.int64)), arrays)
-    return batch | {"rows": list(rows), "sequences": sequences, "weight": weight}
+
+
+def _with_numbers(batch: Batch) -> Batch:
+    """Add each of the rows' numbers as one tensor, with an entry for each row or for each target."""
+    batch, rows = dict(batch), batch["rows"]
+    for name, first in rows[0].numbers.items():
+        if name in batch:
+            raise ValueError(f"a row's number cannot be called {name!r}: the batch has that key already")
+        if np.ndim(first) == 0:
+            batch[name] = torch.tensor([float(row.numbers[name]) for row in rows])
+        else:
+            batch = with_values(batch, name, torch.cat([torch.as_tensor(row.numbers[name]) for row in rows]))
+    return batch
+
+
+def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1) -> Batch:
+    """One micro-batch. With a `lag` of 0, targets are scored at their own position, not predicted at the one before."""
+    sequences = [sequence for row in rows for sequence in row.sequences]
+    tokens, positions, paths = _lay_out([_inputs(sequence, lag) for sequence in sequences])
+
+    predictors, labels, target_sequence = [], [], []
+    for i, sequence in enumerate(sequences):
+        targets = _targets(sequence, lag)
+        predictors.append(paths[i].places[targets - lag])
+        labels.append(sequence.ids[targets])
+        target_sequence.append(np.full(len(targets), i))
+    row_of_sequence = np.repeat(np.arange(len(rows)), [len(row.sequences) for row in rows])
+    in_order = [paths[i] for i in range(len(sequences))]
+
+    batch = {
+        "tokens": _tensor(tokens),
+        "positions": _tensor(positions),
+        "predictors": _tensor(np.concatenate(predictors)),
+        "labels": _tensor(np.concatenate(labels)),
+        "target_sequence": _tensor(np.concatenate(target_sequence)),
+        "target_row": _tensor(row_of_sequence[np.concatenate(target_sequence)]),
+        "per_target": ("predictors", "labels", "target_sequence", "target_row"),
+        "paths": _tensor(np.concatenate([path.places for path in in_order])),
+        "lengths": [len(path.places) for path in in_order],
+        "shared": [path.shared for path in in_order],
+        "rows": list(rows),
+        "sequences": sequences,
+        "weight": weight,
+    }
+    return _with_numbers(batch | _attention_plan(list(paths.values()), len(tokens)))
+
+
+def with_values(batch: Batch, name: str, values: Tensor) -> Batch:
+    """The batch with one more tensor that has an entry for each target."""
+    if len(values) != len(batch["labels"]):
+        raise ValueError(f"{name!r} has {len(values)} entries for {len(batch['labels'])} targets")
+    return batch | {name: values, "per_target": (*batch["per_target"], name)}
+
+
+def by_row(values: Tensor, batch: Batch) -> list[Tensor]:
+    """Values with an entry for each target, as one piece for each of the batch's rows."""
+    return list(values.split(torch.bincount(batch["target_row"]).tolist()))
 
 
 def measure(batches: list[Batch], flops: Callable[[Batch], float]) -> dict[str, float]:
@@ -132,45 +215,67 @@ def measure(batches: list[Batch], flops: Callable[[Batch], float]) -> dict[str, 
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
+    def move(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        pinned = value.pin_memory() if value.is_cpu and device.type == "cuda" else value
+        return pinned.to(device, non_blocking=True)
+
     if device.type == "cpu":
         return batch
-    with torch.cuda.device(device):  # a background thread starts out on the first GPU
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), batch)
+    with torch.accelerator.device_index(device.index):  # a background thread starts out on the first GPU
+        moved = {key: move(value) for key, value in batch.items()}
+        moved["groups"] = [tuple(map(move, group)) for group in batch["groups"]]
+    return moved
 
 
-def _split(rows: list[Row], limit: int | None = None, parts: int | None = None) -> list[list[Row]]:
-    """Cut sorted rows into even runs: `parts` at most, or as few as keep each run's cost within `limit`."""
-    alone, saved, previous = [], [], np.empty(0)
+def _costs(rows: list[Row], lag: int) -> tuple[list[float], list[float]]:
+    """For each row: the tokens that it costs alone, and how many of them it saves by following the row before."""
+    alone, saved, previous = [], [], _NO_TOKENS
     for row in rows:
-        inputs = sorted(map(_inputs, row.sequences), key=_sort_key)
-        shared = [(1 - _SHARED_TOKEN_COST) * _shared(*pair) for pair in zip([previous, *inputs], inputs, strict=False)]
-        alone.append(sum(map(len, inputs)) - sum(shared[1:]))
-        saved.append(shared[0])
+        inputs = sorted((_inputs(sequence, lag) for sequence in row.sequences), key=_sort_key)
+        savings = [(1 - _SHARED_TOKEN_COST) * _shared(a, b) for a, b in pairwise([previous, *inputs])]
+        alone.append(sum(map(len, inputs)) - sum(savings[1:]))
+        saved.append(savings[0])
         previous = inputs[-1]
-    ends = list(accumulate(cost - saving for cost, saving in zip(alone, saved, strict=True)))
+    return alone, saved
+
+
+def _split(rows: list[Row], lag: int, limit: int | None = None, parts: int | None = None) -> list[list[Row]]:
+    """Cut sorted rows into even runs: `parts` at most, or as few as keep each run's cost within `limit`."""
+    alone, saved = _costs(rows, lag)
+    cost_up_to = list(accumulate(cost - saving for cost, saving in zip(alone, saved, strict=True)))
 
     def cut(most: float) -> list[list[Row]]:
+        """Greedily, into runs that cost at most this much, or hold one row."""
         runs, start = [], 0
         while start < len(rows):
-            # A prefix that the first two rows share is not counted: a cut between them would only compute it twice.
-            spent = ends[start] - alone[start] + (sum(saved[start + 1 : start + 2]) if limit else 0)
-            stop = max(bisect.bisect_right(ends, spent + most), start + 1)
+            free = cost_up_to[start] - alone[start]  # a run's first row follows no other, so it pays in full
+            if limit and start + 1 < len(rows):
+                free += saved[start + 1]  # a cut between the first two rows would only compute their prefix twice
+            stop = max(bisect.bisect_right(cost_up_to, free + most), start + 1)
             runs.append(rows[start:stop])
             start = stop
         return runs
 
     loosest = limit or int(sum(alone)) + 1
     count = parts or len(cut(loosest))
-    return cut(bisect.bisect_left(range(loosest), True, key=lambda most: len(cut(most)) <= count))
+    tightest = bisect.bisect_left(range(loosest), True, key=lambda most: len(cut(most)) <= count)
+    return cut(tightest)
 
 
-def deal(rows: Sequence[Row], micro_tokens: int, rank: int = 0, ranks: int = 1, lockstep: bool = False) -> list[Batch]:
+def deal(
+    rows: Sequence[Row], micro_tokens: int, rank: int = 0, ranks: int = 1, lockstep: bool = False, lag: int = 1
+) -> list[Batch]:
     """This rank's micro-batches of a step. Every rank works out the same deal, so none has to ask another.
 
     Each rank gets at least one micro-batch and, in `lockstep`, as many as any other; fillers make up the number.
     """
-    ordered = sorted((row._replace(slot=i) for i, row in enumerate(rows)), key=lambda r: _sort_key(r.sequences[0].ids))
-    hands = [_split(hand, limit=micro_tokens) for hand in _split(ordered, parts=ranks)]
-    mine = [pack(run) for run in hands[rank]] if rank < len(hands) else []
-    shortest = min(ordered, key=lambda row: sum(len(sequence.ids) for sequence in row.sequences))
-    return mine + [pack([shortest], weight=0.0) for _ in range(len(mine), max(map(len, hands)) if lockstep else 1)]
+    numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
+    numbered.sort(key=lambda row: _sort_key(row.sequences[0].ids))
+    hands = [_split(hand, lag, limit=micro_tokens) for hand in _split(numbered, lag, parts=ranks)]
+    mine = [pack(run, lag=lag) for run in hands[rank]] if rank < len(hands) else []
+
+    wanted = max(map(len, hands)) if lockstep else 1
+    shortest = min(numbered, key=lambda row: sum(len(sequence.ids) for sequence in row.sequences))
+    return mine + [pack([shortest], weight=0.0, lag=lag) for _ in range(wanted - len(mine))]

@@ -5,6 +5,7 @@ With one process each function here is the identity, so the step has a single pa
 
 import os
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,11 +19,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Params, Transport
-from safeio.errors import UserError, require
+from safeio.errors import RunError, UserError, require
 
 _T = TypeVar("_T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
 _PATIENCE = timedelta(hours=24)
+_FAILURE_PATIENCE = timedelta(minutes=5)  # for the others to hear of an error; under --shard they may be stuck
+_NO_CUDA = (
+    "this machine has a GPU, but CUDA cannot start on it. Most often its driver is too old for this build of torch: "
+    'update the driver, or install a torch built for an older CUDA. To run on the CPU, set CUDA_VISIBLE_DEVICES="".'
+)
 _UNBUCKETED = 2**24  # weights larger than this are gathered one by one, which saves copying them out of a bucket
 
 
@@ -38,6 +44,7 @@ def find_world() -> World:
     """Where torchrun, if any, has put this process. Starts nothing."""
     rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     gpus = torch.cuda.device_count()
+    require(not gpus or torch.cuda.is_available(), _NO_CUDA)
     require(not gpus or local_rank < gpus, f"torchrun started more processes than this machine has GPUs ({gpus})")
     return World(rank, size or 1, torch.device("cuda", local_rank) if gpus else torch.device("cpu"))
 
@@ -67,7 +74,10 @@ def connect(shard: bool, alone: bool = False) -> Iterator[World]:
     world = find_world()
     on_gpu = world.device.type == "cuda"
     if on_gpu:
-        torch.cuda.set_device(world.device)
+        try:
+            torch.cuda.set_device(world.device)
+        except RuntimeError as error:
+            raise UserError(f"{_NO_CUDA}\nCUDA says: {error}") from error
     if world.size == 1 or alone:
         yield world
         return
@@ -81,10 +91,53 @@ def connect(shard: bool, alone: bool = False) -> Iterator[World]:
     dist.destroy_process_group()  # not after an error: it would wait for peers that are waiting for us
 
 
+class _PeerFailed(Exception):
+    pass
+
+
+def _roll_call(world: World) -> None:
+    """Every message between the hosts starts with this, so a rank that has failed is heard wherever the others are."""
+    failures = torch.zeros(1)
+    dist.all_reduce(failures, group=world.host)
+    if failures:
+        raise _PeerFailed
+
+
+def _tell_of_failure(world: World) -> bool:
+    """Answer the others' next roll call with a failure. False if they do not come to one."""
+    if world.size == 1:
+        return True
+    try:
+        return dist.all_reduce(torch.ones(1), group=world.host, async_op=True).wait(_FAILURE_PATIENCE)
+    except RuntimeError:
+        return False
+
+
+@contextmanager
+def failing_together(world: World, last_act: Callable[[], object]) -> Iterator[None]:
+    """If the block raises on any rank, it does on all, after they have done `last_act`, which may use collectives."""
+    try:
+        yield
+        if world.size > 1:
+            _roll_call(world)
+    except Exception as error:
+        is_ours = not isinstance(error, _PeerFailed)
+        if is_ours and not _tell_of_failure(world):
+            raise
+        traceback.clear_frames(error.__traceback__)  # they may hold the very memory that ran out
+        causes = collect(world, (isinstance(error, UserError), str(error)) if is_ours else None)
+        last_act()
+        if is_ours:
+            raise
+        rank, (is_mistake, message) = next((rank, cause) for rank, cause in enumerate(causes) if cause)
+        raise (UserError if is_mistake else RunError)(f"rank {rank} failed: {message}") from None
+
+
 def add_up(world: World, values: list[float]) -> list[float]:
     """Sums over ranks."""
     totals = torch.tensor(values, dtype=torch.float64)
     if world.size > 1:
+        _roll_call(world)
         dist.all_reduce(totals, group=world.host)
     return totals.tolist()
 
@@ -94,10 +147,15 @@ def add_up_named(world: World, values: dict[str, Any]) -> dict[str, float]:
     return dict(zip(names, add_up(world, [float(values[name]) for name in names]), strict=True))
 
 
+def all_agree(world: World, yes: bool) -> bool:
+    return not add_up(world, [not yes])[0]
+
+
 def collect(world: World, value: _T) -> list[_T]:
     """Every rank's value, on every rank."""
     values = [value] * world.size
     if world.size > 1:
+        _roll_call(world)
         dist.all_gather_object(values, value, group=world.host)
     return values
 
@@ -201,7 +259,9 @@ def transport(world: World, dtype: torch.dtype) -> Transport:
 def global_norm(world: World, grads: Params) -> float:
     """The norm of reduced gradients. Under --shard each rank has only its rows of them."""
     # A float32 norm of a large matrix on a CPU is off in the fourth digit; a dot product is not, and is faster.
-    on_gpu, flat = world.device.type == "cuda", [grad.view(-1) for grad in grads.values() if grad.numel()]
-    squares = torch.stack(torch._foreach_norm(flat)) ** 2 if on_gpu and flat else [grad @ grad for grad in flat]
-    square = float(squares.sum() if isinstance(squares, Tensor) else sum(map(float, squares)))
+    flat = [grad.view(-1) for grad in grads.values() if grad.numel()]
+    if world.device.type == "cuda" and flat:
+        square = float(torch.stack(torch._foreach_norm(flat)).square().sum())
+    else:
+        square = sum(float(grad @ grad) for grad in flat)
     return (add_up(world, [square])[0] if world.mesh else square) ** 0.5

@@ -110,9 +110,13 @@ def _override(cls: Any, argument: str) -> Table:
         return nest(text)
 
 
-def _build(cls: Any, table: Table) -> Any:
-    hints = typing.get_type_hints(cls)
-    return cls(**{k: _build(hints[k], v) if dataclasses.is_dataclass(hints[k]) else v for k, v in table.items()})
+def _build(cls: Any, table: Table, default: Any = None) -> Any:
+    """A config from its table. What a group's table leaves out comes from that group's default in the class."""
+    hints, values = typing.get_type_hints(cls), {}
+    for key, value in table.items():
+        is_group = dataclasses.is_dataclass(hints[key])
+        values[key] = _build(hints[key], value, getattr(cls, key, None)) if is_group else value
+    return dataclasses.replace(default, **values) if default else cls(**values)
 
 
 def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:

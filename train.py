@@ -1,4 +1,4 @@
-"""Fine-tune a language model: nest the configs, compose the step, run the loop.
+"""Fine-tune a language model: compose the step, and run the loop. options.py has the flags.
 
 python train.py [--config FILE.toml] [flags] [-- key.path=value ...]
 """
@@ -6,144 +6,148 @@ python train.py [--config FILE.toml] [flags] [-- key.path=value ...]
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-
-if not hasattr(sys.modules.get("profile"), "span"):  # Python's own `profile` may have been imported before ours
-    sys.modules.pop("profile", None)
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import between
+import ckpt
 import evaluate
+import feeds
 import grad
 import hooks
 import launch
 import loggers
+import options
 import pack
 import parallel
 import profile
+import rescue
 import runs
-import settings
 import states
-from ckpt import CkptConfig
-from data import DataConfig, prefetched
-from evaluate import ValConfig
+from data import prefetched
 from grad import Batch, Params
-from hf import ModelConfig
 from hooks import Dispatcher, Event, Hook, Metrics, Request, running
-from job import BuildModel, Job, decoder, demo, plan
-from loggers import LogConfig
-from model import LoraConfig, flops
-from optim import OptimConfig, Optimizer, adamw, learning_rate
+from job import BuildModel, Job, decoder, plan, rows_at
+from model import flops
+from optim import Optimizer, adamw, learning_rate
+from options import Config
 from prepare import Encode
-from profile import ProfileConfig, span
+from profile import span
 from safeio.errors import exit_on_user_error
 from states import TrainState
 
-
-@dataclass(frozen=True)
-class Config(launch.RunConfig):
-    """Fine-tune a language model. With no --data.train, run a small demo.
-
-    Options come from the defaults, then --config FILE.toml, then the flags, then any key.path=value after a bare --.
-    The [custom] table, or -- custom.key=value, is for your own hooks and functions.
-    """
-
-    model: ModelConfig = ModelConfig()
-    lora: LoraConfig = LoraConfig()
-    data: DataConfig = DataConfig()
-    optim: OptimConfig = OptimConfig()
-    val: ValConfig = ValConfig()
-    ckpt: CkptConfig = CkptConfig()
-    log: LogConfig = LogConfig()
-    profile: ProfileConfig = ProfileConfig()
-
+# The groups of a Config can be had from here too, to build one by hand.
+ModelConfig, LoraConfig, DataConfig = options.ModelConfig, options.LoraConfig, options.DataConfig
+OptimConfig, ValConfig, CkptConfig = options.OptimConfig, options.ValConfig, options.CkptConfig
+LogConfig, ProfileConfig, demo = options.LogConfig, options.ProfileConfig, options.demo
 
 Step = Callable[[TrainState, list[Batch]], tuple[TrainState, Metrics, list[Tensor]]]
 
 
 def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
-    config, world = job.config, job.world
-    value_and_grad = partial(grad.value_and_grad, loss=job.loss, remat=config.remat, transport=job.transport, span=span)
-    count_flops = flops(job.net.arch, config.lora, job.trained, config.remat) if job.net.arch else lambda batch: 0
+    config, world, net, objective = job.config, job.world, job.net, grad.as_objective(job.loss)
+    value_and_grad = partial(grad.value_and_grad, remat=config.remat, transport=job.transport, span=span)
+    head_rows = 1 if objective.needs == "scores" else None
+    count_flops = flops(net.arch, config.lora, job.trained, config.remat, head_rows) if net.arch else lambda batch: 0
 
-    def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
-        """One update. It consumes `state`, as JAX does a donated argument: use only the state that it returns."""
-        number, params, opt_state = state.step + 1, state.params, state.opt_state
-        torch.manual_seed(hash((config.seed, number, world.rank)))  # a resume neither replays nor loses randomness
-        sums, logprobs, grads = value_and_grad(job.net.stages, frozen | params, params.keys(), batches)
-        work = parallel.add_up_named(world, pack.measure(batches, count_flops))  # before any wait on a GPU: fails fast
+    applied: Params = {}  # the last update's gradients, which hooks may look at
+
+    def update(state: TrainState, batches: list[Batch], lr: float) -> tuple[TrainState, Metrics, list[Tensor]]:
+        params, opt_state = state.params, state.opt_state
+        applied.clear()
+        sums, values, grads = value_and_grad(net.stages, frozen | params, params.keys(), batches, objective)
+        parallel.add_up(world, [0])  # before any wait on a GPU, so that a dead peer is noticed at once
         with span("update"):
             totals = parallel.add_up_named(world, sums)
             count = totals["count"] or 1  # of the whole step's targets, however they were split
             norm = parallel.global_norm(world, grads) / count
-            lr = learning_rate(config.optim, job.total_steps, job.steps_per_epoch, number)
             if math.isfinite(norm):
                 clipping = min(config.optim.clip / (norm + 1e-6), 1.0) if config.optim.clip else 1.0
                 torch._foreach_mul_(list(grads.values()), clipping / count)
-                grads = {name: parallel.from_rows(world, grads[name], job.net.shapes[name]) for name in grads}
-                params, opt_state = optimizer.update(grads, opt_state, params, lr)
-        metrics = grad.averages(totals) | {"grad_norm": norm, "lr": lr} | work
-        return TrainState(number, params, opt_state), {f"train/{name}": x for name, x in metrics.items()}, logprobs
+                applied.update({name: parallel.from_rows(world, grads[name], net.shapes[name]) for name in grads})
+                params, opt_state = optimizer.update(applied, opt_state, params, lr)
+        return TrainState(state.step, params, opt_state), grad.averages(totals) | {"grad_norm": norm}, values
+
+    def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
+        """It consumes `state`, as JAX does a donated argument: use only the state that it returns."""
+        number = state.step + 1
+        torch.manual_seed(hash((config.seed, number, world.rank)))  # a resume neither replays nor loses randomness
+        lr = learning_rate(config.optim, job.total_steps, job.steps_per_epoch, number)
+        state, first_metrics, values = update(state, batches, lr)
+        history = [first_metrics]
+        for _ in range(objective.updates - 1):
+            again = [pack.with_values(batch, "first_values", v) for batch, v in zip(batches, values, strict=True)]
+            state, later_metrics, _ = update(state, again, lr)
+            history.append(later_metrics)
+        work = parallel.add_up_named(world, pack.measure(batches * objective.updates, count_flops))
+        metrics = feeds.means(history) | {"lr": lr} | work
+        return state._replace(step=number), _under("train", metrics), values
 
     return step
 
 
-def loop(job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatcher) -> TrainState:
+def _under(split: str, metrics: Metrics) -> Metrics:
+    return {f"{split}/{name}": value for name, value in metrics.items()}
+
+
+def _train_step(
+    job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatcher, feed: feeds.Feed, loaded: Iterator[Any]
+) -> TrainState:
+    """Fetch the next rows, feed them, take the step, and tell the hooks."""
+    log, number = job.config.log, state.step + 1
+    emit.update(step=number, epoch=job.epoch_of(number), is_last=number == job.total_steps)
+    added = emit("pre_training_step")
+    with span(f"step {number}"):
+        began = time.perf_counter()
+        with span("data"):
+            rows, batches = next(loaded)
+        fed, timing = feeds.Fed(rows, {}), {"data_seconds": time.perf_counter() - began}
+        if feed is not feeds.unchanged:
+            torch.manual_seed(hash((job.config.seed, number)))  # alike on all ranks, which must get the same rows
+            with span("feed"), between.saving_on_error(job, emit):
+                fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
+                batches = job.deal(fed.rows)
+            timing["feed_seconds"] = time.perf_counter() - began - timing["data_seconds"]
+        state, metrics, values = step(state, batches)
+    timing["step_seconds"] = time.perf_counter() - began
+    metrics |= _under("train", feeds.means([fed.metrics]) | timing) | added
+    emit.update(state=state, metrics=metrics)
+
+    places = [{"file": row.file, "line": row.line} for row in rows]
+    metrics = metrics | emit("post_training_step", metrics, rows=places)
+    emit.now.grads.clear()
+    emit.update(metrics=metrics)
+    if job.is_due(number, log.every_steps):
+        emit("metrics", metrics)
+    if log.conversations and (number == 1 or job.is_due(number, log.conversations_every_steps)):
+        emit("conversations", rows=evaluate.table(job, number, "train", fed, batches, values)[: log.conversations])
+    if number % job.steps_per_epoch == 0:
+        emit("epoch_end", metrics)
+    return state
+
+
+def loop(
+    job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatcher, feed: feeds.Feed = feeds.unchanged
+) -> TrainState:
     """Train to the last step, or until a hook asks to stop; then export."""
-    config, ending = job.config, Request.STOP | Request.SUSPEND
-    requests = partial(emit.take_requests, partial(parallel.add_up, job.world))  # of any hook, on any rank
-
-    def validate() -> Metrics:
-        with span("validation"):
-            return evaluate.validate(job, frozen | state.params, emit)
-
-    asked = requests()
-    if state.step == 0 and (config.val.at_start or Request.VALIDATE in asked):
-        validate()
-        asked = (asked | requests()) & ~Request.VALIDATE
-    emit.requests |= asked  # what is still unserved waits for the end of the first step
-
     numbers = range(state.step + 1, job.total_steps + 1)
-    feed = map(job.load_step, numbers) if config.deterministic else prefetched(job.load_step, numbers)
-    for number in numbers:
-        if asked & ending:
-            break
-        emit.update(step=number, epoch=job.epoch_of(number), is_last=number == job.total_steps)
-        added = emit("pre_training_step")
-        with span(f"step {number}"):
-            began = time.perf_counter()
-            with span("data"):
-                rows, batches = next(feed)
-            loaded = time.perf_counter()
-            state, metrics, logprobs = step(state, batches)
-        metrics |= {"train/step_seconds": time.perf_counter() - began, "train/data_seconds": loaded - began} | added
-        emit.update(state=state)
-        metrics |= emit("post_training_step", metrics, rows=[{"file": row.file, "line": row.line} for row in rows])
+    load = job.load_step if feed is feeds.unchanged else lambda number: (rows_at(job, number), [])
+    loaded = map(load, numbers) if job.config.deterministic else prefetched(load, numbers)
 
-        if job.is_due(number, config.log.every_steps):
-            emit("metrics", metrics)
-        if config.log.conversations and (number == 1 or job.is_due(number, config.log.conversations_every_steps)):
-            shown = evaluate.conversations(job, number, "train", rows, batches, logprobs)
-            emit("conversations", rows=shown[: config.log.conversations])
-        if number % job.steps_per_epoch == 0:
-            emit("epoch_end", metrics)
+    # The state that we start from needs no save, and no validation if its checkpoint has one.
+    was_validated = any(name.startswith("val/") for name in emit.now.metrics)
+    done = Request.SAVE | Request.VALIDATE if was_validated else Request.SAVE
+    emit.update(step=state.step, state=state)
+    asked = between.serve(job, frozen | state.params, emit, feed, done)
+    emit.requests |= asked & done  # so these wait for the end of the first step
 
-        asked = requests()
-        save_is_due = job.is_due(number, config.ckpt.every_steps, config.ckpt.every_epochs)
-        needs_score = save_is_due and (config.ckpt.metric or "").startswith("val:")
-        validation_is_due = job.is_due(number, config.val.every_steps, config.val.every_epochs)
-        if validation_is_due or needs_score or asked & (Request.VALIDATE | Request.STOP):
-            metrics |= validate()
-            asked |= requests()
-        if save_is_due or asked & (Request.SAVE | ending):
-            with span("saving"):
-                began, path = time.perf_counter(), states.save(job, state, metrics)
-            emit("checkpoint_saved", metrics, path=path, seconds=time.perf_counter() - began)
-            asked |= requests()
-        emit.update(metrics=metrics)
+    while state.step < job.total_steps and not asked & between.ENDING:
+        state = _train_step(job, step, state, frozen, emit, feed, loaded)
+        asked = between.serve(job, frozen | state.params, emit, feed, done=Request(0))
 
     completed = state.step >= job.total_steps
     if state.step and (completed or Request.SUSPEND not in asked):
@@ -166,9 +170,30 @@ def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
 
 
 def first_event(job: Job, state: TrainState, metrics: Metrics) -> Event:
-    event = Event("pre_training", state.step, job.epoch_of(state.step), job.world.rank, metrics, state, job.config)
-    totals = replace(event, total_steps=job.total_steps, total_epochs=job.epoch_of(job.total_steps))
-    return replace(totals, steps_per_epoch=job.steps_per_epoch, resumed_from=state.step)
+    return Event(
+        "pre_training",
+        state.step,
+        job.epoch_of(state.step),
+        job.world.rank,
+        metrics,
+        state,
+        job.config,
+        total_steps=job.total_steps,
+        total_epochs=job.epoch_of(job.total_steps),
+        steps_per_epoch=job.steps_per_epoch,
+        resumed_from=state.step,
+    )
+
+
+def _watched(optimizer: Optimizer, emit: Dispatcher, before_update: Callable[[], None]) -> Optimizer:
+    """The optimizer, leaving the gradients where the hooks will find them."""
+
+    def update(grads: Params, state: Params, params: Params, lr: float) -> tuple[Params, Params]:
+        before_update()
+        emit.update(grads=grads)
+        return optimizer.update(grads, state, params, lr)
+
+    return Optimizer(optimizer.init, update)
 
 
 def train(
@@ -179,43 +204,56 @@ def train(
     encode: Encode | None = None,
     loss: grad.Loss = grad.token_loss,
     optimizer: Optimizer | None = None,
+    feed: feeds.BuildFeed | None = None,
 ) -> TrainState | None:
     """Run, or resume, the job that `config` describes. docs/hacking.md shows how to pass your own parts.
 
     Return the final state; None after a dry run, or if the run had already finished.
     """
     launch.configure_process(config)
-    hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
-    optimizer = optimizer or adamw(config.optim)
-    with parallel.connect(config.shard, alone=config.dryrun) as world:
+    own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
+    optimizer, out = optimizer or adamw(config.optim), options.run_folder(config)
+    failed_writes = ckpt.explaining_failed_writes(out, partial(ckpt.what_is_safe, out / "checkpoints"))
+    with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes:
+        if not config.dryrun:
+            parallel.on_leader(world, partial(runs.keep_base, config.model.source, out))
         job = plan(config, model, encode, loss, world)
-        evaluate.check(job, has_hooks=bool(hooks))
+        evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and loss is grad.token_loss))
         if config.dryrun:
             runs.dry_run(job)
             return None
         with runs.claim(job) as job, launch.advise_on_memory():
-            resume = states.latest(job)
-            if not runs.begin(job, resume):
-                return None
-            state, frozen, metrics = states.load(job, optimizer, resume)
-            with running([*built_in_hooks(job, state.step + 1), *hooks], first_event(job, state, metrics)) as emit:
-                if resume:
-                    emit("checkpoint_loaded", metrics, path=resume)
-                state = loop(job, make_step(job, optimizer, frozen), state, frozen, emit)
-        runs.summarize(job, state.step)
-        return state
+            return _run(job, own_hooks, optimizer, feed)
+
+
+def _run(
+    job: Job, own_hooks: list[Hook], optimizer: Optimizer, build_feed: feeds.BuildFeed | None
+) -> TrainState | None:
+    resume = states.latest(job)
+    if not runs.begin(job, resume):
+        return None
+    feed = build_feed(job) if build_feed else feeds.unchanged
+    state, frozen, metrics = states.load(job, optimizer, resume)
+    all_hooks = [*built_in_hooks(job, state.step + 1), *own_hooks]
+    with running(all_hooks, first_event(job, state, metrics)) as emit:
+        if resume:
+            emit("checkpoint_loaded", metrics, path=resume)
+        with rescue.on_sigterm(job, lambda: emit.now) as before_update:
+            step = make_step(job, _watched(optimizer, emit, before_update), frozen)
+            state = loop(job, step, state, frozen, emit, feed)
+    runs.summarize(job, state.step)
+    return state
 
 
 def parse(argv: Sequence[str] | None = None) -> Config:
     """The config that a command line describes. One that names no training data gets the demo beneath it."""
-    argv = sys.argv[1:] if argv is None else argv
-    return settings.parse(Config, argv, fallback=lambda given: {} if given["data"]["train"] else demo())
+    return options.parse(Config, sys.argv[1:] if argv is None else argv)
 
 
-def main(run: Callable[[Config], object] = train) -> None:
+def main(run: Callable[[Any], object] = train, config: type[Config] | None = None) -> None:
     """Call `run` with the command line's config, and turn a user's mistake into a message and exit status 2."""
     with exit_on_user_error():
-        run(parse())
+        run(options.parse(config, sys.argv[1:]) if config else parse())
 
 
 if __name__ == "__main__":

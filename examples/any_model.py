@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,24 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 import transformers
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
+import export
 import hf
 import pack
 import train
 from grad import Batch, Params, Stage
 from safeio import UserError, require
+
+
+def as_stored(module: Any, source: hf.Source) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The weights that have another name in the source; and its tensors that are no weights, such as a tower's."""
+    stand_ins = {name: weight.to("meta") for name, weight in module.named_parameters(remove_duplicate=False)}
+    stored = revert_weight_conversion(module, stand_ins)
+    name_of = {id(weight): name for name, weight in stand_ins.items()}
+    renamed = {name_of[id(weight)]: name for name, weight in stored.items() if name_of.get(id(weight), name) != name}
+    prefix = module.base_model_prefix  # old files leave it out
+    return renamed, tuple(name for name in source.shapes if name not in stored and f"{prefix}.{name}" not in stored)
 
 
 def transformers_model(
@@ -44,7 +57,7 @@ def transformers_model(
 
     @cache
     def module() -> Any:
-        """Loaded at first use, so not in a dry run. It stays on the CPU: the stage is handed its weights."""
+        """Not loaded in a dry run. It stays on the CPU: the stage is handed its weights."""
         loaded, report = auto_class.from_pretrained(
             source.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
@@ -68,13 +81,19 @@ def transformers_model(
         weight = module().get_parameter(name).detach()
         return weight[rows] if weight.ndim else weight
 
-    def write(trained: hf.Source, folder: Path, dtype: torch.dtype) -> None:
-        for name, weight in module().named_parameters():
-            weight.data = trained.read(name, slice(None)).to(dtype)
-        module().save_pretrained(folder)
-
     shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
-    return hf.Model([Stage(stage, {name: name for name in shapes})], shapes, read, write=write)
+    net = hf.Model([Stage(stage, {name: name for name in shapes})], shapes, read)
+    if config.dryrun:
+        return net
+    stored_as, carried = as_stored(module(), source)
+
+    def write(trained: hf.Source, folder: Path, dtype: torch.dtype) -> None:
+        """transformers may hold several stored tensors as one, as it does experts, and it can take them apart."""
+        weights = revert_weight_conversion(module(), {name: trained.read(name, slice(None)) for name in shapes})
+        others = ((name, source.read(name, slice(None))) for name in carried)
+        export.write_weights(chain(weights.items(), others), folder, dtype)
+
+    return net._replace(write=write, stored_as=stored_as, carried=carried)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import data
+import grad
 import hf
 import hooks
 import pack
@@ -27,14 +28,10 @@ from safeio import say, write_text
 
 def gradient_norm(net: hf.Model, params: Params, batch: Batch) -> float:
     def mean_loss(params: Params) -> Tensor:
-        carry = None
-        for stage in net.stages:  # the model is only these functions, composed
-            weights = {local: params[name] for local, name in stage.names.items()}
-            carry = stage.fn(weights, carry, batch | {"chunk": slice(None)})
-        return -torch.as_tensor(carry).mean()
+        return -grad.compose(net.stages, params, batch).mean()
 
     grads = torch.func.grad(mean_loss)(params)
-    return float(torch.stack([gradient.to_dense().norm() for gradient in grads.values()]).norm())
+    return float(torch.stack([gradient.norm() for gradient in grads.values()]).norm())
 
 
 def rank_rows(event: hooks.Event) -> None:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Train on several nodes; save when preempted or near the time limit, and go back into the queue.
+# Train on several nodes; save when cancelled or preempted; near the time limit, save and go back into the queue.
 #   sbatch examples/slurm.sh --data.train my.jsonl --model.source Qwen/Qwen3-8B --shard
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -14,10 +14,13 @@ set -u
 out=${OUT:-runs/slurm-$SLURM_JOB_ID}  # on a file system that all nodes share; a requeued job keeps its id
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
-# torchrun passes SIGTERM on to its workers, which save at the end of their step. By default it kills them 30 s later.
+# torchrun passes SIGTERM on to its workers, which save, and kills them 30 s later. This variable lengthens the wait
+# in torch 2.13, but not in 2.11; docs/checkpoints.md says what is saved in 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
-interrupted=0
-trap 'interrupted=1; scancel --signal=TERM "$SLURM_JOB_ID.0"' USR1 TERM
+signal=
+stop() { signal=${signal:-$1}; scancel --signal=TERM "$SLURM_JOB_ID.0"; }
+trap 'stop USR1' USR1  # the time limit is near
+trap 'signal=TERM; stop TERM' TERM  # cancelled, or preempted; SLURM itself requeues a preempted job
 
 srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$SLURM_GPUS_ON_NODE" --max-restarts=2 \
     --rdzv-backend=c10d --rdzv-endpoint="$head_node:${PORT:-29500}" --rdzv-id="$SLURM_JOB_ID" \
@@ -25,8 +28,11 @@ srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$SLURM_GPUS_ON_N
 step=$!
 wait "$step"
 status=$?
-if [ "$interrupted" = 1 ]; then
-    wait "$step"  # the signal ended the first wait; this one lasts until the save is done
+while kill -0 "$step" 2>/dev/null; do  # a signal ends a wait, but the save has to finish
+    wait "$step"
+    status=$?
+done
+if [ "$signal" = USR1 ]; then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -57,23 +57,44 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.rename(trash))
 
 
+def _previous(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
+
+
+def recover(path: Path) -> None:
+    """Finish or undo a replacement of this folder that was interrupted between its two renames."""
+    if _previous(path).exists() and not path.exists():
+        _previous(path).rename(path)
+    remove_folder(_previous(path))
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Sync a finished folder, and give it its name. The old one is deleted only once the new one stands."""
+    for file in draft.iterdir():
+        if file.suffix == ".safetensors" and not file.is_symlink():  # the library lets only their owner read them
+            file.chmod(draft.stat().st_mode & 0o666)
+        if file.exists():  # not a dangling link
+            sync(file)
+    sync(draft)
+    try:
+        if path.exists():
+            path.rename(_previous(path))
+        draft.rename(path)
+        sync(path.parent)
+    finally:
+        recover(path)
+
+
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `path`, synced to disk, if the block succeeds."""
+    recover(path)
     draft = aside(path)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.iterdir():
-            if file.suffix == ".safetensors":  # the library makes files that only their owner can read
-                file.chmod(draft.stat().st_mode & 0o666)
-            if file.exists():  # not a dangling link
-                sync(file)
-        sync(draft)
-        remove_folder(path)
-        draft.rename(path)
-        sync(path.parent)
+        publish(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

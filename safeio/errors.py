@@ -11,6 +11,18 @@ class UserError(Exception):
     """A mistake in flags, config, data or model files. The command line prints it and exits with status 2."""
 
 
+class RunError(Exception):
+    """The run cannot go on, for a known cause. The command line prints it and exits with status 1."""
+
+
+class WriteError(RunError, OSError):
+    pass
+
+
+class NotFiniteError(RunError, FloatingPointError):
+    pass
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
@@ -20,6 +32,7 @@ def require(condition: object, message: str) -> None:
 def exit_on_user_error() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+    except (UserError, RunError) as error:
+        message = "\n".join([str(error), *getattr(error, "__notes__", [])])
+        print(f"error: {printable(message)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

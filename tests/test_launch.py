@@ -112,7 +112,7 @@ def test_a_dry_run_loads_no_weights_and_its_config_starts_the_same_run(flags, mo
         for name, value in {"WORLD_SIZE": "2", "RANK": "0"}.items():  # with no peer, a process group would hang
             patch.setenv(name, value)
         kit.run(*flags, "--dryrun")
-    assert max(rows_read) == 1  # the fingerprint
+    assert not rows_read
     assert sorted(os.listdir("run")) == ["config.toml", "data.json", "launch.json", "preview.jsonl"]
     printed = capsys.readouterr().out
     assert (
@@ -143,7 +143,7 @@ def test_the_launch_record_has_the_diff_and_no_secret(flags, monkeypatch):
     Path("hook.py").write_text(
         "eos_token = 'kept-as-it-is'\nWANDB_API_KEY = 'swordfish1'\nx = 'hf_" + "a" * 30 + "' 'swordfish2'\n"
     )
-    monkeypatch.setattr(launch, "__file__", "installed/launch.py")
+    monkeypatch.setattr(launch.provenance, "__file__", "installed/launch/provenance.py")
     monkeypatch.setattr(
         "sys.orig_argv", ["python", "train.py", "--", "custom.token=swordfish3", "custom.url=http://me:swordfish4@host"]
     )

@@ -109,7 +109,7 @@ def test_both_rope_layouts_are_read_and_exported(models, flags):
     ("changes", "cause"),
     [
         ({"model_type": "gemma2"}, "gemma2.*any_model.py"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

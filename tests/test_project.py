@@ -1,6 +1,7 @@
 """The shape of the project: who imports whom, and what a wheel holds."""
 
 import ast
+import graphlib
 import os
 import subprocess
 import sys
@@ -9,52 +10,44 @@ from pathlib import Path
 
 import kit
 
-# docs/hacking.md draws this graph. Any file may import safeio, and train.py any file.
-MAY_IMPORT = {
-    "safeio": "",
-    "grad": "",
-    "optim": "grad",
-    "pack": "grad",
-    "ckpt": "",
-    "hooks": "",
-    "files": "",
-    "launch": "",
-    "settings": "",
-    "model": "grad",
-    "parallel": "grad",
-    "data": "pack",
-    "rows": "files template",
-    "loggers": "hooks",
-    "profile": "hooks",
-    "arch": "model",
-    "template": "",
-    "chat": "pack rows template",
-    "hf": "arch ckpt grad model template",
-    "export": "arch ckpt hf",
-    "prepare": "chat data files pack rows template",
-    "sample": "grad hf model parallel template",
-    "job": "arch ckpt data grad hf pack parallel prepare settings template",
-    "states": "ckpt export grad job optim parallel",
-    "runs": "ckpt export job launch parallel prepare settings",
-    "evaluate": "data grad hooks job launch pack parallel rows sample template",
-}
+MATHEMATICS = {"grad", "model", "pack", "optim", "parallel", "layers", "families"}
+DATA = {"files", "rows", "template", "vocab", "chat", "data", "prepare"}
 
 
-def imports(path):
-    code = path.read_text().replace("if TYPE_CHECKING:\n    from train import Config\n", "")  # for annotations only
-    nodes = list(ast.walk(ast.parse(code)))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return {name.split(".")[0] for name in names + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]}
+def source_files():
+    """Ours, by module name. A user's own script beside them is left out, until one of ours imports it."""
+    paths = [*kit.ROOT.glob("*.py"), *(p for init in kit.ROOT.glob("*/__init__.py") for p in init.parent.glob("*.py"))]
+    return {".".join(p.relative_to(kit.ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
 
 
-def test_the_import_graph():
-    # A user's own script beside the core is left out, until a core file imports it.
-    beside = {path.stem for path in kit.ROOT.glob("*.py")}
-    found = {name: imports(kit.ROOT / f"{name}.py") for name in [*MAY_IMPORT, "train"]}
-    assert not set().union(*found.values()) & {"transformers", "peft", "trl", "train"}
-    assert found.pop("train") & beside <= MAY_IMPORT.keys()
-    ours = {name: " ".join(sorted(used & beside - {"safeio"})) for name, used in found.items()}
-    assert ours == MAY_IMPORT
+def imports(path, ours):
+    """All that a file imports: inside functions, and for types, too."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            found |= {name if name in ours else node.module for name in inner}
+    return found
+
+
+def test_imports_run_one_way():
+    ours, graph = source_files(), {}
+    waiting = ["train", "sample", "export", *(name for name in ours if "." in name)]
+    while waiting:
+        name = waiting.pop()
+        graph[name] = imports(ours[name], ours)
+        waiting += graph[name] & ours.keys() - graph.keys()
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
+    assert len([name for name in graph if ours[name].parent == kit.ROOT]) <= 30
+    for name, used in graph.items():
+        home, homes = name.split(".")[0], {module.split(".")[0] for module in used}
+        assert not homes & {"transformers", "peft", "trl"}, name
+        if home in MATHEMATICS:
+            assert homes & ours.keys() <= MATHEMATICS | {"safeio"}, name
+        if home in DATA:
+            assert homes & ours.keys() <= DATA | {"safeio", "pack"}, name
 
 
 def test_the_wheel_holds_one_package_that_runs_outside_the_checkout(flags):

@@ -1,0 +1,74 @@
+"""Between two steps: validate and save. This is the one place where the hooks' requests are taken."""
+
+import time
+from contextlib import AbstractContextManager
+from functools import partial
+
+import ckpt
+import evaluate
+import feeds
+import parallel
+import states
+from grad import Params
+from hooks import Dispatcher, Request
+from job import Job
+from profile import span
+from safeio.terminal import warn
+
+ENDING = Request.STOP | Request.SUSPEND
+
+
+def _save(job: Job, emit: Dispatcher) -> None:
+    with span("saving"):
+        began = time.perf_counter()
+        path = states.save(job, emit.now.state, emit.now.metrics)
+    emit("checkpoint_saved", emit.now.metrics, path=path, seconds=time.perf_counter() - began)
+
+
+def saving_on_error(job: Job, emit: Dispatcher) -> AbstractContextManager[None]:
+    """Around users' rewards and sampling, where the state is only read: an error there costs no finished step."""
+
+    def save_if_new() -> None:
+        step = emit.now.state.step
+        if step and parallel.on_leader(job.world, lambda: step not in ckpt.find(job.out / "checkpoints")):
+            emit.update(step=step, epoch=job.epoch_of(step), is_last=step == job.total_steps)
+            _save(job, emit)
+            warn(f"step {step} is saved, before the run ends with an error")
+
+    return parallel.failing_together(job.world, save_if_new)
+
+
+def _due(job: Job, step: int) -> Request:
+    val, saving = job.config.val, job.config.ckpt
+    if step == 0:
+        return Request.VALIDATE if val.at_start else Request(0)
+    due = Request.VALIDATE if job.is_due(step, val.every_steps, val.every_epochs) else Request(0)
+    if job.is_due(step, saving.every_steps, saving.every_epochs):
+        needs_score = (saving.metric or "").startswith("val:")
+        due |= Request.SAVE | Request.VALIDATE if needs_score else Request.SAVE
+    return due
+
+
+def serve(job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed, done: Request) -> Request:
+    """Validate and save, each at most once, as the schedule and any rank's hooks ask. Return what the hooks asked."""
+    step, asked = emit.now.step, Request(0)
+    while True:
+        asked |= emit.take_requests(partial(parallel.add_up, job.world))
+        wanted = asked | _due(job, step)
+        if step and Request.STOP in asked:
+            wanted |= Request.VALIDATE
+        if asked & ENDING:
+            wanted |= Request.SAVE
+
+        if Request.VALIDATE in wanted & ~done:
+            with span("validation"), saving_on_error(job, emit):
+                scores = evaluate.validate(job, params, emit, feed)
+            emit.update(metrics=emit.now.metrics | scores)
+            if step and scores and Request.SAVE in done:
+                states.rescore(job.world, job.out / "checkpoints" / f"step_{step}", job.config.ckpt, emit.now.metrics)
+            done |= Request.VALIDATE
+        elif Request.SAVE in wanted & ~done:
+            _save(job, emit)
+            done |= Request.SAVE
+        else:
+            return asked

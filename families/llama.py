@@ -1,0 +1,88 @@
+"""Llama, and SmolLM2 with it. Most other families are this one with a few changes."""
+
+from dataclasses import replace
+
+from families import Config, layer_count, rope_scaling, rope_settings, setting, supported
+from layers.attention import Attention
+from layers.decoder import Arch, Block
+from layers.mlp import Mlp
+from layers.norm import Norm
+from layers.rope import Llama3, Rope
+
+NAMES = {
+    "embed": "model.embed_tokens",
+    "block": "model.layers",
+    "attn_norm": "input_layernorm",
+    "q": "self_attn.q_proj",
+    "k": "self_attn.k_proj",
+    "v": "self_attn.v_proj",
+    "o": "self_attn.o_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "norm": "model.norm",
+    "head": "lm_head",
+}
+
+
+def block(arch: Arch, i: int) -> Block:
+    norm = Norm(arch.eps)
+    scaling = Llama3(*arch.rope_llama3) if arch.rope_llama3 else arch.rope_scaling
+    attention = Attention(
+        arch.heads,
+        arch.kv_heads,
+        arch.head_size,
+        window=arch.windows[i],
+        rope=Rope(arch.head_size, arch.rope_base, scaling),
+        qk_norm=norm if arch.qk_norm else None,
+        biased=arch.biased,
+    )
+    return Block(attention, Mlp(arch.mlp_width, arch.activation, biased=arch.biased), norm)
+
+
+def plain(config: Config) -> Arch:
+    """What the families that follow Llama read alike. It has no bias and no window."""
+    vocab, width = setting(config, "vocab_size", int), setting(config, "hidden_size", int)
+    heads, context = setting(config, "num_attention_heads", int), setting(config, "max_position_embeddings", int)
+    pad = setting(config, "pad_token_id", int, None, least=-vocab)
+    rope = rope_settings(config)
+    arch = Arch(
+        vocab=vocab,
+        width=width,
+        mlp_width=setting(config, "intermediate_size", int),
+        heads=heads,
+        kv_heads=setting(config, "num_key_value_heads", int, heads),
+        head_size=setting(config, "head_dim", int, width // heads),
+        windows=(None,) * layer_count(config),
+        context=context,
+        eps=setting(config, "rms_norm_eps", float, 1e-6),
+        activation=setting(config, "hidden_act", str, "silu"),
+        tied=setting(config, "tie_word_embeddings", bool, False),
+        rope_base=float(setting(rope, "rope_theta", float)),
+        padding_id=None if pad is None else pad % vocab,
+        block=block,
+        names=NAMES,
+    )
+    scaling = rope_scaling(rope, context)
+    if isinstance(scaling, Llama3):
+        return replace(arch, rope_llama3=(scaling.factor, scaling.low, scaling.high, scaling.context))
+    return replace(arch, rope_scaling=scaling)
+
+
+def refuse_other_layer_types(config: Config, kind: str) -> None:
+    kinds = setting(config, "layer_types", list, [])
+    supported(all(given == kind for given in kinds), f"layer_types = {kinds}")
+
+
+def describe(config: Config) -> Arch:
+    config = {"max_position_embeddings": 2048} | config
+    refuse_other_layer_types(config, "full_attention")
+    biased: tuple[str, ...] = ()
+    if setting(config, "attention_bias", bool, False):
+        biased += ("q", "k", "v", "o")
+    if setting(config, "mlp_bias", bool, False):
+        biased += ("gate", "up", "down")
+    return replace(plain(config), biased=biased)

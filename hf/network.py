@@ -1,0 +1,121 @@
+"""A model as the trainer sees it, and model.py's decoder over a source's weights as one."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import arch
+import model
+from grad import Batch, Carry, Params, Stage
+from hf.source import Read, Source
+from safeio.errors import require
+from safeio.terminal import say
+
+_SCORE = "score.weight"
+_RECOMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # old files store them, and nothing reads them
+
+
+class Model(NamedTuple):
+    """What the trainer needs to know of a model. Build one to train your own."""
+
+    stages: list[Stage]
+    shapes: model.Shapes  # of every weight that the stages name
+    read: Read  # their first values
+    arch: model.Arch | None = None  # only model.py's decoder has one; sampling needs it
+    write: Callable[[Source, Path, torch.dtype], None] | None = None  # exports the weights, if renaming is not enough
+    fresh: tuple[str, ...] = ()  # weights that are new to the model: trained, under LoRA too
+    buffers: tuple[str, ...] = ()  # weights that are never trained
+    carried: tuple[str, ...] = ()  # the source's tensors that no stage uses; they go into the export as they are
+    stored_as: Mapping[str, str] = {}  # a weight's name in the source and the export, where that is another
+    logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
+    config: Mapping[str, Any] = {}  # what changes in the exported config.json
+
+
+def logit_stage(net: Model) -> Stage:
+    """The last stage, giving each target's logits rather than its log-probability."""
+    function = net.logits or (net.arch and partial(model.logits, net.arch))
+    assert function, "this model declares no logits"
+    return net.stages[-1]._replace(fn=function, compiled=None)
+
+
+def _are_equal(source: Source, a: str, b: str) -> bool:
+    pieces = [slice(start, start + 4096) for start in range(0, source.shapes[a][0], 4096)]
+    are_alike = source.shapes[a] == source.shapes[b]
+    return are_alike and all(torch.equal(source.read(a, rows), source.read(b, rows)) for rows in pieces)
+
+
+def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs_head: bool) -> None:
+    for name, shape in expected.items():
+        require(name in source.shapes, f"{source.folder} lacks the tensor {name}")
+        found = source.shapes[name]
+        require(found == shape, f"{source.folder}: {name} has the shape {found}, where config.json implies {shape}")
+    for name in sorted(source.shapes.keys() - expected.keys()):
+        if name == "lm_head.weight":
+            require(
+                not needs_head or _are_equal(source, name, embedding),
+                f"{source.folder}: config.json ties {name} to the embedding, but they differ; "
+                "set tie_word_embeddings to false there to use both",
+            )
+        else:
+            unused = f"{source.folder} has the tensor {name}, which its config.json gives no use for"
+            require(name.endswith(_RECOMPUTED), unused)
+
+
+def _score_config(config: dict[str, Any]) -> dict[str, Any]:
+    """What makes transformers load the export as a classifier with one label."""
+    names = config.get("architectures") or []
+    stems = [name.removesuffix("ForCausalLM").removesuffix("LMHeadModel") for name in names]
+    return {
+        "architectures": [f"{stem}ForSequenceClassification" for stem in stems] or None,
+        "id2label": {"0": "LABEL_0"},
+        "label2id": {"LABEL_0": 0},
+    }
+
+
+def decoder(
+    source: Source,
+    lora: model.LoraConfig,
+    seed: int = 0,
+    *,
+    fresh: Mapping[str, Tensor] | None = None,
+    score: bool = False,
+    **options: Any,
+) -> Model:
+    """model.py's decoder over a source's weights, with fresh adapters. `options` go to `model.stages`.
+
+    `fresh` declares weights of your own, with the values that they start from unless the source has them.
+    `score` puts a head with one output in place of the language model's.
+    """
+    config, fresh = source.json("config.json"), dict(fresh or {})
+    if _SCORE in source.shapes:
+        require(score, f"{source.folder} is a reward model, not a language model; --grpo.reward takes it as a reward")
+        names = config.get("architectures") or []
+        config["architectures"] = [name.replace("ForSequenceClassification", "ForCausalLM") for name in names]
+    architecture = arch.from_config(config)
+    stages = model.stages(architecture, lora, **options)
+    shapes = model.layout(architecture, lora)[1]
+    if score:
+        names = stages[-1].names | {"head.weight": _SCORE}
+        stages[-1] = Stage(partial(model.score, architecture), names)
+        shapes.pop("lm_head.weight", None)
+        fresh[_SCORE] = model.initial(_SCORE, (1, architecture.width), seed)
+    shapes |= {name: tuple(value.shape) for name, value in fresh.items()}
+    missing = fresh.keys() - source.shapes.keys()
+
+    if source.shapes:
+        expected = {name: shape for name, shape in shapes.items() if ".lora_" not in name and name not in missing}
+        _check_weights(source, expected, stages[0].names["embed.weight"], needs_head=not score)
+    else:
+        say("The weights are not downloaded yet, so their names and shapes are not checked.")
+
+    def read(name: str, rows: slice) -> Tensor:
+        if name in missing:
+            return (fresh[name][rows] if fresh[name].ndim else fresh[name]).to(torch.float32, copy=True)
+        return model.initial(name, shapes[name], seed)[rows] if ".lora_" in name else source.read(name, rows)
+
+    changes = _score_config(config) if score else {}
+    return Model(stages, shapes, read, architecture, fresh=tuple(fresh), config=changes)

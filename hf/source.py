@@ -1,0 +1,130 @@
+"""A model's files, opened but not loaded; and a Hugging Face folder as one."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import date
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ckpt
+import model
+import vocab
+from safeio.errors import UserError, require
+from safeio.text import read_json, read_text
+from template import Chat
+
+Read = Callable[[str, slice], Tensor]  # (a weight's name, its rows) -> those rows, in float32
+
+# All but the weights: these travel into every checkpoint and export.
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+]
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
+
+
+class Source(NamedTuple):
+    address: str  # opens the same weights again
+    folder: Path | None
+    files: dict[str, bytes]
+    template: str | None
+    shapes: model.Shapes  # empty if the weights have not been downloaded
+    read: Read
+    dtype: str
+
+    def json(self, name: str) -> dict[str, Any]:
+        return json.loads(self.files.get(name, b"{}"))
+
+
+def stop_ids(source: Source) -> list[int]:
+    return vocab.stop_ids(source.files)
+
+
+def open_chat(source: Source, template: str | None, variables: dict[str, Any], day: date) -> Chat:
+    return vocab.open_chat(source.files, template, variables, day)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise UserError(f"{index}: weight_map should give a file's name for each tensor")
+    return [folder / Path(name).name for name in sorted(set(places.values()))]
+
+
+def _templates_in(path: Path) -> dict[str, str]:
+    """The templates in a JSON file, by name."""
+    found = read_json(path).get("chat_template") if path.exists() else None
+    if isinstance(found, str):
+        return {"default": found} if found else {}
+    try:
+        return {entry["name"]: entry["template"] + "" for entry in found or []}
+    except (KeyError, TypeError):
+        raise UserError(f"{path}: chat_template should be text, or a list of names and templates") from None
+
+
+def find_template(folder: Path) -> str | None:
+    """The chat template, from wherever the folder keeps it. A separate one for tool use is joined to the default."""
+    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    named = {name: read_text(path) for name, path in paths.items() if path.exists()}
+    named = named or _templates_in(folder / "chat_template.json") or _templates_in(folder / "tokenizer_config.json")
+    if not named.keys() >= paths.keys():
+        return named.get("default") or next(iter(named.values()), None)
+    default, with_tools = ("{{ '' }}" + named[name].removesuffix("\n") + "{{ '' }}" for name in paths)
+    return "{% if tools is none %}" + default + "{% else %}" + with_tools + "{% endif %}"
+
+
+def small_files(folder: Path) -> dict[str, bytes]:
+    require((folder / "config.json").exists(), f"{folder} has no config.json, so it is not a model or a checkpoint")
+    advice = "load it in transformers and call save_pretrained to make one"
+    require((folder / "tokenizer.json").exists(), f"{folder} has no tokenizer.json; {advice}")
+    files = {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).exists()}
+    for name in files:
+        if name.endswith(("config.json", "map.json", "tokenizer.json")):
+            read_json(folder / name)  # a mistake is reported here, with its file
+    return files
+
+
+def _with_usual_names(stored: dict[str, ckpt.Stored], config: dict[str, Any]) -> dict[str, ckpt.Stored]:
+    is_gpt2 = config.get("model_type") == "gpt2"
+    if is_gpt2:  # the oldest have no prefix
+        stored = {re.sub(r"^(?!transformer\.|lm_head)", "transformer.", name): where for name, where in stored.items()}
+    head = stored.get("lm_head.weight")
+    if head and config.get("tie_word_embeddings", is_gpt2):
+        others = {name: where for name, where in stored.items() if where is not head}
+        if all(where.shape != head.shape for name, where in others.items() if re.search("embed|wte", name)):
+            # Of the two names for one tied matrix, only the head's was saved.
+            return others | {"transformer.wte.weight" if is_gpt2 else "model.embed_tokens.weight": head}
+    return stored
+
+
+def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Source:
+    files, paths = small_files(folder), weight_files(folder)
+    missing = [path.name for path in paths if not path.exists()]
+    require(not (missing and needs_weights), f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
+    stored = {} if missing else _with_usual_names(ckpt.index(paths), read_json(folder / "config.json"))
+
+    largest = max(stored.values(), key=lambda where: torch.Size(where.shape).numel(), default=None)
+    dtype = largest.dtype if largest else "F32"
+    require(dtype in _DTYPES, f"{folder} holds quantized weights, which cannot be trained")
+
+    def read(name: str, rows: slice) -> Tensor:
+        return ckpt.read(stored[name], rows)
+
+    shapes = {name: where.shape for name, where in stored.items()}
+    return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype])

@@ -1,0 +1,41 @@
+"""The feed-forward layer: down(activation(up x)), or with a gate, down(activation(gate x) * up x)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers.weights import Linear, Modules, Weights
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Mlp:
+    hidden: int
+    activation: str = "silu"
+    gated: bool = True
+    biased: tuple[str, ...] = ()  # the projections that have a bias
+
+    def modules(self, width: int) -> Modules:
+        modules: Modules = {
+            "up": Linear(width, self.hidden, "up" in self.biased),
+            "down": Linear(self.hidden, width, "down" in self.biased),
+        }
+        if self.gated:
+            modules["gate"] = Linear(width, self.hidden, "gate" in self.biased)
+        return modules
+
+    def __call__(self, w: Weights, x_TD: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self.activation]
+        if self.gated:
+            return w.linear("down", activation(w.linear("gate", x_TD)) * w.linear("up", x_TD))
+        return w.linear("down", activation(w.linear("up", x_TD)))

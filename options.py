@@ -1,0 +1,100 @@
+"""All the options of a run: each group belongs to the file that uses it, and here they are nested into one Config."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+if not hasattr(sys.modules.get("profile"), "span"):  # Python's own `profile` may have been imported before ours
+    sys.modules.pop("profile", None)
+
+import settings
+from ckpt import CkptConfig
+from data import DataConfig
+from hf import ModelConfig
+from launch import RunConfig
+from loggers import LogConfig
+from model import LoraConfig
+from optim import OptimConfig
+from profile import ProfileConfig
+from safeio.errors import require
+
+
+@dataclass(frozen=True)
+class ValConfig:
+    """When to validate, and what to generate. The last step is always validated."""
+
+    every_steps: int = 0
+    """Validate every N steps; 0 for never."""
+    every_epochs: int | None = None
+    """Validate at the end of every Nth epoch; 0 for never. None: each epoch, unless --val.every-steps is given."""
+    at_start: bool = False
+    """Validate before the first step."""
+    max_rows: int | None = None
+    """Use only the first N rows of each set."""
+    generate: int = 0
+    """Generate greedy replies to N validation rows."""
+    max_new_tokens: int = 256
+    """The longest reply to generate."""
+    reward: str | None = None
+    """FILE.py:NAME, a function (reply, row) -> float that scores each generated reply; gives val/reward."""
+
+    def __post_init__(self) -> None:
+        for name in ("every_steps", "every_epochs", "generate"):
+            require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
+        require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
+        require(self.max_new_tokens > 0, "--val.max-new-tokens must be at least 1")
+
+
+@dataclass(frozen=True)
+class Config(RunConfig):
+    """Fine-tune a language model. With no --data.train, run a small demo.
+
+    Options come from the defaults, then --config FILE.toml, then the flags, then any key.path=value after a bare --.
+    The [custom] table, or -- custom.key=value, is for your own hooks and functions.
+    """
+
+    model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
+    data: DataConfig = DataConfig()
+    optim: OptimConfig = OptimConfig()
+    val: ValConfig = ValConfig()
+    ckpt: CkptConfig = CkptConfig()
+    log: LogConfig = LogConfig()
+    profile: ProfileConfig = ProfileConfig()
+
+    recipe = ""  # no option: a recipe's subclass gives its name here, for its demo and its run folder
+
+
+_C = TypeVar("_C", bound=Config)
+
+
+def demo(recipe: str = "") -> dict[str, Any]:
+    """examples/demo.toml, or a recipe's, with its files found from any working directory."""
+    root = Path(__file__).parent
+
+    def located(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: located(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [located(item) for item in value]
+        is_file = isinstance(value, str) and value.startswith("examples/")
+        return str(root / value) if is_file and root != Path.cwd() else value
+
+    name = f"demo/{recipe}.toml" if recipe else "demo.toml"
+    path = root / "examples" / name
+    return located(settings.read_toml(str(path))) if path.exists() else {}
+
+
+def parse(cls: type[_C], argv: Sequence[str]) -> _C:
+    """The config that a command line describes. One that names no training data gets the demo beneath it."""
+    return settings.parse(cls, argv, fallback=lambda given: {} if given["data"]["train"] else demo(cls.recipe))
+
+
+def run_folder(config: Config) -> Path:
+    require(config.data.train, "name the data to train on with --data.train")
+    name = re.sub(r"[^\w-]", "", Path(config.data.train[0]).name.partition(".")[0]) or "run"
+    suffix = f"-{config.recipe}" if config.recipe else ""
+    return Path(config.out or f"runs/{name}{suffix}").expanduser()

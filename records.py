@@ -1,0 +1,144 @@
+"""The small files in a run folder: tell ours from the user's, set damaged ones aside, and write new ones."""
+
+import json
+import tempfile
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+import ckpt
+from safeio.atomic import write_json, write_text
+from safeio.errors import require
+from safeio.terminal import warn
+
+
+def _first_line(path: Path) -> Any:
+    with open(path, "rb") as file:
+        return json.loads(file.readline(2**26))
+
+
+def _whole(path: Path) -> Any:
+    with open(path, "rb") as file:
+        return json.loads(file.read(2**28))
+
+
+def _names_metrics(line: dict[str, Any]) -> bool:
+    return "step" in line and all(name.startswith(("train/", "val/")) for name in line.keys() - {"step"})
+
+
+# How each file that a run writes is read, and known for ours.
+_SIGNS: dict[str, tuple[Callable[[Path], Any], Callable[[Any], bool]]] = {
+    "launch.json": (_whole, lambda record: record.keys() >= {"format_version", "command", "versions"}),
+    "data.json": (_whole, lambda sets: sets["train"].keys() >= {"kept", "truncated", "targets"}),
+    "wandb.json": (_whole, lambda note: note.keys() >= {"format_version", "id"}),
+    "preview.jsonl": (_first_line, lambda line: line.keys() == {"file", "line", "tokens", "trained"}),
+    "metrics.jsonl": (_first_line, _names_metrics),
+    "conversations.jsonl": (_first_line, lambda line: line.keys() >= {"step", "split", "file", "line"}),
+}
+
+
+def _looks_like_ours(path: Path) -> bool | None:
+    """None if it cannot be read at all."""
+    read, has_sign = _SIGNS[path.name]
+    try:
+        return has_sign(read(path))
+    except (AttributeError, KeyError, TypeError):
+        return False
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _is_ours(out: Path) -> bool:
+    """Has a launch of ours been here? It writes launch.json before any other file."""
+    has_checkpoint = any(map(ckpt.is_checkpoint, ckpt.find(out / "checkpoints").values()))
+    return has_checkpoint or bool(_looks_like_ours(out / "launch.json"))
+
+
+def check(out: Path) -> None:
+    """Refuse a folder in which a run would write over a file of the user's."""
+    is_ours = _is_ours(out)
+    for path in (out / name for name in _SIGNS):
+        if path.exists():
+            is_free = is_ours and _looks_like_ours(path) is not False
+            require(is_free, f"{path} is in the way, and puretune did not write it; choose another --out")
+
+
+def _is_written_config(path: Path) -> bool | None:
+    """Is this a config exactly as we write one? With a comment of the user's it is not. None if it cannot be read."""
+    try:
+        text = path.read_bytes().decode()
+        table = tomllib.loads(text)
+    except (OSError, ValueError, RecursionError):
+        return None
+    return text.startswith("format_version = ") and "micro_tokens" in table and tomli_w.dumps(table) == text
+
+
+def config_path(out: Path) -> Path:
+    """config.toml, unless that is the user's."""
+    usual = out / "config.toml"
+    return usual if not usual.exists() or _is_written_config(usual) else out / "config.resolved.toml"
+
+
+def _is_cut_config(path: Path) -> bool:
+    """It begins as ours do, as far as it goes, and is unreadable or ends before their last table."""
+    if not path.is_file():
+        return False
+    content, opening = path.read_bytes(), b"format_version = "
+    is_whole = _is_written_config(path) is not None and b"[profile]" in content
+    return opening.startswith(content[: len(opening)]) and not is_whole
+
+
+def set_damaged_aside(out: Path) -> None:
+    """A record that was cut short is written anew. The logs need none of this: they drop their own broken lines."""
+    if not _is_ours(out):
+        return
+    damaged = [out / name for name in ("launch.json", "data.json", "wandb.json", "preview.jsonl")]
+    damaged = [path for path in damaged if path.exists() and _looks_like_ours(path) is None]
+    damaged = [path for path in damaged if path.stat().st_size or path.suffix != ".jsonl"]
+    if _is_cut_config(out / "config.toml"):
+        damaged.append(out / "config.toml")
+    for path in damaged:
+        with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
+            path.replace(unused.name)
+        warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
+
+
+def first_day(out: Path) -> str | None:
+    """The date that the run in this folder has shown its template, from whichever record still has it."""
+    infos = list(ckpt.infos(out / "checkpoints").values())
+    if not infos:
+        return None
+    if "date" in infos[-1]:
+        return infos[-1]["date"]
+    for path in (config_path(out), out / "config.toml"):
+        if _is_written_config(path) is not None:
+            table = tomllib.loads(path.read_bytes().decode()).get("data")
+            if isinstance(table, dict) and table.get("date", "None") != "None":
+                return str(table["date"])
+    if _looks_like_ours(out / "launch.json"):
+        launch = _whole(out / "launch.json")
+        return str([*launch.get("earlier", []), launch][0]["time"])[:10]
+    return None
+
+
+def _with_earlier(launch: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
+    """The new record, with the old ones inside it. A diff is kept once, by the latest launch that had it."""
+    earlier = [*last.pop("earlier", []), last]
+    for old in earlier:
+        if old["git"]["diff"] and old["git"]["diff"] == launch["git"]["diff"]:
+            old["git"] = {"commit": old["git"]["commit"], "diff": None, "same_diff_as": launch["time"]}
+    return launch | {"earlier": earlier}
+
+
+def write(
+    out: Path, launch: dict[str, Any], config: str, statistics: dict[str, Any], preview: list[Any], resumed: bool
+) -> None:
+    if resumed and (out / "launch.json").exists():
+        launch = _with_earlier(launch, _whole(out / "launch.json"))
+    write_json(out / "launch.json", launch)
+    write_text(config_path(out), config)
+    write_json(out / "data.json", statistics)
+    write_text(out / "preview.jsonl", "".join(json.dumps(entry) + "\n" for entry in preview))
