@@ -5,7 +5,7 @@ import hashlib
 import json
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from safeio.errors import UserError, require
 from safeio.terminal import warn
 
 _T = TypeVar("_T")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class DataConfig:
     """What to train on. Naming your own training data drops the demo and its settings."""
 
     train: tuple[str, ...] = ()
-    """Files, folders, globs or hf://datasets/... addresses: JSONL, JSON, CSV, TSV, Parquet or text, gzipped or not."""
+    """Files, folders, globs or hf://datasets/... addresses: JSONL, JSON, CSV, TSV, Parquet, Arrow or text."""
     val: tuple[str, ...] = ()
     """Validation data, each FILE or NAME=FILE. A named set is also reported on its own."""
     val_fraction: float = 0.0
@@ -77,11 +77,24 @@ class DataConfig:
 
     @property
     def fields(self) -> tuple[str, str] | None:
-        return (self.prompt_field, self.response_field) if self.prompt_field and self.response_field else None
+        """The user's names for the prompt and the response. Pairs and prompts need only the first."""
+        return (self.prompt_field, self.response_field or "") if self.prompt_field else None
 
 
-_COLUMNS = ("first", "count", "record", "size", "file", "line", "tokens", "targets", "cut", "digest")
-_ROW = np.dtype([(name, "<i8") for name in _COLUMNS])  # first, count: its sequences; record, size: its bytes
+_COLUMNS = (
+    "first",  # the index of its first sequence
+    "count",  # how many sequences it has
+    "record",  # where its record starts in "records"
+    "size",  # the record's bytes
+    "numbers",  # the bytes of its numbers, which follow the record, as JSON
+    "file",
+    "line",
+    "tokens",
+    "targets",
+    "cut",
+    "digest",  # of its ids, targets and numbers
+)
+_ROW = np.dtype([(name, "<i8") for name in _COLUMNS])
 _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records": "u1", "rows": _ROW}
 
 
@@ -104,9 +117,17 @@ class Prepared(NamedTuple):
     line: int
     record: bytes
     cut: bool
+    numbers: Mapping[str, float] = {}
 
 
 Produce = Callable[[dict[str, Any]], Iterable[Prepared]]  # yields the rows, and fills in the report that it is given
+
+
+def _numbers_as_json(numbers: Mapping[str, float]) -> bytes:
+    """Nothing at all for a row with none, so that its digest is that of its tokens alone."""
+    if not numbers:
+        return b""
+    return json.dumps({name: np.asarray(value).item() for name, value in numbers.items()}, sort_keys=True).encode()
 
 
 def _write(folder: Path, produce: Produce) -> None:
@@ -124,10 +145,14 @@ def _write(folder: Path, produce: Produce) -> None:
                 out["trained"].write(trained)
                 out["ends"].write(tokens.to_bytes(8, "little"))
                 digest.update(ids + trained)
-            entry = (sequences, len(row.sequences), records, len(row.record), row.file, row.line, tokens - start)
-            out["rows"].write(np.array([*entry, targets, row.cut], "<i8").tobytes() + digest.digest())
-            out["records"].write(row.record)
-            sequences, records = sequences + len(row.sequences), records + len(row.record)
+            numbers = _numbers_as_json(row.numbers)
+            digest.update(numbers)
+            out["records"].write(row.record + numbers)
+            places = [sequences, len(row.sequences), records, len(row.record), len(numbers)]
+            facts = [row.file, row.line, tokens - start, targets, row.cut]
+            out["rows"].write(np.array(places + facts, "<i8").tobytes() + digest.digest())
+            sequences += len(row.sequences)
+            records += len(row.record) + len(numbers)
     info = {"format_version": FORMAT_VERSION, "crc32": _checksums(folder, report), "report": report}
     (folder / "info.json").write_text(json.dumps(info))
 
@@ -171,10 +196,12 @@ def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) 
 
 def row(dataset: Dataset, i: int) -> Row:
     arrays = dataset.arrays
-    first, count, record, size, file, line = arrays["rows"][dataset.members[i]].item()[:6]
+    first, count, start, size, numbers_size, file, line, *_ = arrays["rows"][dataset.members[i]].item()
     ends = arrays["ends"][first : first + count + 1]
     sequences = [Tokens(arrays["ids"][a:b], arrays["trained"][a:b]) for a, b in pairwise(ends)]
-    return Row(sequences, dataset.files[file], line, arrays["records"][record : record + size].tobytes())
+    stored = arrays["records"][start : start + size + numbers_size].tobytes()
+    numbers = json.loads(stored[size:]) if numbers_size else {}
+    return Row(sequences, dataset.files[file], line, stored[:size], numbers=numbers)
 
 
 @lru_cache(2)

@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,16 +28,23 @@ def open_text(path: str | Path) -> TextIO:
     return io.TextIOWrapper(stream, encoding)
 
 
-def read_text(path: str | Path) -> str:
+def read_pieces(path: str | Path, size: int = 2**16) -> Iterator[str]:
+    """A file's text, `size` characters at a time."""
+    line = 1
     try:
         with open_text(path) as file:
-            text = file.read()
-    except (OSError, EOFError, UnicodeError) as error:
+            while piece := file.read(size):
+                if bad := re.search("[\x00\ud800-\udfff]", piece):
+                    line += piece.count("\n", 0, bad.start())
+                    raise UserError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
+                line += piece.count("\n")
+                yield piece
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    if bad := re.search("[\x00\ud800-\udfff]", text):
-        line = text.count("\n", 0, bad.start()) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
-    return text
+
+
+def read_text(path: str | Path) -> str:
+    return "".join(read_pieces(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:

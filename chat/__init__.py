@@ -1,0 +1,5 @@
+"""A conversation or plain text to tokens and targets, by the model's own, unchanged chat template."""
+
+from chat._marking import mark
+from chat._plain import mark_text, windows
+from chat._tokens import Marked, tokenize

@@ -1,0 +1,89 @@
+"""One reply as the model has to write it, and the prompt that it would get at inference."""
+
+import json
+import re
+from typing import Any
+
+from chat._rendered import stop_texts
+from safeio.errors import require
+from template import MARK, Chat, Message, common_start
+
+_CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")
+_TAG_AT_THE_END = re.compile(r"<\|\w+\|?>\Z")
+THINKING_IS_OFF = "have reasoning, which is not trained: the template's prompt closes the reasoning before the reply"
+NO_THOUGHT = "have a reply with no reasoning, which is trained without the <think> that ends the prompt"
+
+
+def shows(text: str, part: str) -> bool:
+    """Is `part` in `text`? Templates trim, and some escape."""
+    if part.strip() in text:
+        return True
+    escaped = json.dumps(part)[1:-1]
+    return escaped in text or "".join(part.split()) in "".join(text.split())
+
+
+def reasoning_and_answer(message: Message) -> tuple[str, str]:
+    """Reasoning is a field, or stands in the content, before </think>."""
+    thought, _, answer = (message["content"] or "").rpartition("</think>")
+    return message.get("reasoning_content") or thought.replace("<think>", ""), answer
+
+
+def without_reasoning_fields(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
+
+
+def _only_the_answer(message: Message) -> Message:
+    message = without_reasoning_fields(message)
+    if "</think>" in (message["content"] or ""):
+        message["content"] = reasoning_and_answer(message)[1].lstrip()
+    return message
+
+
+def _check(reply: str, said: Message) -> None:
+    reasoning, answer = reasoning_and_answer(said)
+    require(shows(reply, answer), "the chat template drops or changes a reply")
+    require(shows(reply, reasoning), "the chat template drops reasoning; see --data.template and --data.no-reasoning")
+    for call in said.get("tool_calls", []):
+        words = [call["function"]["name"], *map(str, call["function"]["arguments"])]
+        shown = all(shows(reply, word) for word in words)
+        require(shown, "the chat template drops a tool call; give one that has tool calls with --data.template")
+
+
+def prompt_and_reply(
+    chat: Chat, earlier: list[Message], spelled: Message, said: Message, tools: Any, notes: set[str]
+) -> tuple[str, str]:
+    """The reply `said`, up to the end of its stop token. The template is given it as `spelled`, after `earlier`."""
+    prompt = chat.render(earlier, tools, True)
+    if reasoning_and_answer(said)[0].strip() and _CLOSED_THOUGHT.search(prompt[-100:]):
+        notes.add(THINKING_IS_OFF)
+        spelled, said = _only_the_answer(spelled), _only_the_answer(said)
+    reasoning = reasoning_and_answer(said)[0].strip()
+    thinking = prompt.rstrip().endswith("<think>")
+    text = chat.render([*earlier, spelled], tools)
+    if text.startswith(prompt):
+        reply = text[len(prompt) :]
+    else:  # the template opens a finished turn otherwise than one still to be written
+        opening, _, _ = chat.render([*earlier, {"role": "assistant", "content": MARK}], tools).partition(MARK)
+        opening = common_start(opening, text)
+        reply = text[len(opening) :]
+        if thinking and not reasoning:
+            notes.add(NO_THOUGHT)
+            prompt = opening
+    if reasoning and not shows(reply, reasoning) and "</think>" in chat.template:
+        # The template hides reasoning even in the last turn, but the model has to write it.
+        opener = "" if thinking else "<think>\n"
+        reply = f"{opener}{reasoning}\n</think>\n\n{reply.lstrip()}"
+    _check(reply, said)
+    reply = reply.removesuffix(chat.trailer)
+    return prompt, reply.rstrip() if chat.ending else reply
+
+
+def with_stop(chat: Chat, text: str, whole: str) -> str:
+    """Make a prompt and its reply end on a stop token, if the template has not. `whole` is all of the conversation."""
+    if chat.ending and text.endswith(chat.ending):
+        return text
+    stops = stop_texts(chat)
+    if text.endswith(stops) or (chat.ending and _TAG_AT_THE_END.search(text)):
+        return text  # tool calls may have a stop token of their own
+    stop = next((stop for stop in stops if whole.startswith(text + stop)), stops[0])
+    return text + stop

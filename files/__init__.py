@@ -1,0 +1,6 @@
+"""Users' files to records, each with its line: JSON Lines, JSON, CSV, TSV, Parquet, Arrow and plain text."""
+
+from files._finding import File, find, suffix
+from files._json import MAX_NESTING, MAX_ROW_CHARS, parse_json, to_json
+from files._reading import Document, read
+from files._tables import Known

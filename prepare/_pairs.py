@@ -1,0 +1,91 @@
+"""Readings for preferences: a pair's replies for DPO, and its two whole conversations for a reward model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+import chat
+import rows
+from data import DataConfig
+from pack import Tokens
+from prepare._advice import with_advice
+from prepare._reading import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong
+from prepare._replies import stop_notes
+from rows._pairs import read_pair, side_columns
+from rows._shapes import columns_of
+from safeio.errors import UserError
+from template import Chat
+
+_IDENTICAL = "are pairs whose two sides are identical"
+_IDENTICAL_WHEN_CUT = "are pairs whose two sides are identical when cut to --data.max-len"
+
+
+def _is_known(fields: rows.Fields, columns: Iterable[str]) -> bool:
+    return side_columns(columns, fields) is not None
+
+
+def _mark(config: DataConfig, tokenizer: Chat, record: Any, train_on: str) -> Draft:
+    notes: set[str] = set()
+    try:
+        chosen, rejected, row = read_pair(record, config.fields, notes)
+    except UserError as error:
+        raise with_advice(error, columns_of(record), config.fields, tried="pairs") from None
+    row.report("column", notes)
+    if chosen.messages == rejected.messages:
+        return Draft(notes=notes, dropped=_IDENTICAL)
+    sides = []
+    for said in (chosen, rejected):
+        if not any(said.trained):
+            return Draft(notes=notes, dropped=NO_TARGET)
+        marked, template_notes = chat.mark(tokenizer, said, train_on, config.reasoning)
+        sides.append(marked)
+        notes |= template_notes
+    return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])})
+
+
+def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    return _mark(config, tokenizer, record, "last" if config.train_on == "last" else "assistant")
+
+
+def _mark_whole(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    return _mark(config, tokenizer, record, "all")
+
+
+def _as_lists(side: list[Tokens]) -> list[Any]:
+    return [(ids.tolist(), trained.tolist()) for ids, trained in side]
+
+
+def _why_dropped(config: DataConfig, chosen: list[Tokens], rejected: list[Tokens], overlong: bool) -> str | None:
+    if overlong and config.overlong == "drop":
+        return TOO_LONG
+    if not chosen or not rejected:
+        return TOO_LONG if overlong else NO_TARGET
+    if _as_lists(chosen) == _as_lists(rejected):
+        return _IDENTICAL_WHEN_CUT if overlong else _IDENTICAL
+    return None
+
+
+def _fit_replies(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    count, overlong = int(draft.numbers["chosen_sequences"]), is_overlong(config, draft)
+    chosen, rejected = cut_to(config.max_len, draft.sequences[:count]), cut_to(config.max_len, draft.sequences[count:])
+    notes = {*draft.notes, *stop_notes(tokenizer, draft.sequences, config.max_len)}
+    dropped = _why_dropped(config, chosen, rejected, overlong)
+    return Draft(chosen + rejected, notes, {"chosen_sequences": len(chosen)}, overlong, dropped)
+
+
+def _scored_at_the_end(ids: np.ndarray) -> Tokens:
+    return Tokens(ids, np.arange(len(ids)) == len(ids) - 1)
+
+
+def _fit_whole(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    overlong = is_overlong(config, draft)
+    chosen, rejected = (_scored_at_the_end(ids[: config.max_len]) for ids, _ in draft.sequences)
+    dropped = _why_dropped(config, [chosen], [rejected], overlong)
+    return Draft([chosen, rejected], draft.notes, cut=overlong, dropped=dropped)
+
+
+# The chosen side's sequences, then the rejected side's; numbers["chosen_sequences"] says where they part.
+PAIRS = Reading("pairs", _mark_replies, _fit_replies, _is_known)
+# Two sequences, chosen and rejected. Each is a whole rendered chat, with only its last token marked.
+SCORED_PAIRS = Reading("scored pairs", _mark_whole, _fit_whole, _is_known)

@@ -1,0 +1,39 @@
+"""The reading for training on the model's own samples: a row is a prompt, and nothing in it is a target."""
+
+from typing import Any
+
+from chat import Marked
+from chat._marking import left_out
+from chat._plain import with_bos
+from chat._rendered import rendered_prompt
+from chat._replies import without_reasoning_fields
+from data import DataConfig
+from prepare._reading import TOO_LONG, Draft, Reading, is_overlong
+from rows._prompts import has_prompt, read_prompt
+from template import Chat
+
+_EMPTY = "have an empty prompt"
+
+
+def _mark(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    notes: set[str] = set()  # other columns are not reported, since the rewards get them
+    said = read_prompt(record, config.fields, notes)
+    if isinstance(said, str):
+        return Draft([Marked(with_bos(tokenizer, said), [])], notes) if said.strip() else Draft(dropped=_EMPTY)
+    if not any(message["content"].strip() for message in said.messages):
+        return Draft(dropped=_EMPTY)
+    if len(said.messages) == 1 and (text := rendered_prompt(tokenizer, said)):
+        return Draft([Marked(text, [])], notes)
+    messages = [message if config.reasoning else without_reasoning_fields(message) for message in said.messages]
+    text = tokenizer.render(messages, said.tools, True)
+    without_tools = tokenizer.render(messages, None, True) if said.tools else None
+    return Draft([Marked(text, [])], notes | left_out(said, [text], without_tools))
+
+
+def _fit(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    """A prompt that is cut would ask something else, and lose the opening of the reply."""
+    return draft._replace(dropped=TOO_LONG) if is_overlong(config, draft) else draft
+
+
+# One sequence: the rendered prompt, with the generation prompt.
+PROMPTS = Reading("prompts", _mark, _fit, has_prompt)

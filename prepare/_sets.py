@@ -1,0 +1,139 @@
+"""The training and validation sets that a config names, from the cache where all that decides them is unchanged."""
+
+import hashlib
+import inspect
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import tokenizers
+
+import data
+import files
+from data import DataConfig, Dataset
+from files._finding import looks_held_out
+from prepare._producing import describe, produce
+from prepare._reading import Reading
+from prepare._replies import REPLIES, Encode, own_reading
+from safeio.errors import UserError, require
+from safeio.terminal import warn
+from template import Chat
+
+_CODE = ["files/*.py", "rows/*.py", "template/*.py", "vocab/*.py", "chat/*.py", "prepare/*.py"]
+_CODE += ["data.py", "safeio/text.py"]
+_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _code_files(reading: Reading) -> list[Path] | None:
+    """The source that decides the rows: the data path's and the reading's. None if some of it is in no file."""
+    root = Path(data.__file__).parent
+    paths = [path for pattern in _CODE for path in sorted(root.glob(pattern))]
+    for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text):
+        if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
+            return None
+        paths.append(Path(inspect.getfile(function)))
+    return paths if all(path.is_file() for path in paths) else None
+
+
+def _key(config: DataConfig, tokenizer: Chat, name: str, sources: list[files.File], code: list[Path]) -> list[Any]:
+    return [
+        [(files.suffix(file.name), _digest(file.path)) for file in sources],
+        [tokenizer.tokenizer.to_str(), tokenizer.template, tokenizer.bos, tokenizer.stops, tokenizer.variables],
+        config.date if "strftime_now" in tokenizer.template else None,
+        [name, *(getattr(config, option) for option in _OPTIONS)],
+        [tokenizers.__version__, jinja2.__version__, *map(_digest, code)],
+    ]
+
+
+def _cache_dir(config: DataConfig) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "puretune"
+    return Path(config.cache_dir or home).expanduser()
+
+
+def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
+    for line in describe(dataset.report, dataset.files):
+        warn(line)
+    used = set(np.unique(dataset.column("file")).tolist())
+    for number, name in enumerate(dataset.files):
+        if number not in used:
+            warn(f"{name} gives no row to use")
+    cut = np.flatnonzero(dataset.column("cut"))
+    if len(cut):
+        first = data.row(dataset, cut[0])
+        warn(f"{len(cut)} row(s) were cut to --data.max-len {max_len} (first: {first.file}:{first.line})")
+
+
+def _load(config: DataConfig, tokenizer: Chat, reading: Reading, sources: list[files.File], cache: bool) -> Dataset:
+    code = _code_files(reading) if cache else None
+    cache_dir = _cache_dir(config) if code else None
+    try:
+        key = _key(config, tokenizer, reading.name, sources, code) if code else None
+        rows = partial(produce, config, tokenizer, reading, sources)
+        dataset = data.store(rows, [file.name for file in sources], cache_dir, key)
+    except OSError as error:
+        raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
+    _warn_of_losses(dataset, config.max_len)
+    return dataset
+
+
+def _training_files(patterns: tuple[str, ...]) -> list[files.File]:
+    sources = []
+    for pattern in patterns:
+        found = files.find([pattern])
+        splits = ", ".join(file.name for file in found if looks_held_out(file, pattern))
+        if splits:
+            advice = "name the training files alone, and give the others to --data.val"
+            warn(f"these are trained on, though they look like test or validation data: {splits}; {advice}")
+        sources += found
+    return sources
+
+
+def _validation_patterns(config: DataConfig) -> dict[str, list[str]]:
+    named: dict[str, list[str]] = {}
+    for entry in config.val:
+        match = None if os.path.exists(entry) else re.fullmatch(r"([\w.:+-]+)=(.+)", entry)
+        name, pattern = match.groups() if match else ("val", entry)
+        named.setdefault(name, []).append(pattern)
+    require("train" not in named, "--data.val: a validation set cannot be named train")
+    require(not (config.val_fraction and "val" in named), "with --data.val-fraction, write --data.val as NAME=FILE")
+    return named
+
+
+def _reading(config: DataConfig, encode: Encode | Reading | None) -> Reading:
+    require(config.prompt_field or not config.response_field, "--data.response-field needs --data.prompt-field")
+    if isinstance(encode, Reading):
+        return encode
+    has_both = config.response_field or not config.prompt_field
+    require(has_both, "give --data.prompt-field and --data.response-field together")
+    return own_reading(encode) if encode else REPLIES
+
+
+def load_sets(
+    config: DataConfig, tokenizer: Chat, encode: Encode | Reading | None, seed: int, max_val_rows: int | None
+) -> dict[str, Dataset]:
+    """The sets by name: "train", then "val" for unnamed validation data, and the user's own names.
+
+    `encode` is None for supervised rows, a `Reading`, or a user's own function. The last is never cached, since we
+    cannot see all that it depends on.
+    """
+    reading, named = _reading(config, encode), _validation_patterns(config)
+    train = _load(config, tokenizer, reading, _training_files(config.train), config.cache)
+    held_out = {}
+    if config.val_fraction:
+        train, held_out["val"] = data.split(train, config.val_fraction, seed)
+    cache = config.cache if config.val_cache is None else config.val_cache
+    for name, patterns in named.items():
+        held_out[name] = _load(config, tokenizer, reading, files.find(patterns), cache)
+    sets = {"train": train}
+    for name, dataset in held_out.items():
+        sets[name] = dataset._replace(members=dataset.members[:max_val_rows])
+    return sets
