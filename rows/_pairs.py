@@ -82,6 +82,16 @@ def _joined(prompt: list[Turn], side: list[Turn]) -> list[Turn]:
     return side if is_whole else prompt + side
 
 
+def _account_for_prompt(row: Keys, prompt: list[Turn], used: list[Turn], notes: Notes) -> None:
+    """Beside whole conversations, a prompt column usually only repeats their turns. Report it if it says more."""
+    texts = {turn.message["content"].strip() for turn in used} | {""}
+    if any(turn.message["content"].strip() not in texts for turn in prompt):
+        notes.add("have a turn in the prompt's column that neither side has, which is not used")
+    for name in PROMPTS:
+        if isinstance(row.get(name), str) and row.get(name).strip() in texts:
+            row.take(name)
+
+
 def _unwrapped(row: Keys) -> Keys:
     """OpenAI keeps the messages and the tools inside `input`. Move them up beside the other columns."""
     inner = row.get("input")
@@ -120,9 +130,7 @@ def read_pair(record: Any, fields: Fields, notes: Notes) -> tuple[Conversation, 
     sides = [_joined(prompt, _side_turns(row, name, after_transcript, notes)) for name in columns]
     if not all(any(turn.message["role"] != "assistant" for turn in side) for side in sides):
         raise UserError(f"the pair has no prompt: {found_columns(row)}; name its column with --data.prompt-field")
-    kept = {turn.message["content"].strip() for side in sides for turn in side}
-    if any(turn.message["content"].strip() not in {*kept, ""} for turn in prompt):
-        notes.add(f"have a turn in the column {column!r} that neither side has, which is not used")
+    _account_for_prompt(row, prompt, sides[0] + sides[1], notes)
     chosen, rejected = (conversation(row, side, notes) for side in sides)
     start = shared_turns(chosen, rejected)
     return _trained_from(chosen, start), _trained_from(rejected, start), row

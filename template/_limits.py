@@ -46,10 +46,12 @@ def foreseen_size(operation: str, operands: Sequence[Any]) -> int:
         case "%" | "format", [str(form), *_]:
             widths = re.findall(r"[%:][-+<>^.# ]*(\d{1,18})", form)
             return max(map(int, widths), default=0)
+        case "join", [list(items)]:
+            return foreseen_size("join", [items, ""])
         case "replace", [str(text), str(old), str(new), *_]:
             return text.count(old) * len(new)
         case "join", [str(separator), list(items)] | [list(items), str(separator)]:
-            return len(items) * len(separator)
+            return len(items) * len(separator) + sum(len(item) for item in items if isinstance(item, str))
         case "indent" | "expandtabs", [str(text), *_]:
             return (text.count("\n") + text.count("\t")) * widest
         case "center" | "ljust" | "rjust" | "zfill" | "tojson" | "batch" | "slice", _:
@@ -76,13 +78,11 @@ class Meter(threading.local):
         elif time.thread_time() > self.deadline:
             raise OverLimit(f"the chat template runs for more than the limit of {MAX_SECONDS} seconds")
 
-    def check(self, characters: int) -> None:
+    def build(self, characters: int) -> None:
+        """Call before building a text of this size where it is known, and after where it is not."""
+        if characters < 1000:  # too many of these would reach the time limit first
+            return
+        self.built += characters
         if characters > MAX_TEXT or self.built > MAX_BUILT:
             limits = f"{MAX_TEXT:,} characters in one, and {MAX_BUILT:,} in all"
             raise OverLimit(f"the chat template builds texts beyond the limit of {limits}")
-
-    def build(self, characters: int) -> None:
-        """Call before building a text of this size where it is known, and after where it is not."""
-        if characters > 1000:  # too many smaller ones would reach the time limit first
-            self.built += characters
-            self.check(characters)

@@ -11,7 +11,7 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from safeio.errors import UserError
-from template._limits import Meter, OverLimit, foreseen_size, size
+from template._limits import MAX_TEXT, Meter, OverLimit, foreseen_size, size
 
 Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
 Render = Callable[..., str]  # (messages, tools=None, add_generation_prompt=False) -> text
@@ -41,9 +41,11 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _meter.step()
-        owner = getattr(function, "__self__", None)
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        owner = getattr(method, "__self__", None)
         if isinstance(owner, str):
-            _meter.build(foreseen_size(function.__name__, [owner, *args, *kwargs.values()]))
+            args = _listed(args) if method.__name__ == "join" else args
+            _meter.build(foreseen_size(method.__name__, [owner, *args, *kwargs.values()]))
         return _counted(super().call(context, function, *args, **kwargs))
 
     @staticmethod
@@ -53,7 +55,8 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         for text in texts:
             kept.append(text)
             length += len(text)
-            _meter.check(length)
+            if length > MAX_TEXT:
+                break
         _meter.build(length)
         return "".join(kept)
 
@@ -61,6 +64,11 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 def _counted(value: Any) -> Any:
     _meter.build(size(value))
     return value
+
+
+def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Items that are made on demand cannot be measured ahead."""
+    return tuple(list(arg) if isinstance(arg, (Iterator, range, tuple)) else arg for arg in args)
 
 
 def _stepped(items: Iterable[Any]) -> Iterator[Any]:
@@ -74,6 +82,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
+        args = _listed(args) if name == "join" else args
         _meter.build(foreseen_size(name, [*args[skip:], *kwargs.values()]))
         return _counted(function(*args, **kwargs))
 

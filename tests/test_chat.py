@@ -6,13 +6,16 @@ from datetime import date
 import kit
 import numpy as np
 import pytest
+from kit_data import Spy, make, turns
 
 import chat
 import rows
 from safeio import UserError
-from template import decode, make_chat
+from template import decode
 
+DOCS = kit.ROOT / "docs" / "data.md"
 STOCK = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+TWINNED = [name for name in STOCK if (kit.TEMPLATES / f"{name}_training.jinja").exists()]
 MUST_WORK = [
     "llama3",
     "llama3_1",
@@ -31,25 +34,9 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "descripti
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Look it up", "parameters": SCHEMA}}]
 
 
-def turns(*texts):
-    return [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
-
-
 PLAIN = turns("Ask one", "Reply one", "Ask two", "Reply two")
 WITH_TOOLS = [*turns("Ask one"), {"role": "assistant", "tool_calls": [CALL]}]
 WITH_TOOLS += [{"role": "tool", "tool_call_id": "abcdef123", "name": "weather", "content": "Result"}, PLAIN[3]]
-
-
-def make(template, add_bos=False, **options):
-    """A template's tags are special tokens, as they are in its own tokenizer."""
-    if template and (kit.TEMPLATES / f"{template[:50]}.jinja").exists():
-        template = (kit.TEMPLATES / f"{template}.jinja").read_text()
-    tags = re.findall(r"<[|｜/]?[\w▁/]+[|｜]?>|\[/?[A-Z_]+\]", template or "")
-    reference = kit.make_tokenizer(sorted(set(tags)), template, add_bos)
-    tokens = reference.special_tokens_map
-    if "<|observation|>" in tags:  # GLM's generation config lists the role tokens as stop tokens
-        options["stops"] = reference.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
-    return make_chat(reference.backend_tokenizer.to_str().encode(), template, tokens, **options), reference
 
 
 def encode(tokenizer, messages, tools=None, **options):
@@ -94,7 +81,7 @@ def test_stock_templates_train_each_reply_after_its_inference_prompt(name):
             assert prompt.rstrip() == expected.rstrip()
 
 
-@pytest.mark.parametrize("name", [name for name in STOCK if (kit.TEMPLATES / f"{name}_training.jinja").exists()])
+@pytest.mark.parametrize("name", TWINNED)
 def test_spans_agree_with_the_marked_twin(name):
     """Twins differ from us on purpose in white space, empty reasoning and role headers; never in words or the stop."""
     tokenizer, reference = make(name)
@@ -108,19 +95,21 @@ def test_spans_agree_with_the_marked_twin(name):
     assert theirs in (ours, ours + tokenizer.trailer)  # Phi's twins also train the EOS that follows the stop token
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_stock_templates_train_tool_calls_or_refuse_them(name):
-    tokenizer, _ = make(name)
-    try:
-        found = spans(tokenizer, encode(tokenizer, WITH_TOOLS, TOOLS))
-    except UserError as error:
-        assert "chat template" in str(error) and not re.match(
-            "qwen2_5$|qwen3$|llama3_[12]$|mistral_large|deepseek_r1", name
-        )
-        return
-    (_, call), (prompt, reply) = found
-    assert "weather" in call and "Oslo" in call and "Reply two" in reply and "Result" in prompt
-    assert not re.search("Result|Ask|Look it up", call + reply) and "Oslo" not in reply
+def test_stock_templates_train_tool_calls_or_refuse_them_as_the_docs_count():
+    refused = []
+    for name in STOCK:
+        tokenizer, _ = make(name)
+        try:
+            (_, call), (prompt, reply) = spans(tokenizer, encode(tokenizer, WITH_TOOLS, TOOLS))
+        except UserError as error:
+            assert "chat template" in str(error), name
+            refused.append(name)
+            continue
+        assert "weather" in call and "Oslo" in call and "Reply two" in reply and "Result" in prompt, name
+        assert not re.search("Result|Ask|Look it up", call + reply) and "Oslo" not in reply, name
+    assert not any(re.match("qwen2_5$|qwen3$|llama3_[12]$|mistral_large|deepseek_r1", name) for name in refused)
+    tally = re.search(r"(?s)All (\d+) stock.*? the (\d+) .*? (\d+) .*? other (\d+)", DOCS.read_text())
+    assert [int(n) for n in tally.groups()] == [len(STOCK), len(TWINNED), len(STOCK) - len(refused), len(refused)]
 
 
 @pytest.mark.parametrize("name", [name for name in MUST_WORK if name != "smolvlm"])
@@ -199,8 +188,9 @@ def test_variables_and_the_date_reach_the_template_and_the_sandbox_holds():
 
 def test_a_long_conversation_is_tokenized_once():
     tokenizer, _ = make("qwen2_5")
-    [marked], _ = chat.mark(tokenizer, rows.parse({"messages": PLAIN * 30}))
-    assert len(marked.spans) == 60
+    spy = Spy(tokenizer.tokenizer)
+    sequences = encode(tokenizer._replace(tokenizer=spy), PLAIN * 30)
+    assert len(spans(tokenizer, sequences)) == 60 and spy.sizes == [len(tokenizer.render(PLAIN * 30))]
 
 
 @pytest.mark.parametrize("length", [2, 17, 64, 10_000])

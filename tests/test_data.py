@@ -2,7 +2,8 @@
 
 import json
 import shutil
-import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kit
@@ -10,8 +11,11 @@ import pytest
 import transformers
 
 import data
+import files
 import hooks
+import prepare._sets
 import train
+from pack import Tokens
 from safeio import UserError
 
 
@@ -70,14 +74,49 @@ def test_a_damaged_cache_is_rebuilt(victim, flags):
     assert counts(*flags, "--data.cache-dir", "cache") == before
 
 
-def test_two_writers_share_one_cache_entry(flags):
-    kit.write_rows("train.jsonl", 4000)
-    writers = [
-        subprocess.Popen(kit.command(*flags, "--dryrun", "--out", out, "--data.cache-dir", "cache")) for out in "ab"
-    ]
-    assert [writer.wait() for writer in writers] == [0, 0]
-    assert [json.loads(Path(out, "data.json").read_text())["train"]["kept"] for out in "ab"] == [4000, 4000]
-    assert len([path for path in Path("cache").iterdir() if path.is_dir()]) == 2
+def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
+    first_is_writing, second_has_missed, produced = threading.Event(), threading.Event(), []
+    lock = data.lock
+
+    def announced_lock(path):
+        if first_is_writing.is_set():
+            second_has_missed.set()
+        return lock(path)
+
+    def produce(report):
+        produced.append(1)
+        yield data.Prepared([Tokens([1, 2], [False, True])], 0, 1, b"{}", False)
+        first_is_writing.set()
+        assert second_has_missed.wait(60)  # the entry stays half written until the other has looked for it
+        for line in range(2, 2001):
+            yield data.Prepared([Tokens([1, line], [False, True])], 0, line, b"{}", False)
+
+    monkeypatch.setattr(data, "lock", announced_lock)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(data.store, produce, ["a"], Path("cache"), "key")
+        assert first_is_writing.wait(60)
+        sets = [data.store(produce, ["a"], Path("cache"), "key"), first.result()]
+    assert produced == [1] and all(dataset.column("line").tolist() == list(range(1, 2001)) for dataset in sets)
+
+
+def test_the_cache_key_covers_the_code_of_the_whole_data_path():
+    covered = set(prepare._sets._code_files(prepare.PAIRS))
+    for name in ("files", "rows", "template", "vocab", "chat", "prepare"):
+        assert covered > set((kit.ROOT / name).rglob("*.py")) != set()
+    assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio" / "text.py"}
+
+
+@pytest.mark.parametrize(("train", "out"), [("set", "set/run"), ("set", "set"), ("set/**/*.json*", "set/run")])
+def test_a_run_does_not_read_itself_as_data(train, out, flags):
+    Path("set/more").mkdir(parents=True)
+    kit.write_rows("set/a.jsonl", 5)
+    kit.write_rows("set/more/data.json", 5, seed=2)
+    flags += ["--data.train", train, "--out", out, "--data.cache-dir", "set/cache"]
+    kit.run(*flags, hooks=[kit.at(1, hooks.Request.SUSPEND)])
+    assert kit.run(*flags).step == 3
+    Path(out, "launch.json").write_text("damaged")
+    assert [file.name for file in files.find([train])] == ["set/a.jsonl", "set/more/data.json"]
+    assert len(files.find([f"{out}/metrics.jsonl"])) == 1
 
 
 def test_each_row_comes_once_an_epoch_and_a_split_is_disjoint(flags):

@@ -220,3 +220,11 @@ def test_reasoning_as_a_field_or_a_part():
     as_part = SAID | {"content": [{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}]}
     assert rows.parse([ASKED, as_part]) == rows.parse([ASKED, SAID | {"reasoning": "R"}])
     assert rows.parse([ASKED, as_part]).messages[1]["reasoning_content"] == "R"
+
+
+def test_a_files_name_stays_text_in_messages():
+    Path("set").mkdir()
+    Path("set/a\nerror: \x1b[2J\udcff.jsonl").write_text("{")
+    with pytest.raises(UserError) as caught:
+        read("set")
+    assert str(caught.value).startswith(r"set/a\nerror: \x1b[2J\udcff.jsonl:1: invalid JSON")

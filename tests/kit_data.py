@@ -1,0 +1,65 @@
+"""The data path on its own, with no model: a tokenizer for a template, and a file's rows as text."""
+
+import re
+from pathlib import Path
+
+import kit
+
+import data
+import prepare
+from template import make_chat
+
+END = "<|im_end|>"
+
+
+def make(template=kit.CHATML, add_bos=False, **options):
+    """Our Chat and transformers' tokenizer. A template's tags are special tokens, as they are in its own tokenizer."""
+    if template and (kit.TEMPLATES / f"{template[:50]}.jinja").exists():
+        template = (kit.TEMPLATES / f"{template}.jinja").read_text()
+    tags = re.findall(r"<[|｜/]?[\w▁/]+[|｜]?>|\[/?[A-Z_]+\]", template or "")
+    reference = kit.make_tokenizer(sorted(set(tags)), template, add_bos)
+    tokens = reference.special_tokens_map
+    if "<|observation|>" in tags:  # GLM's generation config lists the role tokens as stop tokens
+        options["stops"] = reference.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
+    return make_chat(reference.backend_tokenizer.to_str().encode(), template, tokens, **options), reference
+
+
+def turns(*texts):
+    return [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def load(tokenizer, source, encode=None, **options):
+    """The training set of a path, or of a list of records."""
+    path = source if isinstance(source, str | Path) else kit.write_rows("rows.jsonl", source)
+    options.setdefault("max_len", 2048)
+    return prepare.load_sets(data.DataConfig((str(path),), **options), tokenizer, encode, 0, None)["train"]
+
+
+def stored(dataset):
+    return [data.row(dataset, i) for i in range(len(dataset.members))]
+
+
+def shown(tokenizer, dataset):
+    """Every sequence as the dry run prints it."""
+    return [prepare.show(tokenizer, entry).partition("\n")[2] for entry in prepare.preview(dataset, 10**6)]
+
+
+def targets(tokenizer, dataset):
+    return [re.findall("(?s)⟦(.*?)⟧", text) for text in shown(tokenizer, dataset)]
+
+
+class Spy:
+    """Stands in for a tokenizer, and notes how many characters each call hands it."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.sizes = tokenizer, []
+
+    def __getattr__(self, name):
+        return getattr(self.tokenizer, name)
+
+    def encode(self, text):
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts):
+        self.sizes.append(sum(map(len, texts)))
+        return self.tokenizer.encode_batch(texts)
