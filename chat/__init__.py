@@ -3,3 +3,6 @@
 from chat._marking import mark
 from chat._plain import mark_text, windows
 from chat._tokens import Marked, tokenize
+from pack import Tokens
+from rows import Conversation
+from template import MARK, Chat, Message, common_start, decode

@@ -8,7 +8,7 @@ reply is a span of it; where the template rewrites history, the reply gets a seq
 import json
 from collections.abc import Iterator
 
-from chat._rendered import rendered_prompt, stop_texts, without_stop
+from chat._rendered import rendered_prompt, special_stops, without_stop
 from chat._replies import (
     NO_THOUGHT,
     THINKING_IS_OFF,
@@ -69,7 +69,9 @@ def _mark_in_dialect(chat: Chat, said: Conversation, dialect: list[Message]) -> 
     for i in reversed(range(len(dialect))):  # the longest text first, so that the others can be spans of it
         if not said.trained[i]:
             continue
-        prompt, reply = prompt_and_reply(chat, dialect[:i], dialect[i], said.messages[i], said.tools, notes)
+        so_far = dialect[: i + 1]
+        rendered = whole if len(so_far) == len(dialect) else chat.render(so_far, said.tools)
+        prompt, reply = prompt_and_reply(chat, so_far, said.tools, rendered, said.messages[i], notes)
         text = with_stop(chat, prompt + reply, whole)
         home = next((longer for longer in marked if longer.text.startswith(text)), None)
         if home is None:
@@ -97,7 +99,7 @@ def _mark_replies(chat: Chat, said: Conversation) -> tuple[list[Marked], set[str
         except UserError as error:
             refusals.append(error)
             continue
-        if any(stop in message["content"] for stop in stop_texts(chat) for message in said.messages):
+        if any(stop in message["content"] for stop in special_stops(chat) for message in said.messages):
             notes.add("have a stop token inside a turn; if the text is rendered already, put it in a column `text`")
         return marked, notes
     raise refusals[0]
@@ -114,7 +116,7 @@ def mark(
     messages = [message if reasoning else without_reasoning_fields(message) for message in said.messages]
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     require(replies or train_on == "all", "the row has no assistant turn")
-    stops = stop_texts(chat)
+    stops = special_stops(chat)
     for i in replies:
         messages[i] = dict(messages[i], content=without_stop(messages[i]["content"], stops))
     # An empty reply would teach silence, and an opening one has no prompt to follow: both are context only.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from chat._rendered import stop_texts
+from chat._rendered import special_stops
 from chat._tokens import PIECE, Marked, pieces, slices
 from pack import Tokens
 from template import Chat, decode
@@ -19,7 +19,7 @@ def with_bos(chat: Chat, text: str) -> str:
 
 
 def _with_eos(chat: Chat, text: str) -> str:
-    if text.rstrip().endswith(stop_texts(chat)):
+    if text.rstrip().endswith(special_stops(chat)):
         return text.rstrip()
     return text + chat.variables["eos_token"]
 

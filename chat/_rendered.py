@@ -2,21 +2,28 @@
 
 from functools import lru_cache
 
+from tokenizers import Tokenizer
+
 from rows import Conversation
-from template import MARK, Chat, Render, decode, encode
+from template import MARK, Chat, Render, encode
 
 
-def stop_texts(chat: Chat) -> tuple[str, ...]:
-    texts = [decode(chat, [stop]) for stop in chat.stops]
-    return tuple(filter(None, texts))  # a model may list an id that its tokenizer lacks
+@lru_cache(4)
+def _added_texts(tokenizer: Tokenizer) -> dict[int, str]:
+    return {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items()}
 
 
-def without_stop(text: str, stops: tuple[str, ...]) -> str:
-    """A reply without the stop tokens that the file put after it. The template writes its own."""
-    while text.rstrip().endswith(stops):
-        text = text.rstrip()
-        text = text.removesuffix(next(filter(text.endswith, stops)))
-    return text
+def special_stops(chat: Chat) -> tuple[str, ...]:
+    """The stop tokens as text. A model may also stop at an ordinary word, but in a file that is just a word."""
+    added = _added_texts(chat.tokenizer)
+    texts = [added[stop] for stop in chat.stops if stop in added]
+    return (*filter(str.strip, texts), chat.variables["eos_token"])
+
+
+def without_stop(reply: str, stops: tuple[str, ...]) -> str:
+    """A reply without the stop token that the file put after it. The template writes its own."""
+    trimmed = reply.rstrip()
+    return next((trimmed.removesuffix(stop) for stop in stops if trimmed.endswith(stop)), reply)
 
 
 @lru_cache(8)
@@ -36,7 +43,7 @@ def rendered_prompt(chat: Chat, said: Conversation) -> str | None:
     bos = chat.variables.get("bos_token", "")
     text, opening = text.removeprefix(bos), before.removeprefix(bos)
     # An opener in plain words, such as "Assistant:", could end any question, so the start must fit as well.
-    has_special_token = not chat.tokenizer.get_added_tokens_decoder().keys().isdisjoint(encode(chat, opener))
+    has_special_token = any(token in _added_texts(chat.tokenizer) for token in encode(chat, opener))
     if not has_special_token and not text.startswith(opening):
         return None
     text = text.rstrip().removesuffix(opener) + after.lstrip()

@@ -4,9 +4,8 @@ import json
 import re
 from typing import Any
 
-from chat._rendered import stop_texts
 from safeio.errors import require
-from template import MARK, Chat, Message, common_start
+from template import MARK, Chat, Message, common_start, decode
 
 _CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")
 _TAG_AT_THE_END = re.compile(r"<\|\w+\|?>\Z")
@@ -50,16 +49,20 @@ def _check(reply: str, said: Message) -> None:
 
 
 def prompt_and_reply(
-    chat: Chat, earlier: list[Message], spelled: Message, said: Message, tools: Any, notes: set[str]
+    chat: Chat, messages: list[Message], tools: Any, text: str, said: Message, notes: set[str]
 ) -> tuple[str, str]:
-    """The reply `said`, up to the end of its stop token. The template is given it as `spelled`, after `earlier`."""
+    """The prompt for the last message, and its reply up to the end of the stop token.
+
+    `text` is all of the messages, rendered. `said` is the last one as it was read, before any respelling.
+    """
+    *earlier, last = messages
     prompt = chat.render(earlier, tools, True)
-    if reasoning_and_answer(said)[0].strip() and _CLOSED_THOUGHT.search(prompt[-100:]):
-        notes.add(THINKING_IS_OFF)
-        spelled, said = _only_the_answer(spelled), _only_the_answer(said)
     reasoning = reasoning_and_answer(said)[0].strip()
+    if reasoning and _CLOSED_THOUGHT.search(prompt[-100:]):
+        notes.add(THINKING_IS_OFF)
+        said, reasoning = _only_the_answer(said), ""
+        text = chat.render([*earlier, _only_the_answer(last)], tools)
     thinking = prompt.rstrip().endswith("<think>")
-    text = chat.render([*earlier, spelled], tools)
     if text.startswith(prompt):
         reply = text[len(prompt) :]
     else:  # the template opens a finished turn otherwise than one still to be written
@@ -82,7 +85,8 @@ def with_stop(chat: Chat, text: str, whole: str) -> str:
     """Make a prompt and its reply end on a stop token, if the template has not. `whole` is all of the conversation."""
     if chat.ending and text.endswith(chat.ending):
         return text
-    stops = stop_texts(chat)
+    texts = [decode(chat, [stop]) for stop in chat.stops]
+    stops = tuple(filter(None, texts))  # a model may list an id that its tokenizer lacks
     if text.endswith(stops) or (chat.ending and _TAG_AT_THE_END.search(text)):
         return text  # tool calls may have a stop token of their own
     stop = next((stop for stop in stops if whole.startswith(text + stop)), stops[0])

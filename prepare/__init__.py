@@ -1,5 +1,6 @@
 """From a user's files to training and validation sets, with every row kept, cut or dropped, and counted."""
 
+from data import DataConfig, Dataset, Prepared
 from prepare._pairs import PAIRS, SCORED_PAIRS
 from prepare._prompts import PROMPTS
 from prepare._reading import Draft, Reading

@@ -4,5 +4,6 @@ One rule holds throughout: every value reaches a message, or has a meaning that 
 The readers keep it by taking each key that they use from a `Keys`, and reporting what is left.
 """
 
+from files import parse_json
 from rows._shapes import Conversation, Fields, is_known, parse, unused_columns
 from template import Message

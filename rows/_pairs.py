@@ -129,7 +129,7 @@ def read_pair(record: Any, fields: Fields, notes: Notes) -> tuple[Conversation, 
     after_transcript = _is_transcript(row.get(column or ""))
     sides = [_joined(prompt, _side_turns(row, name, after_transcript, notes)) for name in columns]
     if not all(any(turn.message["role"] != "assistant" for turn in side) for side in sides):
-        raise UserError(f"the pair has no prompt: {found_columns(row)}; name its column with --data.prompt-field")
+        raise UserError(f"the pair has no prompt, or an empty one: {found_columns(row)}; see --data.prompt-field")
     _account_for_prompt(row, prompt, sides[0] + sides[1], notes)
     chosen, rejected = (conversation(row, side, notes) for side in sides)
     start = shared_turns(chosen, rejected)

@@ -131,6 +131,8 @@ def compile_template(template: str, variables: dict[str, Any], day: date) -> Ren
     except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits on nesting and on numbers
         raise UserError(f"the chat template cannot be compiled: {error}") from None
 
+    compiled.globals = dict(compiled.globals)  # Jinja copies them for each rendering, and its ChainMap is slow at that
+
     def render(messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         _meter.reset()
         try:

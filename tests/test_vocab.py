@@ -112,6 +112,13 @@ def test_the_export_keeps_a_rule_of_the_file_that_its_class_would_drop(folder):
     assert ids != ids_from(folder, chats)
 
 
+def test_an_old_folders_map_of_special_tokens_overrules_its_config(folder):
+    write_llama2(folder, normalized=False, legacy=False, eos_token="<unk>")
+    edit(folder / "special_tokens_map.json", eos_token="</s>")
+    chats, ids, _ = train_and_compare(folder)
+    assert ids == ids_from(folder, chats)
+
+
 def test_every_file_of_the_export_names_the_trained_stop(folder):
     for name in ("config.json", "generation_config.json"):
         edit(folder / name, eos_token_id=0)

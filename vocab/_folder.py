@@ -60,26 +60,28 @@ def _with_stop_ids(files: Files, stops: list[int]) -> Files:
     return files
 
 
-def _with_template(files: Files, template: str, stops: list[int]) -> Files:
-    """Many programs stop only at the tokenizer's eos_token, so that becomes the token that ends a reply."""
-    files, special = dict(files), _special_texts(files)
-    names = {name: text for name, text in special.items() if name not in named_tokens(files)}
-    eos = special.get("eos_token")
-    stop = _added_texts(files).get(stops[0], eos) if stops else eos
-    if stop and stop != eos:
-        names["eos_token"] = stop
-        if "eos_token" in template:  # it must go on writing what it wrote in training
-            template = f"{{% set eos_token = {eos!r} %}}{{{{ '' }}}}" + template
-        if "special_tokens_map.json" in files:
-            files["special_tokens_map.json"] = _updated(files, "special_tokens_map.json", eos_token=stop)
-    files["tokenizer_config.json"] = _updated(files, "tokenizer_config.json", **names, chat_template=template)
-    files["chat_template.jinja"] = template.encode()
+def _with_names(files: Files, special: dict[str, str]) -> Files:
+    """Name bos_token, eos_token and the like in each file that a program may look in."""
+    files = dict(files)
+    for name in {"tokenizer_config.json"} | (files.keys() & {"special_tokens_map.json"}):
+        values = settings(files, name)
+        changes = {key: text for key, text in special.items() if not values.get(key) or text_of(values[key]) != text}
+        if changes:
+            files[name] = _updated(files, name, **changes)
     return files
 
 
 def as_trained(files: Files, template: str | None, stops: list[int]) -> Files:
     """The files with the tokenizer, template and stop tokens that are being trained."""
+    special = _special_texts(files)
     files = self_contained(files)
     if template:
-        files = _with_template(files, template, stops)
-    return _with_stop_ids(files, stops)
+        eos = special.get("eos_token")
+        stop = _added_texts(files).get(stops[0]) if stops else None
+        if stop and stop != eos:  # many programs stop only at the tokenizer's eos_token
+            special["eos_token"] = stop
+            if "eos_token" in template:  # it must go on writing what it wrote in training
+                template = "{% set eos_token = " + repr(eos) + " %}{{ '' }}" + template
+        files["tokenizer_config.json"] = _updated(files, "tokenizer_config.json", chat_template=template)
+        files["chat_template.jinja"] = template.encode()
+    return _with_stop_ids(_with_names(files, special), stops)

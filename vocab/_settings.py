@@ -60,7 +60,7 @@ def _is_template(value: Any) -> bool:
 _Rule = tuple[str, Callable[[Any], bool], str]
 _ID_RULES: list[_Rule] = [
     ("eos_token_id", _is_ids, "a token id or a list of them"),
-    ("(bos|pad)_token_id", lambda value: value == -1 or _is_ids(value), "a token id"),  # old files write -1 for none
+    ("(bos|pad)_token_id", lambda value: type(value) is int or _is_ids(value), "a token id"),  # below 0 for none
 ]
 _TOKEN_RULES: list[_Rule] = [
     ("(bos|eos|unk|pad|sep|cls|mask)_token", _is_token, "a token's text"),
@@ -105,11 +105,13 @@ def check(files: Files) -> None:
         settings(files, name)
 
 
-def text_of(token: str | dict[str, Any]) -> str:
-    return token["content"] if isinstance(token, dict) else token
+def text_of(token: Any) -> str:
+    """A token is given as its text, or as an object with flags."""
+    return token.get("content", "") if isinstance(token, dict) else token
 
 
 def named_tokens(files: Files) -> dict[str, Any]:
     """bos_token, eos_token and the like, each as text or as an object with flags."""
-    values = {**settings(files, "special_tokens_map.json"), **settings(files, "tokenizer_config.json")}
+    config, older = settings(files, "tokenizer_config.json"), settings(files, "special_tokens_map.json")
+    values = {**older, **config} if "added_tokens_decoder" in config else {**config, **older}  # as in transformers
     return {key: value for key, value in values.items() if key.endswith("_token") and _is_token(value)}
