@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import json
+import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -173,6 +174,11 @@ def _open(folder: Path, files: list[str], cached: bool) -> Dataset:
     arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
     report = json.loads((folder / "info.json").read_text())["report"]
     return Dataset(arrays, np.arange(len(arrays["rows"])), files, report, cached)
+
+
+def cache_folder(config: DataConfig) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "puretune"
+    return Path(config.cache_dir or home).expanduser()
 
 
 def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) -> Dataset:

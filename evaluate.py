@@ -82,15 +82,6 @@ def table(job: Job, step: int, split: str, fed: feeds.Fed, batches: list[Batch],
     return [{"step": step, "split": split, **shown} for shown in fed.shown]
 
 
-def _prompt(row: Row) -> list[int]:
-    """All that comes before a row's last trained reply. Where every token is trained, its first half."""
-    ids, is_target = row.sequences[0]
-    starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
-    if not len(starts):
-        return ids.tolist()
-    return ids[: starts[-1] if starts[-1] > 1 else len(ids) // 2].tolist()
-
-
 def _question(row: Row, fields: Fields) -> str | None:
     with suppress(UserError, AttributeError, IndexError):  # plain text, or a shape that only the user's code knows
         said: Any = parse(json.loads(row.record), fields)
@@ -100,7 +91,7 @@ def _question(row: Row, fields: Fields) -> str | None:
 
 def _replies(job: Job, params: Params, rows: list[Row]) -> list[Shown]:
     """A greedy reply to each row. The ranks share the work."""
-    world, chat, prompts = job.world, job.tokenizer, [_prompt(row) for row in rows]
+    world, chat, prompts = job.world, job.tokenizer, [feeds.prompt_ids(row) for row in rows]
     mine = prompts[world.rank :: world.size]
     greedy = decoding.SampleConfig(job.config.val.max_new_tokens, temperature=0)
     agree = partial(parallel.all_agree, world)
@@ -123,6 +114,14 @@ def _rewards(address: str, rows: list[Row], replies: list[Shown]) -> list[float]
             error.add_note(f"--val.reward {address} failed on {row.file}:{row.line}")
             raise
     return rewards
+
+
+def _with_replies(shown: list[Shown], rows: list[Row], replies: list[Shown], step: int) -> list[Shown]:
+    """Each reply joins its row's entry. If a feed shows samples in place of the rows, it gets an entry of its own."""
+    if not any("reply" in entry for entry in shown):
+        return [entry | reply for entry, reply in zip_longest(shown, replies, fillvalue={})]
+    places = [{"step": step, "split": "val", "file": row.file, "line": row.line, "text": ""} for row in rows]
+    return [place | reply for place, reply in zip(places, replies, strict=True)] + shown
 
 
 class _Result(NamedTuple):
@@ -194,8 +193,7 @@ def validate(job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed = feed
             rewards = parallel.on_leader(job.world, partial(_rewards, val.reward, rows, replies))
             replies = [reply | {"reward": reward} for reply, reward in zip(replies, rewards, strict=True)]
             metrics["val/reward"] = sum(rewards) / len(rewards)
-        for entry, reply in zip(shown, replies, strict=False):
-            entry.update(reply)
+        shown = _with_replies(shown, rows, replies, step)
 
     metrics |= added_first | _added_by_hooks(results)
     metrics |= emit("post_validation", metrics, batch_count=len(work))

@@ -41,6 +41,15 @@ def means(observed: Sequence[dict[str, Any]]) -> dict[str, float]:
     return {name: float(sum(numbers) / len(numbers)) for name, numbers in values.items() if numbers}
 
 
+def prompt_ids(row: Row) -> list[int]:
+    """All that comes before a row's last trained reply, if it has one. Where every token is trained, its first half."""
+    ids, is_target = row.sequences[0]
+    starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
+    if not len(starts):
+        return ids.tolist()
+    return ids[: starts[-1] if starts[-1] > 1 else len(ids) // 2].tolist()
+
+
 def with_numbers(rows: list[Row], batches: list[Batch], name: str, compute: Callable[[Batch], Tensor]) -> list[Row]:
     """The rows, with a number or vector for each target that `compute` gives for `batches = job.deal(rows)`.
 

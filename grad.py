@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -20,7 +19,8 @@ Batch = dict[str, Any]  # docs/hacking.md lists the keys
 Carry = Any  # what one stage hands to the next: a tensor, or dicts and tuples of floating-point tensors
 Sums = dict[str, Any]  # numbers, or scalar tensors that stay on the device until the step ends
 Pullback = Callable[[Carry], tuple[Params, Carry]]
-# (the last stage's value for each target, batch) -> (summed loss, its count, metrics summed over the same count)
+# (the last stage's value for each target, batch) -> (summed loss, its count, metrics summed over the same count).
+# A loss that needs logits returns each target's term in place of their sum.
 Loss = Callable[[Tensor, Batch], tuple[Tensor, Any, Sums]]
 
 
@@ -82,7 +82,7 @@ def as_objective(loss: Loss) -> Objective:
 def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
     total, count, metrics = result
     sums = dict(sums)
-    for name, value in {"loss": total, "count": count, **metrics}.items():
+    for name, value in {"loss": total.sum() if isinstance(total, Tensor) else total, "count": count, **metrics}.items():
         value = value.detach() if isinstance(value, Tensor) else value
         sums[name] = sums.get(name, 0.0) + weight * value
     return sums
@@ -146,11 +146,9 @@ def _only_chunk(batch: Batch) -> Batch:
     return batch | {key: batch[key][rows] for key in batch.get("per_target", ())}
 
 
-def _kept(objective: Objective, values: Tensor, batch: Batch) -> Tensor:
-    """What is remembered of the last stage's values. Logits are too large, so only their labels' log-probabilities."""
-    if objective.needs != "logits":
-        return values
-    return -F.cross_entropy(values, _only_chunk(batch)["labels"], reduction="none")
+def _kept(objective: Objective, values: Tensor, terms: Tensor) -> Tensor:
+    """What is remembered of each target. Logits are too large, so there it is minus its term of the loss."""
+    return -terms.detach() if objective.needs == "logits" else values
 
 
 def _take_means(carry: Carry) -> tuple[Carry, dict[str, Tensor]]:
@@ -199,8 +197,9 @@ def value(
         kept = []
         for piece, chunk in _chunks(last, carry, batch) if objective.is_sum else [(carry, batch)]:
             values = last.fn(weights, piece, chunk) if objective.is_sum else _apply(last, weights, piece, chunk)
-            sums = add_loss(sums, objective(values, _only_chunk(chunk)), batch["weight"])
-            kept.append(_kept(objective, values, chunk))
+            result = objective(values, _only_chunk(chunk))
+            sums = add_loss(sums, result, batch["weight"])
+            kept.append(_kept(objective, values, result[0]))
         totals = _add_sums(totals, _add_means(sums, means))
         outputs.append(torch.cat(kept))
     return totals, outputs
@@ -286,13 +285,12 @@ def _add(totals: Params, grads: Params) -> None:
             taken.add(totals[name].data_ptr())
 
 
-def _pull_loss(objective: Objective, values: Tensor, batch: Batch, sums: Sums) -> tuple[Sums, Tensor]:
-    """`sums` with the loss added, and the loss's gradient with respect to the values."""
+def _pull_loss(objective: Objective, values: Tensor, batch: Batch) -> tuple[tuple[Tensor, Any, Sums], Tensor]:
+    """What the loss returns, and its gradient with respect to the values."""
     values = values.detach().requires_grad_()
     with torch.enable_grad():
         result = objective(values, batch)
-        [cotangent] = torch.autograd.grad(result[0] * batch["weight"], values)
-    return add_loss(sums, result, batch["weight"]), cotangent
+        return result, torch.autograd.grad(result[0].sum() * batch["weight"], values)[0]
 
 
 def _pull_last(
@@ -313,18 +311,20 @@ def _pull_last(
     sums: Sums = {}
     cotangents = None
     if len(chunks) > 1 and not objective.is_sum:  # the loss needs all values first, so the stage has to run twice
-        sums, cotangents = _pull_loss(objective, _apply(stage, weights, carry, batch), batch, sums)
+        result, cotangents = _pull_loss(objective, _apply(stage, weights, carry, batch), batch)
+        sums = add_loss(sums, result, batch["weight"])
 
     kept, to_pieces = [], []
     for piece, chunk in chunks:
         values, pullback = _vjp(stage, weights, trained, piece, chunk)
         if cotangents is None:
-            sums, cotangent = _pull_loss(objective, values, _only_chunk(chunk), sums)
+            result, cotangent = _pull_loss(objective, values, _only_chunk(chunk))
+            sums = add_loss(sums, result, batch["weight"])
         else:
             cotangent = cotangents[chunk["chunk"]]
         to_weights, to_piece = pullback(cotangent)
         _add(grads, to_weights)
-        kept.append(_kept(objective, values, chunk))
+        kept.append(_kept(objective, values, result[0]))
         to_pieces.append(to_piece)
 
     to_carry = _joined(to_pieces)

@@ -200,6 +200,8 @@ def _padded(part: Tensor, rows: int) -> Tensor:
 
 def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Callable[[], Params]:
     """One collective for a stage's weights. Each comes back in memory of its own, which grad.py may free."""
+    if not shards:
+        return dict
     if len(shards) > 1 and max(shard.numel() for shard in shards.values()) > _UNBUCKETED:
         waits = [_all_gather(world, dtype, {name: shard}) for name, shard in shards.items()]
         return lambda: {name: weight for wait in waits for name, weight in wait().items()}

@@ -1,9 +1,9 @@
-"""Direct preference optimisation. A row has a prompt, `chosen` and `rejected`, and becomes two sequences.
+"""Direct preference optimisation as a bare `encode` and `loss`. recipes/dpo.py is the faster, fuller one.
 
     python examples/dpo.py --data.train pairs.json --data.val-fraction 0.1 --optim.lr 5e-6 \\
         --ckpt.metric val:accuracy --ckpt.higher-is-better -- custom.beta=0.1
 
-The two share their prompt, so it is computed once. The reference is the starting model, held whole on each rank.
+A row becomes two sequences, which share their prompt. The reference is the starting model, held whole on each rank.
 """
 
 import sys
@@ -20,23 +20,19 @@ import chat
 import grad
 import hf
 import parallel
-import rows
+import prepare
 import train
 from model import LoraConfig
 from pack import Tokens
-from safeio import UserError, require
+from safeio import require
 from template import Chat
 
 
 def encode(tokenizer: Chat, record: Any) -> list[Tokens]:
-    require(isinstance(record, dict) and record.keys() >= {"chosen", "rejected"}, "a row needs chosen and rejected")
     marked = []
-    for reply in (record["chosen"], record["rejected"]):
-        is_whole = isinstance(reply, list) and len(reply) > 1  # a conversation that repeats the prompt
-        said = rows.parse(reply if is_whole else record | {"output": reply})
-        if isinstance(said, str):
-            raise UserError("the row has no prompt")
-        marked += chat.mark(tokenizer, said, train_on="last")[0]
+    for said in prepare.pair_of(record):
+        only_the_last = [False] * (len(said.messages) - 1) + [True]
+        marked += chat.mark(tokenizer, said._replace(trained=only_the_last), train_on="last")[0]
     require(len(marked) == 2, "chosen or rejected is empty")
     return chat.tokenize(tokenizer, marked)
 

@@ -16,5 +16,5 @@ def final_answer(text: str) -> float | None:
 
 
 def reward(reply: str, row: dict[str, Any]) -> float:
-    expected = final_answer(row["answer"] if "answer" in row else row["messages"][-1]["content"])
+    expected = final_answer(str(row["answer"] if "answer" in row else row["messages"][-1]["content"]))
     return float(expected is not None and final_answer(reply) == expected)

@@ -1,8 +1,26 @@
-"""`puretune` and `python -m puretune`."""
+"""`puretune` and `python -m puretune`. With no command, it is train.py."""
 
-from puretune import train
+import importlib
+import runpy
+import sys
 
-main = train.main
+import puretune  # noqa: F401  (it makes the modules below importable)
+
+_RECIPES = ("dpo", "reward", "grpo", "distill")
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 and not sys.argv[1].startswith("-") else None
+    commands = [*_RECIPES, "sample", "export", "verify"]
+    if command is None:
+        importlib.import_module("train").main()
+        return
+    if command not in commands:
+        print(f"error: there is no command {command!a}; the commands are {', '.join(commands)}", file=sys.stderr)
+        sys.exit(2)
+    sys.argv[:2] = [f"puretune {command}"]
+    runpy.run_module(f"recipes.{command}" if command in _RECIPES else command, run_name="__main__")
+
 
 if __name__ == "__main__":
     main()

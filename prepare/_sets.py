@@ -54,11 +54,6 @@ def _key(config: DataConfig, tokenizer: Chat, name: str, sources: list[files.Fil
     ]
 
 
-def _cache_dir(config: DataConfig) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "puretune"
-    return Path(config.cache_dir or home).expanduser()
-
-
 def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
     for line in describe(dataset.report, dataset.files):
         warn(line)
@@ -74,7 +69,7 @@ def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
 
 def _load(config: DataConfig, tokenizer: Chat, reading: Reading, sources: list[files.File], cache: bool) -> Dataset:
     code = _code_files(reading) if cache else None
-    cache_dir = _cache_dir(config) if code else None
+    cache_dir = data.cache_folder(config) if code else None
     try:
         key = _key(config, tokenizer, reading.name, sources, code) if code else None
         rows = partial(produce, config, tokenizer, reading, sources)

@@ -139,5 +139,9 @@ def encode(chat: Chat, text: str) -> list[int]:
     return chat.tokenizer.encode(text).ids
 
 
+def vocabulary(chat: Chat) -> dict[str, int]:
+    return chat.tokenizer.get_vocab(with_added_tokens=True)
+
+
 def decode(chat: Chat, ids: Any) -> str:
     return chat.tokenizer.decode(np.asarray(ids, int).tolist(), skip_special_tokens=False)

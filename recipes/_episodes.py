@@ -1,0 +1,123 @@
+"""Sampled episodes: one reply to a prompt, or several, with an environment's turns between them."""
+
+import copy
+import json
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import decoding
+import feeds
+import files
+import parallel
+import prepare
+from decoding import Reply, SampleConfig
+from grad import Params
+from job import Job
+from pack import Row, Tokens
+from rows import Conversation, Fields
+from safeio.errors import UserError, require
+from template import Chat, Message, decode, encode
+
+Environment = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next
+
+
+class Episode(NamedTuple):
+    row: Row
+    index_in_group: int
+    context: list[int] | None  # for the next reply; None once the episode has ended
+    turns: tuple[tuple[list[int], Reply], ...] = ()  # each reply, after the context that it was sampled in
+    messages: tuple[Message, ...] = ()  # all that has followed the prompt
+    was_cut: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.row.file}:{self.row.line}"
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return [token for _, reply in self.turns for token in reply.ids]
+
+    @property
+    def last_reply(self) -> str:
+        return self.messages[-1]["content"]
+
+
+def prompt_of(episode: Episode, fields: Fields) -> Conversation | str:
+    return prepare.prompt_of(files.parse_json(episode.row.record.decode()), fields)
+
+
+def as_row(episode: Episode) -> Row:
+    """A sequence for each reply, with the very ids that were drawn as its targets. Packing shares what they repeat."""
+    sequences = []
+    for context, reply in episode.turns:
+        ids = np.array([*context, *reply.ids], np.int32)
+        sequences.append(Tokens(ids, np.arange(len(ids)) >= len(context)))
+    return episode.row._replace(sequences=sequences, numbers={})
+
+
+def row_seed(seed: int, step: int, split: str, row: Row) -> list[int]:
+    """It does not depend on which rank has the row. Validation draws the same numbers at every step."""
+    return [seed, step if split == "train" else 0, row.line, zlib.crc32(row.sequences[0].ids.tobytes())]
+
+
+def _answer(episode: Episode, environment: Environment, chat: Chat, fields: Fields, max_len: int) -> Episode:
+    """Let the environment follow a reply. The template renders all again, as it would at inference."""
+    prompt = prompt_of(episode, fields)
+    if isinstance(prompt, str):
+        raise UserError(f"{episode.place}: --grpo.env needs a prompt with turns, and this row is plain text")
+    messages = [*prompt.messages, *episode.messages]
+    try:
+        answer = environment(copy.deepcopy(messages), json.loads(episode.row.record))
+        if not answer:
+            return episode
+        are_turns = isinstance(answer, list) and all(isinstance(turn, dict) and "role" in turn for turn in answer)
+        require(are_turns, f"an environment returns a list of messages or None, not {answer!r:.200}")
+        context = encode(chat, chat.render([*messages, *answer], prompt.tools, True))
+    except Exception as error:
+        error.add_note(f"--grpo.env failed on {episode.place}")
+        raise
+    if len(context) >= max_len:
+        return episode._replace(was_cut=True)
+    return episode._replace(context=context, messages=(*episode.messages, *answer))
+
+
+def play(
+    job: Job,
+    params: Params,
+    rows: list[Row],
+    seeds: list[list[int]],
+    group_size: int,
+    config: SampleConfig,
+    environment: Environment | None = None,
+    max_turns: int = 1,
+) -> list[Episode]:
+    """`group_size` episodes for each of this rank's rows, side by side. All ranks must call this, with rows or none."""
+    chat, data, agree = job.tokenizer, job.config.data, partial(parallel.all_agree, job.world)
+    episodes = [Episode(row, i, feeds.prompt_ids(row)) for row in rows for i in range(group_size)]
+    for turn in range(max_turns):
+        going_on = {i: episode.context for i, episode in enumerate(episodes) if episode.context}
+        if agree(not going_on):
+            break
+        turn_seeds = [[*seeds[i // group_size], episodes[i].index_in_group, turn] for i in going_on]
+        contexts = list(going_on.values())
+        replies = decoding.sample(job.net, params, contexts, turn_seeds, chat.stops, config, job.transport, agree)
+        for i, context, reply in zip(going_on, contexts, replies, strict=True):
+            message = {"role": "assistant", "content": decode(chat, reply.words)}
+            turns, messages = (*episodes[i].turns, (context, reply)), (*episodes[i].messages, message)
+            episodes[i] = episodes[i]._replace(context=None, turns=turns, messages=messages, was_cut=not reply.stopped)
+            if environment and reply.stopped and turn + 1 < max_turns:
+                episodes[i] = _answer(episodes[i], environment, chat, data.fields, data.max_len or 0)
+    return episodes
+
+
+def share(items: list[Any], world: parallel.World) -> list[Any]:
+    """This rank's part of a list. The ranks' parts, joined in their order, are the list."""
+    return items[len(items) * world.rank // world.size : len(items) * (world.rank + 1) // world.size]
+
+
+def join(mine: list[Any], world: parallel.World) -> list[Any]:
+    return [item for of_rank in parallel.collect(world, mine) for item in of_rank]

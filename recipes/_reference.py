@@ -1,0 +1,103 @@
+"""What the starting model makes of each row: computed before the first step, and cached, so that it need not be held.
+
+Rows are computed in the batches of the first epoch and of validation, and only as far as the run will come. So a
+row's value has the same bits whether it was computed now or by an earlier launch.
+"""
+
+import hashlib
+import inspect
+import json
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+import data
+import grad
+import model
+import parallel
+import states
+from grad import Batch, Params
+from job import Job, rows_at
+from pack import Row
+from safeio.atomic import lock, write_text
+from safeio.terminal import say, warn
+
+_Batches = list[dict[str, Any]]  # for each batch of a set, its rows' values by `_key`
+_SAVE_SECONDS = 300
+
+
+def _key(row: Row) -> str:
+    content = b"".join(ids.tobytes() + trained.tobytes() for ids, trained in row.sequences)
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+
+def _cache_path(job: Job, set_name: str, reduce: Callable[..., Any]) -> Path | None:
+    config, root = job.config, Path(model.__file__).parent
+    code = [root / "model.py", *sorted(root.glob("layers/*.py")), *sorted(root.glob("families/*.py"))]
+    facts = [
+        [job.identity[key] for key in ("model", f"data ({set_name})", "--batch-size", "--seed", "--data.shuffle")],
+        [set_name == "train", str(job.dtype), job.world.device.type, job.net.fresh],
+        [zlib.crc32(path.read_bytes()) for path in [*code, Path(inspect.getfile(reduce))]],
+    ]
+    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+    return data.cache_folder(config.data) / "references" / f"{name}.json" if config.data.cache else None
+
+
+def _read(path: Path | None) -> _Batches:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # whatever is not whole is computed again
+        stored = json.loads(path.read_bytes()) if path else {}
+        if stored["crc32"] == zlib.crc32(json.dumps(stored["batches"]).encode()):
+            return stored["batches"]
+    return []
+
+
+def _write(path: Path, batches: _Batches) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with lock(path.with_suffix(".lock")):
+            write_text(path, json.dumps({"crc32": zlib.crc32(json.dumps(batches).encode()), "batches": batches}))
+    except OSError as error:
+        warn(f"cannot cache the reference's log-probabilities in {path.parent}: {error.strerror}")
+
+
+def _compute(job: Job, params: Params, rows: list[Row], reduce: Callable[[Tensor, Batch], Tensor]) -> dict[str, Any]:
+    mine = {}
+    for batch in job.deal(rows):
+        values = reduce(grad.forward(job.net.stages, params, batch, job.transport), batch).tolist()
+        if batch["weight"]:
+            mine.update(zip(map(_key, batch["rows"]), values, strict=True))
+    return {key: value for of_rank in parallel.collect(job.world, mine) for key, value in of_rank.items()}
+
+
+def once(
+    job: Job, prepare: Callable[[list[Row]], list[Row]], reduce: Callable[[Tensor, Batch], Tensor]
+) -> Callable[[Row], Any]:
+    """A function that looks up a row's value: `reduce(log-probabilities, batch)` of rows that `prepare` has seen to."""
+    world, size = job.world, job.config.batch_size
+    params = cache(partial(states.load_weights, job.net, job.net.shapes, world, job.dtype))  # only if it comes to that
+    table: dict[str, Any] = {}
+    for name, dataset in reversed(job.sets.items()):
+        count = data.steps_per_epoch(dataset, size)
+        count = min(count, job.total_steps) if name == "train" else count
+        path = _cache_path(job, name, reduce)
+        batches, saved_at = parallel.on_leader(world, partial(_read, path)), time.monotonic()
+        numbers = range(len(batches) + 1, count + 1)
+        say(f"Reference, {name}: {f'computing {len(numbers)} batch(es)' if numbers else 'cached'}")
+        for number in tqdm(numbers, "reference", delay=5, leave=False, disable=True if world.rank else None):
+            rows = rows_at(job, number) if name == "train" else data.batch_at(dataset, size, None, number)
+            batches.append(_compute(job, params(), prepare(rows), reduce))
+            if path and world.rank == 0 and (number == count or time.monotonic() - saved_at > _SAVE_SECONDS):
+                _write(path, batches)
+                saved_at = time.monotonic()
+        for batch in batches:
+            for key, value in batch.items():
+                table.setdefault(key, value)
+    params.cache_clear()
+    return lambda row: table[_key(row)]

@@ -1,0 +1,165 @@
+"""Rewards in their three forms: NAME(reply, row), a function as TRL calls it, and a reward model's folder."""
+
+import asyncio
+import inspect
+import json
+import math
+from collections.abc import Callable, Sequence
+from datetime import date
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import grad
+import hf
+import launch
+import pack
+import parallel
+import states
+from job import Job
+from model import LoraConfig
+from recipes._episodes import Episode, prompt_of
+from safeio.errors import UserError, require
+from template import encode
+
+_FLAG = "--grpo.reward"
+
+
+class Call(NamedTuple):
+    """What a reward may need besides the episodes, and where TRL's leave what they log."""
+
+    job: Job
+    steps_done: int
+    columns: dict[str, list[Any]]  # for the conversation tables: a value for each episode
+    metrics: dict[str, list[float]]
+
+
+Reward = Callable[[list[Episode], Call], Sequence[Any]]  # a number or None for each episode
+
+
+def _call_plain(function: Callable[..., Any], episodes: list[Episode], call: Call) -> list[Any]:
+    return [function(episode.last_reply, json.loads(episode.row.record)) for episode in episodes]
+
+
+def _as_trl_has_it(episode: Episode, record: dict[str, Any], call: Call) -> tuple[Any, Any]:
+    """The prompt and the completion: text where the file's `prompt` is text, and otherwise lists of messages."""
+    prompt = prompt_of(episode, call.job.config.data.fields)
+    if isinstance(prompt, str):
+        return prompt, episode.last_reply
+    if isinstance(record.get("prompt"), str) and len(prompt.messages) == 1:
+        return record["prompt"], "".join(str(message.get("content") or "") for message in episode.messages)
+    return prompt.messages, [dict(message) for message in episode.messages]
+
+
+def _call_as_trl(function: Callable[..., Any], episodes: list[Episode], call: Call) -> Any:
+    records = [json.loads(episode.row.record) for episode in episodes]
+    records = [record if isinstance(record, dict) else {} for record in records]
+    pairs = [_as_trl_has_it(episode, record, call) for episode, record in zip(episodes, records, strict=True)]
+    progress = {"global_step": call.steps_done, "epoch": call.steps_done / call.job.steps_per_epoch}
+    arguments: dict[str, Any] = {key: [other.get(key) for other in records] for record in records for key in record}
+    arguments.update(
+        prompts=[prompt for prompt, _ in pairs],
+        completions=[completion for _, completion in pairs],
+        completion_ids=[episode.sampled_ids for episode in episodes],
+        trainer_state=SimpleNamespace(max_steps=call.job.total_steps, **progress),
+        log_extra=lambda column, values: call.columns.update({column: list(values)}),
+        log_metric=lambda name, value: call.metrics.setdefault(name, []).append(float(value)),
+    )
+
+    parameters = inspect.signature(function).parameters
+    for name, parameter in parameters.items():
+        is_needed = parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        require(name in arguments or not is_needed, f"it takes {name!r}, and the rows have no such column")
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    result = function(**arguments)
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _from_model(address: str) -> Reward:
+    """Each rank holds the whole reward model, and scores its own episodes, as that model's template renders them."""
+    source = hf.open_source(hf.ModelConfig(address))
+    advice = "`python -m recipes.reward` trains one"
+    require("score.weight" in source.shapes, f"{_FLAG} {address} is not a reward model; {advice}")
+    net, chat = hf.decoder(source, LoraConfig(), score=True), hf.open_chat(source, source.template, {}, date.today())
+    context = net.arch.context if net.arch else None
+    weights = cache(partial(states.load_weights, net, net.shapes))
+
+    def reward(episodes: list[Episode], call: Call) -> list[float]:
+        rows, device = [], call.job.world.device
+        for episode in episodes:
+            prompt = prompt_of(episode, call.job.config.data.fields)
+            if isinstance(prompt, str):
+                ids = chat.bos + encode(chat, prompt + episode.last_reply)
+            else:
+                ids = encode(chat, chat.render([*prompt.messages, *episode.messages], prompt.tools))
+            ids = ids[:context]
+            rows.append(pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1)]))
+        params, scores = weights(parallel.World(0, 1, device), call.job.dtype), [0.0] * len(rows)
+        for batch in pack.deal(rows, 4096, lag=0):
+            values = grad.forward(net.stages, params, pack.to_device(batch, device)).tolist()
+            for row, value in zip(batch["rows"], values, strict=True):
+                scores[row.slot] = value
+        return scores
+
+    return reward
+
+
+def _load(address: str) -> tuple[str, Reward]:
+    if ":" not in address and not address.endswith(".py"):
+        folder = Path(address).expanduser().resolve()
+        require(folder.is_dir(), f"{_FLAG} takes FILE.py:NAME or a reward model's folder, and there is no {address}")
+        return folder.parent.name if folder.name == "export" else folder.name, _from_model(address)
+    function = launch.load_function(address, _FLAG)
+    is_trls = inspect.signature(function).parameters.keys() & {"completions", "completion_ids"}
+    return address.rpartition(":")[2], partial(_call_as_trl if is_trls else _call_plain, function)
+
+
+def load(addresses: Sequence[str]) -> dict[str, Reward]:
+    """By the names that they are logged under. No weight is loaded yet."""
+    rewards: dict[str, Reward] = {}
+    for number, address in enumerate(addresses, 1):
+        name, reward = _load(address)
+        rewards[f"{name}_{number}" if name in rewards else name] = reward
+    return rewards
+
+
+def _culprit(reward: Reward, episodes: list[Episode], call: Call) -> str:
+    """The row on which a reward fails by itself; or all rows, if it only fails on them together."""
+    for episode in episodes:
+        try:
+            reward([episode], call)
+        except Exception:
+            return episode.place
+    return ", ".join(dict.fromkeys(episode.place for episode in episodes))
+
+
+def _checked(name: str, value: Any, place: str) -> float | None:
+    try:
+        if value is None or (not isinstance(value, str) and math.isfinite(value)):
+            return None if value is None else float(value)
+    except (TypeError, ValueError):
+        pass
+    raise UserError(f"the reward {name} gave {value!r:.80} for {place}; it must give a finite number, or None")
+
+
+def score(rewards: dict[str, Reward], episodes: list[Episode], call: Call) -> list[dict[str, float | None]]:
+    """Each episode's rewards by name. None means that a function does not apply to it."""
+    scores: list[dict[str, float | None]] = [{} for _ in episodes]
+    for name, reward in rewards.items() if episodes else ():
+        try:
+            values = reward(episodes, call)
+        except Exception as error:
+            error.add_note(f"the reward {name} failed on {_culprit(reward, episodes, call)}")
+            raise
+        count = len(values) if isinstance(values, Sequence) or np.ndim(values) else "no list of"
+        places = ", ".join(dict.fromkeys(episode.place for episode in episodes))
+        require(
+            count == len(episodes), f"the reward {name} gave {count} values for {len(episodes)} replies to {places}"
+        )
+        for of_episode, episode, value in zip(scores, episodes, values, strict=True):
+            of_episode[name] = _checked(name, value, episode.place)
+    return scores

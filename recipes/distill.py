@@ -1,0 +1,152 @@
+"""Distillation: move the student's distribution over the next token towards a teacher's.
+
+    python -m recipes.distill --distill.teacher HuggingFaceTB/SmolLM2-360M-Instruct --data.train prompts.jsonl
+
+The teacher leaves one hidden vector for each target. Its logits are made from those beside the student's, a chunk at
+a time, so the divergence is exact and nothing has the size of tokens x vocabulary.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import feeds
+import grad
+import hf
+import options
+import prepare
+import states
+import train
+from decoding import SampleConfig
+from grad import Batch, Objective, Params, Stage, Sums
+from hooks import Hook
+from job import Job, decoder
+from model import LoraConfig
+from optim import OptimConfig
+from pack import Row
+from recipes import _episodes
+from safeio.errors import require
+from safeio.terminal import warn
+from template import decode, vocabulary
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    """Distillation."""
+
+    teacher: str | None = None
+    """A model of any family with the student's tokenizer: a hub id, a folder or a checkpoint."""
+    divergence: Literal["forward", "reverse", "jsd"] = "reverse"
+    """KL(teacher || student), KL(student || teacher), or Jensen-Shannon's, which weighs both alike."""
+    on_policy: float = 1.0
+    """The share of rows on which the student's own sample takes the place of the file's reply."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.on_policy <= 1, "--distill.on-policy must be from 0 to 1")
+
+
+@dataclass(frozen=True)
+class Config(options.Config):
+    """Distil a teacher into the model. With no --data.train, run a small demo."""
+
+    optim: OptimConfig = OptimConfig(lr=1e-5)
+    sample: SampleConfig = SampleConfig()
+    distill: DistillConfig = DistillConfig()
+
+    recipe = "distill"
+
+
+def divergence(kind: str, student_NV: Tensor, teacher_NV: Tensor) -> Tensor:
+    """For each target, from the two models' logits."""
+
+    def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+        return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+    student, teacher = student_NV.log_softmax(-1), teacher_NV.log_softmax(-1)
+    if kind == "jsd":
+        mixture = torch.logaddexp(student, teacher) - math.log(2)
+        return (kl(student, mixture) + kl(teacher, mixture)) / 2
+    return kl(teacher, student) if kind == "forward" else kl(student, teacher)
+
+
+def check_tokenizers(student: hf.Source, teacher: hf.Source) -> int:
+    """The teacher must know each of the student's tokens by the same id. Returns how many those are."""
+    ours, theirs = (vocabulary(hf.open_chat(source, None, {}, date.today())) for source in (student, teacher))
+    others = sorted(token for token, number in ours.items() if theirs.get(token) != number)
+    require(
+        not others,
+        f"--distill.teacher has another tokenizer: {len(others):,} of the student's tokens, such as {others[:1]}, are "
+        "missing or have other ids. Choose another teacher, or let it write replies and give those to train.py.",
+    )
+    return max(ours.values()) + 1
+
+
+class Teacher:
+    """What the student, the feed and the loss share. Its weights are loaded only once the run is sure to start."""
+
+    def __init__(self, config: Config) -> None:
+        require(config.distill.teacher, "name the teacher with --distill.teacher; train.py trains without one")
+        self.config = config
+        self.source = hf.open_source(hf.ModelConfig(config.distill.teacher or ""), download_weights=not config.dryrun)
+        self.net = hf.decoder(self.source, LoraConfig())
+        self.head: Params = {}
+
+    def student(self, config: options.Config, source: hf.Source, device: torch.device) -> hf.Model:
+        """If the two vocabularies are padded differently, the student has no logits for padding, in sampling either."""
+        net, token_count = decoder(config, source, device), check_tokenizers(source, self.source)
+        assert net.arch and self.net.arch
+        sizes = {net.arch.vocab, self.net.arch.vocab}
+        size, whole = min(token_count, *sizes) if len(sizes) > 1 else None, hf.logit_stage(net)
+        last = whole._replace(chunk=max(whole.chunk // 4, 1))  # the divergence makes several tensors of a chunk's size
+        return net._replace(stages=[*net.stages[:-1], last], logits=lambda *given: whole.fn(*given)[:, :size])
+
+    def make_feed(self, job: Job) -> feeds.Feed:
+        config, net, world, stop = self.config, self.net, job.world, job.tokenizer.stops[0]
+        if stop not in hf.stop_ids(self.source):
+            warn(f"the teacher does not stop at {decode(job.tokenizer, [stop])}, so the student may unlearn to stop")
+        weights, head_names = states.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names
+        self.head = job.transport.gather({local: weights[name] for local, name in head_names.items()})()
+        up_to_the_head = [*net.stages[:-1], Stage(lambda p, x, batch: x, {})]
+        hidden = partial(grad.forward, up_to_the_head, weights, transport=job.transport)
+
+        def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
+            rows = _with_samples(config, job, params, rows, step, split)
+            return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), {})
+
+        return feed
+
+    def loss(self, logits_NV: Tensor, batch: Batch) -> tuple[Tensor, int, Sums]:
+        teacher_NV = hf.logit_stage(self.net).fn(self.head, batch["teacher"], {})[:, : logits_NV.shape[1]]
+        return divergence(self.config.distill.divergence, logits_NV, teacher_NV), len(logits_NV), {}
+
+
+def _with_samples(config: Config, job: Job, params: Params, rows: list[Row], step: int, split: str) -> list[Row]:
+    """The rows, with the student's own reply in place of the file's in a share of them."""
+    seeds = [_episodes.row_seed(config.seed, step, split, row) for row in rows]
+    drawn = [i for i, seed in enumerate(seeds) if np.random.RandomState(seed).rand() < config.distill.on_policy]
+    mine = _episodes.share(drawn, job.world)
+    episodes = _episodes.play(job, params, [rows[i] for i in mine], [seeds[i] for i in mine], 1, config.sample)
+    sampled = dict(zip(drawn, map(_episodes.as_row, _episodes.join(episodes, job.world)), strict=True))
+    return [sampled.get(i, row) for i, row in enumerate(rows)]
+
+
+def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
+    teacher = Teacher(config)
+    objective = Objective(f"distill ({config.distill.divergence})", teacher.loss, "logits", is_sum=True, metrics=())
+    reading = prepare.PROMPTS if config.distill.on_policy == 1 else None  # then the file needs no replies
+    return train.train(config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed)
+
+
+def main() -> None:
+    train.main(run, Config)
+
+
+if __name__ == "__main__":
+    main()

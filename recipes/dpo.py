@@ -1,0 +1,141 @@
+"""Direct preference optimisation: make the chosen reply likelier than the rejected, next to the starting model.
+
+    python -m recipes.dpo --model.source runs/demo/export --data.train pairs.jsonl --data.val-fraction 0.1
+
+A row is a pair. Its two sides share their prompt, so that is computed once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import data
+import feeds
+import options
+import prepare
+import train
+from grad import Batch, Objective, Params, Sums
+from hooks import Hook
+from job import Job
+from optim import OptimConfig
+from pack import Row
+from recipes import _reference
+from safeio.errors import require
+from states import TrainState
+
+
+@dataclass(frozen=True)
+class DpoConfig:
+    """Direct preference optimisation."""
+
+    beta: float = 0.1
+    """Scales the difference between the two replies. A higher one keeps the model nearer to where it began."""
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """DPO's own loss, IPO's or SimPO's. SimPO has no reference, and wants a beta of about 2."""
+    margin: float = 0.5
+    """The lead that SimPO asks of the chosen reply."""
+    sft_weight: float = 0.0
+    """Add this much of the cross-entropy of the chosen replies."""
+
+    def __post_init__(self) -> None:
+        require(self.beta > 0, "--dpo.beta must be above 0")
+        require(self.sft_weight >= 0 and self.margin >= 0, "--dpo.sft-weight and --dpo.margin cannot be negative")
+
+
+@dataclass(frozen=True)
+class Config(options.Config):
+    """Train on pairs of a chosen and a rejected reply. With no --data.train, run a small demo."""
+
+    optim: OptimConfig = OptimConfig(lr=1e-6)
+    dpo: DpoConfig = DpoConfig()
+
+    recipe = "dpo"
+
+
+def _sides(row: Row) -> np.ndarray:
+    """For each of a row's targets: 0 if it is in the chosen reply, and 1 if in the rejected."""
+    is_rejected = np.arange(len(row.sequences)) >= row.numbers["chosen_sequences"]
+    return np.repeat(is_rejected.astype(np.int64), [sequence.trained.sum() for sequence in row.sequences])
+
+
+def _with_sides(rows: list[Row]) -> list[Row]:
+    return [row._replace(numbers={**row.numbers, "side": _sides(row)}) for row in rows]
+
+
+def _by_side(values_N: Tensor, batch: Batch) -> Tensor:
+    """Sums over each reply's targets: (pairs, 2)."""
+    sums = values_N.new_zeros(2 * len(batch["rows"]))
+    return sums.index_add(0, 2 * batch["target_row"] + batch["side"], values_N).view(-1, 2)
+
+
+def _pairs_per_chosen_token(rows: list[Row]) -> float:
+    """The loss is divided by the number of pairs. This makes the cross-entropy a mean over tokens all the same."""
+    return len(rows) / max(sum(int((_sides(row) == 0).sum()) for row in rows), 1)
+
+
+def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
+    """Give each pair the starting model's log-probabilities of its replies. That model is gone before training."""
+    reference = None if config.loss == "simpo" else _reference.once(job, _with_sides, _by_side)
+    held_out = [dataset for name, dataset in job.sets.items() if name != "train" and config.sft_weight]
+    val_scale = _pairs_per_chosen_token([data.row(rows, i) for rows in held_out for i in range(len(rows.members))])
+
+    def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
+        sft_scale = _pairs_per_chosen_token(rows) if split == "train" else val_scale
+        fed = []
+        for row in _with_sides(rows):
+            chosen, rejected = reference(row) if reference else (0.0, 0.0)
+            numbers = {"reference_chosen": chosen, "reference_rejected": rejected, "sft_scale": sft_scale}
+            fed.append(row._replace(numbers={**row.numbers, **numbers}))
+        return feeds.Fed(fed, {})
+
+    return feed
+
+
+def by_pair(config: DpoConfig, logprobs_N: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Each pair's loss, and its margin: by how much the chosen reply leads."""
+    logprobs_P2, lengths_P2 = _by_side(logprobs_N, batch), _by_side(torch.ones_like(logprobs_N), batch)
+    ratios_P2 = logprobs_P2 - torch.stack([batch["reference_chosen"], batch["reference_rejected"]], 1)
+    lead = ratios_P2[:, 0] - ratios_P2[:, 1]
+    per_token_P2 = ratios_P2 / lengths_P2
+    lead_per_token = per_token_P2[:, 0] - per_token_P2[:, 1]
+
+    if config.loss == "simpo":
+        margins = config.beta * lead_per_token
+        losses = -F.logsigmoid(margins - config.margin)
+    elif config.loss == "ipo":
+        margins = config.beta * lead
+        losses = (lead_per_token - 1 / (2 * config.beta)) ** 2
+    else:
+        margins = config.beta * lead
+        losses = -F.logsigmoid(margins)
+    return {"loss": losses - config.sft_weight * batch["sft_scale"] * logprobs_P2[:, 0], "margin": margins}
+
+
+def loss(config: DpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, int, Sums]:
+    pairs = by_pair(config, logprobs_N, batch)
+    metrics = {"accuracy": (pairs["margin"] > 0).sum(), "margin": pairs["margin"].sum()}
+    return pairs["loss"].sum(), len(batch["rows"]), metrics
+
+
+def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    objective = Objective(
+        f"dpo ({config.dpo.loss})",
+        partial(loss, config.dpo),
+        metrics=("accuracy", "margin"),
+        by_row=partial(by_pair, config.dpo),
+    )
+    return train.train(config, hooks, encode=prepare.PAIRS, loss=objective, feed=partial(make_feed, config.dpo))
+
+
+def main() -> None:
+    train.main(run, Config)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,238 @@
+"""Group relative policy optimisation: sample several replies to a prompt, and move towards those that score best.
+
+    python -m recipes.grpo --data.train gsm8k.jsonl --grpo.reward examples/gsm8k_reward.py:reward
+
+A step is: episodes, their rewards, an advantage for each within its group, and then tokens weighted by that.
+"""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+import feeds
+import grad
+import launch
+import options
+import parallel
+import prepare
+import states
+import train
+from decoding import SampleConfig
+from grad import Batch, Objective, Params, Sums
+from hooks import Event, Hook
+from job import Job
+from loggers import LogConfig
+from optim import OptimConfig
+from pack import Row
+from recipes import _episodes, _rewards
+from recipes._episodes import Episode
+from safeio.errors import require
+from safeio.terminal import warn
+from template import decode
+
+
+@dataclass(frozen=True)
+class GrpoConfig:
+    """Group relative policy optimisation. --batch-size counts prompts."""
+
+    reward: tuple[str, ...] = ()
+    """Each is FILE.py:NAME, a function (reply, row) or one written for TRL; or a reward model's folder."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each reward. None given: all 1."""
+    group_size: int = 8
+    """Replies sampled for each prompt."""
+    beta: float = 0.0
+    """Weight of the KL divergence from the starting model. Above 0, that model is held too."""
+    loss: Literal["dapo", "dr_grpo", "gspo"] = "dapo"
+    """Divide by the sampled tokens; or by the most there could be; or clip and average each reply as a whole."""
+    updates: int = 1
+    """Updates on each batch of samples."""
+    clip: tuple[float, float] = (0.2, 0.2)
+    """From the second update on: how far below and above 1 a probability ratio may go."""
+    env: str | None = None
+    """FILE.py:NAME, a function (messages, row) that gives the turns after a reply, or None at the end."""
+    max_turns: int = 4
+    """The most replies in an episode with an environment."""
+
+    def __post_init__(self) -> None:
+        require(self.group_size >= 2, "--grpo.group-size must be at least 2")
+        require(self.updates >= 1 and self.max_turns >= 1, "--grpo.updates and --grpo.max-turns must be at least 1")
+        require(self.beta >= 0 and min(self.clip) >= 0, "--grpo.beta and --grpo.clip cannot be negative")
+
+
+@dataclass(frozen=True)
+class Config(options.Config):
+    """Train on the model's own replies, by their rewards. With no --data.train, run a small demo."""
+
+    optim: OptimConfig = OptimConfig(lr=1e-6)
+    log: LogConfig = LogConfig(conversations=16)
+    sample: SampleConfig = SampleConfig()
+    grpo: GrpoConfig = GrpoConfig()
+
+    recipe = "grpo"
+
+
+class Sample(NamedTuple):
+    episode: Episode
+    rewards: dict[str, float | None]
+    reward: float | None  # their weighted sum; None if no function applies
+    columns: dict[str, Any]  # what the rewards have logged about it
+    advantage: float = 0.0
+
+
+def with_advantages(group: list[Sample]) -> list[Sample]:
+    """(r - mean) / (std + 1e-4). In a group that ties, and for a sample with no reward, it is exactly 0."""
+    rewards = [sample.reward for sample in group if sample.reward is not None]
+    if len(set(rewards)) < 2:
+        return group
+    mean, deviation = statistics.fmean(rewards), statistics.stdev(rewards) + 1e-4
+    return [s if s.reward is None else s._replace(advantage=(s.reward - mean) / deviation) for s in group]
+
+
+def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
+    """Without a KL term, an advantage of 0 gives no gradient. Such a sample is not computed, but it still counts.
+
+    The step divides by the tokens that were computed, so each row's `share` turns that into the loss's own divisor.
+    """
+    kept = [sample for sample in samples if sample.advantage or config.grpo.beta] or samples[:1]
+    computed = sum(len(sample.episode.sampled_ids) for sample in kept)
+    sampled = sum(len(sample.episode.sampled_ids) for sample in samples)
+    rows = []
+    for sample in kept:
+        divisors = {
+            "dapo": sampled,
+            "dr_grpo": len(samples) * config.sample.max_new_tokens,
+            "gspo": len(samples) * len(sample.episode.sampled_ids),
+        }
+        share = computed / divisors[config.grpo.loss]
+        numbers = {"advantage": sample.advantage, "share": share, "temperature": config.sample.temperature}
+        rows.append(_episodes.as_row(sample.episode)._replace(numbers=numbers))
+    return rows
+
+
+def loss(config: GrpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, int, Sums]:
+    """PPO's clipped objective. In a step's first update the ratio is 1, and its gradient that of log p."""
+    rows_N = batch["target_row"]
+    log_ratios_N = logprobs_N - batch.get("first_values", logprobs_N.detach())
+    ratios_N = log_ratios_N.exp()
+    if config.loss == "gspo":  # one ratio for a whole episode: the geometric mean of its tokens'
+        zeros = logprobs_N.new_zeros(len(batch["rows"]))
+        lengths = zeros.index_add(0, rows_N, torch.ones_like(logprobs_N))
+        ratios_N = (zeros.index_add(0, rows_N, log_ratios_N) / lengths).exp()[rows_N]
+    advantages_N, clipped_N = batch["advantage"][rows_N], ratios_N.clamp(1 - config.clip[0], 1 + config.clip[1])
+    losses_N, metrics = -torch.min(ratios_N * advantages_N, clipped_N * advantages_N), {}
+    if config.beta:
+        # The estimate exp(d) - d - 1, times the ratio as in TRL, which makes its gradient that of the true divergence.
+        gaps_N = batch["reference"] - logprobs_N
+        kl_N = (gaps_N.exp() - gaps_N - 1) * log_ratios_N.exp()
+        losses_N, metrics = losses_N + config.beta * kl_N, {"kl": kl_N.sum()}
+    return (batch["share"][rows_N] * losses_N).sum(), len(logprobs_N), metrics
+
+
+def _metrics(groups: list[list[Sample]]) -> dict[str, Any]:
+    samples = [sample for group in groups for sample in group]
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    metrics: dict[str, Any] = {"reward": rewards}
+    for name in samples[0].rewards:
+        metrics[f"reward/{name}"] = [s.rewards[name] for s in samples if s.rewards[name] is not None]
+    return metrics | {
+        "accuracy": [reward > 0 for reward in rewards],
+        "reply_tokens": [len(sample.episode.sampled_ids) for sample in samples],
+        "truncated": [sample.episode.was_cut for sample in samples],
+        "entropy": [x for sample in samples for _, reply in sample.episode.turns for x in reply.entropies],
+        "tied": [not any(sample.advantage for sample in group) for group in groups],
+    }
+
+
+def _shown(job: Job, sample: Sample) -> dict[str, Any]:
+    episode = sample.episode
+    prompt, (context, reply) = _episodes.prompt_of(episode, job.config.data.fields), episode.turns[-1]
+    return {
+        "file": episode.row.file,
+        "line": episode.row.line,
+        "text": decode(job.tokenizer, [*context, *reply.ids]),
+        "prompt": prompt if isinstance(prompt, str) else prompt.messages[-1]["content"],
+        "reply": "\n".join(str(message.get("content") or "") for message in episode.messages),
+        "reward": sample.reward,
+        "advantage": sample.advantage,
+        **{f"reward/{name}": value for name, value in sample.rewards.items()},
+        **sample.columns,
+    }
+
+
+def _score(config: GrpoConfig, rewards: dict[str, Any], episodes: list[Episode], call: _rewards.Call) -> list[Sample]:
+    weights, samples = config.reward_weights or [1.0] * len(rewards), []
+    for i, scores in enumerate(_rewards.score(rewards, episodes, call)):
+        terms = [weight * x for weight, x in zip(weights, scores.values(), strict=True) if x is not None]
+        columns = {name: str(values[i]) for name, values in call.columns.items() if i < len(values)}
+        samples.append(Sample(episodes[i], scores, sum(terms) if terms else None, columns))
+    return samples
+
+
+def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Job) -> feeds.Feed:
+    grpo, world, size = config.grpo, job.world, config.grpo.group_size
+    # The reference is the model at step 0: these, and the frozen weights.
+    initial = states.load_weights(job.net, job.trained, world, job.dtype) if grpo.beta else {}
+
+    def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
+        mine = _episodes.share(rows, world)
+        seeds = [_episodes.row_seed(config.seed, step, split, row) for row in mine]
+        episodes = _episodes.play(job, params, mine, seeds, size, config.sample, environment, grpo.max_turns)
+        call = _rewards.Call(job, step - (split == "train"), columns={}, metrics={})
+        samples = _episodes.join(_score(grpo, rewards, episodes, call), world)
+
+        groups = [with_advantages(samples[start : start + size]) for start in range(0, len(samples), size)]
+        samples = [sample for group in groups for sample in group]
+        trained = rows_to_train(config, samples) if split == "train" or grpo.beta else []
+        if grpo.beta:
+            reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
+            trained = feeds.with_numbers(trained, job.deal(trained), "reference", reference)
+        metrics = feeds.means(parallel.collect(world, call.metrics)) | _metrics(groups)
+        return feeds.Fed(trained, metrics, [_shown(job, sample) for sample in samples[: config.log.conversations]])
+
+    return feed
+
+
+def warn_if_nothing_is_learned() -> Hook:
+    advice = {
+        "train/tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; "
+        "try a larger --grpo.group-size, other prompts, or a reward with partial credit",
+        "train/truncated": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
+    }
+
+    def hook(event: Event) -> None:
+        for name in list(advice) if event.name == "post_training_step" else ():
+            if event.metrics[name] == 1:
+                warn(f"at step {event.step}, {advice.pop(name)}")
+
+    return hook
+
+
+def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
+    grpo = config.grpo
+    require(grpo.reward, "name a reward with --grpo.reward FILE.py:NAME; train.py trains on a file's own replies")
+    require(len(grpo.reward_weights) in (0, len(grpo.reward)), "--grpo.reward-weights needs one for each reward")
+    require(config.sample.temperature > 0, "--sample.temperature must be above 0, or a group's replies are all alike")
+    require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
+    rewards = _rewards.load(grpo.reward)
+    environment = launch.load_function(grpo.env, "--grpo.env") if grpo.env else None
+    objective = Objective(
+        f"grpo ({grpo.loss})", partial(loss, grpo), is_sum=grpo.loss != "gspo", updates=grpo.updates, ranked_by="reward"
+    )
+    feed = partial(make_feed, config, rewards, environment)
+    return train.train(
+        config, [warn_if_nothing_is_learned(), *hooks], encode=prepare.PROMPTS, loss=objective, feed=feed
+    )
+
+
+def main() -> None:
+    train.main(run, Config)
+
+
+if __name__ == "__main__":
+    main()

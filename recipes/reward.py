@@ -1,0 +1,76 @@
+"""Train a reward model: one score for a whole chat, higher for the chosen than for the rejected.
+
+    python -m recipes.reward --model.source runs/demo/export --data.train pairs.jsonl --data.val-fraction 0.1
+
+The export loads in AutoModelForSequenceClassification, and --grpo.reward takes it as a reward.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+import options
+import prepare
+import train
+from grad import Batch, Objective, Sums
+from hooks import Hook
+from optim import OptimConfig
+from safeio.errors import require
+from states import TrainState
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    """The reward model."""
+
+    center: float = 0.0
+    """Add this much of (chosen + rejected)^2, which keeps the scores around zero."""
+
+    def __post_init__(self) -> None:
+        require(self.center >= 0, "--reward.center cannot be negative")
+
+
+@dataclass(frozen=True)
+class Config(options.Config):
+    """Train a reward model on pairs of a chosen and a rejected reply. With no --data.train, run a small demo."""
+
+    optim: OptimConfig = OptimConfig(lr=2e-5)
+    reward: RewardConfig = RewardConfig()
+
+    recipe = "reward"
+
+
+def by_pair(config: RewardConfig, scores: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """A row is two sequences, chosen and rejected, and each is scored at its last token."""
+    chosen, rejected = scores.view(-1, 2).unbind(1)
+    losses = -F.logsigmoid(chosen - rejected) + config.center * (chosen + rejected) ** 2
+    return {"loss": losses, "chosen": chosen, "rejected": rejected}
+
+
+def loss(config: RewardConfig, scores: Tensor, batch: Batch) -> tuple[Tensor, int, Sums]:
+    pairs = by_pair(config, scores, batch)
+    margins = pairs["chosen"] - pairs["rejected"]
+    return pairs["loss"].sum(), len(margins), {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
+
+
+def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    objective = Objective(
+        "reward",
+        partial(loss, config.reward),
+        needs="scores",
+        metrics=("accuracy", "margin"),
+        ranked_by="accuracy",
+        by_row=partial(by_pair, config.reward),
+    )
+    return train.train(config, hooks, encode=prepare.SCORED_PAIRS, loss=objective)
+
+
+def main() -> None:
+    train.main(run, Config)
+
+
+if __name__ == "__main__":
+    main()
