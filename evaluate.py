@@ -119,7 +119,7 @@ def _rewards(address: str, rows: list[Row], replies: list[Shown]) -> list[float]
 def _with_replies(shown: list[Shown], rows: list[Row], replies: list[Shown], step: int) -> list[Shown]:
     """Each reply joins its row's entry. If a feed shows samples in place of the rows, it gets an entry of its own."""
     if not any("reply" in entry for entry in shown):
-        return [entry | reply for entry, reply in zip_longest(shown, replies, fillvalue={})]
+        return [entry | reply for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
     places = [{"step": step, "split": "val", "file": row.file, "line": row.line, "text": ""} for row in rows]
     return [place | reply for place, reply in zip(places, replies, strict=True)] + shown
 

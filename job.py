@@ -227,7 +227,7 @@ def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], 
 def plan(
     config: Config,
     build: BuildModel = decoder,
-    encode: prepare.Encode | None = None,
+    encode: prepare.Encode | prepare.Reading | None = None,
     loss: grad.Loss = grad.token_loss,
     world: parallel.World | None = None,
 ) -> Job:

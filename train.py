@@ -35,7 +35,7 @@ from job import BuildModel, Job, decoder, plan, rows_at
 from model import flops
 from optim import Optimizer, adamw, learning_rate
 from options import Config
-from prepare import Encode
+from prepare import Encode, Reading
 from profile import span
 from safeio.errors import exit_on_user_error
 from states import TrainState
@@ -201,7 +201,7 @@ def train(
     hooks: Sequence[Hook] = (),
     *,
     model: BuildModel = decoder,
-    encode: Encode | None = None,
+    encode: Encode | Reading | None = None,
     loss: grad.Loss = grad.token_loss,
     optimizer: Optimizer | None = None,
     feed: feeds.BuildFeed | None = None,

@@ -68,7 +68,7 @@ def _write(path: Path, batches: _Batches) -> None:
 
 
 def _compute(job: Job, params: Params, rows: list[Row], reduce: Callable[[Tensor, Batch], Tensor]) -> dict[str, Any]:
-    mine = {}
+    mine: dict[str, Any] = {}
     for batch in job.deal(rows):
         values = reduce(grad.forward(job.net.stages, params, batch, job.transport), batch).tolist()
         if batch["weight"]:
