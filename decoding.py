@@ -28,7 +28,7 @@ from model import BlockFunction
 from safeio.errors import require
 
 _PROMPT_TOKENS = 2048  # computed in one pass
-_GPU_BURST = 16  # tokens between two looks at which replies have ended; each look waits for the device
+_BURST = {"cuda": 16}  # tokens between two looks at which replies have ended; each look waits for the device
 
 
 @dataclass(frozen=True)
@@ -252,7 +252,7 @@ def _cached_passes(
             progress = list(zip(live, in_use.made_S.tolist(), strict=True))
             longest = max(len(request.prompt) + made for request, made in progress)
             least_room = min(request.limit - made for request, made in progress)
-            for i in range(min(least_room, 1 if network.device.type == "cpu" else _GPU_BURST)):
+            for i in range(min(least_room, _BURST.get(network.device.type, 1))):
                 yield
                 _decode(network, in_use, longest + i, config)
         _retire(slots, live, stops, replies)

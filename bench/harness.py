@@ -23,6 +23,11 @@ Result = dict[str, Any]
 _seen: Result = {"ends": [], "losses": [], "steps": [], "loopback": []}
 
 
+def peak_gb() -> float:
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host) / 1e9
+
+
 def clock(event: Event) -> None:
     """The hook that times our runs. It prints last, so its peak memory includes the final save and the export."""
     if event.name == "post_training_step":
@@ -30,9 +35,7 @@ def clock(event: Event) -> None:
         _seen["losses"].append(event.metrics["train/loss"])
         _seen["steps"].append(event.metrics)
     elif event.name == "post_training":
-        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host
-        os.write(1, (json.dumps({"peak_gb": peak / 1e9}) + "\n").encode())
+        os.write(1, (json.dumps({"peak_gb": peak_gb()}) + "\n").encode())
         if event.rank == 0:
             Path(event.config.out, "clock.json").write_text(
                 json.dumps(_seen | {"held_out": event.metrics.get("val/loss")})
@@ -64,11 +67,11 @@ def run_ours(flags: list[str], ranks: int = 1, hooks: tuple[str, ...] = ("clock"
     return result | {"began": began, "peak_gb": max(line["peak_gb"] for line in printed)}
 
 
-def run_peer(job: Result, ranks: int = 1) -> Result:
+def run_peer(job: Result, ranks: int = 1, script: str = "peers.py") -> Result:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(job, file)
         file.flush()
-        began, printed = _run([str(ROOT / "bench" / "peers.py"), file.name], ranks)
+        began, printed = _run([str(ROOT / "bench" / script), file.name], ranks)
     return printed[-1] | {"began": began}
 
 

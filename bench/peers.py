@@ -25,6 +25,11 @@ def now() -> float:
     return time.time()
 
 
+def peak_gb() -> float:
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host) / 1e9
+
+
 def load(job: Job) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(job["source"], dtype=torch.float32)
 
@@ -127,7 +132,6 @@ def run_loop(job: Job) -> Job:
 if __name__ == "__main__":
     job = json.loads(Path(sys.argv[1]).read_text())
     result = run_trl(job) if job["peer"] == "trl" else run_loop(job)
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    result["peak_gb"] = (torch.cuda.max_memory_allocated() if DEVICE == "cuda" else on_host) / 1e9
+    result["peak_gb"] = peak_gb()
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(result))

@@ -103,7 +103,9 @@ def small_files(folder: Path) -> dict[str, bytes]:
 def _with_usual_names(stored: dict[str, ckpt.Stored], config: dict[str, Any]) -> dict[str, ckpt.Stored]:
     is_gpt2 = config.get("model_type") == "gpt2"
     if is_gpt2:  # the oldest have no prefix
-        stored = {re.sub(r"^(?!transformer\.|lm_head)", "transformer.", name): where for name, where in stored.items()}
+        stored = {
+            re.sub(r"^(?!transformer\.|lm_head|score)", "transformer.", name): where for name, where in stored.items()
+        }
     head = stored.get("lm_head.weight")
     if head and config.get("tie_word_embeddings", is_gpt2):
         others = {name: where for name, where in stored.items() if where is not head}

@@ -206,9 +206,10 @@ def warn_if_nothing_is_learned() -> Hook:
     }
 
     def hook(event: Event) -> None:
-        for name in list(advice) if event.name == "post_training_step" else ():
-            if event.metrics[name] == 1:
-                warn(f"at step {event.step}, {advice.pop(name)}")
+        if event.name != "post_training_step" or event.step > 3:  # later, groups may tie because all is learned
+            return
+        for name in [name for name in advice if event.metrics[name] == 1]:
+            warn(f"at step {event.step}, {advice.pop(name)}")
 
     return hook
 
