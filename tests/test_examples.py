@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -309,15 +310,16 @@ def test_posting_status_with_the_server_up_and_gone(flags, capsys):
     )
 
 
-def test_the_slurm_script_saves_and_requeues_on_a_signal(flags):
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
+def test_the_slurm_script_saves_and_requeues_near_the_limit_but_not_when_cancelled(name, flags):
     """The cluster is absent, so its three commands are stand-ins; torchrun and the signals are real."""
     Path("bin").mkdir()
     commands = {"srun": 'echo $$ > step; exec "$@"', "scancel": "kill -TERM $(cat step)"}
-    for name, body in (
+    for program, body in (
         commands | {"scontrol": 'if [ $1 = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi'}
     ).items():
-        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
-        Path("bin", name).chmod(0o755)
+        Path("bin", program).write_text(f"#!/bin/sh\n{body}\n")
+        Path("bin", program).chmod(0o755)
     Path("train.py").symlink_to(kit.ROOT / "train.py")
     cluster = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "x", "SLURM_JOB_NUM_NODES": "1", "SLURM_GPUS_ON_NODE": "1"}
     cluster |= {
@@ -328,7 +330,6 @@ def test_the_slurm_script_saves_and_requeues_on_a_signal(flags):
     with subprocess.Popen(command, env=os.environ | cluster, stdout=subprocess.DEVNULL) as job:
         while job.poll() is None and not Path("run/metrics.jsonl").exists():
             time.sleep(0.1)
-        job.send_signal(10)
-    assert Path("requeued").read_text() == "requeue 7\n" and list(ckpt.find(Path("run/checkpoints"))) == [
-        max(kit.curve("run"))
-    ]
+        job.send_signal(getattr(signal, name))
+    assert list(ckpt.find(Path("run/checkpoints"))) == [max(kit.curve("run"))]
+    assert [path.read_text() for path in Path().glob("requeued")] == ["requeue 7\n"] * (name == "SIGUSR1")

@@ -14,7 +14,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import hooks
-import pack
 import profile
 
 
@@ -109,20 +108,31 @@ def test_the_order_of_the_cuda_calls(monkeypatch):
     assert calls == [1, *opening, 2, "ranges off", "profiler.stop", 3, "memory._dump_snapshot", {"enabled": None}]
 
 
-@pytest.mark.parametrize("options", [[], ["--remat"], ["--lora.rank", 4]], ids=str)
-def test_the_speed_monitor_counts_the_work_really_done(options, flags, monkeypatch):
-    plan = pack._attention_plan  # torch's counter does not know the CPU's attention kernel, so leave attention out
-    monkeypatch.setattr(pack, "_attention_plan", lambda *arguments: plan(*arguments) | {"pairs": 0})
+@pytest.mark.parametrize(
+    "options", [[], ["--remat"], ["--lora.rank", 4], ["--model.freeze", "*.0.*", "*embed*"]], ids=str
+)
+def test_the_speed_monitor_counts_the_work_really_done(options, flags, models, monkeypatch):
+    """torch counts the matrix products. For attention, count the query and key pairs that each call leaves unmasked."""
+    flags += ["--model.source", models("qwen2"), "--batch-size", 1, "--max-steps", 2]  # one of its layers has a window
+    attention, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def counting(q, k, v, mask, **others):
+        seen = torch.ones(q.shape[2], k.shape[2]).tril() if mask is None else mask
+        products = 2 + 4 * q.requires_grad  # each of the two forward ones has two gradients
+        attention.append(products * 2 * q.shape[1] * q.shape[3] * int(seen.sum()))
+        return attend(q, k, v, mask, **others)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **options: 2 * a[0] * a[1] * b[1]}
     counter = FlopCounterMode(display=False, custom_mapping=in_place)
     count = [
-        kit.at(2, lambda: counter.__enter__() and None, "pre_training_step"),
+        kit.at(2, lambda: counter.__enter__() and attention.clear(), "pre_training_step"),
         kit.at(2, lambda: counter.__exit__(None, None, None)),
     ]
-    kit.run(*flags, *options, "--profile.peak-tflops", 2, hooks=count)
+    kit.run(*flags, *options, "--profile.peak-tflops", 2, "--data.val", hooks=count)
     first, second = kit.lines("run/metrics.jsonl")[:2]
     counted = sum(n for operator, n in counter.get_flop_counts()["Global"].items() if "mm" in str(operator))
-    assert second["train/flops"] == counted
+    assert second["train/flops"] == counted + sum(attention) and len(set(attention)) > 1
     assert second["train/mfu"] == pytest.approx(second["train/flops"] / second["train/step_seconds"] / 2e12)
     assert second["train/tokens"] > second["train/computed_tokens"] > second["train/trained_tokens"]
     assert "train/tokens_per_second" not in first and 0 < second["train/data_wait_share"] < 1
