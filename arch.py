@@ -5,7 +5,8 @@ import pkgutil
 from typing import Any
 
 import families
-from families import setting, supported
+from families import _rope, only, setting, supported
+from layers.attention import Attention
 from layers.decoder import Arch
 from layers.mlp import ACTIVATIONS
 from safeio.errors import UserError, require
@@ -13,7 +14,6 @@ from safeio.errors import UserError, require
 # Settings that we implement at one value only.
 _FIXED = {
     "quantization_config": None,
-    "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "is_causal": True,
     "scale_attn_weights": True,
@@ -24,7 +24,7 @@ _FIXED = {
 
 def rope(config: dict[str, Any]) -> dict[str, Any]:
     """The RoPE settings, whether they are laid out for transformers 4 or 5."""
-    return families.rope_settings(config)
+    return _rope.settings(config)
 
 
 def from_config(config: dict[str, Any]) -> Arch:
@@ -32,17 +32,23 @@ def from_config(config: dict[str, Any]) -> Arch:
     known = [module.name for module in pkgutil.iter_modules(families.__path__) if not module.name.startswith("_")]
     supported(family in known, f"the model_type {family!r} (not one of {', '.join(known)})")
     for name in setting(config, "architectures", list, []):
-        supported(str(name).endswith(("ForCausalLM", "LMHeadModel")), f"the architecture {name}")
-    for key, value in _FIXED.items():
-        supported(config.get(key) in (None, value), f"{key} = {config.get(key)}")
+        supported(
+            str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")), f"the architecture {name}"
+        )
+    only(config, **_FIXED)
+    only(setting(config, "text_config", dict, {}), **_FIXED)
     try:
         arch: Arch = importlib.import_module(f"families.{family}").describe(config)
+        mixers = [described.mixer for described in arch.blocks]
     except ZeroDivisionError as error:
         raise UserError(f"the model's config.json has an unusable setting: {error}") from error
     supported(arch.activation in ACTIVATIONS, f"the activation {arch.activation!r}")
-    require(arch.heads % arch.kv_heads == 0, "the model's config.json: its key heads do not divide its query heads")
+    are_grouped = all(mixer.heads % mixer.kv_heads == 0 for mixer in mixers if isinstance(mixer, Attention))
+    require(are_grouped, "the model's config.json: its key heads do not divide its query heads")
     return arch
 
 
 def dropouts(config: dict[str, Any]) -> list[str]:
-    return [key for key in ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop") if config.get(key)]
+    text = config.get("text_config") if isinstance(config.get("text_config"), dict) else config
+    keys = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
+    return [key for key in keys if text and text.get(key)]

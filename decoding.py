@@ -77,6 +77,7 @@ class _Network(NamedTuple):
     weights: Callable[[], Iterator[Params]]  # each stage's, for one pass
     dtype: torch.dtype
     device: torch.device
+    reach: pack.Reach | None = None
 
 
 class _Slots(NamedTuple):
@@ -122,10 +123,10 @@ def _draw(slots: _Slots, logits_SV: Tensor, config: SampleConfig) -> None:
     slots.made_S.add_(1)
 
 
-def _as_batch(prompts: Sequence[Sequence[int]], device: torch.device) -> Batch:
+def _as_batch(prompts: Sequence[Sequence[int]], network: _Network) -> Batch:
     """A packed batch that asks for the output at each prompt's last token."""
     sequences = [pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1) for ids in prompts]
-    return pack.to_device(pack.pack([pack.Row(sequences)], lag=0), device)
+    return pack.to_device(pack.pack([pack.Row(sequences)], lag=0, reach=network.reach), network.device)
 
 
 def _rows(slots: _Slots, rows: slice) -> _Slots:
@@ -165,7 +166,7 @@ def _prefill(network: _Network, slots: _Slots, requests: list[_Request], capacit
     """Fill the slots for these requests, and draw their first tokens."""
     distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
     prompt_of_S = torch.tensor([distinct[request.prompt] for request in requests], device=network.device)
-    batch = _as_batch(list(distinct), network.device)
+    batch = _as_batch(list(distinct), network)
     carry: Any = None
     for stage, weights, room in zip(network.stages, network.weights(), slots.states, strict=True):
         if isinstance(stage.fn, BlockFunction):
@@ -267,7 +268,7 @@ def _plain_passes(
         reply = Reply([], [], stopped=False)
         while len(reply.ids) < request.limit and not reply.stopped:
             yield
-            batch = _as_batch([[*request.prompt, *reply.ids]], network.device)
+            batch = _as_batch([[*request.prompt, *reply.ids]], network)
             carry: Any = None
             for stage, weights in zip(network.stages, network.weights(), strict=True):
                 carry = stage.fn(weights, carry, batch)
@@ -316,6 +317,7 @@ def sample(
     """
     assert net.arch, "only model.py's decoder can generate"
     network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
+    network = network._replace(reach=net.arch.reach)
     requests = []
     for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         limit = max(min(config.max_new_tokens, net.arch.context - len(prompt)), 1)

@@ -6,7 +6,7 @@ python export.py --model runs/demo/checkpoints/best --out best-model
 import fnmatch
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -31,7 +31,14 @@ STAMP = "puretune.json"  # marks a folder as ours to replace, and says which ste
 def small_files(source: hf.Source, template: str | None, stops: list[int]) -> dict[str, bytes]:
     """The source's config and tokenizer, with the template and stop tokens that are being trained."""
     config = source.json("config.json")
-    if config.get("model_type") in ("llama", "mistral", "qwen2", "qwen3"):  # as transformers 4 and 5 each read it
+    stated = config.get("rope_parameters") or {}
+    has_one_rope = "rope_theta" in stated and "partial_rotary_factor" not in stated
+    if has_one_rope or config.get("model_type") in (
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+    ):  # as transformers 4 and 5 each read it
         rope = arch.rope(config)
         scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
         config |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
@@ -51,10 +58,25 @@ def _cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def write_weights(
-    weights: Iterable[tuple[str, Tensor]], folder: Path, dtype: torch.dtype, limit: int = ckpt.FILE_BYTES
+    weights: Iterable[tuple[str, Tensor]],
+    folder: Path,
+    dtype: torch.dtype,
+    limit: int = ckpt.FILE_BYTES,
+    dtypes: Mapping[str, str] = {},
+    carried: Collection[str] = (),
 ) -> None:
-    """Write named tensors as transformers does. A file's worth of them is in memory at a time."""
-    cast = ((name, _cast(name, weight, dtype)) for name, weight in weights)
+    """Write named tensors as transformers does. A file's worth of them is in memory at a time.
+
+    Those in `dtypes` have a type of their own. `carried` ones need not be finite: a tower may store open bounds.
+    """
+
+    def converted(name: str, weight: Tensor) -> Tensor:
+        its_dtype = getattr(torch, dtypes[name]) if name in dtypes else dtype
+        if name in carried and not ckpt.is_finite(weight):
+            return weight.to(its_dtype)
+        return _cast(name, weight, its_dtype)
+
+    cast = ((name, converted(name, weight)) for name, weight in weights)
     shards, size = [], 0
     for i, group in enumerate(ckpt.in_files(cast, limit)):
         save_file(group, folder / str(i), {"format": "pt"})
@@ -86,6 +108,8 @@ def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None
     rank = stored[f"{adapted[0]}.lora_A.weight"].shape[0]
     kinds = sorted({name.split(".")[-1] for name in adapted})
     in_every_block = len(adapted) == sum(name.split(".")[-2] in kinds for name in info["shapes"])
+    # By its last word, PEFT would also find a projection in a tower or among the experts.
+    is_ambiguous = info.get("carried") or any(".experts." in name for name in info["shapes"])
     base, revision = info["base"], ""
     if not Path(base).is_absolute():
         base, _, revision = base.partition("@")
@@ -97,7 +121,7 @@ def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None
         "revision": revision or None,
         "r": rank,
         "lora_alpha": info["lora_scale"] * rank,
-        "target_modules": kinds if in_every_block else adapted,
+        "target_modules": kinds if in_every_block and not is_ambiguous else adapted,
         "modules_to_save": ["score"] if scores else None,
         "fan_in_fan_out": read_json(checkpoint / "config.json")["model_type"] == "gpt2",
     }
@@ -161,7 +185,12 @@ def _stamp(checkpoint: Path) -> dict[str, Any]:
 
 def _files(source: hf.Source, dtype: str) -> dict[str, bytes]:
     files = dict(source.files)
-    files["config.json"] = to_json(source.json("config.json") | {"dtype": dtype, "torch_dtype": dtype}).encode()
+    config = source.json("config.json")
+    parts = [part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)]
+    for part in parts:  # the text's settings, or a tower's
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    config.update(dtype=dtype, torch_dtype=dtype)
+    files["config.json"] = to_json(config).encode()
     if source.template:
         files["chat_template.jinja"] = source.template.encode()
     return files
@@ -169,6 +198,12 @@ def _files(source: hf.Source, dtype: str) -> dict[str, bytes]:
 
 def _each_weight(source: hf.Source) -> Iterator[tuple[str, Tensor]]:
     return ((name, source.read(name, slice(None))) for name in source.shapes)
+
+
+def _write_source(source: hf.Source, folder: Path, dtype: torch.dtype, file_bytes: int = ckpt.FILE_BYTES) -> None:
+    assert source.folder
+    carried = ckpt.read_info(source.folder).get("carried", {})
+    write_weights(_each_weight(source), folder, dtype, file_bytes, source.dtypes, carried)
 
 
 def export(
@@ -194,14 +229,15 @@ def export(
                 _cast(name, weight, getattr(torch, dtype))
             write(source, draft, getattr(torch, dtype))
         else:
-            write_weights(_each_weight(source), draft, getattr(torch, dtype), file_bytes)
+            _write_source(source, draft, getattr(torch, dtype), file_bytes)
 
 
 def copy_exactly(checkpoint: hf.Source, out: Path, notes: dict[str, Any]) -> None:
     """Export a checkpoint in float32, which changes no number. `notes` go into the stamp."""
     assert checkpoint.folder
-    with _replacing(out, _stamp(checkpoint.folder) | notes, _files(checkpoint, "float32")) as draft:
-        write_weights(_each_weight(checkpoint), draft, torch.float32)
+    stamp = {**_stamp(checkpoint.folder), "source_dtypes": dict(checkpoint.dtypes), **notes}
+    with _replacing(out, stamp, _files(checkpoint, "float32")) as draft:
+        _write_source(checkpoint, draft, torch.float32)
 
 
 def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> None:

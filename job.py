@@ -88,7 +88,8 @@ class Job(NamedTuple):
         rank, ranks, device, *_ = self.world
         budget = self.config.micro_tokens or (4096 if device.type == "cuda" else 640)
         lag = 0 if grad.as_objective(self.loss).needs == "scores" else 1
-        batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard, lag=lag)
+        reach = self.net.arch.reach if self.net.arch else None
+        batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard, lag=lag, reach=reach)
         return [pack.to_device(batch, device) for batch in batches]
 
     def load_step(self, step: int) -> tuple[list[pack.Row], list[grad.Batch]]:
@@ -115,7 +116,14 @@ def decoder(
         say(f"The model's config asks for dropout ({', '.join(dropouts)}); puretune trains without it.")
     max_logits = 2**28 if device.type == "cuda" else 2**25
     return hf.decoder(
-        source, config.lora, config.seed, fresh=fresh, score=score, max_logits=max_logits, compile=config.compile
+        source,
+        config.lora,
+        config.seed,
+        fresh=fresh,
+        score=score,
+        balance=config.model.balance_loss,
+        max_logits=max_logits,
+        compile=config.compile,
     )
 
 
@@ -136,7 +144,8 @@ def _open_source(config: hf.ModelConfig, seed: int, out: Path, download_weights:
     """A run that began from a checkpoint has its own copy of it; see `runs.keep_base`."""
     stamp = export.read_stamp(out / "base")
     if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.source)):
-        return hf.open_source(hf.ModelConfig(str(out / "base")))._replace(dtype=stamp["source_dtype"])
+        copy = hf.open_source(hf.ModelConfig(str(out / "base")))
+        return copy._replace(dtype=stamp["source_dtype"], dtypes=stamp.get("source_dtypes", {}))
     return hf.open_source(config, seed, download_weights)
 
 
@@ -209,6 +218,15 @@ def _pad_id(chat: Chat) -> int:
     return next(token for token in [usual, *special, 0, 1] if token not in (None, last))
 
 
+def _padding_with(token: int, source: hf.Source) -> dict[str, Any]:
+    """The changes to config.json. A model with a tower looks for its pad among the text's settings."""
+    changes: dict[str, Any] = {"pad_token_id": token}
+    text = source.json("config.json").get("text_config")
+    if text:
+        changes["text_config"] = {**text, "pad_token_id": token}
+    return changes
+
+
 def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
     return {
         "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
@@ -248,7 +266,7 @@ def plan(
     if objective.needs == "logits":
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
-        net = net._replace(config={"pad_token_id": _pad_id(chat), **net.config})
+        net = net._replace(config={**_padding_with(_pad_id(chat), source), **net.config})
     job = Job(config, world, source, chat, net, learning, loss, sets, _identity(config, source, sets, objective.name))
     if net.arch:
         _check_tokens(job, net.arch.vocab)

@@ -1,7 +1,7 @@
 """The decoder as pure stages over a dict of tensors: embed, one stage for each block, head.
 
 An `Arch` from families/ says what the blocks are made of, and layers/ has their mathematics. Weights keep their
-Hugging Face names.
+Hugging Face names. A stage's carry is the residual stream; layers/carry.py has what some families add to it.
 
 Shapes: T tokens computed, N targets, D width, V vocabulary, S sequences.
 """
@@ -18,9 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from families import gpt2, llama
-from grad import Batch, Params, Stage
+from grad import Batch, Carry, Params, Stage
+from layers.carry import borrowed, own_inputs, passed_on, stream
 from layers.decoder import Arch, Block, Mixer
+from layers.experts import Experts
 from layers.head import blockwise_logprobs
+from layers.inputs import look_up
 from layers.mlp import ACTIVATIONS as ACTIVATIONS
 from layers.weights import Linear, Modules, Weights
 from safeio.errors import require
@@ -73,11 +76,13 @@ def _linear_shapes(linear: Linear, lora_rank: int, transposed: bool) -> Shapes:
 def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     """For each stage, what it calls its weights -> their names in the model; and every weight's shape."""
     arch = _complete(arch)
-    module_names = {**arch.names, "head": arch.names["embed" if arch.tied else "head"]}
+    usual_names = {**arch.names, "head": arch.names["embed" if arch.tied else "head"]}
     shapes: Shapes = {}
     projections = set()
 
-    def declare(modules: Modules, prefix: str = "", transposed: bool = False) -> dict[str, str]:
+    def declare(
+        modules: Modules, module_names: dict[str, str], prefix: str = "", transposed: bool = False
+    ) -> dict[str, str]:
         names = {}
         for local, module in modules.items():
             if isinstance(module, Linear):
@@ -86,7 +91,7 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
                 is_adapted = not lora.targets or kind in lora.targets
                 module = _linear_shapes(module, lora.rank if is_adapted else 0, transposed)
             for part, shape in module.items():
-                name = f"{prefix}{module_names[local]}.{part}"
+                name = ".".join(filter(None, [prefix, module_names[local], part]))
                 name += ".weight" if part.startswith("lora_") else ""  # as PEFT names them
                 names[f"{local}.{part}"] = name
                 shapes[name] = shape
@@ -95,11 +100,14 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     embeddings: Modules = {"embed": {"weight": (arch.vocab, arch.width)}}
     if "position" in arch.names:
         embeddings["position"] = {"weight": (arch.context, arch.width)}
-    names = [declare(embeddings)]
+    if arch.blocks[0].layer_inputs:
+        embeddings.update(arch.blocks[0].layer_inputs.first_modules(arch.width))
+    names = [declare(embeddings, usual_names)]
     for i, described in enumerate(arch.blocks):
-        names.append(declare(described.modules(arch.width), f"{arch.names['block']}.{i}.", described.transposed))
+        modules, its_names = described.modules(arch.width), usual_names | dict(described.names)
+        names.append(declare(modules, its_names, f"{arch.names['block']}.{i}", described.transposed))
     final_norm = arch.blocks[-1].norm.shapes(arch.width)
-    names.append(declare({"norm": final_norm, "head": {"weight": (arch.vocab, arch.width)}}))
+    names.append(declare({"norm": final_norm, "head": {"weight": (arch.vocab, arch.width)}}, usual_names))
 
     known = ", ".join(sorted(projections))
     require(set(lora.targets) <= projections, f"--lora.targets: this model's projections are {known}")
@@ -119,42 +127,44 @@ def initial(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
 # The first stage
 
 
-def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Tensor:
-    tokens_T = batch["tokens"]
-    x_TD = F.embedding(tokens_T, p["embed.weight"], sparse="staged" in batch)
-    if arch.padding_id is not None:  # transformers gives this row no gradient as an input
-        x_TD = torch.where((tokens_T == arch.padding_id)[:, None], x_TD.detach(), x_TD)
+def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
+    x_TD = look_up(p["embed.weight"], batch, arch.padding_id, arch.embed_scale)
     if "position.weight" in p:
         x_TD = x_TD + F.embedding(batch["positions"], p["position.weight"])
+    layer_inputs = _complete(arch).blocks[0].layer_inputs
+    if layer_inputs:
+        return {"x": x_TD, "inputs": layer_inputs.make(Weights(p), x_TD, batch, arch.padding_id)}
     return x_TD
 
 
 # A block. Its two halves, before and after the mixer, work on each token alone, and can be compiled.
 
 
-def _before(described: Block, lora_scale: float, p: Params, x_TD: Tensor, angles: Any, decoding: bool = False) -> Any:
-    w = Weights(p, lora_scale, described.transposed, decoding)
-    return described.mixer.project(w, described.norm(w, "attn_norm", x_TD), angles)
+def _before(described: Block, lora_scale: float, p: Params, *inputs: Any, decoding: bool = False) -> Any:
+    return described.before(Weights(p, lora_scale, described.transposed, decoding), *inputs)
 
 
-def _after(described: Block, lora_scale: float, p: Params, x_TD: Tensor, mixed: Tensor, decoding: bool = False) -> Any:
-    w = Weights(p, lora_scale, described.transposed, decoding)
-    x_TD = x_TD + described.mixer.finish(w, mixed)
-    return x_TD + described.mlp(w, described.norm(w, "mlp_norm", x_TD))
+def _after(described: Block, lora_scale: float, p: Params, *inputs: Tensor, decoding: bool = False) -> Any:
+    return described.after(Weights(p, lora_scale, described.transposed, decoding), *inputs)
 
 
-def _mix(arch: Arch, i: int, after: Any, p: Params, x_TD: Tensor, projected: list[Tensor], batch: Batch) -> Tensor:
+def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batch) -> list[Tensor]:
+    return before(p, stream(carry), described.mixer.angles(batch)) + borrowed(described, carry)
+
+
+def _mix(arch: Arch, i: int, after: Any, p: Params, carry: Carry, projected: list[Tensor], batch: Batch) -> Carry:
     mixed = arch.blocks[i].mixer.packed(Weights(p), projected, batch)
+    inputs = [stream(carry), mixed, *own_inputs(arch.blocks[i], carry)]
     if i == len(arch.blocks) - 1:  # from here on, only the positions that predict a target matter
-        x_TD = x_TD.index_select(0, batch["predictors"])
-        mixed = mixed.index_select(0, batch["predictors"])
-    return after(p, x_TD, mixed)
+        inputs = [x.index_select(0, batch["predictors"]) for x in inputs]
+    x_TD, measured = after(p, *inputs)
+    return passed_on(arch, i, carry, x_TD, projected, measured)
 
 
-def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Tensor, batch: Batch) -> Tensor:
+def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Carry, batch: Batch) -> Carry:
     """Block i, on a packed batch."""
     arch, (before, after) = _complete(arch), halves
-    projected = before(p, x_TD, arch.blocks[i].mixer.angles(batch))
+    projected = _project(arch.blocks[i], before, p, x_TD, batch)
     return _mix(arch, i, after, p, x_TD, projected, batch)
 
 
@@ -170,51 +180,67 @@ class BlockFunction:
     def mixer(self) -> Mixer:
         return self.arch.blocks[self.i].mixer
 
-    def __call__(self, p: Params, x_TD: Tensor, batch: Batch) -> Tensor:
-        return block(self.arch, self.i, self.halves, p, x_TD, batch)
+    def __call__(self, p: Params, carry: Carry, batch: Batch) -> Carry:
+        return block(self.arch, self.i, self.halves, p, carry, batch)
 
-    def prefill(self, p: Params, x_TD: Tensor, batch: Batch, capacity: int) -> tuple[Tensor, Any]:
+    def prefill(self, p: Params, carry: Carry, batch: Batch, capacity: int) -> tuple[Carry, Any]:
         """The same, and the state of each sequence, with room for `capacity` tokens."""
         before, after = self.halves
-        projected = before(p, x_TD, self.mixer.angles(batch))
+        projected = _project(self.arch.blocks[self.i], before, p, carry, batch)
         state = self.mixer.remember(Weights(p), projected, batch, capacity)
-        return _mix(self.arch, self.i, after, p, x_TD, projected, batch), state
+        return _mix(self.arch, self.i, after, p, carry, projected, batch), state
 
-    def decode(self, p: Params, x_SD: Tensor, batch: Batch, state: Any) -> tuple[Tensor, Any]:
+    def decode(self, p: Params, carry: Carry, batch: Batch, state: Any) -> tuple[Carry, Any]:
         """One more token of each sequence. It consumes `state`, and returns the next."""
-        before, after = self.halves
-        projected = before(p, x_SD, self.mixer.angles(batch), decoding=True)
+        described = self.arch.blocks[self.i]
+        before, after = (partial(half, decoding=True) for half in self.halves)
+        projected = _project(described, before, p, carry, batch)
         mixed, state = self.mixer.decode(Weights(p), projected, batch, state)
-        return after(p, x_SD, mixed, decoding=True), state
+        x_SD, measured = after(p, stream(carry), mixed, *own_inputs(described, carry))
+        return passed_on(self.arch, self.i, carry, x_SD, projected, measured), state
 
 
 # The last stage, in three forms
 
 
-def _head_input(arch: Arch, p: Params, x_ND: Tensor, batch: Batch) -> Tensor:
-    x_ND = _complete(arch).blocks[-1].norm(Weights(p), "norm", x_ND)
-    if "temperature" in batch:  # dividing here is dividing the logits, and far less work
-        rows_N = batch["target_row"][batch.get("chunk", slice(None))]
-        x_ND = (x_ND / batch["temperature"][rows_N, None]).to(x_ND.dtype)
-    return x_ND
+def _final_norm(arch: Arch, p: Params, carry: Carry) -> Tensor:
+    return _complete(arch).blocks[-1].norm(Weights(p), "norm", stream(carry))
 
 
-def logits(arch: Arch, p: Params, x_ND: Tensor, batch: Batch) -> Tensor:
+def _tempered(x: Tensor, batch: Batch) -> Tensor:
+    if "temperature" not in batch:
+        return x
+    rows_N = batch["target_row"][batch.get("chunk", slice(None))]
+    return (x / batch["temperature"][rows_N, None]).to(x.dtype)
+
+
+def _head_input(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
+    """To scale this is to scale the logits, and far less work. Only a cap has to come before the temperature."""
+    x_ND = _final_norm(arch, p, carry)
+    if arch.logit_scale != 1:
+        x_ND = x_ND * arch.logit_scale
+    return x_ND if arch.logit_cap else _tempered(x_ND, batch)
+
+
+def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     w = Weights(p, decoding="longest" in batch)
-    return w.linear("head", _head_input(arch, p, x_ND, batch)).float()
+    logits_NV = w.linear("head", _head_input(arch, p, x_ND, batch)).float()
+    if arch.logit_cap:
+        return _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
+    return logits_NV
 
 
-def head(arch: Arch, p: Params, x_ND: Tensor, batch: Batch) -> Tensor:
+def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """The log-probability of each target."""
-    labels_N = batch["labels"][batch.get("chunk", slice(None))]
-    if "staged" in batch and x_ND.is_cpu and x_ND.dtype == torch.float32:
-        return blockwise_logprobs(_head_input(arch, p, x_ND, batch), p["head.weight"], labels_N, _VOCABULARY_BLOCK)
+    labels_N, weight_VD = batch["labels"][batch.get("chunk", slice(None))], p["head.weight"]
+    if "staged" in batch and weight_VD.is_cpu and weight_VD.dtype == torch.float32 and not arch.logit_cap:
+        return blockwise_logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
     return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
 
 
-def score(arch: Arch, p: Params, x_ND: Tensor, batch: Batch) -> Tensor:
+def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """A reward model's number for each marked token. Its head has one row."""
-    return F.linear(_head_input(arch, p, x_ND, batch).float(), p["head.weight"].float())[:, 0]
+    return F.linear(_final_norm(arch, p, x_ND).float(), p["head.weight"].float())[:, 0]
 
 
 # The chain
@@ -224,13 +250,13 @@ def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
     """Compile for any number of tokens. The mixer stays outside, because its plan differs for each batch."""
     compiled = torch.compile(half, fullgraph=True)
 
-    def call(p: Params, x_TD: Tensor, other: Tensor | None) -> Any:
+    def call(p: Params, x_TD: Tensor, *others: Tensor | None) -> Any:
         if len(x_TD) == 1:  # the compiler would make a special case of it
-            return half(p, x_TD, other)
-        torch._dynamo.maybe_mark_dynamic(x_TD, 0)
-        if other is not None:
-            torch._dynamo.maybe_mark_dynamic(other, 0)
-        return compiled(p, x_TD, other)
+            return half(p, x_TD, *others)
+        for tensor in (x_TD, *others):
+            if tensor is not None:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(p, x_TD, *others)
 
     return call
 
@@ -243,10 +269,11 @@ def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool 
     halves: dict[Block, list[Any]] = {}  # blocks that are alike share theirs, and so are compiled once
     compiled: dict[Block, list[Any]] = {}
     for i, (described, names) in enumerate(zip(arch.blocks, middle, strict=True)):
+        compiles = compile and not isinstance(described.mlp, Experts)  # a grouped product compiles in bfloat16 only
         if described not in halves:
             halves[described] = [partial(half, described, lora.scale) for half in (_before, _after)]
-            compiled[described] = [_compile(half) for half in halves[described]] if compile else []
-        fast = partial(block, arch, i, compiled[described]) if compile else None
+            compiled[described] = [_compile(half) for half in halves[described]] if compiles else []
+        fast = partial(block, arch, i, compiled[described]) if compiles else None
         chain.append(Stage(BlockFunction(arch, i, halves[described]), names, compiled=fast))
     chain.append(Stage(partial(head, arch), last, chunk=max(max_logits // arch.vocab, 1)))
     return chain
@@ -261,14 +288,16 @@ def flops(
     lowest = min((i for i, stage in enumerate(names) if learning & set(stage.values())), default=0)
 
     per_token, per_target, mixers = 0, 0, []
+    if "layer_project.weight" in names[0]:
+        name = names[0]["layer_project.weight"]
+        passes = 1 + (remat and lowest == 0) + (names[0]["embed.weight"] in learning) + (name in learning)
+        per_token += 2 * math.prod(shapes[name]) * passes
     for i, described in enumerate(arch.blocks, 1):
         is_pulled_back = i >= lowest
         passes = 2 + remat if is_pulled_back else 1  # forward, perhaps again, and for the gradient of the input
-        after_mixing = {"o", *described.mlp.modules(arch.width)}
+        after_mixing = {"o", *described.later_modules(arch.width)}
         for local, name in names[i].items():
-            if len(shapes[name]) != 2:
-                continue
-            cost = 2 * math.prod(shapes[name]) * (passes + (name in learning))
+            cost = 2 * described.products(local, shapes[name]) * (passes + (name in learning))
             if i == len(arch.blocks) and local.split(".")[0] in after_mixing:
                 per_target += cost
             else:

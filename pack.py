@@ -5,6 +5,7 @@ A micro-batch is a dict of the T tokens to compute and the N targets among them.
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from grad import Batch
 
 _SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place
+_ID_BITS = 32
 _NO_TOKENS = np.empty(0, np.int64)
 
 
@@ -35,6 +37,10 @@ class Row(NamedTuple):
     record: bytes = b"{}"  # the row as it was in the file, as JSON
     slot: int = 0  # its place among the step's rows
     numbers: Mapping[str, Any] = {}  # each is one number for the row, or an array with an entry for each target
+
+
+Reach = Callable[[int], int]  # from a sequence's length to a number; only sequences with the same one share a prefix
+_Inputs = Callable[[Tokens], np.ndarray]
 
 
 class _Path(NamedTuple):
@@ -59,13 +65,17 @@ def _targets(sequence: Tokens, lag: int) -> np.ndarray:
     return positions[positions >= lag]
 
 
-def _inputs(sequence: Tokens, lag: int) -> np.ndarray:
-    """The tokens to compute: none after the one where the last target is read off."""
-    return sequence.ids[: _targets(sequence, lag)[-1] - lag + 1]
+def _inputs(sequence: Tokens, lag: int, reach: Reach | None) -> np.ndarray:
+    """The tokens to compute: none after the one where the last target is read off.
+
+    Above its id, each has its sequence's reach, so that tokens are equal only if they are computed alike.
+    """
+    ids = sequence.ids[: _targets(sequence, lag)[-1] - lag + 1].astype(np.int64)
+    return ids + (reach(len(sequence.ids)) << _ID_BITS) if reach else ids
 
 
 def _sort_key(ids: np.ndarray) -> bytes:
-    return ids.astype(">u4").tobytes()
+    return ids.astype(">u8").tobytes()
 
 
 def _shared(a: np.ndarray, b: np.ndarray) -> int:
@@ -96,6 +106,15 @@ def _lay_out(inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, dict[int
         paths[i] = _Path(places, shared)
         previous, computed = ids, computed + added
     return np.concatenate(tokens), np.concatenate(positions), paths
+
+
+def _runs(paths: list[_Path]) -> tuple[tuple[int, int, int], ...]:
+    """The tokens that each path adds: (start, stop, the token before them, or -1)."""
+    runs = []
+    for places, shared in paths:
+        if shared < len(places):
+            runs.append((int(places[shared]), int(places[-1]) + 1, int(places[shared - 1]) if shared else -1))
+    return tuple(runs)
 
 
 def _groups(paths: list[_Path]) -> list[list[_Path]]:
@@ -159,10 +178,10 @@ def _with_numbers(batch: Batch) -> Batch:
     return batch
 
 
-def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1) -> Batch:
+def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | None = None) -> Batch:
     """One micro-batch. With a `lag` of 0, targets are scored at their own position, not predicted at the one before."""
     sequences = [sequence for row in rows for sequence in row.sequences]
-    tokens, positions, paths = _lay_out([_inputs(sequence, lag) for sequence in sequences])
+    tokens, positions, paths = _lay_out([_inputs(sequence, lag, reach) for sequence in sequences])
 
     predictors, labels, target_sequence = [], [], []
     for i, sequence in enumerate(sequences):
@@ -174,7 +193,7 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1) -> Batch:
     in_order = [paths[i] for i in range(len(sequences))]
 
     batch = {
-        "tokens": _tensor(tokens),
+        "tokens": _tensor(tokens % 2**_ID_BITS),
         "positions": _tensor(positions),
         "predictors": _tensor(np.concatenate(predictors)),
         "labels": _tensor(np.concatenate(labels)),
@@ -184,10 +203,13 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1) -> Batch:
         "paths": _tensor(np.concatenate([path.places for path in in_order])),
         "lengths": [len(path.places) for path in in_order],
         "shared": [path.shared for path in in_order],
+        "runs": _runs(list(paths.values())),
         "rows": list(rows),
         "sequences": sequences,
         "weight": weight,
     }
+    if reach:
+        batch["reach"] = _tensor(tokens >> _ID_BITS)
     return _with_numbers(batch | _attention_plan(list(paths.values()), len(tokens)))
 
 
@@ -229,11 +251,11 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return moved
 
 
-def _costs(rows: list[Row], lag: int) -> tuple[list[float], list[float]]:
+def _costs(rows: list[Row], inputs_of: _Inputs) -> tuple[list[float], list[float]]:
     """For each row: the tokens that it costs alone, and how many of them it saves by following the row before."""
     alone, saved, previous = [], [], _NO_TOKENS
     for row in rows:
-        inputs = sorted((_inputs(sequence, lag) for sequence in row.sequences), key=_sort_key)
+        inputs = sorted(map(inputs_of, row.sequences), key=_sort_key)
         savings = [(1 - _SHARED_TOKEN_COST) * _shared(a, b) for a, b in pairwise([previous, *inputs])]
         alone.append(sum(map(len, inputs)) - sum(savings[1:]))
         saved.append(savings[0])
@@ -241,9 +263,9 @@ def _costs(rows: list[Row], lag: int) -> tuple[list[float], list[float]]:
     return alone, saved
 
 
-def _split(rows: list[Row], lag: int, limit: int | None = None, parts: int | None = None) -> list[list[Row]]:
+def _split(rows: list[Row], inputs_of: _Inputs, limit: int | None = None, parts: int | None = None) -> list[list[Row]]:
     """Cut sorted rows into even runs: `parts` at most, or as few as keep each run's cost within `limit`."""
-    alone, saved = _costs(rows, lag)
+    alone, saved = _costs(rows, inputs_of)
     cost_up_to = list(accumulate(cost - saving for cost, saving in zip(alone, saved, strict=True)))
 
     def cut(most: float) -> list[list[Row]]:
@@ -265,7 +287,13 @@ def _split(rows: list[Row], lag: int, limit: int | None = None, parts: int | Non
 
 
 def deal(
-    rows: Sequence[Row], micro_tokens: int, rank: int = 0, ranks: int = 1, lockstep: bool = False, lag: int = 1
+    rows: Sequence[Row],
+    micro_tokens: int,
+    rank: int = 0,
+    ranks: int = 1,
+    lockstep: bool = False,
+    lag: int = 1,
+    reach: Reach | None = None,
 ) -> list[Batch]:
     """This rank's micro-batches of a step. Every rank works out the same deal, so none has to ask another.
 
@@ -273,9 +301,10 @@ def deal(
     """
     numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
     numbered.sort(key=lambda row: _sort_key(row.sequences[0].ids))
-    hands = [_split(hand, lag, limit=micro_tokens) for hand in _split(numbered, lag, parts=ranks)]
-    mine = [pack(run, lag=lag) for run in hands[rank]] if rank < len(hands) else []
+    inputs_of = partial(_inputs, lag=lag, reach=reach)
+    hands = [_split(hand, inputs_of, limit=micro_tokens) for hand in _split(numbered, inputs_of, parts=ranks)]
+    mine = [pack(run, lag=lag, reach=reach) for run in hands[rank]] if rank < len(hands) else []
 
     wanted = max(map(len, hands)) if lockstep else 1
     shortest = min(numbered, key=lambda row: sum(len(sequence.ids) for sequence in row.sequences))
-    return mine + [pack([shortest], weight=0.0, lag=lag) for _ in range(wanted - len(mine))]
+    return mine + [pack([shortest], weight=0.0, lag=lag, reach=reach) for _ in range(wanted - len(mine))]

@@ -136,6 +136,7 @@ def complete(job: Job, step: int, metrics: dict[str, float], draft: Path, checks
         "identity": job.identity,
         "base": source.address if needs_base else None,
         "dtype": source.dtype,
+        "dtypes": dict(source.dtypes),
         "lora_scale": job.config.lora.scale,
         "shapes": net.shapes,
         "stored_as": dict(net.stored_as),

@@ -6,17 +6,11 @@ Here is what they share: settings are read with their types checked, and whateve
 import math
 from typing import Any
 
-from layers.rope import Llama3, Scaling, Yarn
 from safeio.errors import require
 
 Config = dict[str, Any]  # a config.json
 MAX_LAYERS = 1024
 _REQUIRED: Any = object()
-_ROPE_KEYS = {
-    "default": (),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-}
 
 
 def supported(condition: object, what: str) -> None:
@@ -46,39 +40,29 @@ def layer_count(config: Config, key: str = "num_hidden_layers") -> int:
     return count
 
 
-def rope_settings(config: Config) -> Config:
-    """The RoPE settings, whether they are laid out for transformers 4 or 5. As there, `rope_scaling` comes first."""
-    parameters, scaling = setting(config, "rope_parameters", dict, {}), setting(config, "rope_scaling", dict, {})
-    settings = {"rope_theta": config.get("rope_theta", 10000.0), **(scaling or parameters)}
-    old_type = settings.pop("type", "default")
-    base = parameters.get("rope_theta", settings["rope_theta"])
-    require(
-        base == settings["rope_theta"],
-        f"the model's config.json has rope_theta = {base} in rope_parameters, but beside rope_scaling transformers "
-        f"takes {settings['rope_theta']}; move the scaling into rope_parameters",
-    )
-    return {"rope_type": old_type, **settings}
+def only(config: Config, **implemented: Any) -> None:
+    """Refuse these settings at any other value."""
+    for key, value in implemented.items():
+        supported(config.get(key) in (None, value), f"{key} = {config.get(key)}")
 
 
-def rope_scaling(settings: Config, context: int) -> Scaling | None:
-    kind = setting(settings, "rope_type", str)
-    supported(kind in _ROPE_KEYS, f"RoPE of type {kind!r}")
-    known = {"rope_type", "rope_theta", "original_max_position_embeddings", *_ROPE_KEYS[kind]}
-    for key in settings.keys() - known:
-        supported(key == "partial_rotary_factor" and settings[key] == 1, f"the RoPE setting {key} = {settings[key]}")
-    if kind == "default":
-        return None
-    original = setting(settings, "original_max_position_embeddings", float, context)
-    factor = setting(settings, "factor", float, context / original)
-    if kind == "llama3":
-        low, high = setting(settings, "low_freq_factor", float), setting(settings, "high_freq_factor", float)
-        return Llama3(factor, low, high, original)
-    low, high = setting(settings, "beta_slow", float, 0) or 1, setting(settings, "beta_fast", float, 0) or 32
-    gain = setting(settings, "attention_factor", float, _yarn_gain(settings, factor))
-    return Yarn(factor, low, high, original, gain, setting(settings, "truncate", bool, True))
+def layer_types(config: Config, period: int, local: str = "sliding_attention") -> list[str]:
+    """Each layer's kind. Unless the config lists them, the last of every `period` layers has full attention."""
+    layers = layer_count(config)
+    usual = [local if (i + 1) % period else "full_attention" for i in range(layers)]
+    kinds = setting(config, "layer_types", list, usual)
+    are_known = all(kind in (local, "full_attention") for kind in kinds)
+    supported(are_known and len(kinds) == layers, f"layer_types = {kinds}")
+    return kinds
 
 
-def _yarn_gain(settings: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    above, below = setting(settings, "mscale", float, 0), setting(settings, "mscale_all_dim", float, 0)
-    return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+def windows_of(config: Config, kinds: list[str]) -> tuple[int | None, ...]:
+    return tuple(setting(config, "sliding_window", int) if kind == "sliding_attention" else None for kind in kinds)
+
+
+def expert_counts(config: Config) -> tuple[int, int]:
+    """How many experts a block has, and how many of them each token goes to."""
+    count = setting(config, "num_local_experts" if "num_local_experts" in config else "num_experts", int)
+    chosen = setting(config, "num_experts_per_tok", int)
+    require(chosen <= count, f"the model's config.json: num_experts_per_tok is more than its {count} experts")
+    return count, chosen

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from families import Config, layer_count, rope_scaling, rope_settings, setting, supported
+from families import Config, _rope, layer_count, setting, supported
 from layers.attention import Attention
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
@@ -28,28 +28,29 @@ NAMES = {
 }
 
 
-def block(arch: Arch, i: int) -> Block:
-    norm = Norm(arch.eps)
+def attention(arch: Arch, i: int) -> Attention:
     scaling = Llama3(*arch.rope_llama3) if arch.rope_llama3 else arch.rope_scaling
-    attention = Attention(
+    return Attention(
         arch.heads,
         arch.kv_heads,
         arch.head_size,
         window=arch.windows[i],
         rope=Rope(arch.head_size, arch.rope_base, scaling),
-        qk_norm=norm if arch.qk_norm else None,
+        qk_norm=Norm(arch.eps) if arch.qk_norm else None,
         biased=arch.biased,
     )
-    return Block(attention, Mlp(arch.mlp_width, arch.activation, biased=arch.biased), norm)
 
 
-def plain(config: Config) -> Arch:
-    """What the families that follow Llama read alike. It has no bias and no window."""
+def block(arch: Arch, i: int) -> Block:
+    return Block(attention(arch, i), Mlp(arch.mlp_width, arch.activation, biased=arch.biased), Norm(arch.eps))
+
+
+def sizes(config: Config) -> Arch:
+    """What the families that follow Llama read alike. It has no bias and no window, and RoPE is not read."""
     vocab, width = setting(config, "vocab_size", int), setting(config, "hidden_size", int)
     heads, context = setting(config, "num_attention_heads", int), setting(config, "max_position_embeddings", int)
     pad = setting(config, "pad_token_id", int, None, least=-vocab)
-    rope = rope_settings(config)
-    arch = Arch(
+    return Arch(
         vocab=vocab,
         width=width,
         mlp_width=setting(config, "intermediate_size", int),
@@ -61,12 +62,17 @@ def plain(config: Config) -> Arch:
         eps=setting(config, "rms_norm_eps", float, 1e-6),
         activation=setting(config, "hidden_act", str, "silu"),
         tied=setting(config, "tie_word_embeddings", bool, False),
-        rope_base=float(setting(rope, "rope_theta", float)),
         padding_id=None if pad is None else pad % vocab,
         block=block,
         names=NAMES,
     )
-    scaling = rope_scaling(rope, context)
+
+
+def plain(config: Config) -> Arch:
+    """The same, with one RoPE for every layer."""
+    arch = sizes(config)
+    rope = _rope.read(_rope.settings(config), arch.head_size, arch.context)
+    arch, scaling = replace(arch, rope_base=rope.base), rope.scaling
     if isinstance(scaling, Llama3):
         return replace(arch, rope_llama3=(scaling.factor, scaling.low, scaling.high, scaling.context))
     return replace(arch, rope_scaling=scaling)
@@ -77,12 +83,15 @@ def refuse_other_layer_types(config: Config, kind: str) -> None:
     supported(all(given == kind for given in kinds), f"layer_types = {kinds}")
 
 
+def attention_biases(config: Config) -> tuple[str, ...]:
+    return ("q", "k", "v", "o") if setting(config, "attention_bias", bool, False) else ()
+
+
+def biases(config: Config) -> tuple[str, ...]:
+    return attention_biases(config) + (("gate", "up", "down") if setting(config, "mlp_bias", bool, False) else ())
+
+
 def describe(config: Config) -> Arch:
     config = {"max_position_embeddings": 2048} | config
     refuse_other_layer_types(config, "full_attention")
-    biased: tuple[str, ...] = ()
-    if setting(config, "attention_bias", bool, False):
-        biased += ("q", "k", "v", "o")
-    if setting(config, "mlp_bias", bool, False):
-        biased += ("gate", "up", "down")
-    return replace(plain(config), biased=biased)
+    return replace(plain(config), biased=biases(config))

@@ -2,14 +2,18 @@
 
 from dataclasses import replace
 
-from families import Config, llama, setting
+from families import Config, layer_count, llama, setting
 from layers.decoder import Arch
 
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
 
+def windows(config: Config) -> tuple[int | None, ...]:
+    window = setting(config, "sliding_window", int, None)
+    llama.refuse_other_layer_types(config, "sliding_attention" if window else "full_attention")
+    return (window,) * layer_count(config)
+
+
 def describe(config: Config) -> Arch:
     config = _DEFAULTS | config
-    arch, window = llama.plain(config), setting(config, "sliding_window", int, None)
-    llama.refuse_other_layer_types(config, "sliding_attention" if window else "full_attention")
-    return replace(arch, windows=(window,) * len(arch.windows))
+    return replace(llama.plain(config), windows=windows(config))

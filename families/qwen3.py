@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from families import Config, llama, qwen2, setting
+from families import Config, llama, qwen2
 from layers.decoder import Arch
 
 
 def describe(config: Config) -> Arch:
     config = qwen2.DEFAULTS | {"head_dim": 128} | config
-    biased = ("q", "k", "v", "o") if setting(config, "attention_bias", bool, False) else ()
+    biased = llama.attention_biases(config)
     return replace(llama.plain(config), windows=qwen2.windows(config), biased=biased, qk_norm=True)

@@ -1,6 +1,9 @@
 """A model as the trainer sees it, and model.py's decoder over a source's weights as one."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +14,9 @@ from torch import Tensor
 import arch
 import model
 from grad import Batch, Carry, Params, Stage
+from hf import storage
 from hf.source import Read, Source
+from layers.experts import Experts
 from safeio.errors import require
 from safeio.terminal import say
 
@@ -30,7 +35,7 @@ class Model(NamedTuple):
     fresh: tuple[str, ...] = ()  # weights that are new to the model: trained, under LoRA too
     buffers: tuple[str, ...] = ()  # weights that are never trained
     carried: tuple[str, ...] = ()  # the source's tensors that no stage uses; they go into the export as they are
-    stored_as: Mapping[str, str] = {}  # a weight's name in the source and the export, where that is another
+    stored_as: storage.StoredAs = {}  # a weight's name in the source and the export, or its pieces', if that is another
     logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
 
@@ -48,13 +53,17 @@ def _are_equal(source: Source, a: str, b: str) -> bool:
     return are_alike and all(torch.equal(source.read(a, rows), source.read(b, rows)) for rows in pieces)
 
 
+def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
 def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs_head: bool) -> None:
     for name, shape in expected.items():
         require(name in source.shapes, f"{source.folder} lacks the tensor {name}")
         found = source.shapes[name]
         require(found == shape, f"{source.folder}: {name} has the shape {found}, where config.json implies {shape}")
     for name in sorted(source.shapes.keys() - expected.keys()):
-        if name == "lm_head.weight":
+        if name in ("lm_head.weight", "language_model.lm_head.weight"):
             require(
                 not needs_head or _are_equal(source, name, embedding),
                 f"{source.folder}: config.json ties {name} to the embedding, but they differ; "
@@ -68,7 +77,9 @@ def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs
 def _score_config(config: dict[str, Any]) -> dict[str, Any]:
     """What makes transformers load the export as a classifier with one label."""
     names = config.get("architectures") or []
-    stems = [name.removesuffix("ForCausalLM").removesuffix("LMHeadModel") for name in names]
+    stems = [re.sub(r"(Text)?For[A-Z]\w+$|LMHeadModel$", "", str(name)) for name in names]
+    if config["model_type"].endswith("_text"):
+        stems = [f"{stem}Text" for stem in stems]
     return {
         "architectures": [f"{stem}ForSequenceClassification" for stem in stems] or None,
         "id2label": {"0": "LABEL_0"},
@@ -83,19 +94,23 @@ def decoder(
     *,
     fresh: Mapping[str, Tensor] | None = None,
     score: bool = False,
+    balance: float = 0.0,
     **options: Any,
 ) -> Model:
     """model.py's decoder over a source's weights, with fresh adapters. `options` go to `model.stages`.
 
     `fresh` declares weights of your own, with the values that they start from unless the source has them.
     `score` puts a head with one output in place of the language model's.
+    `balance` weighs the experts' balancing loss.
     """
     config, fresh = source.json("config.json"), dict(fresh or {})
     if _SCORE in source.shapes:
         require(score, f"{source.folder} is a reward model, not a language model; --grpo.reward takes it as a reward")
         names = config.get("architectures") or []
         config["architectures"] = [name.replace("ForSequenceClassification", "ForCausalLM") for name in names]
-    architecture = arch.from_config(config)
+    architecture = replace(arch.from_config(config), balance=balance)
+    has_experts = any(isinstance(described.mlp, Experts) for described in architecture.blocks)
+    require(has_experts or not balance, "--model.balance-loss is for a model with experts, and this one has none")
     stages = model.stages(architecture, lora, **options)
     shapes = model.layout(architecture, lora)[1]
     if score:
@@ -106,16 +121,32 @@ def decoder(
     shapes |= {name: tuple(value.shape) for name, value in fresh.items()}
     missing = fresh.keys() - source.shapes.keys()
 
+    loaded = {name: shape for name, shape in shapes.items() if ".lora_" not in name and name not in missing}
+    stored_as = storage.find(loaded, source.shapes, architecture.aliases)
+    expected = storage.stored_shapes(loaded, stored_as)
+    carried = _matching((name for name in source.shapes if name not in expected), architecture.carried)
     if source.shapes:
-        expected = {name: shape for name, shape in shapes.items() if ".lora_" not in name and name not in missing}
-        _check_weights(source, expected, stages[0].names["embed.weight"], needs_head=not score)
+        expected.update({name: source.shapes[name] for name in carried})
+        embedding = stages[0].names["embed.weight"]
+        _check_weights(source, expected, str(stored_as.get(embedding, embedding)), needs_head=not score)
     else:
         say("The weights are not downloaded yet, so their names and shapes are not checked.")
 
     def read(name: str, rows: slice) -> Tensor:
         if name in missing:
             return (fresh[name][rows] if fresh[name].ndim else fresh[name]).to(torch.float32, copy=True)
-        return model.initial(name, shapes[name], seed)[rows] if ".lora_" in name else source.read(name, rows)
+        if ".lora_" in name:
+            return model.initial(name, shapes[name], seed)[rows]
+        return storage.joined(source.read, shapes, stored_as, name, rows)
 
-    changes = _score_config(config) if score else {}
-    return Model(stages, shapes, read, architecture, fresh=tuple(fresh), config=changes)
+    return Model(
+        stages,
+        shapes,
+        read,
+        architecture,
+        fresh=tuple(fresh),
+        buffers=_matching(shapes, architecture.buffers),
+        carried=carried,
+        stored_as=stored_as,
+        config=_score_config(config) if score else {},
+    )

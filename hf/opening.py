@@ -12,7 +12,7 @@ import arch
 import ckpt
 import model
 from families import MAX_LAYERS
-from hf import _hub
+from hf import _hub, storage
 from hf.fingerprints import fingerprint_like
 from hf.source import Source, find_template, from_folder, small_files
 from safeio.errors import require
@@ -27,12 +27,15 @@ class ModelConfig:
     """A hub id (or ID@REVISION), a Hugging Face folder, a checkpoint, or "scratch" for random weights."""
     freeze: tuple[str, ...] = ()
     """Do not train the weights whose names match these patterns, such as '*embed*' 'model.layers.0.*'."""
+    balance_loss: float = 0.0
+    """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
     scratch_layers: int = 4
     """Blocks in a model from scratch."""
     scratch_width: int = 128
     """Width of a model from scratch: a multiple of 32."""
 
     def __post_init__(self) -> None:
+        require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")
         require(0 < self.scratch_layers <= MAX_LAYERS, f"--model.scratch-layers must be from 1 to {MAX_LAYERS}")
         require(self.scratch_width > 0 and self.scratch_width % 32 == 0, "--model.scratch-width takes a multiple of 32")
 
@@ -47,24 +50,25 @@ def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
         require(fingerprint_like(then, base) == then, f"{folder} needs {info['base']}, which has changed")
     transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
     stored_as = info.get("stored_as", {})
-    in_the_model = {theirs: ours for ours, theirs in stored_as.items()}
+    everything = info["shapes"] | info.get("carried", {})
+    shapes = {name: tuple(shape) for name, shape in everything.items() if ".lora_" not in name}
 
     def read(name: str, rows: slice) -> Tensor:
-        name = in_the_model.get(name, name)
         if name in stored or base is None:
             weight = ckpt.read(stored[name], rows)
         else:
-            weight = base.read(stored_as.get(name, name), rows)
+            weight = storage.joined(base.read, shapes, stored_as, name, rows)
         adapter = [name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB"]
         if adapter[0] in stored:
             a, b = (ckpt.read(stored[half]) for half in adapter)
             weight = weight + info["lora_scale"] * (a.T[rows] @ b.T if transposed else b[rows] @ a)
         return weight
 
-    everything = info["shapes"] | info.get("carried", {})
-    shapes = {stored_as.get(name, name): tuple(shape) for name, shape in everything.items() if ".lora_" not in name}
     files, template = small_files(folder), find_template(folder)
-    return Source(str(folder.resolve()), folder, files, template, shapes, read, info["dtype"])
+    its_shapes, read_stored = storage.stored_shapes(shapes, stored_as), storage.splitting(read, shapes, stored_as)
+    return Source(
+        str(folder.resolve()), folder, files, template, its_shapes, read_stored, info["dtype"], info.get("dtypes", {})
+    )
 
 
 def _from_scratch(config: ModelConfig, seed: int) -> Source:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor
 import ckpt
 import model
 import vocab
+from hf import _mxfp4
 from safeio.errors import UserError, require
 from safeio.text import read_json, read_text
 from template import Chat
@@ -32,8 +33,10 @@ SMALL_FILES = [
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
 ]
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
+_KEPT_DTYPES = {"F32": "float32", "I64": "int64", "I32": "int32", "BOOL": "bool"}
 
 
 class Source(NamedTuple):
@@ -44,6 +47,7 @@ class Source(NamedTuple):
     shapes: model.Shapes  # empty if the weights have not been downloaded
     read: Read
     dtype: str
+    dtypes: Mapping[str, str] = {}  # the tensors that keep a type of their own, in every export
 
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.files.get(name, b"{}"))
@@ -117,14 +121,22 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
     files, paths = small_files(folder), weight_files(folder)
     missing = [path.name for path in paths if not path.exists()]
     require(not (missing and needs_weights), f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
-    stored = {} if missing else _with_usual_names(ckpt.index(paths), read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    stored = {} if missing else _with_usual_names(ckpt.index(paths), config)
+    packed = {}
+    if _mxfp4.is_used(config):  # from here on, the model is as if it had never been packed
+        stored, packed = _mxfp4.set_apart(stored)
+        del config["quantization_config"]
+        files["config.json"] = json.dumps(config).encode()
 
     largest = max(stored.values(), key=lambda where: torch.Size(where.shape).numel(), default=None)
     dtype = largest.dtype if largest else "F32"
     require(dtype in _DTYPES, f"{folder} holds quantized weights, which cannot be trained")
+    others = {name: where.dtype for name, where in stored.items() if _DTYPES.get(where.dtype) != _DTYPES[dtype]}
+    dtypes = {name: _KEPT_DTYPES[kind] for name, kind in others.items() if kind in _KEPT_DTYPES}
 
     def read(name: str, rows: slice) -> Tensor:
-        return ckpt.read(stored[name], rows)
+        return packed[name].read(rows) if name in packed else ckpt.read(stored[name], rows)
 
-    shapes = {name: where.shape for name, where in stored.items()}
-    return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype])
+    shapes = {name: where.shape for name, where in [*stored.items(), *packed.items()]}
+    return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype], dtypes)

@@ -25,38 +25,62 @@ class Attention:
     qk_norm: Norm | None = None
     fused: bool = False  # one matrix makes queries, keys and values
     biased: tuple[str, ...] = ()  # the projections that have a bias
+    scale: float | None = None  # of the scores. None: 1 / sqrt(head_size)
+    norm_spans_heads: bool = False  # `qk_norm` takes all of a token's heads as one vector
+    value_eps: float | None = None  # values get an RMSNorm without a weight
+    makes: str = "qkv"  # "qk": the keys' projection gives the values too. "q": both are borrowed from another block
+    gated: bool = False  # the queries' projection also makes a gate for each head's output
+    cap: float | None = None  # scores are squeezed into (-cap, cap)
+    sinks: bool = False  # each head has a learned score for attending to nothing
 
     def _sizes(self) -> dict[str, int]:
-        kv_size = self.kv_heads * self.head_size
-        return {"q": self.heads * self.head_size, "k": kv_size, "v": kv_size}
+        q_size, kv_size = self.heads * self.head_size, self.kv_heads * self.head_size
+        sizes = {"q": 2 * q_size if self.gated else q_size, "k": kv_size, "v": kv_size}
+        return {name: sizes[name] for name in self.makes}
 
     def modules(self, width: int) -> Modules:
         sizes = {"qkv": sum(self._sizes().values())} if self.fused else self._sizes()
         modules: Modules = {name: Linear(width, size, name in self.biased) for name, size in sizes.items()}
         modules["o"] = Linear(self.heads * self.head_size, width, "o" in self.biased)
-        if self.qk_norm:
-            modules["q_norm"] = modules["k_norm"] = self.qk_norm.shapes(self.head_size)
+        for name, size in self._sizes().items():
+            if self.qk_norm and name != "v":
+                modules[f"{name}_norm"] = self.qk_norm.shapes(size if self.norm_spans_heads else self.head_size)
+        if self.sinks:
+            modules["attention"] = {"sinks": (self.heads,)}
         return modules
 
     def angles(self, batch: Batch) -> Tensor | None:
         return self.rope.angles(batch) if self.rope else None
 
+    def _normed(self, w: Weights, name: str, x_THK: Tensor) -> Tensor:
+        if self.qk_norm and self.norm_spans_heads:
+            return self.qk_norm(w, name, x_THK.flatten(1)).view_as(x_THK)
+        return self.qk_norm(w, name, x_THK) if self.qk_norm else x_THK
+
     def project(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
-        """Queries, keys and values, each (T, H, K)."""
+        """Queries, keys and values, each (T, H, K); and then the gate, if there is one."""
         if self.fused:
             flat = list(w.linear("qkv", x_TD).split(list(self._sizes().values()), -1))
         else:
-            flat = [w.linear(name, x_TD) for name in "qkv"]
-        q, k, v = (x.unflatten(-1, (-1, self.head_size)) for x in flat)
-        if self.qk_norm:
-            q, k = self.qk_norm(w, "q_norm", q), self.qk_norm(w, "k_norm", k)
+            flat = [w.linear(name, x_TD) for name in self.makes]
+        made = {name: x.unflatten(-1, (-1, self.head_size)) for name, x in zip(self.makes, flat, strict=True)}
+        if self.gated:
+            made["q"], made["gate"] = made["q"].unflatten(1, (-1, 2)).unbind(2)
+        if self.makes == "qk":
+            made["v"] = made["k"]
+        if self.value_eps is not None and "v" in made:
+            made["v"] = F.rms_norm(made["v"], (self.head_size,), eps=self.value_eps)
+        turned = [self._normed(w, f"{name}_norm", made[name]) for name in "qk" if name in made]
         if self.rope:
-            q, k = self.rope.rotate(angles_TK, q, k)
-        return [q, k, v]
+            turned = self.rope.rotate(angles_TK, *turned)
+        return turned + [made[name] for name in ("v", "gate") if name in made]
+
+    def _gate(self, mixed: Tensor, projected: list[Tensor]) -> Tensor:
+        return mixed * projected[3].sigmoid().flatten(1) if self.gated else mixed
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
         """Gather each sequence's keys and values, its shared prefix among them: one call for each length group."""
-        q_THK, k_THK, v_THK = projected
+        q_THK, k_THK, v_THK = projected[:3]
         groups = batch["groups"]
         query_counts = [sequences * queries for sequences, queries, _, _ in groups]
         key_counts = [sequences * keys for sequences, _, keys, _ in groups]
@@ -66,20 +90,43 @@ class Attention:
         outputs = []
         for i, (sequences, _, _, positions_SQ) in enumerate(groups):
             q, k, v = (x[i].unflatten(0, (sequences, -1)).transpose(1, 2) for x in (queries, keys, values))
-            outputs.append(rearrange(self._attend(q, k, v, positions_SQ), "s h q k -> (s q) (h k)"))
-        return torch.cat(outputs).index_select(0, batch["outputs"])
+            outputs.append(rearrange(self._attend(w, q, k, v, positions_SQ), "s h q k -> (s q) (h k)"))
+        return self._gate(torch.cat(outputs).index_select(0, batch["outputs"]), projected)
 
-    def _attend(self, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None) -> Tensor:
+    def _attend(
+        self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
+    ) -> Tensor:
         """Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ..."""
         length = k_SHLK.shape[2]
-        if positions_SQ is None and self.window and self.window < length:
+        is_unusual = self.cap or self.sinks
+        if positions_SQ is None and (is_unusual or (self.window and self.window < length)):
             positions_SQ = torch.arange(length, device=q_SHQK.device)[None]
         mask = None if positions_SQ is None else self._mask(positions_SQ, length)
+        if is_unusual and mask is not None:
+            return self._spelled_out(w, q_SHQK, k_SHLK, v_SHLK, mask)
         if q_SHQK.is_cuda and (mask is not None or q_SHQK.dtype == torch.float32):
             # Flash attention takes neither; the memory-efficient kernel does, but wants a key head for each query head.
             k_SHLK, v_SHLK = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k_SHLK, v_SHLK))
         grouped = q_SHQK.shape[1] != k_SHLK.shape[1]
-        return F.scaled_dot_product_attention(q_SHQK, k_SHLK, v_SHLK, mask, is_causal=mask is None, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(
+            q_SHQK, k_SHLK, v_SHLK, mask, is_causal=mask is None, scale=self.scale, enable_gqa=grouped
+        )
+
+    def _spelled_out(self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, seen_S1QL: Tensor) -> Tensor:
+        """PyTorch's kernels have neither a cap nor sinks. This keeps every score, so its memory grows as Q * L."""
+        scale = self.head_size**-0.5 if self.scale is None else self.scale
+        by_key_head = (len(q_SHQK), self.kv_heads, -1)
+        scores = (scale * q_SHQK).reshape(*by_key_head, self.head_size) @ k_SHLK.mT
+        scores_SHQL = scores.view(*q_SHQK.shape[:3], -1).float()
+        if self.cap:
+            scores_SHQL = self.cap * torch.tanh(scores_SHQL / self.cap)
+        scores_SHQL = torch.where(seen_S1QL, scores_SHQL, -torch.inf)
+        if self.sinks:
+            sinks_SHQ1 = w.tensors["attention.sinks"].float()[:, None, None].expand(*q_SHQK.shape[:3], 1)
+            scores_SHQL = torch.cat([scores_SHQL, sinks_SHQ1], -1)
+        length = k_SHLK.shape[2]
+        shares_SHQL = scores_SHQL.softmax(-1)[..., :length].to(v_SHLK.dtype)
+        return (shares_SHQL.reshape(*by_key_head, length) @ v_SHLK).view(q_SHQK.shape)
 
     def _mask(self, positions_SQ: Tensor, length: int) -> Tensor:
         """Which keys each query sees: (S, 1, Q, L)."""
@@ -106,17 +153,20 @@ class Attention:
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:
         paths_SL = pad_sequence(batch["paths"].split(batch["lengths"]), batch_first=True)
         paths_SL = F.pad(paths_SL, (0, capacity - paths_SL.shape[1]))  # replies write over the padding
-        return [x_THK[paths_SL].transpose(1, 2) for x_THK in projected[1:]]
+        return [x_THK[paths_SL].transpose(1, 2) for x_THK in projected[1:3]]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
-        q_SHK, k_SHK, v_SHK = projected
+        q_SHK, k_SHK, v_SHK = projected[:3]
         positions_S, length = batch["positions"], batch["longest"]
         each_S = torch.arange(len(positions_S), device=positions_S.device)
         keys, values = state
         keys[each_S, :, positions_S] = k_SHK
         values[each_S, :, positions_S] = v_SHK
-        # The heads that share a key head are passed as its queries, so that its cache is read once.
-        queries = q_SHK.unflatten(1, (self.kv_heads, -1))
+        k_SHLK, v_SHLK = keys[:, :, :length], values[:, :, :length]
         mask = self._mask(positions_S[:, None], length)
-        mixed = F.scaled_dot_product_attention(queries, keys[:, :, :length], values[:, :, :length], mask)
-        return mixed.flatten(1), [keys, values]
+        if self.cap or self.sinks:
+            mixed = self._spelled_out(w, q_SHK[:, :, None], k_SHLK, v_SHLK, mask)
+        else:  # the heads that share a key head are passed as its queries, so that its cache is read once
+            queries = q_SHK.unflatten(1, (self.kv_heads, -1))
+            mixed = F.scaled_dot_product_attention(queries, k_SHLK, v_SHLK, mask, scale=self.scale)
+        return self._gate(mixed.flatten(1), projected), [keys, values]

@@ -1,5 +1,6 @@
 """The description of a decoder: what a file in families/ makes from a config.json, and model.py turns into stages."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 
 from grad import Batch
+from layers.attention import Attention
+from layers.experts import Experts
+from layers.inputs import LayerInputs
 from layers.mlp import Mlp
 from layers.norm import Norm
-from layers.rope import Scaling
+from layers.rope import Rope, Scaling
 from layers.weights import Modules, Weights
 
 
@@ -49,13 +53,59 @@ class Block:
     """x + mixer(norm(x)), and then x + mlp(norm(x))."""
 
     mixer: Mixer
-    mlp: Mlp
+    mlp: Mlp | Experts
     norm: Norm
     transposed: bool = False  # its matrices are stored as (inputs, outputs)
+    norms: tuple[str, ...] = ("attn_norm", "mlp_norm")  # "attn_out_norm" and "mlp_out_norm" come after their piece
+    branch_scale: float = 1.0  # of what the mixer and the MLP add to x
+    layer_inputs: LayerInputs | None = None  # a third branch, which takes in the block's own input
+    scaled: bool = False  # its output is multiplied by a stored number
+    lends: str | None = None  # later blocks borrow its keys and values, by this name
+    borrows: str | None = None
+    names: tuple[tuple[str, str], ...] = ()  # where this block's differ from the Arch's
 
     def modules(self, width: int) -> Modules:
-        norms: Modules = {"attn_norm": self.norm.shapes(width), "mlp_norm": self.norm.shapes(width)}
-        return norms | self.mixer.modules(width) | self.mlp.modules(width)
+        modules: Modules = {name: self.norm.shapes(width) for name in self.norms}
+        modules.update(self.mixer.modules(width))
+        modules.update(self.later_modules(width))
+        return modules
+
+    def later_modules(self, width: int) -> Modules:
+        """Those that come after the mixer, but for the norms."""
+        modules = self.mlp.modules(width)
+        if self.layer_inputs:
+            modules.update(self.layer_inputs.modules(width))
+        if self.scaled:
+            modules["whole"] = {"layer_scalar": (1,)}
+        return modules
+
+    def products(self, name: str, shape: tuple[int, ...]) -> int:
+        """The multiplications that one token costs in the matrix product with one of its weights, if that has one."""
+        if isinstance(self.mlp, Experts) and name.startswith("experts."):
+            return self.mlp.chosen * math.prod(shape[1:]) if len(shape) == 3 else 0
+        return math.prod(shape) if len(shape) == 2 else 0
+
+    def _normed(self, w: Weights, name: str, x_TD: Tensor) -> Tensor:
+        return self.norm(w, name, x_TD) if name in self.norms else x_TD
+
+    def before(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
+        """The half that comes before the tokens are mixed."""
+        return self.mixer.project(w, self._normed(w, "attn_norm", x_TD), angles_TK)
+
+    def after(self, w: Weights, x_TD: Tensor, mixed: Tensor, *own_input: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The other half, and what its experts measure."""
+        y_TD = self.mixer.finish(w, mixed)
+        x_TD = x_TD.add(self._normed(w, "attn_out_norm", y_TD), alpha=self.branch_scale)
+        if isinstance(self.mlp, Experts):
+            y_TD, measured = self.mlp(w, self._normed(w, "mlp_norm", x_TD))
+        else:
+            y_TD, measured = self.mlp(w, self._normed(w, "mlp_norm", x_TD)), {}
+        x_TD = x_TD.add(self._normed(w, "mlp_out_norm", y_TD), alpha=self.branch_scale)
+        if self.layer_inputs:
+            x_TD = x_TD + self.layer_inputs(w, x_TD, *own_input)
+        if self.scaled:
+            x_TD = x_TD * w.tensors["whole.layer_scalar"]
+        return x_TD, measured
 
 
 @dataclass(frozen=True)
@@ -84,7 +134,23 @@ class Arch:
     block: Callable[["Arch", int], Block] | None = field(default=None, compare=False)
     # What the stages call a module -> its name in a checkpoint. With a "position", positions are learned.
     names: Mapping[str, str] = field(default_factory=dict, compare=False)
+    embed_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits are squeezed into (-cap, cap)
+    balance: float = 0.0  # the weight of the experts' balancing loss
+    buffers: tuple[str, ...] = ()  # patterns for the weights that are never trained
+    carried: tuple[str, ...] = ()  # patterns for a checkpoint's tensors that text does not use, such as a tower's
+    aliases: tuple[tuple[str, str], ...] = ()  # (a part of a weight's name, what some checkpoints have in its place)
 
     @cached_property
     def blocks(self) -> list[Block]:
         return [self.block(self, i) for i in range(len(self.windows))] if self.block else []
+
+    @cached_property
+    def _ropes(self) -> set[Rope]:
+        mixers = [described.mixer for described in self.blocks]
+        return {mixer.rope for mixer in mixers if isinstance(mixer, Attention) and mixer.rope}
+
+    def reach(self, length: int) -> int:
+        """Sequences may share a prefix if their lengths have the same reach. For most kinds of RoPE it is always 0."""
+        return max((rope.reach(length) for rope in self._ropes), default=0)

@@ -24,8 +24,11 @@ class Mlp:
     activation: str = "silu"
     gated: bool = True
     biased: tuple[str, ...] = ()  # the projections that have a bias
+    fused: bool = False  # one matrix makes the gate, and then what it gates
 
     def modules(self, width: int) -> Modules:
+        if self.fused:
+            return {"gate_up": Linear(width, 2 * self.hidden), "down": Linear(self.hidden, width)}
         modules: Modules = {
             "up": Linear(width, self.hidden, "up" in self.biased),
             "down": Linear(self.hidden, width, "down" in self.biased),
@@ -36,6 +39,9 @@ class Mlp:
 
     def __call__(self, w: Weights, x_TD: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.activation]
+        if self.fused:
+            gate, up = w.linear("gate_up", x_TD).chunk(2, -1)
+            return w.linear("down", activation(gate) * up)
         if self.gated:
             return w.linear("down", activation(w.linear("gate", x_TD)) * w.linear("up", x_TD))
         return w.linear("down", activation(w.linear("up", x_TD)))

@@ -1,7 +1,7 @@
 """Rotary position embeddings: each pair of a head's channels is turned by its frequency times the position."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -51,18 +51,67 @@ class Yarn:
         return (1 - stretched) * frequency + stretched * frequency / self.factor
 
 
-Scaling = Llama3 | Yarn
+@dataclass(frozen=True)
+class Stretched:
+    """Each wave is stretched by a factor of its own. One with an infinite factor stands still."""
+
+    factors: tuple[float, ...]
+    gain: float = 1.0
+
+    def stretch(self, frequency: Tensor, base: float) -> Tensor:
+        return frequency / torch.tensor(self.factors)
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """One set of factors for a sequence that fits the original context, and another for a longer one."""
+
+    short: Stretched
+    long: Stretched
+    context: int
+    gain: float
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """The base grows with the length of a sequence, once that is more than the context."""
+
+    factor: float
+    context: int
+    gain: float = 1.0
+
+
+Scaling = Llama3 | Yarn | Stretched | LongRope | Dynamic
 
 
 @dataclass(frozen=True)
 class Rope:
-    size: int  # the channels of a head that are turned
+    size: int  # this many of a head's channels, the first, are turned
     base: float = 10000.0
     scaling: Scaling | None = None
 
+    def reach(self, length: int) -> int:
+        """The least length that gives a sequence the same frequencies as this one does."""
+        if isinstance(self.scaling, LongRope | Dynamic) and length > self.scaling.context:
+            return length if isinstance(self.scaling, Dynamic) else self.scaling.context + 1
+        return 0
+
     def angles(self, batch: Batch) -> Tensor:
-        positions_T = batch["positions"]
-        return positions_T[:, None] * _frequencies(self, positions_T.device)
+        positions_T1, scaling = batch["positions"][:, None], self.scaling
+        if not isinstance(scaling, LongRope | Dynamic):
+            return positions_T1 * _frequencies(self, positions_T1.device)
+
+        def frequencies(fixed: Stretched | None) -> Tensor:
+            return _frequencies(replace(self, scaling=fixed), positions_T1.device)
+
+        # A token that is being decoded is the last of its sequence.
+        length_T1 = batch["reach"][:, None] if "reach" in batch else positions_T1 + 1
+        if isinstance(scaling, LongRope):
+            is_long_T1 = length_T1 > scaling.context
+            return positions_T1 * torch.where(is_long_T1, frequencies(scaling.long), frequencies(scaling.short))
+        growth_T1 = 1 + scaling.factor * (length_T1 / scaling.context - 1).clamp(min=0)
+        slowness_K = torch.linspace(0, 1, self.size // 2, device=positions_T1.device).repeat(2)
+        return positions_T1 * (frequencies(None) / growth_T1**slowness_K)
 
     def rotate(self, angles_TK: Tensor, *heads_THK: Tensor) -> list[Tensor]:
         """Channel k is paired with channel k + K / 2."""
@@ -71,7 +120,13 @@ class Rope:
         if self.scaling and self.scaling.gain != 1:
             waves = [wave * self.scaling.gain for wave in waves]
         cos_T1K, signed_sin_T1K = (wave[:, None].to(heads_THK[0].dtype) for wave in waves)
-        return [torch.addcmul(x * cos_T1K, x.roll(self.size // 2, -1), signed_sin_T1K) for x in heads_THK]
+
+        def turn(x: Tensor) -> Tensor:
+            return torch.addcmul(x * cos_T1K, x.roll(self.size // 2, -1), signed_sin_T1K)
+
+        if self.size == heads_THK[0].shape[-1]:
+            return [turn(x) for x in heads_THK]
+        return [torch.cat([turn(x[..., : self.size]), x[..., self.size :]], -1) for x in heads_THK]
 
 
 @cache
@@ -79,6 +134,6 @@ def _frequencies(rope: Rope, device: torch.device) -> Tensor:
     # A tensor that is made under a transform belongs to it, and must not be kept.
     with torch._C._DisableFuncTorch():
         frequency = 1.0 / rope.base ** (torch.arange(0, rope.size, 2).float() / rope.size)
-        if rope.scaling:
+        if isinstance(rope.scaling, Llama3 | Yarn | Stretched):
             frequency = rope.scaling.stretch(frequency, rope.base)
         return torch.cat([frequency, frequency]).to(device)

@@ -1,0 +1,101 @@
+"""RoPE's settings, as transformers 4 and 5 lay them out, to a `Rope`."""
+
+import math
+
+from families import Config, only, setting, supported
+from layers.rope import Dynamic, Llama3, LongRope, Rope, Scaling, Stretched, Yarn
+from safeio.errors import require
+
+_ORIGINAL = "original_max_position_embeddings"
+_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "proportional": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+}
+
+
+def _with_type(given: Config) -> Config:
+    given = dict(given)
+    return {"rope_type": given.pop("type", "default"), **given}
+
+
+def settings(config: Config) -> Config:
+    """For a model with one RoPE. As in transformers, `rope_scaling` comes first."""
+    parameters, scaling = setting(config, "rope_parameters", dict, {}), setting(config, "rope_scaling", dict, {})
+    found = _with_type({"rope_theta": config.get("rope_theta", 10000.0), **(scaling or parameters)})
+    base = parameters.get("rope_theta", found["rope_theta"])
+    require(
+        base == found["rope_theta"],
+        f"the model's config.json has rope_theta = {base} in rope_parameters, but beside rope_scaling transformers "
+        f"takes {found['rope_theta']}; move the scaling into rope_parameters",
+    )
+    if config.get("partial_rotary_factor") is not None:
+        found.setdefault("partial_rotary_factor", config["partial_rotary_factor"])
+    if config.get(_ORIGINAL) is not None and found["rope_type"] != "default":
+        found[_ORIGINAL] = config[_ORIGINAL]
+    return found
+
+
+def layer_settings(config: Config, kind: str, base: float) -> Config:
+    """For a model with a RoPE for each kind of layer. `rope_scaling` is for full attention alone."""
+    by_kind = setting(config, "rope_parameters", dict, {})
+    for key in by_kind:
+        supported(key in ("full_attention", "sliding_attention"), f"the RoPE setting {key}, for no kind of layer")
+    only(config, partial_rotary_factor=1)
+    found = {"rope_theta": base, **setting(by_kind, kind, dict, {})}
+    if kind == "full_attention":
+        found.update(setting(config, "rope_scaling", dict, {}))
+    only(found, truncate=True)  # transformers does not read it here
+    return _with_type(found)
+
+
+def read(given: Config, head_size: int, context: int, may_be_partial: bool = False) -> Rope:
+    kind = setting(given, "rope_type", str)
+    supported(kind in _KEYS, f"RoPE of type {kind!r}")
+    for key in given.keys() - {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_KEYS[kind]}:
+        supported(False, f"the RoPE setting {key} = {given[key]}")
+    base, share = float(setting(given, "rope_theta", float)), setting(given, "partial_rotary_factor", float, 1)
+    is_allowed = share == 1 or (0 < share < 1 and (may_be_partial or kind == "proportional"))
+    supported(is_allowed, f"partial_rotary_factor = {share}")
+    size = int(head_size * share)
+    if kind == "proportional":  # the waves of a whole head, of which the slow ones stand still
+        factors = [setting(given, "factor", float, 1) if i < size // 2 else math.inf for i in range(head_size // 2)]
+        return Rope(head_size, base, Stretched(tuple(factors)))
+    supported(size > 0 and size % 2 == 0, f"RoPE over {size} channels")
+    return Rope(size, base, None if kind == "default" else _scaling(given, kind, size // 2, context))
+
+
+def _scaling(given: Config, kind: str, waves: int, context: int) -> Scaling:
+    if kind == "linear":
+        return Stretched((setting(given, "factor", float),) * waves)
+    if kind == "dynamic":
+        return Dynamic(setting(given, "factor", float), context)
+    original = setting(given, _ORIGINAL, float, context)
+    factor = setting(given, "factor", float, context / original)
+    if kind == "llama3":
+        low, high = setting(given, "low_freq_factor", float), setting(given, "high_freq_factor", float)
+        return Llama3(factor, low, high, original)
+    if kind == "longrope":
+        usual_gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 1)))
+        short, long = _factors(given, "short_factor", waves), _factors(given, "long_factor", waves)
+        return LongRope(short, long, int(original), setting(given, "attention_factor", float, usual_gain))
+    low, high = setting(given, "beta_slow", float, 0) or 1, setting(given, "beta_fast", float, 0) or 32
+    gain = setting(given, "attention_factor", float, _yarn_gain(given, factor))
+    return Yarn(factor, low, high, original, gain, setting(given, "truncate", bool, True))
+
+
+def _factors(given: Config, key: str, waves: int) -> Stretched:
+    factors = setting(given, key, list)
+    fits = len(factors) == waves and all(type(factor) in (int, float) and factor > 0 for factor in factors)
+    require(fits, f"the model's config.json: {key} should be {waves} numbers above 0")
+    return Stretched(tuple(factors))
+
+
+def _yarn_gain(given: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    above, below = setting(given, "mscale", float, 0), setting(given, "mscale_all_dim", float, 0)
+    return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth

@@ -1,0 +1,28 @@
+"""A model with towers for images or sound, as its text decoder. The towers are carried along into the export."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from families import Config, setting, supported
+from layers.decoder import Arch
+
+PREFIX = "model.language_model."
+
+
+def text_decoder(config: Config, describe: Callable[[Config], Arch], towers: tuple[str, ...]) -> Arch:
+    """`describe` reads the text's settings, and `towers` are patterns for the other tensors."""
+    text = setting(config, "text_config", dict)
+    kind = f"{config['model_type']}_text"
+    supported(setting(text, "model_type", str, kind) == kind, f"a text_config of type {text.get('model_type')!r}")
+    arch = describe(text)
+    return replace(
+        arch,
+        tied=setting(config, "tie_word_embeddings", bool, arch.tied),
+        names={local: _moved(name) for local, name in arch.names.items()},
+        carried=(*map(_moved, arch.carried), *towers),
+        aliases=(),
+    )
+
+
+def _moved(name: str) -> str:
+    return PREFIX + name.removeprefix("model.") if name.startswith("model.") else name

@@ -1,0 +1,37 @@
+"""OLMo 3: OLMo 2 with a window in three layers of four. Only the others' RoPE is scaled."""
+
+from dataclasses import replace
+from functools import partial
+
+from families import (
+    Config,
+    _rope,
+    layer_types,
+    llama,
+    olmo2,
+    windows_of,
+)
+from layers.decoder import Arch, Block
+
+_DEFAULTS = {**olmo2.DEFAULTS, "sliding_window": 4096}
+_BASE = 500000.0
+
+
+def _block(config: Config, arch: Arch, i: int) -> Block:
+    if arch.windows[i]:  # transformers does not give these layers a rope_theta that stands outside rope_parameters
+        given = _rope.layer_settings(config, "sliding_attention", _BASE)
+    else:
+        given = _rope.layer_settings(config, "full_attention", config.get("rope_theta", _BASE))
+    rope = _rope.read(given, arch.head_size, arch.context)
+    return olmo2.block(replace(arch, rope_base=rope.base, rope_scaling=rope.scaling), i)
+
+
+def describe(config: Config) -> Arch:
+    config = _DEFAULTS | config
+    return replace(
+        llama.sizes(config),
+        windows=windows_of(config, layer_types(config, 4)),
+        biased=llama.attention_biases(config),
+        block=partial(_block, config),
+        names=olmo2.NAMES,
+    )

@@ -1,0 +1,8 @@
+"""Qwen3.5 with experts, and its vision tower."""
+
+from families import Config, _wrapper, qwen3_5_moe_text
+from layers.decoder import Arch
+
+
+def describe(config: Config) -> Arch:
+    return _wrapper.text_decoder(config, qwen3_5_moe_text.describe, ("model.visual.*",))

@@ -1,0 +1,74 @@
+"""A packed batch as a tree of chunks, for a mixer that carries a state from token to token.
+
+A chunk is a few consecutive tokens. It starts from the state in which its parent chunk ended, and it ends wherever two
+sequences part. So a shared prefix is run once, and no state passes from one row to another.
+
+Shapes: T tokens computed, B chunks, C tokens in a chunk, W tokens that a convolution sees.
+"""
+
+from functools import lru_cache
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Runs = tuple[tuple[int, int, int], ...]  # batch["runs"]: (start, stop, the token before the start, or -1)
+
+
+class Tree(NamedTuple):
+    """Chunks are ordered by their depth. The token number T stands for no token."""
+
+    tokens_BW: Tensor  # the W - 1 tokens before a chunk, and then its own C
+    places_T: Tensor  # where each token is among the B * C
+    recent_TW: Tensor  # the W - 1 tokens that end with each token
+    parents: list[Tensor]  # for each depth, its chunks' parents among those of the depth before
+
+
+class _Chunk(NamedTuple):
+    depth: int
+    start: int
+    stop: int
+
+
+def _cut(runs: Runs, previous_T: np.ndarray, size: int) -> list[_Chunk]:
+    edges = {0} | {stop for _, stop, _ in runs} | {before + 1 for _, _, before in runs}
+    chunks, depth_after = [], {-1: 0}
+    for first, end in pairwise(sorted(edges)):
+        for start in range(first, end, size):
+            chunks.append(_Chunk(depth_after[previous_T[start]], start, min(start + size, end)))
+            depth_after[chunks[-1].stop - 1] = chunks[-1].depth + 1
+    return sorted(chunks)
+
+
+@lru_cache(maxsize=2)  # every block of a micro-batch asks for the same
+def tree(runs: Runs, size: int, history: int, device: torch.device) -> Tree:
+    """Chunks of at most `size` tokens, each with the `history` tokens before it."""
+    count = runs[-1][1]
+    previous_T = np.append(np.arange(count) - 1, -1)  # the extra entry makes -1 its own predecessor
+    for start, _, before in runs:
+        previous_T[start] = before
+    recent_TW, token_T = np.empty((count + 1, history), np.int64), np.append(np.arange(count), -1)
+    for column in reversed(range(history)):
+        recent_TW[:, column], token_T = token_T, previous_T[token_T]
+
+    chunks = _cut(runs, previous_T, size)
+    tokens_BW, places_T = np.full((len(chunks), history + size), -1), np.empty(count, np.int64)
+    for i, (_, start, stop) in enumerate(chunks):
+        tokens_BW[i, :history] = recent_TW[previous_T[start]]
+        tokens_BW[i, history : history + stop - start] = np.arange(start, stop)
+        places_T[start:stop] = i * size + np.arange(stop - start)
+
+    parents, ending_at = [], {-1: 0}
+    for _, group in groupby(chunks, key=lambda chunk: chunk.depth):
+        level = list(group)
+        parents.append(np.array([ending_at[previous_T[chunk.start]] for chunk in level]))
+        ending_at = {chunk.stop - 1: i for i, chunk in enumerate(level)}
+
+    def tensor(indices: np.ndarray) -> Tensor:
+        return torch.from_numpy(indices).to(device, non_blocking=True)
+
+    with torch._C._DisableFuncTorch():  # a tensor that is made under a transform belongs to it, and must not be kept
+        tokens, recent = tensor(tokens_BW % (count + 1)), tensor(recent_TW % (count + 1))
+        return Tree(tokens, tensor(places_T), recent, [tensor(level) for level in parents])

@@ -1,0 +1,100 @@
+"""A mixture of experts: a router sends each token to a few of many gated MLPs, and weighs their outputs.
+
+Tokens are sorted by expert, so that each of the two projections is one grouped matrix product.
+
+Shapes: E experts, C chosen for each token, R = T * C routes, I an expert's hidden size.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers.mlp import ACTIVATIONS, Mlp
+from layers.weights import Modules, Weights
+
+_ALIGNMENT = 8  # the grouped product wants rows of whole 16 bytes
+
+
+def _grouped_product(x_RA: Tensor, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
+    """Each expert's run of rows times its matrix. An expert with no row gets a gradient of zeros."""
+    _, inputs, outputs = weight_EAB.shape
+    if inputs % _ALIGNMENT == outputs % _ALIGNMENT == 0:
+        return torch._grouped_mm(x_RA, weight_EAB, ends_E)
+    x_RA = F.pad(x_RA, (0, -inputs % _ALIGNMENT))
+    weight_EAB = F.pad(weight_EAB, (0, -outputs % _ALIGNMENT, 0, -inputs % _ALIGNMENT))
+    return torch._grouped_mm(x_RA, weight_EAB, ends_E)[:, :outputs]
+
+
+@dataclass(frozen=True)
+class ClampedGate:
+    """gpt-oss's activation. The gate's channels alternate with the others."""
+
+    sharpness: float
+    limit: float
+
+    def __call__(self, both_RI: Tensor) -> Tensor:
+        gate, up = both_RI.unflatten(-1, (-1, 2)).unbind(-1)
+        gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return gate * torch.sigmoid(self.sharpness * gate) * (up + 1)
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int
+    hidden: int
+    activation: str | ClampedGate = "silu"
+    renormalized: bool = True  # the chosen experts' shares add up to 1
+    biased: bool = False
+    transposed: bool = False  # an expert's matrices are stored as (inputs, outputs)
+    shared: Mlp | None = None  # one more expert, which takes every token, by a gate of its own
+
+    def modules(self, width: int) -> Modules:
+        """LoRA adapts only the shared expert: the others, and the router, are no `Linear`."""
+        router: dict[str, tuple[int, ...]] = {"weight": (self.count, width)}
+        experts: dict[str, tuple[int, ...]] = {}
+        for name, inputs, outputs in [("gate_up_proj", width, 2 * self.hidden), ("down_proj", self.hidden, width)]:
+            experts[name] = (self.count, inputs, outputs) if self.transposed else (self.count, outputs, inputs)
+            if self.biased:
+                experts[f"{name}_bias"] = (self.count, outputs)
+        if self.biased:
+            router["bias"] = (self.count,)
+        modules: Modules = {"router": router, "experts": experts}
+        if self.shared:
+            modules.update(self.shared.modules(width), shared_gate={"weight": (1, width)})
+        return modules
+
+    def _project(self, w: Weights, name: str, x_RA: Tensor, expert_R: Tensor, ends_E: Tensor) -> Tensor:
+        weight = w.tensors[f"experts.{name}"]
+        y_RB = _grouped_product(x_RA, weight if self.transposed else weight.mT, ends_E)
+        return y_RB + w.tensors[f"experts.{name}_bias"].index_select(0, expert_R) if self.biased else y_RB
+
+    def _activate(self, both_RI: Tensor) -> Tensor:
+        if isinstance(self.activation, ClampedGate):
+            return self.activation(both_RI)
+        gate, up = both_RI.chunk(2, -1)
+        return ACTIVATIONS[self.activation](gate) * up
+
+    def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The output, and two measures of the routing. Both are 1 when all experts get the same share."""
+        probabilities_TE = w.linear("router", x_TD).float().softmax(-1)
+        shares_TC, experts_TC = probabilities_TE.topk(self.chosen)
+        if self.renormalized:
+            shares_TC = shares_TC / shares_TC.sum(-1, keepdim=True)
+
+        expert_R, route_R = experts_TC.flatten().sort(stable=True)
+        each_E = torch.arange(self.count, device=x_TD.device)
+        ends_E = torch.searchsorted(expert_R, each_E, right=True, out_int32=True)  # bincount would wait for a GPU
+        x_RD = x_TD.index_select(0, route_R // self.chosen)
+        hidden_RI = self._activate(self._project(w, "gate_up_proj", x_RD, expert_R, ends_E))
+        y_RD = self._project(w, "down_proj", hidden_RI, expert_R, ends_E)
+        y_TCD = y_RD.index_select(0, route_R.argsort()).unflatten(0, (-1, self.chosen))
+        y_TD = (shares_TC[:, None].to(x_TD.dtype) @ y_TCD)[:, 0]
+        if self.shared:
+            y_TD = y_TD + w.linear("shared_gate", x_TD).sigmoid() * self.shared(w, x_TD)
+
+        load_E = ends_E.diff(prepend=ends_E.new_zeros(1)) * (self.count / len(expert_R))
+        balance = (load_E * probabilities_TE.mean(0)).sum()  # the Switch Transformer's loss
+        return y_TD, {"expert_load": load_E.max(), "balance_loss": balance}

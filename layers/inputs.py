@@ -1,0 +1,61 @@
+"""Token embeddings; and Gemma 4's per-layer inputs, a small second embedding of each token for every block.
+
+Shapes: B blocks, P the size of a block's own input.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from grad import Batch
+from layers.mlp import ACTIVATIONS
+from layers.norm import Norm
+from layers.weights import Linear, Modules, Weights
+
+
+def look_up(table_VD: Tensor, batch: Batch, padding_id: int | None, scale: float = 1.0) -> Tensor:
+    tokens_T = batch["tokens"]
+    x_TD = F.embedding(tokens_T, table_VD, sparse="staged" in batch)
+    if padding_id is not None:  # transformers gives this row no gradient as an input
+        x_TD = torch.where((tokens_T == padding_id)[:, None], x_TD.detach(), x_TD)
+    if scale != 1:
+        x_TD = x_TD * torch.tensor(scale, dtype=x_TD.dtype)  # Gemma was trained with its scale rounded so
+    return x_TD
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    size: int
+    vocab: int
+    blocks: int
+    activation: str
+    norm: Norm
+
+    def first_modules(self, width: int) -> Modules:
+        """The weights that the first stage makes all the inputs with."""
+        return {
+            "layer_embed": {"weight": (self.vocab, self.blocks * self.size)},
+            "layer_project": {"weight": (self.blocks * self.size, width)},
+            "layer_norm": self.norm.shapes(self.size),
+        }
+
+    def make(self, w: Weights, x_TD: Tensor, batch: Batch, padding_id: int | None) -> list[Tensor]:
+        """For each block, a blend of a row that is looked up and a projection of the token's embedding."""
+        shape = (-1, self.blocks, self.size)
+        looked_up_TBP = look_up(w.tensors["layer_embed.weight"], batch, padding_id, self.size**0.5).view(shape)
+        projected_TBP = (w.linear("layer_project", x_TD) * x_TD.shape[1] ** -0.5).view(shape)
+        return list(((self.norm(w, "layer_norm", projected_TBP) + looked_up_TBP) * 0.5**0.5).unbind(1))
+
+    def modules(self, width: int) -> Modules:
+        """The weights that a block takes its input in with."""
+        return {
+            "input_gate": Linear(width, self.size),
+            "input_out": Linear(self.size, width),
+            "input_norm": self.norm.shapes(width),
+        }
+
+    def __call__(self, w: Weights, x_TD: Tensor, input_TP: Tensor) -> Tensor:
+        gate_TP = ACTIVATIONS[self.activation](w.linear("input_gate", x_TD))
+        return self.norm(w, "input_norm", w.linear("input_out", gate_TP * input_TP))
