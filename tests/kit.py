@@ -1,5 +1,6 @@
 """Tiny models, data and ways to run, for all the tests."""
 
+import copy
 import importlib.util
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from kit_families import NEWER
 from safetensors.torch import load_file
 
 import train
@@ -35,8 +37,9 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "gpt2": ("gpt2", {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
-    "olmo2": ("olmo2", {"pad_token_id": None}),
+    **NEWER,
 }
+UNSUPPORTED = {"starcoder2": ("starcoder2", {})}
 
 
 def make_tokenizer(special=(), template=CHATML, add_bos=False):
@@ -64,29 +67,41 @@ def make_tokenizer(special=(), template=CHATML, add_bos=False):
     )
 
 
+def _auto_class(config):
+    import transformers
+
+    has_tower = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
 def save_model(family, folder, **changes):
     """Weights are large, and norms are not 1, so that a wrong RoPE or norm shows."""
     import transformers
 
-    kind, settings = FAMILIES[family]
+    kind, settings = copy.deepcopy((FAMILIES | UNSUPPORTED)[family])
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
     sizes |= {} if kind == "gpt2" else {"intermediate_size": 50, "num_key_value_heads": 2}
     sizes |= {"vocab_size": 301, "bos_token_id": 0, "eos_token_id": 2}
+    if "text_config" in settings:
+        settings["text_config"], sizes = sizes | settings["text_config"], {}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **sizes | settings | changes)
-    )
-    for weight in model.parameters():
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings | changes)
+    model = _auto_class(config).from_config(config)
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for weight in [*model.parameters(), *scalars]:
         weight.data += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder, max_shard_size="40KB" if family == "mistral" else "1GB")
     make_tokenizer().save_pretrained(folder)
     return folder
 
 
-def reference(folder):
+def reference(folder, **options):
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type in NEWER:  # only the plain kernels have caps on scores, and take experts of any size
+        options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return _auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
 
 
 def chat_rows(count, seed=0):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import kit
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -34,15 +35,23 @@ def example(address):
 
 
 def test_any_transformers_model_trains_resumes_shards_and_exports(flags, models):
-    flags += [*PLAIN, "--model.source", models("olmo2"), "--optim.lr", 1e-3]
+    flags += [*PLAIN, "--model.source", models("starcoder2"), "--optim.lr", 1e-3]
     with pytest.raises(UserError, match=r"any_model\.py"):
         kit.run(*flags)
     kit.run(*flags, model=example("any_model.py:transformers_model"), hooks=[kit.at(1, Request.SUSPEND)])
     kit.cli(*flags, "--shard", script="examples/any_model.py", ranks=2)
-    model = kit.reference(models("olmo2"))
+    model = kit.reference(models("starcoder2"))
     got = list(zip(kit.curve("run").values(), kit.curve("run", "train/grad_norm").values(), strict=True))
     np.testing.assert_allclose(got, reference_steps(model, kit.lines("run/preview.jsonl"), 4, 1e-3), rtol=1e-4)
     torch.testing.assert_close(kit.reference("run/export").state_dict(), model.state_dict(), rtol=1e-4, atol=1e-4)
+
+    kit.run(*flags, "--out", "lora", "--lora.rank", 4, model=example("any_model.py:transformers_model"))
+    ids, base = torch.arange(20)[None], kit.reference(models("starcoder2"))
+    before, merged = base(ids).logits, kit.reference("lora/export")(ids).logits
+    torch.testing.assert_close(
+        peft.PeftModel.from_pretrained(base, "lora/adapter")(ids).logits, merged, rtol=1e-4, atol=1e-4
+    )
+    assert not torch.allclose(merged, before, atol=1e-2) and kit.curve("lora")[1] == pytest.approx(got[0][0])
 
 
 def draw_pictures(name, count, seed):

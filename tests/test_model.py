@@ -108,7 +108,7 @@ def test_both_rope_layouts_are_read_and_exported(models, flags):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gemma2"}, "gemma2.*any_model.py"),
+        ({"model_type": "starcoder2"}, "starcoder2.*any_model.py"),
         ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
