@@ -152,10 +152,13 @@ def _kept(objective: Objective, values: Tensor, terms: Tensor) -> Tensor:
 
 
 def _take_means(carry: Carry) -> tuple[Carry, dict[str, Tensor]]:
-    """Under carry["means"], stages may pass scalars around the last stage: metrics, and a "loss" of the model's own."""
+    """A carry of {"x": what the last stage takes, "means": scalars} passes the scalars around the last stage.
+
+    They are metrics, and perhaps a "loss" of the model's own.
+    """
     if not isinstance(carry, dict) or "means" not in carry:
         return carry, {}
-    return {key: value for key, value in carry.items() if key != "means"}, carry["means"]
+    return carry["x"], carry["means"]
 
 
 def _add_means(sums: Sums, means: dict[str, Tensor]) -> Sums:
@@ -330,7 +333,7 @@ def _pull_last(
     to_carry = _joined(to_pieces)
     if means:
         to_means = {name: torch.ones_like(mean) * (sums["count"] * (name == "loss")) for name, mean in means.items()}
-        to_carry = to_carry | {"means": to_means}
+        to_carry = {"x": to_carry, "means": to_means}
     return torch.cat(kept), _add_means(sums, means), to_carry
 
 

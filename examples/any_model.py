@@ -42,7 +42,7 @@ def as_stored(module: Any, source: hf.Source) -> tuple[dict[str, str], tuple[str
 
 
 def add_adapters(module: Any, lora: model.LoraConfig) -> None:
-    """Give each targeted linear layer a lora_A and a lora_B, under PEFT's names, and add their product to its output."""
+    """Give each targeted linear layer a lora_A and a lora_B, as PEFT does, and add their product to its output."""
     head = module.get_output_embeddings()
     linears = {name: layer for name, layer in module.named_modules() if type(layer) is Linear and layer is not head}
     kinds = {name.split(".")[-1] for name in linears}

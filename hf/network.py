@@ -35,7 +35,7 @@ class Model(NamedTuple):
     fresh: tuple[str, ...] = ()  # weights that are new to the model: trained, under LoRA too
     buffers: tuple[str, ...] = ()  # weights that are never trained
     carried: tuple[str, ...] = ()  # the source's tensors that no stage uses; they go into the export as they are
-    stored_as: storage.StoredAs = {}  # a weight's name in the source and the export, or its pieces', if that is another
+    stored_as: Mapping[str, str | list[str]] = {}  # a weight's name, or its pieces', in the source and the export
     logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
 

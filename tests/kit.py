@@ -67,7 +67,7 @@ def make_tokenizer(special=(), template=CHATML, add_bos=False):
     )
 
 
-def _auto_class(config):
+def auto_class(config):
     import transformers
 
     has_tower = hasattr(config, "vision_config")
@@ -86,7 +86,7 @@ def save_model(family, folder, **changes):
         settings["text_config"], sizes = sizes | settings["text_config"], {}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **sizes | settings | changes)
-    model = _auto_class(config).from_config(config)
+    model = auto_class(config).from_config(config)
     scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for weight in [*model.parameters(), *scalars]:
         weight.data += 0.2 * torch.randn_like(weight)
@@ -101,7 +101,7 @@ def reference(folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     if config.model_type in NEWER:  # only the plain kernels have caps on scores, and take experts of any size
         options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return _auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
+    return auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
 
 
 def chat_rows(count, seed=0):

@@ -1,4 +1,4 @@
-"""A tiny model of every family, with awkward sizes and its settings off their defaults: name -> (model_type, config)."""
+"""A tiny model of each family, with awkward sizes and settings off their defaults: name -> (model_type, config)."""
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _ODD = {"hidden_size": 36, "num_attention_heads": 6, "num_hidden_layers": 3, "rms_norm_eps": 3e-3, "pad_token_id": 5}
@@ -108,4 +108,75 @@ NEWER = {
     "qwen3_5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN_TOWER}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5_MOE),
     "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN3_5_MOE, "vision_config": _QWEN_TOWER}),
+}
+
+
+def _sized(kind, vocab, width, hidden, layers, heads, kv_heads, **more):
+    keys = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+    sizes = dict(zip(keys, [vocab, width, hidden, layers, heads], strict=True))
+    return {"model_type": kind, **sizes, "num_key_value_heads": kv_heads, **more}
+
+
+def _wrapped(text, tied):
+    return {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "tie_word_embeddings": tied}
+
+
+_TEXT = "model.language_model."
+_QWEN_ROPE = {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25}}
+_OLMO_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192, "attention_factor": 1.208}
+_E2B = {"layer_types": [*[SLIDING] * 4, FULL] * 7, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+_31B = {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
+# Real checkpoints: their settings, and the shapes of some tensors as their files list them.
+PUBLISHED = {
+    "Qwen3.5-0.8B": (
+        _wrapped(_sized("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, linear_num_value_heads=16, **_QWEN_ROPE), True),
+        {},
+    ),
+    "Qwen3.5-27B": (
+        _wrapped(
+            _sized("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, linear_num_value_heads=48, **_QWEN_ROPE), False
+        ),
+        {
+            f"{_TEXT}layers.0.linear_attn.in_proj_qkv.weight": (10240, 5120),
+            f"{_TEXT}layers.0.linear_attn.in_proj_z.weight": (6144, 5120),
+            f"{_TEXT}layers.0.linear_attn.in_proj_a.weight": (48, 5120),
+            f"{_TEXT}layers.0.linear_attn.conv1d.weight": (10240, 1, 4),
+            f"{_TEXT}layers.0.linear_attn.A_log": (48,),
+            f"{_TEXT}layers.0.linear_attn.norm.weight": (128,),
+            f"{_TEXT}layers.3.self_attn.q_proj.weight": (12288, 5120),
+            "lm_head.weight": (248320, 5120),
+            "mtp.fc.weight": (5120, 10240),
+            "model.visual.blocks.0.attn.qkv.weight": (3456, 1152),
+        },
+    ),
+    "gemma-4-E2B": (
+        _wrapped(_sized("gemma4_text", 262144, 1536, 6144, 35, 8, 1, **_E2B), True),
+        {
+            f"{_TEXT}embed_tokens_per_layer.weight": (262144, 8960),
+            f"{_TEXT}per_layer_model_projection.weight": (8960, 1536),
+            f"{_TEXT}layers.0.layer_scalar": (1,),
+            f"{_TEXT}layers.0.per_layer_input_gate.weight": (256, 1536),
+            f"{_TEXT}layers.4.self_attn.q_proj.weight": (4096, 1536),
+            f"{_TEXT}layers.14.mlp.up_proj.weight": (6144, 1536),
+            f"{_TEXT}layers.15.mlp.up_proj.weight": (12288, 1536),
+            f"{_TEXT}layers.34.self_attn.k_proj.weight": (512, 1536),
+            f"{_TEXT}layers.34.self_attn.k_norm.weight": (512,),
+        },
+    ),
+    "gemma-4-31B": (
+        _wrapped(
+            _sized("gemma4_text", 262144, 5376, 21504, 60, 32, 16, use_bidirectional_attention="vision", **_31B), True
+        ),
+        {
+            f"{_TEXT}layers.5.self_attn.q_proj.weight": (16384, 5376),
+            f"{_TEXT}layers.5.self_attn.k_proj.weight": (2048, 5376),
+            f"{_TEXT}layers.34.self_attn.k_proj.weight": (4096, 5376),
+        },
+    ),
+    "gemma-3-1b": (_sized("gemma3_text", 262144, 1152, 6912, 26, 4, 1, sliding_window=512, rope_theta=1e6), {}),
+    "Olmo-3-7B": (_sized("olmo3", 100278, 4096, 11008, 32, 32, 32, rope_theta=5e5, rope_scaling=_OLMO_YARN), {}),
+    "gpt-oss-20b": (
+        _sized("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32),
+        {"model.layers.0.mlp.experts.gate_up_proj_bias": (32, 5760)},
+    ),
 }

@@ -1,5 +1,6 @@
 """Every family against transformers and PEFT. A new file in families/ needs only an entry in kit_families.py."""
 
+import copy
 import importlib
 import json
 import pkgutil
@@ -12,6 +13,7 @@ import peft
 import pytest
 import torch
 import transformers
+from kit_families import PUBLISHED
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -64,7 +66,7 @@ def tensors(folder):
 def variant(source, weights=None, **changes):
     folder = Path(shutil.copytree(source, "variant"))
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in (config | changes).items() if v is not None}))
     if weights:
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -215,6 +217,62 @@ def test_every_family_shards(models):
                 family
             )
         assert kit.weights(f"two/{family}").keys() == tensors(models(family)).keys()
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, *sorted({kind for kind, _ in kit.FAMILIES.values()})])
+def test_names_and_shapes_at_full_size(name):
+    """Of real checkpoints, and of each family at transformers' default sizes. No weight is made."""
+    settings, listed = PUBLISHED.get(name) or (transformers.AutoConfig.for_model(name).to_dict(), {})
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    with torch.device("meta"):
+        theirs = kit.auto_class(config).from_config(config)
+    shapes = {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    source = hf.Source(
+        name, None, {"config.json": json.dumps(settings).encode()}, None, shapes | listed, None, "bfloat16"
+    )
+    net = hf.decoder(source, model.LoraConfig())
+    assert net.shapes.keys() | set(net.carried) == source.shapes.keys()
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma4", "phi3", "gpt_oss", "qwen3_5_moe"])
+def test_no_piece_reads_a_value_back_from_the_device(family, models):
+    (net, params), meta = load(models(family)), torch.device("meta")
+    params = {name: weight.to(meta, torch.bfloat16) for name, weight in params.items()}
+    grads = gradient(net, params, [pack.to_device(pack.pack(ROWS[2:], reach=net.arch.reach), meta)])[2]
+    assert all(tensor.shape == params[name].shape for name, tensor in grads.items())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 80.0,
+                "rope_local_base_freq": 20.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+                "layer_types": None,
+                "sliding_window_pattern": 3,
+            },
+        ),
+        ("gemma4_text", {"per_layer_config": None, "global_head_dim": 12, "num_global_key_value_heads": 3}),
+        ("olmo3", {"rope_theta": 80.0, "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "attention_factor": 1.2}}),
+        (
+            "phi3",
+            {
+                "partial_rotary_factor": 0.34,
+                "rope_scaling": {"type": "longrope", "short_factor": [2.0], "long_factor": [3.0]},
+            },
+        ),
+        ("qwen3_moe", {"num_local_experts": None, "num_experts": 5, "norm_topk_prob": True}),
+        ("qwen3_5_text", {"layer_types": None, "full_attention_interval": 2, "partial_rotary_factor": 0.34}),
+    ],
+)
+def test_older_layouts_of_the_config_are_read(family, changes, models):
+    source = variant(models(family), rope_parameters=None, **changes)
+    assert_same_logits(kit.reference(source), source)
 
 
 def test_the_balancing_loss_is_off_unless_asked_for(tmp_path):

@@ -1,0 +1,178 @@
+"""Compare with transformers on your own model, data and machine: token ids, loss and gradient, for a few rows.
+
+python verify.py [train.py's flags]
+
+The exit status is 1 if they differ. The two models are on the device one after the other, and nothing is trained.
+"""
+
+import json
+import sys
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ckpt
+import data
+import grad
+import launch
+import rows
+import states
+import train
+from grad import Params
+from job import Job, plan
+from pack import Row
+from safeio.errors import UserError, require
+from safeio.terminal import say
+from safeio.text import read_json
+from template import decode
+
+_ROWS = 4
+# For the loss and for the gradient. In bfloat16 both sides round, and each in its own places.
+_TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (2e-2, 2e-1)}
+
+
+class _Check(NamedTuple):
+    name: str
+    ours: float
+    theirs: float
+    difference: float
+    limit: float
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("verify.py needs transformers: pip install 'puretune[transformers]'") from None
+    return transformers
+
+
+def _renderings(job: Job, tokenizer: Any, row: Row) -> list[list[int]]:
+    """transformers' ids for the conversation up to each reply, since a template may hide earlier reasoning."""
+    config, record = job.config.data, json.loads(row.record)
+    said = rows.parse(record, config.fields) if record else ""
+    if isinstance(said, str):
+        texts = [decode(job.tokenizer, sequence.ids.tolist()) for sequence in row.sequences]
+    else:
+        today = date.fromisoformat(config.date or "")
+        variables = {"chat_template": job.tokenizer.template, "strftime_now": today.strftime, **config.template_vars}
+        render = partial(tokenizer.apply_chat_template, tools=said.tools, tokenize=False, **variables)
+        ends = [i + 1 for i, message in enumerate(said.messages) if i and message["role"] == "assistant"]
+        texts = [render(said.messages[:end]) for end in {*ends, len(said.messages)}]
+    return tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
+def _check_ids(job: Job, chosen: list[Row]) -> _Check:
+    """Each of our sequences has to be the start of one of transformers'. It may have been cut."""
+    tokenizer = _transformers().AutoTokenizer.from_pretrained(job.source.folder, trust_remote_code=False)
+    total, agreed = 0, 0
+    for row in chosen:
+        renderings = _renderings(job, tokenizer, row)
+        for ids in (sequence.ids.tolist() for sequence in row.sequences):
+            total += len(ids)
+            if any(theirs[: len(ids)] == ids for theirs in renderings):
+                agreed += len(ids)
+            else:
+                say(f"{row.file}, line {row.line}: transformers has other token ids; --dryrun shows ours")
+    return _Check("token ids", total, agreed, 1 - agreed / total, 0)
+
+
+def _ours(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
+    """The mean loss and its gradient, as a training step computes them; and the adapters that were used."""
+    params = states.load_weights(job.net, job.net.shapes, job.world, job.dtype)
+    adapters = {name: weight for name, weight in params.items() if ".lora_" in name}
+    torch.manual_seed(job.config.seed)
+    for name in adapters:
+        if ".lora_B" in name:  # at its initial 0, A would have no gradient to compare
+            adapters[name].normal_(std=0.01)
+    sums, _, grads = grad.value_and_grad(job.net.stages, params, job.trained, job.deal(chosen), remat=job.config.remat)
+    return float(sums["loss"] / sums["count"]), {name: g.cpu() / sums["count"] for name, g in grads.items()}, adapters
+
+
+def _load_reference(folder: Path, dtype: torch.dtype) -> Any:
+    """With its plain kernels, which alone have every family's mathematics."""
+    transformers, config = _transformers(), read_json(folder / "config.json")
+    auto = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if config.get("quantization_config"):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    return auto.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options)
+
+
+def _adapted(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + scale * F.linear(F.linear(inputs[0], down), up)
+
+
+def _theirs(job: Job, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
+    assert job.source.folder
+    module, device = _load_reference(job.source.folder, job.dtype), job.world.device
+    module.to(device).eval().requires_grad_(False)
+    for layer in [name.removesuffix(".lora_A.weight") for name in adapters if ".lora_A" in name]:
+        down, up = adapters[f"{layer}.lora_A.weight"], adapters[f"{layer}.lora_B.weight"]
+        module.get_submodule(layer).register_forward_hook(partial(_adapted, down, up, job.config.lora.scale))
+    learning = {name: adapters[name] if name in adapters else module.get_parameter(name) for name in job.trained}
+    for weight in learning.values():
+        weight.requires_grad_()
+
+    # Shortest first, because transformers' dynamic RoPE remembers the longest sequence that it has seen.
+    sequences = sorted((sequence for row in chosen for sequence in row.sequences), key=lambda s: len(s.ids))
+    count, total = sum(int(sequence.trained[1:].sum()) for sequence in sequences), 0.0
+    for sequence in sequences:
+        ids = torch.tensor(sequence.ids, dtype=torch.long, device=device)
+        is_target = torch.tensor(sequence.trained[1:], device=device)
+        logits = module(input_ids=ids[None], use_cache=False).logits[0, :-1][is_target]
+        loss = F.cross_entropy(logits.float(), ids[1:][is_target], reduction="sum") / count
+        loss.backward()
+        total += loss.item()
+    return total, {name: torch.zeros(()) if w.grad is None else w.grad.cpu() for name, w in learning.items()}
+
+
+def _norm(parts: list[Tensor]) -> float:
+    return float(torch.stack(parts).norm())
+
+
+def _compare(config: train.Config) -> list[_Check]:
+    _transformers()
+    require(not config.dryrun, "verify.py needs the weights, so it takes no --dryrun")
+    require(not config.model.balance_loss, "verify.py compares the plain loss; leave out --model.balance-loss")
+    launch.configure_process(config)
+    job = plan(config)
+    require(job.world.size == 1, "verify.py runs in one process")
+    is_loadable = job.source.folder and not ckpt.is_checkpoint(job.source.folder)
+    require(is_loadable, f"transformers cannot load {config.model.source}; give --model.source an export")
+    chosen = data.batch_at(job.sets["train"], _ROWS, None, 1)
+    say(f"{len(chosen)} rows, in {str(job.dtype).removeprefix('torch.')} on {job.world.device}")
+
+    ids = _check_ids(job, chosen)
+    our_loss, ours, adapters = _ours(job, chosen)
+    their_loss, theirs = _theirs(job, chosen, adapters)
+    our_norm, their_norm = (_norm([g.float().norm() for g in grads.values()]) for grads in (ours, theirs))
+    gaps = {name: (ours[name] - theirs[name]).norm() for name in ours}
+    loss_limit, gradient_limit = _TOLERANCES[job.dtype]
+    gradient = _Check("gradient", our_norm, their_norm, _norm(list(gaps.values())) / their_norm, gradient_limit)
+    if gradient.difference > gradient.limit:
+        say(f"The gradients are furthest apart in {max(gaps, key=lambda name: float(gaps[name]))}")
+    return [ids, _Check("loss", our_loss, their_loss, abs(our_loss / their_loss - 1), loss_limit), gradient]
+
+
+def _report(config: train.Config) -> None:
+    checks = _compare(config)
+    say(f"{'':<10}{'puretune':>14}{'transformers':>14}{'difference':>12}{'limit':>8}")
+    for name, ours, theirs, difference, limit in checks:
+        verdict = "ok" if difference <= limit else "DIFFERENT"
+        say(f"{name:<10}{ours:>14.7g}{theirs:>14.7g}{difference:>12.1e}{limit:>8g}  {verdict}")
+    if not all(check.difference <= check.limit for check in checks):
+        sys.exit(1)
+
+
+def main() -> None:
+    train.main(_report)
+
+
+if __name__ == "__main__":
+    main()
