@@ -27,9 +27,13 @@ def rope(config: dict[str, Any]) -> dict[str, Any]:
     return _rope.settings(config)
 
 
+def model_types() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(families.__path__) if not module.name.startswith("_")]
+
+
 def from_config(config: dict[str, Any]) -> Arch:
     family = setting(config, "model_type", str, "")
-    known = [module.name for module in pkgutil.iter_modules(families.__path__) if not module.name.startswith("_")]
+    known = model_types()
     supported(family in known, f"the model_type {family!r} (not one of {', '.join(known)})")
     for name in setting(config, "architectures", list, []):
         supported(

@@ -28,17 +28,23 @@ from safeio.text import read_json
 STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
 
 
+def _has_one_rope(config: dict[str, Any]) -> bool:
+    if config.get("model_type") in ("llama", "mistral", "qwen2", "qwen3"):
+        return True
+    stated = (
+        config.get("rope_parameters") or {}
+    )  # where it is not stated, the other families have defaults of their own
+    return (
+        config.get("model_type") in arch.model_types()
+        and "rope_theta" in stated
+        and "partial_rotary_factor" not in stated
+    )
+
+
 def small_files(source: hf.Source, template: str | None, stops: list[int]) -> dict[str, bytes]:
     """The source's config and tokenizer, with the template and stop tokens that are being trained."""
     config = source.json("config.json")
-    stated = config.get("rope_parameters") or {}
-    has_one_rope = "rope_theta" in stated and "partial_rotary_factor" not in stated
-    if has_one_rope or config.get("model_type") in (
-        "llama",
-        "mistral",
-        "qwen2",
-        "qwen3",
-    ):  # as transformers 4 and 5 each read it
+    if _has_one_rope(config):  # as transformers 4 and 5 each read it
         rope = arch.rope(config)
         scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
         config |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}

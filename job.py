@@ -218,6 +218,17 @@ def _pad_id(chat: Chat) -> int:
     return next(token for token in [usual, *special, 0, 1] if token not in (None, last))
 
 
+def _with_larger_chunks(net: hf.Model, learning: list[str]) -> hf.Model:
+    """For each chunk, a trained head makes a gradient of its own full size.
+
+    A very large vocabulary leaves room for few targets in a chunk, and that gradient then costs as much as they do.
+    """
+    last = net.stages[-1]
+    if net.arch and last.names.get("head.weight") in learning and 0 < last.chunk < 256:
+        return net._replace(stages=[*net.stages[:-1], last._replace(chunk=512)])
+    return net
+
+
 def _padding_with(token: int, source: hf.Source) -> dict[str, Any]:
     """The changes to config.json. A model with a tower looks for its pad among the text's settings."""
     changes: dict[str, Any] = {"pad_token_id": token}
@@ -267,6 +278,8 @@ def plan(
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
         net = net._replace(config={**_padding_with(_pad_id(chat), source), **net.config})
+    elif build is decoder:
+        net = _with_larger_chunks(net, learning)
     job = Job(config, world, source, chat, net, learning, loss, sets, _identity(config, source, sets, objective.name))
     if net.arch:
         _check_tokens(job, net.arch.vocab)

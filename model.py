@@ -288,10 +288,11 @@ def flops(
     lowest = min((i for i, stage in enumerate(names) if learning & set(stage.values())), default=0)
 
     per_token, per_target, mixers = 0, 0, []
-    if "layer_project.weight" in names[0]:
-        name = names[0]["layer_project.weight"]
-        passes = 1 + (remat and lowest == 0) + (names[0]["embed.weight"] in learning) + (name in learning)
-        per_token += 2 * math.prod(shapes[name]) * passes
+    if arch.blocks[0].layer_inputs:  # the first stage projects the embeddings
+        projection, embedding = names[0]["layer_project.weight"], names[0]["embed.weight"]
+        passes = 2 if remat and lowest == 0 else 1
+        gradients = len(learning & {projection, embedding})
+        per_token += 2 * math.prod(shapes[projection]) * (passes + gradients)
     for i, described in enumerate(arch.blocks, 1):
         is_pulled_back = i >= lowest
         passes = 2 + remat if is_pulled_back else 1  # forward, perhaps again, and for the gradient of the input

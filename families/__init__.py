@@ -60,9 +60,9 @@ def windows_of(config: Config, kinds: list[str]) -> tuple[int | None, ...]:
     return tuple(setting(config, "sliding_window", int) if kind == "sliding_attention" else None for kind in kinds)
 
 
-def expert_counts(config: Config) -> tuple[int, int]:
+def expert_counts(config: Config, chosen_key: str = "num_experts_per_tok") -> tuple[int, int]:
     """How many experts a block has, and how many of them each token goes to."""
     count = setting(config, "num_local_experts" if "num_local_experts" in config else "num_experts", int)
-    chosen = setting(config, "num_experts_per_tok", int)
-    require(chosen <= count, f"the model's config.json: num_experts_per_tok is more than its {count} experts")
+    chosen = setting(config, chosen_key, int)
+    require(chosen <= count, f"the model's config.json: {chosen_key} is more than its {count} experts")
     return count, chosen

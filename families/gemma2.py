@@ -3,14 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    layer_types,
-    llama,
-    only,
-    setting,
-    windows_of,
-)
+from families import Config, layer_types, llama, only, setting, windows_of
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm

@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from families import (
-    Config,
-    _wrapper,
-    gemma3_text,
-    only,
-)
+from families import Config, _wrapper, gemma3_text, only
 from layers.decoder import Arch
 
 _TOWERS = ("vision_tower.*", "multi_modal_projector.*", "model.vision_tower.*", "model.multi_modal_projector.*")

@@ -3,15 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    _rope,
-    gemma2,
-    layer_types,
-    llama,
-    only,
-    setting,
-)
+from families import Config, _rope, gemma2, layer_types, llama, only, setting
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm

@@ -3,17 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    _rope,
-    gemma2,
-    layer_types,
-    llama,
-    only,
-    setting,
-    supported,
-)
+from families import Config, _rope, expert_counts, gemma2, layer_types, llama, only, setting, supported
 from layers.decoder import Arch, Block
+from layers.experts import ExpertsBesideMlp
 from layers.inputs import LayerInputs
 from layers.mlp import Mlp
 from layers.norm import Norm
@@ -27,6 +19,12 @@ _NAMES = {
     "input_out": "per_layer_projection",
     "input_norm": "post_per_layer_input_norm",
     "whole": "",
+    "router": "router.proj",
+    "router_gains": "router",
+    "experts": "experts",
+    "experts_norm": "pre_feedforward_layernorm_2",
+    "experts_out_norm": "post_feedforward_layernorm_2",
+    "dense_out_norm": "post_feedforward_layernorm_1",
 }
 _DEFAULTS = {
     **gemma2.DEFAULTS,
@@ -56,6 +54,12 @@ def _heads(config: Config, arch: Arch, i: int) -> tuple[int, int]:
     return setting(own, "num_key_value_heads", int, arch.kv_heads), setting(own, "head_dim", int, arch.head_size)
 
 
+def _with_experts(config: Config, dense: Mlp, block: Block) -> Block:
+    counts, hidden = expert_counts(config, "top_k_experts"), setting(config, "moe_intermediate_size", int)
+    experts = ExpertsBesideMlp(*counts, hidden, dense.activation, dense=dense, norm=block.norm)
+    return replace(block, mlp=experts, norms=("attn_norm", "attn_out_norm", "mlp_out_norm"))
+
+
 def _block(config: Config, kinds: list[str], first_borrower: int, arch: Arch, i: int) -> Block:
     kind, norm, borrows = kinds[i], Norm(arch.eps), i >= first_borrower
     lends = not borrows and kind not in kinds[i + 1 : first_borrower] and kind in kinds[first_borrower:]
@@ -71,9 +75,10 @@ def _block(config: Config, kinds: list[str], first_borrower: int, arch: Arch, i:
     is_wide = borrows and setting(config, "use_double_wide_mlp", bool, False)
     size = setting(config, "hidden_size_per_layer_input", int, 0, least=0)
     vocab = setting(config, "vocab_size_per_layer_input", int, 262144, least=arch.vocab if size else 0)
-    return Block(
+    mlp = Mlp(2 * arch.mlp_width if is_wide else arch.mlp_width, arch.activation)
+    block = Block(
         attention,
-        Mlp(2 * arch.mlp_width if is_wide else arch.mlp_width, arch.activation),
+        mlp,
         norm,
         norms=gemma2.NORMS,
         layer_inputs=LayerInputs(size, vocab, len(kinds), arch.activation, norm) if size else None,
@@ -81,12 +86,13 @@ def _block(config: Config, kinds: list[str], first_borrower: int, arch: Arch, i:
         lends=kind if lends else None,
         borrows=kind if borrows else None,
     )
+    return _with_experts(config, mlp, block) if setting(config, "enable_moe_block", bool, False) else block
 
 
 def describe(config: Config) -> Arch:
     config = _DEFAULTS | config
     config["rope_parameters"] = setting(config, "rope_parameters", dict, _ROPES)
-    only(config, enable_moe_block=False, use_bidirectional_attention="vision", rope_scaling=None)
+    only(config, use_bidirectional_attention="vision", rope_scaling=None)
     kinds = [*layer_types(config, 6)[:-1], "full_attention"]
     first = max(len(kinds) - setting(config, "num_kv_shared_layers", int, 0, least=0), 0)
     supported(set(kinds[:first]) == set(kinds), "so many num_kv_shared_layers that some have no layer to borrow from")

@@ -3,14 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    expert_counts,
-    layer_types,
-    llama,
-    setting,
-    windows_of,
-)
+from families import Config, expert_counts, layer_types, llama, setting, windows_of
 from layers.decoder import Arch, Block
 from layers.experts import ClampedGate, Experts
 from layers.norm import Norm

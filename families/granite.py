@@ -3,11 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    llama,
-    setting,
-)
+from families import Config, llama, setting
 from layers.decoder import Arch, Block
 
 

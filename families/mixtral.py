@@ -3,12 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    expert_counts,
-    llama,
-    mistral,
-)
+from families import Config, expert_counts, llama, mistral
 from layers.decoder import Arch, Block
 from layers.experts import Experts
 

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from families import (
-    Config,
-    llama,
-)
+from families import Config, llama
 from layers.decoder import Arch, Block
 from layers.norm import Norm
 

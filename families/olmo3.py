@@ -3,14 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    _rope,
-    layer_types,
-    llama,
-    olmo2,
-    windows_of,
-)
+from families import Config, _rope, layer_types, llama, olmo2, windows_of
 from layers.decoder import Arch, Block
 
 _DEFAULTS = {**olmo2.DEFAULTS, "sliding_window": 4096}

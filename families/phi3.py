@@ -3,12 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    _rope,
-    llama,
-    mistral,
-)
+from families import Config, _rope, llama, mistral
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm

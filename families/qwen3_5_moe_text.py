@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from families import (
-    Config,
-    expert_counts,
-    qwen3_5_text,
-    setting,
-)
+from families import Config, expert_counts, qwen3_5_text, setting
 from layers.decoder import Arch
 from layers.experts import Experts
 from layers.mlp import Mlp

@@ -3,15 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import (
-    Config,
-    layer_count,
-    layer_types,
-    llama,
-    setting,
-    supported,
-    windows_of,
-)
+from families import Config, layer_count, layer_types, llama, setting, supported, windows_of
 from layers.decoder import Arch, Block
 
 _DEFAULTS = {

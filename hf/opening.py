@@ -27,12 +27,12 @@ class ModelConfig:
     """A hub id (or ID@REVISION), a Hugging Face folder, a checkpoint, or "scratch" for random weights."""
     freeze: tuple[str, ...] = ()
     """Do not train the weights whose names match these patterns, such as '*embed*' 'model.layers.0.*'."""
-    balance_loss: float = 0.0
-    """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
     scratch_layers: int = 4
     """Blocks in a model from scratch."""
     scratch_width: int = 128
     """Width of a model from scratch: a multiple of 32."""
+    balance_loss: float = 0.0
+    """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
 
     def __post_init__(self) -> None:
         require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")

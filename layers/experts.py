@@ -6,15 +6,23 @@ Shapes: E experts, C chosen for each token, R = T * C routes, I an expert's hidd
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from layers.mlp import ACTIVATIONS, Mlp
+from layers.norm import Norm
 from layers.weights import Modules, Weights
 
 _ALIGNMENT = 8  # the grouped product wants rows of whole 16 bytes
+
+
+class _Routing(NamedTuple):
+    probabilities_TE: Tensor
+    shares_TC: Tensor
+    experts_TC: Tensor
 
 
 def _grouped_product(x_RA: Tensor, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
@@ -77,13 +85,15 @@ class Experts:
         gate, up = both_RI.chunk(2, -1)
         return ACTIVATIONS[self.activation](gate) * up
 
-    def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The output, and two measures of the routing. Both are 1 when all experts get the same share."""
+    def _route(self, w: Weights, x_TD: Tensor) -> _Routing:
         probabilities_TE = w.linear("router", x_TD).float().softmax(-1)
         shares_TC, experts_TC = probabilities_TE.topk(self.chosen)
         if self.renormalized:
             shares_TC = shares_TC / shares_TC.sum(-1, keepdim=True)
+        return _Routing(probabilities_TE, shares_TC, experts_TC)
 
+    def _apply(self, w: Weights, x_TD: Tensor, routing: _Routing) -> tuple[Tensor, dict[str, Tensor]]:
+        probabilities_TE, shares_TC, experts_TC = routing
         expert_R, route_R = experts_TC.flatten().sort(stable=True)
         each_E = torch.arange(self.count, device=x_TD.device)
         ends_E = torch.searchsorted(expert_R, each_E, right=True, out_int32=True)  # bincount would wait for a GPU
@@ -92,9 +102,40 @@ class Experts:
         y_RD = self._project(w, "down_proj", hidden_RI, expert_R, ends_E)
         y_TCD = y_RD.index_select(0, route_R.argsort()).unflatten(0, (-1, self.chosen))
         y_TD = (shares_TC[:, None].to(x_TD.dtype) @ y_TCD)[:, 0]
-        if self.shared:
-            y_TD = y_TD + w.linear("shared_gate", x_TD).sigmoid() * self.shared(w, x_TD)
 
         load_E = ends_E.diff(prepend=ends_E.new_zeros(1)) * (self.count / len(expert_R))
         balance = (load_E * probabilities_TE.mean(0)).sum()  # the Switch Transformer's loss
         return y_TD, {"expert_load": load_E.max(), "balance_loss": balance}
+
+    def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The output, and two measures of the routing. Both are 1 when all experts get the same share."""
+        y_TD, measured = self._apply(w, x_TD, self._route(w, x_TD))
+        if self.shared:
+            y_TD = y_TD + w.linear("shared_gate", x_TD).sigmoid() * self.shared(w, x_TD)
+        return y_TD, measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsBesideMlp(Experts):
+    """Gemma 4's. The MLP, the experts and the router each have norms of their own, so it takes x with none."""
+
+    dense: Mlp
+    norm: Norm
+
+    def modules(self, width: int) -> Modules:
+        modules = super().modules(width)
+        modules.update(self.dense.modules(width), router_gains={"scale": (width,), "per_expert_scale": (self.count,)})
+        for name in ("mlp_norm", "dense_out_norm", "experts_norm", "experts_out_norm"):
+            modules[name] = self.norm.shapes(width)
+        return modules
+
+    def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        width = x_TD.shape[1]
+        routing = self._route(
+            w, F.rms_norm(x_TD, (width,), w.tensors["router_gains.scale"], self.norm.eps) * width**-0.5
+        )
+        gains_TC = w.tensors["router_gains.per_expert_scale"][routing.experts_TC]
+        routing = routing._replace(shares_TC=routing.shares_TC * gains_TC)
+        sparse_TD, measured = self._apply(w, self.norm(w, "experts_norm", x_TD), routing)
+        dense_TD = self.dense(w, self.norm(w, "mlp_norm", x_TD))
+        return self.norm(w, "dense_out_norm", dense_TD) + self.norm(w, "experts_out_norm", sparse_TD), measured

@@ -26,6 +26,7 @@ _GEMMA4 = _GEMMA | {
         SLIDING: {"rope_type": "default", "rope_theta": 40.0},
     },
 }
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 9}
 _QWEN3_5 = _ODD | {
     "head_dim": 12,
     "attention_bias": True,
@@ -67,7 +68,10 @@ NEWER = {
     ),
     "gemma3_text": ("gemma3_text", _GEMMA3 | {"final_logit_softcapping": 5.0, "tie_word_embeddings": False}),
     "gemma3": ("gemma3", {"text_config": _GEMMA3, "vision_config": _TOWER | {"image_size": 8, "patch_size": 4}}),
-    "gemma4_text": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 3}),
+    "gemma4_text": (
+        "gemma4_text",
+        _GEMMA4 | _GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 3},
+    ),
     "gemma4": (
         "gemma4",
         {
@@ -126,7 +130,7 @@ _QWEN_ROPE = {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.
 _OLMO_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192, "attention_factor": 1.208}
 _E2B = {"layer_types": [*[SLIDING] * 4, FULL] * 7, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
 _31B = {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "hidden_size_per_layer_input": 0}
-# Real checkpoints: their settings, and the shapes of some tensors as their files list them.
+# Real checkpoints: their sizes and main settings, and the shapes of some tensors as their files list them.
 PUBLISHED = {
     "Qwen3.5-0.8B": (
         _wrapped(_sized("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, linear_num_value_heads=16, **_QWEN_ROPE), True),
@@ -175,6 +179,16 @@ PUBLISHED = {
     ),
     "gemma-3-1b": (_sized("gemma3_text", 262144, 1152, 6912, 26, 4, 1, sliding_window=512, rope_theta=1e6), {}),
     "Olmo-3-7B": (_sized("olmo3", 100278, 4096, 11008, 32, 32, 32, rope_theta=5e5, rope_scaling=_OLMO_YARN), {}),
+    "SmolLM3-3B": (_sized("smollm3", 128256, 2048, 11008, 36, 16, 4, max_position_embeddings=65536), {}),
+    "granite-3.1-2b": (
+        _sized("granite", 49152, 2048, 8192, 40, 32, 8, logits_scaling=8.0, tie_word_embeddings=True),
+        {},
+    ),
+    "Phi-4-mini": (
+        _sized("phi3", 200064, 3072, 8192, 32, 24, 8, partial_rotary_factor=0.75, tie_word_embeddings=True),
+        {},
+    ),
+    "Mixtral-8x7B": (_sized("mixtral", 32000, 4096, 14336, 32, 32, 8, num_local_experts=8), {}),
     "gpt-oss-20b": (
         _sized("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32),
         {"model.layers.0.mlp.experts.gate_up_proj_bias": (32, 5760)},

@@ -329,7 +329,7 @@ def test_mxfp4_is_unpacked_as_transformers_does(models):
         ("gemma3_text", {"attn_logit_softcapping": 9.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 9.0}}, "rope_theta"),
         ("gemma3", {"text_config": {"model_type": "llama"}}, "llama"),
-        ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
         ("gemma4_text", {"per_layer_config": {"2": {"sliding_window": 3}}}, "per_layer_config"),
         ("granite", {"logits_scaling": "8"}, "logits_scaling should be"),
