@@ -1,6 +1,6 @@
 """speed.py for the newer families, on random weights. They borrow the default model's tokenizer and template.
 
-python bench/families.py FILE [--models qwen3.5 gemma3 qwen3-moe] [speed.py's flags]
+python bench/family_speed.py FILE [--models qwen3.5 gemma3 qwen3-moe] [speed.py's flags]
 """
 
 import argparse
