@@ -125,7 +125,7 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
     require(not (missing and needs_weights), f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
     config = read_json(folder / "config.json")
     stored = {} if missing else _with_usual_names(ckpt.index(paths), config)
-    packed = {}
+    packed: dict[str, _mxfp4.Packed] = {}
     if _mxfp4.is_used(config):  # from here on, the model is as if it had never been packed
         stored, packed = _mxfp4.set_apart(stored)
         del config["quantization_config"]
@@ -140,5 +140,6 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
     def read(name: str, rows: slice) -> Tensor:
         return packed[name].read(rows) if name in packed else ckpt.read(stored[name], rows)
 
-    shapes = {name: where.shape for name, where in [*stored.items(), *packed.items()]}
+    shapes = {name: where.shape for name, where in stored.items()}
+    shapes.update({name: where.shape for name, where in packed.items()})
     return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype], dtypes)

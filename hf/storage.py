@@ -14,7 +14,7 @@ from model import Shapes
 
 StoredAs = Mapping[str, str | list[str]]
 # A weight of all experts -> the ways in which files name one expert's pieces of it.
-_PIECES = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
+_PIECES = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["down_proj"], ["w2"]]}
 
 
 def find(shapes: Shapes, stored: Collection[str], aliases: tuple[tuple[str, str], ...] = ()) -> StoredAs:
