@@ -60,7 +60,7 @@ def test_overlapping_windows_hold_exactly_their_steps(flags, capsys):
     assert spans() == Counter(once + 2 * twice)
     [history] = allocations()["device_traces"]
     assert len(history) == 300 and {entry["action"] for entry in history} == {"alloc", "free_completed"}
-    assert any(frame["filename"].endswith("grad.py") for entry in history for frame in entry["frames"])
+    assert any("/layers/" in frame["filename"] for entry in history for frame in entry["frames"])
     assert any(entry["size"] == 301 * 32 * 4 for entry in history if entry["action"] == "free_completed")
     assert "--profile.nvtx needs an NVIDIA GPU" in capsys.readouterr().err
     kit.run(*flags, "--epochs", 2, "--out", "plain")
