@@ -238,7 +238,9 @@ def explaining_failed_writes(folder: Path, still_safe: Callable[[], str]) -> Ite
         yield
     except (OSError, SafetensorError) as error:
         is_of_the_disk = getattr(error, "errno", None) in _DISK_ERRORS or "I/O error" in str(error)
-        if isinstance(error, WriteError) or not is_of_the_disk:
+        file = Path(str(getattr(error, "filename", None) or folder)).resolve()
+        is_elsewhere = not file.is_relative_to(folder.resolve().parent)
+        if isinstance(error, WriteError) or is_elsewhere or not is_of_the_disk:
             raise
         raise WriteError(f"cannot write to {folder}: {error}. {still_safe()}") from error
 

@@ -5,7 +5,7 @@ import tempfile
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 
@@ -29,26 +29,39 @@ def _names_metrics(line: dict[str, Any]) -> bool:
     return "step" in line and all(name.startswith(("train/", "val/")) for name in line.keys() - {"step"})
 
 
-# How each file that a run writes is read, and known for ours.
-_SIGNS: dict[str, tuple[Callable[[Path], Any], Callable[[Any], bool]]] = {
-    "launch.json": (_whole, lambda record: record.keys() >= {"format_version", "command", "versions"}),
-    "data.json": (_whole, lambda sets: sets["train"].keys() >= {"kept", "truncated", "targets"}),
-    "wandb.json": (_whole, lambda note: note.keys() >= {"format_version", "id"}),
-    "preview.jsonl": (_first_line, lambda line: line.keys() == {"file", "line", "tokens", "trained"}),
-    "metrics.jsonl": (_first_line, _names_metrics),
-    "conversations.jsonl": (_first_line, lambda line: line.keys() >= {"step", "split", "file", "line"}),
+class _Sign(NamedTuple):
+    """How a file that a run writes is known for ours."""
+
+    read: Callable[[Path], Any]
+    is_shown_by: Callable[[Any], bool]
+    opening: bytes = b""  # one that cannot be read is a damaged one of ours if it begins like this
+
+
+_SIGNS = {
+    "launch.json": _Sign(_whole, lambda record: record.keys() >= {"format_version", "command", "versions"}),
+    "wandb.json": _Sign(_whole, lambda note: note.keys() >= {"format_version", "id"}),
+    "data.json": _Sign(_whole, lambda sets: sets["train"].keys() >= {"kept", "targets"}, b'{\n  "train": {'),
+    "preview.jsonl": _Sign(_first_line, lambda line: line.keys() == {"file", "line", "tokens", "trained"}, b'{"file"'),
+    "metrics.jsonl": _Sign(_first_line, _names_metrics, b'{"step"'),
+    "conversations.jsonl": _Sign(_first_line, lambda line: line.keys() >= {"step", "split", "line"}, b'{"step"'),
 }
 
 
+def _begins_like(path: Path, opening: bytes) -> bool:
+    """As far as it goes. A crash can leave a file short, or full of zeros."""
+    with open(path, "rb") as file:
+        return opening.startswith(file.read(len(opening)).rstrip(b"\0"))
+
+
 def _looks_like_ours(path: Path) -> bool | None:
-    """None if it cannot be read at all."""
-    read, has_sign = _SIGNS[path.name]
+    """None if it may be ours, and damaged."""
+    sign = _SIGNS[path.name]
     try:
-        return has_sign(read(path))
-    except (AttributeError, KeyError, TypeError):
+        return sign.is_shown_by(sign.read(path))
+    except (AttributeError, KeyError, TypeError, OSError):
         return False
-    except (OSError, ValueError, RecursionError):
-        return None
+    except (ValueError, RecursionError):
+        return None if _begins_like(path, sign.opening) else False
 
 
 def _is_ours(out: Path) -> bool:
@@ -83,12 +96,11 @@ def config_path(out: Path) -> Path:
 
 
 def _is_cut_config(path: Path) -> bool:
-    """It begins as ours do, as far as it goes, and is unreadable or ends before their last table."""
-    if not path.is_file():
+    """It begins as ours do, and is unreadable or, with nothing of the user's in it, ends before their last table."""
+    if not path.is_file() or not _begins_like(path, b"format_version = "):
         return False
-    content, opening = path.read_bytes(), b"format_version = "
-    is_whole = _is_written_config(path) is not None and b"[profile]" in content
-    return opening.startswith(content[: len(opening)]) and not is_whole
+    content = path.read_bytes()
+    return _is_written_config(path) is None or (b"[profile]" not in content and b"#" not in content)
 
 
 def set_damaged_aside(out: Path) -> None:

@@ -60,7 +60,8 @@ def edit_weights(folder, change):
 def test_a_file_that_we_did_not_write_is_never_written_over(name, after_a_dry_run, flags):
     if after_a_dry_run:
         kit.run(*flags, "--out", ".", "--dryrun")
-    content = kit.write_rows(Path(name), 1).read_bytes()
+    Path(name).write_text(json.dumps(kit.chat_rows(1), indent=1) if "jsonl" in name else json.dumps(kit.chat_rows(1)))
+    content = Path(name).read_bytes()
     for dry in (["--dryrun"], []):
         with pytest.raises(UserError, match="is in the way"):
             kit.run(*flags, "--out", ".", *dry)

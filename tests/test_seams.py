@@ -95,8 +95,7 @@ def test_a_carry_is_a_pytree_and_can_bring_a_loss_of_its_own(remat, models):
         x = second.fn(p, carry["x"] + carry["skip"][1], batch)
         return {"x": x, "means": {"loss": carry["skip"][0].square().mean(), "size": x.abs().mean()}}
 
-    ending = head._replace(fn=lambda p, carry, batch: head.fn(p, carry["x"], batch))
-    stages = [embed, Stage(with_extras, first.names), Stage(using_extras, second.names), ending]
+    stages = [embed, Stage(with_extras, first.names), Stage(using_extras, second.names), head]
 
     def whole(params):
         own = grad.compose(stages[:-1], params, batch)["means"]["loss"]
