@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+import io
 import json
 import os
 import tempfile
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +23,7 @@ from pack import Row, Tokens
 from safeio.atomic import atomic_folder, crc32, lock
 from safeio.errors import UserError, require
 from safeio.terminal import warn
+from vision._picture import Picture, Pictures, digests
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 2
@@ -66,11 +68,18 @@ class DataConfig:
     """The same for validation data. None: as for training."""
     cache_dir: str | None = None
     """Where to keep it. None: ~/.cache/puretune."""
+    image_folder: str | None = None
+    """The folder that holds the pictures that rows name. None: their paths start from the working directory."""
+    image_tiles: bool = True
+    """Let SmolVLM cut a picture into tiles, if its processor does. Without them it is up to 17 times less work."""
+    image_pixels: int | None = None
+    """Shrink a picture to this many pixels at most, for Qwen. None: as its processor does."""
 
     def __post_init__(self) -> None:
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
         require(self.max_len is None or self.max_len >= 2, "--data.max-len must be at least 2")
         require(self.preview >= 0, "--data.preview cannot be negative")
+        require(self.image_pixels is None or self.image_pixels > 0, "--data.image-pixels must be at least 1")
         try:
             datetime.date.fromisoformat(self.date or "2000-01-01")
         except ValueError:
@@ -88,12 +97,13 @@ _COLUMNS = (
     "record",  # where its record starts in "records"
     "size",  # the record's bytes
     "numbers",  # the bytes of its numbers, which follow the record, as JSON
+    "pictures",  # the bytes that describe its pictures, which follow the numbers, as JSON
     "file",
     "line",
     "tokens",
     "targets",
     "cut",
-    "digest",  # of its ids, targets and numbers
+    "digest",  # of its ids, targets, numbers and pictures
 )
 _ROW = np.dtype([(name, "<i8") for name in _COLUMNS])
 _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records": "u1", "rows": _ROW}
@@ -119,6 +129,7 @@ class Prepared(NamedTuple):
     record: bytes
     cut: bool
     numbers: Mapping[str, float] = {}
+    pictures: Pictures = ()
 
 
 Produce = Callable[[dict[str, Any]], Iterable[Prepared]]  # yields the rows, and fills in the report that it is given
@@ -147,13 +158,14 @@ def _write(folder: Path, produce: Produce) -> None:
                 out["ends"].write(tokens.to_bytes(8, "little"))
                 digest.update(ids + trained)
             numbers = _numbers_as_json(row.numbers)
-            digest.update(numbers)
-            out["records"].write(row.record + numbers)
-            places = [sequences, len(row.sequences), records, len(row.record), len(numbers)]
+            pictures = json.dumps([astuple(picture) for picture in row.pictures]).encode() if row.pictures else b""
+            digest.update(numbers + digests(row.pictures))
+            out["records"].write(row.record + numbers + pictures)
+            places = [sequences, len(row.sequences), records, len(row.record), len(numbers), len(pictures)]
             facts = [row.file, row.line, tokens - start, targets, row.cut]
             out["rows"].write(np.array(places + facts, "<i8").tobytes() + digest.digest())
             sequences += len(row.sequences)
-            records += len(row.record) + len(numbers)
+            records += len(row.record) + len(numbers) + len(pictures)
     info = {"format_version": FORMAT_VERSION, "crc32": _checksums(folder, report), "report": report}
     (folder / "info.json").write_text(json.dumps(info))
 
@@ -202,12 +214,14 @@ def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) 
 
 def row(dataset: Dataset, i: int) -> Row:
     arrays = dataset.arrays
-    first, count, start, size, numbers_size, file, line, *_ = arrays["rows"][dataset.members[i]].item()
+    first, count, start, size, numbers_size, pictures_size, file, line, *_ = arrays["rows"][dataset.members[i]].item()
     ends = arrays["ends"][first : first + count + 1]
     sequences = [Tokens(arrays["ids"][a:b], arrays["trained"][a:b]) for a, b in pairwise(ends)]
-    stored = arrays["records"][start : start + size + numbers_size].tobytes()
-    numbers = json.loads(stored[size:]) if numbers_size else {}
-    return Row(sequences, dataset.files[file], line, stored[:size], numbers=numbers)
+    stored = io.BytesIO(arrays["records"][start : start + size + numbers_size + pictures_size].tobytes())
+    record = stored.read(size)
+    numbers = json.loads(stored.read(numbers_size)) if numbers_size else {}
+    pictures = tuple(Picture(*values) for values in json.loads(stored.read())) if pictures_size else ()
+    return Row(sequences, dataset.files[file], line, record, numbers=numbers, pictures=pictures)
 
 
 @lru_cache(2)

@@ -26,6 +26,7 @@ import pack
 from grad import Batch, Params, Stage, Transport
 from model import BlockFunction
 from safeio.errors import require
+from vision._picture import Pictures, lead, placed
 
 _PROMPT_TOKENS = 2048  # computed in one pass
 _BURST = {"cuda": 16}  # tokens between two looks at which replies have ended; each look waits for the device
@@ -65,8 +66,13 @@ class Reply(NamedTuple):
         return self.ids[:-1] if self.stopped else self.ids
 
 
+class _Prompt(NamedTuple):
+    ids: tuple[int, ...]
+    pictures: Pictures
+
+
 class _Request(NamedTuple):
-    prompt: tuple[int, ...]
+    prompt: _Prompt
     number: int  # its place among the caller's prompts
     seed: Sequence[int]
     limit: int  # on its reply's length
@@ -83,6 +89,7 @@ class _Network(NamedTuple):
 class _Slots(NamedTuple):
     states: list[Any]  # for each stage, its mixer's state; none for a stage without one
     prompt_lengths_S: Tensor
+    leads_S: Tensor  # how far a token's place is ahead of its coordinates: 0, but after a picture that is a grid
     made_S: Tensor  # how many tokens each has drawn
     uniforms_SR: Tensor
     ids_SR: Tensor
@@ -123,10 +130,12 @@ def _draw(slots: _Slots, logits_SV: Tensor, config: SampleConfig) -> None:
     slots.made_S.add_(1)
 
 
-def _as_batch(prompts: Sequence[Sequence[int]], network: _Network) -> Batch:
+def _as_batch(prompts: Sequence[_Prompt], network: _Network) -> Batch:
     """A packed batch that asks for the output at each prompt's last token."""
-    sequences = [pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1) for ids in prompts]
-    return pack.to_device(pack.pack([pack.Row(sequences)], lag=0, reach=network.reach), network.device)
+    rows = []
+    for ids, pictures in prompts:
+        rows.append(pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1)], pictures=pictures))
+    return pack.to_device(pack.pack(rows, lag=0, reach=network.reach), network.device)
 
 
 def _rows(slots: _Slots, rows: slice) -> _Slots:
@@ -145,6 +154,7 @@ def _empty_slots(network: _Network, count: int, capacity: int, longest_reply: in
     return _Slots(
         states=states,
         prompt_lengths_S=zeros(count, dtype=torch.int64),
+        leads_S=zeros(count, dtype=torch.int64),
         made_S=zeros(count, dtype=torch.int64),
         uniforms_SR=zeros(count, longest_reply),
         ids_SR=zeros(count, longest_reply, dtype=torch.int64),
@@ -175,7 +185,8 @@ def _prefill(network: _Network, slots: _Slots, requests: list[_Request], capacit
                 to_slots.copy_(of_prompts[prompt_of_S])
         else:
             carry = stage.fn(weights, carry, batch)
-    slots.prompt_lengths_S.copy_(torch.tensor([len(request.prompt) for request in requests]))
+    slots.prompt_lengths_S.copy_(torch.tensor([len(request.prompt.ids) for request in requests]))
+    slots.leads_S.copy_(torch.tensor([lead(*prompt) for prompt in distinct], device=network.device)[prompt_of_S])
     slots.made_S.zero_()
     slots.uniforms_SR.copy_(_uniforms(requests, config.max_new_tokens))
     _draw(slots, carry[prompt_of_S], config)
@@ -187,6 +198,7 @@ def _decode(network: _Network, slots: _Slots, longest: int, config: SampleConfig
     batch = {
         "tokens": slots.ids_SR.gather(1, newest_S[:, None])[:, 0],
         "positions": slots.prompt_lengths_S + newest_S,
+        "coordinates": (slots.prompt_lengths_S + newest_S - slots.leads_S)[:, None].expand(-1, 3),
         "longest": longest,
     }
     carry: Any = None
@@ -206,7 +218,7 @@ def _admit(waiting: deque[list[_Request]], free: int) -> list[_Request]:
     admitted: list[_Request] = []
     tokens = 0
     while waiting and len(admitted) + len(waiting[0]) <= free and tokens < _PROMPT_TOKENS:
-        tokens += len(waiting[0][0].prompt)
+        tokens += len(waiting[0][0].prompt.ids)
         admitted += waiting.popleft()
     return admitted
 
@@ -233,7 +245,7 @@ def _cached_passes(
     network: _Network, requests: list[_Request], stops: Collection[int], config: SampleConfig, replies: dict[int, Reply]
 ) -> Iterator[None]:
     """Fill in `replies`. It yields before each pass through the model."""
-    capacity = max(len(request.prompt) + request.limit for request in requests)
+    capacity = max(len(request.prompt.ids) + request.limit for request in requests)
     count = min(_slot_count(network, capacity, config), len(requests))
     slots = _empty_slots(network, count, capacity, config.max_new_tokens)
     waiting: deque[list[_Request]] = deque()
@@ -251,7 +263,7 @@ def _cached_passes(
         else:
             in_use = _rows(slots, slice(len(live)))
             progress = list(zip(live, in_use.made_S.tolist(), strict=True))
-            longest = max(len(request.prompt) + made for request, made in progress)
+            longest = max(len(request.prompt.ids) + made for request, made in progress)
             least_room = min(request.limit - made for request, made in progress)
             for i in range(min(least_room, _BURST.get(network.device.type, 1))):
                 yield
@@ -268,7 +280,7 @@ def _plain_passes(
         reply = Reply([], [], stopped=False)
         while len(reply.ids) < request.limit and not reply.stopped:
             yield
-            batch = _as_batch([[*request.prompt, *reply.ids]], network)
+            batch = _as_batch([request.prompt._replace(ids=(*request.prompt.ids, *reply.ids))], network)
             carry: Any = None
             for stage, weights in zip(network.stages, network.weights(), strict=True):
                 carry = stage.fn(weights, carry, batch)
@@ -310,10 +322,12 @@ def sample(
     config: SampleConfig,
     transport: Transport = grad.ONE_PROCESS,
     agree: Callable[[bool], bool] = bool,
+    pictures: Sequence[Pictures] | None = None,
 ) -> list[Reply]:
     """Continue each prompt, by its own seed of 32-bit numbers, up to a stop token or the end of the context.
 
     Ranks that share weights must all call this, each with any prompts or none. `agree` tells if all of them say yes.
+    `pictures` has those of each prompt's row.
     """
     assert net.arch, "only model.py's decoder can generate"
     network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
@@ -321,7 +335,9 @@ def sample(
     requests = []
     for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         limit = max(min(config.max_new_tokens, net.arch.context - len(prompt)), 1)
-        requests.append(_Request(tuple(prompt), number, seed, limit))
+        found = placed(np.asarray(prompt), pictures[number]) if pictures else []
+        shown = tuple(picture for picture, _ in found)  # a row may have more, after its prompt
+        requests.append(_Request(_Prompt(tuple(prompt), shown), number, seed, limit))
     can_decode = sum(isinstance(stage.fn, BlockFunction) for stage in net.stages) >= len(net.arch.windows)
 
     replies: dict[int, Reply] = {}

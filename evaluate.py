@@ -26,6 +26,7 @@ from pack import Row
 from rows import Fields, parse
 from safeio.errors import UserError, require
 from template import decode
+from vision._records import take_pictures
 
 Shown = dict[str, Any]  # a row as it is logged
 
@@ -84,7 +85,7 @@ def table(job: Job, step: int, split: str, fed: feeds.Fed, batches: list[Batch],
 
 def _question(row: Row, fields: Fields) -> str | None:
     with suppress(UserError, AttributeError, IndexError):  # plain text, or a shape that only the user's code knows
-        said: Any = parse(json.loads(row.record), fields)
+        said: Any = parse(take_pictures(json.loads(row.record))[0], fields)
         return [message["content"] for message in said.messages if message["role"] == "user"][-1]
     return None
 
@@ -92,10 +93,10 @@ def _question(row: Row, fields: Fields) -> str | None:
 def _replies(job: Job, params: Params, rows: list[Row]) -> list[Shown]:
     """A greedy reply to each row. The ranks share the work."""
     world, chat, prompts = job.world, job.tokenizer, [feeds.prompt_ids(row) for row in rows]
-    mine = prompts[world.rank :: world.size]
+    mine, pictures = prompts[world.rank :: world.size], [row.pictures for row in rows[world.rank :: world.size]]
     greedy = decoding.SampleConfig(job.config.val.max_new_tokens, temperature=0)
-    agree = partial(parallel.all_agree, world)
-    made = decoding.sample(job.net, params, mine, [[0]] * len(mine), chat.stops, greedy, job.transport, agree)
+    agree, seeds = partial(parallel.all_agree, world), [[0]] * len(mine)
+    made = decoding.sample(job.net, params, mine, seeds, chat.stops, greedy, job.transport, agree, pictures)
     by_rank, shown = parallel.collect(world, made), []
     for i, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
         reply = by_rank[i % world.size][i // world.size]

@@ -30,6 +30,9 @@ from safeio.errors import require
 from safeio.terminal import say, warn
 from safeio.text import read_text
 from template import Chat, decode
+from vision._processing import with_image_settings
+from vision._reading import picture_wrapper
+from vision._tower import with_tower
 
 BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
 
@@ -156,6 +159,8 @@ def _learning(net: hf.Model, lora: LoraConfig, config: hf.ModelConfig) -> list[s
         frozen.update(name for name in net.shapes if ".lora_" not in name and name not in net.fresh)
     elif lora.alpha or lora.targets:
         warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
+    require(net.tower or not config.train_tower, "--model.train-tower needs rows with pictures")
+    frozen = frozen.difference(net.tower) if config.train_tower else frozen.union(net.tower)
     for pattern in config.freeze:
         matches, examples = fnmatch.filter(net.shapes, pattern), ", ".join(list(net.shapes)[:12])
         require(matches, f"--model.freeze {pattern} matches none of {examples}, ...")
@@ -239,7 +244,7 @@ def _padding_with(token: int, source: hf.Source) -> dict[str, Any]:
 
 
 def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
-    return {
+    identity = {
         "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
         "objective": objective,
         **{f"data ({name})": prepare.fingerprint(dataset) for name, dataset in sets.items()},
@@ -251,6 +256,9 @@ def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], 
         "--lora.targets": sorted(config.lora.targets),
         "--model.freeze": sorted(config.model.freeze),
     }
+    if config.model.train_tower:  # only then, so that runs from before the flag resume
+        identity["--model.train-tower"] = True
+    return identity
 
 
 def plan(
@@ -263,16 +271,20 @@ def plan(
     objective = grad.as_objective(loss)
     config, world = _resolve(config, objective), world or parallel.find_world()
     source = _open_source(config.model, config.seed, Path(config.out or ""), download_weights=not config.dryrun)
+    source = with_image_settings(source, config.data.image_tiles, config.data.image_pixels)
     if objective.needs == "scores" and build is decoder:
         build = partial(decoder, score=True)
     net = build(config, source, world.device)
-    learning = _learning(net, config.lora, config.model)
 
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net.arch)))
     template = read_text(config.data.template) if config.data.template else source.template
     require(template is None or template.strip(), "the chat template is empty; see --data.template")
     chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
-    sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows)
+    wrapper = picture_wrapper(source, chat) if net.arch else None
+    sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows, wrapper)
+    if any(dataset.column("pictures").any() for dataset in sets.values()):
+        net = with_tower(net, source, chat, is_frozen=not config.model.train_tower)
+    learning = _learning(net, config.lora, config.model)
 
     if objective.needs == "logits":
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])

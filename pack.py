@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from grad import Batch
+from vision import _picture
+from vision._picture import FirstIds, Pictures
 
 _SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place
@@ -37,10 +39,11 @@ class Row(NamedTuple):
     record: bytes = b"{}"  # the row as it was in the file, as JSON
     slot: int = 0  # its place among the step's rows
     numbers: Mapping[str, Any] = {}  # each is one number for the row, or an array with an entry for each target
+    pictures: Pictures = ()
 
 
 Reach = Callable[[int], int]  # from a sequence's length to a number; only sequences with the same one share a prefix
-_Inputs = Callable[[Tokens], np.ndarray]
+_Inputs = Callable[[Row], list[np.ndarray]]
 
 
 class _Path(NamedTuple):
@@ -65,13 +68,18 @@ def _targets(sequence: Tokens, lag: int) -> np.ndarray:
     return positions[positions >= lag]
 
 
-def _inputs(sequence: Tokens, lag: int, reach: Reach | None) -> np.ndarray:
-    """The tokens to compute: none after the one where the last target is read off.
+def _inputs(row: Row, lag: int, reach: Reach | None, picture_ids: FirstIds) -> list[np.ndarray]:
+    """The tokens to compute for each sequence: none after the one where the last target is read off.
 
-    Above its id, each has its sequence's reach, so that tokens are equal only if they are computed alike.
+    Tokens must be equal only if they are computed alike. So a picture's have ids of their own, and above its id each
+    token has its sequence's reach.
     """
-    ids = sequence.ids[: _targets(sequence, lag)[-1] - lag + 1].astype(np.int64)
-    return ids + (reach(len(sequence.ids)) << _ID_BITS) if reach else ids
+    inputs = []
+    for sequence in row.sequences:
+        ids = _picture.with_own_ids(sequence.ids, row.pictures, picture_ids)
+        ids = ids[: _targets(sequence, lag)[-1] - lag + 1]
+        inputs.append(ids + (reach(len(sequence.ids)) << _ID_BITS) if reach else ids)
+    return inputs
 
 
 def _sort_key(ids: np.ndarray) -> bytes:
@@ -181,7 +189,8 @@ def _with_numbers(batch: Batch) -> Batch:
 def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | None = None) -> Batch:
     """One micro-batch. With a `lag` of 0, targets are scored at their own position, not predicted at the one before."""
     sequences = [sequence for row in rows for sequence in row.sequences]
-    tokens, positions, paths = _lay_out([_inputs(sequence, lag, reach) for sequence in sequences])
+    picture_ids = _picture.first_ids(row.pictures for row in rows)
+    tokens, positions, paths = _lay_out([ids for row in rows for ids in _inputs(row, lag, reach, picture_ids)])
 
     predictors, labels, target_sequence = [], [], []
     for i, sequence in enumerate(sequences):
@@ -210,6 +219,10 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
     }
     if reach:
         batch["reach"] = _tensor(tokens >> _ID_BITS)
+    if picture_ids:
+        pictures = [row.pictures for row in rows for _ in row.sequences]
+        shown = [(sequence.ids, pictures[i], paths[i].places) for i, sequence in enumerate(sequences)]
+        batch.update(_picture.in_batch(tokens % 2**_ID_BITS, picture_ids, shown))
     return _with_numbers(batch | _attention_plan(list(paths.values()), len(tokens)))
 
 
@@ -255,7 +268,7 @@ def _costs(rows: list[Row], inputs_of: _Inputs) -> tuple[list[float], list[float
     """For each row: the tokens that it costs alone, and how many of them it saves by following the row before."""
     alone, saved, previous = [], [], _NO_TOKENS
     for row in rows:
-        inputs = sorted(map(inputs_of, row.sequences), key=_sort_key)
+        inputs = sorted(inputs_of(row), key=_sort_key)
         savings = [(1 - _SHARED_TOKEN_COST) * _shared(a, b) for a, b in pairwise([previous, *inputs])]
         alone.append(sum(map(len, inputs)) - sum(savings[1:]))
         saved.append(savings[0])
@@ -300,8 +313,9 @@ def deal(
     Each rank gets at least one micro-batch and, in `lockstep`, as many as any other; fillers make up the number.
     """
     numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
-    numbered.sort(key=lambda row: _sort_key(row.sequences[0].ids))
-    inputs_of = partial(_inputs, lag=lag, reach=reach)
+    numbered.sort(key=lambda row: (row.pictures, _sort_key(row.sequences[0].ids)))
+    picture_ids = _picture.first_ids(row.pictures for row in rows)
+    inputs_of = partial(_inputs, lag=lag, reach=reach, picture_ids=picture_ids)
     hands = [_split(hand, inputs_of, limit=micro_tokens) for hand in _split(numbered, inputs_of, parts=ranks)]
     mine = [pack(run, lag=lag, reach=reach) for run in hands[rank]] if rank < len(hands) else []
 

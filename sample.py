@@ -17,6 +17,9 @@ from model import LoraConfig
 from safeio.errors import exit_on_user_error, require
 from safeio.terminal import say
 from template import decode
+from vision._picture import Pictures
+from vision._reading import prompt_with_pictures
+from vision._tower import with_tower
 
 
 def logit_stages(net: hf.Model) -> list[grad.Stage]:
@@ -56,6 +59,7 @@ def main(
     top_p: float = 1.0,
     top_k: int = 0,
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    image: tuple[str, ...] = (),
 ) -> None:
     """Generate a reply.
 
@@ -70,23 +74,29 @@ def main(
         top_p: Draw only from the likeliest tokens that together have this probability.
         top_k: Draw only from this many of the likeliest tokens; 0 for all.
         dtype: The type to compute in. auto: bfloat16 on a GPU.
+        image: Files with pictures. Each takes the place of an <image> in the prompt; with none there, they come first.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
     source = hf.open_source(hf.ModelConfig(model))
     net, device = hf.decoder(source, LoraConfig()), parallel.find_world().device
     tokenizer = hf.open_chat(source, source.template, {}, date.today())
-    if raw or not source.template:
+    turns = [{"role": "system", "content": system}] if system else []
+    turns += [{"role": "user", "content": prompt}]
+    pictures: Pictures = ()
+    if image:
+        require(not raw, "--image needs the chat template, so it does not go with --raw")
+        ids, pictures = prompt_with_pictures(source, tokenizer, turns, list(image))
+        net = with_tower(net, source, tokenizer)
+    elif raw or not source.template:
         ids = tokenizer.bos + tokenizer.tokenizer.encode(prompt).ids
     else:
-        turns = [{"role": "system", "content": system}] if system else []
-        turns += [{"role": "user", "content": prompt}]
         ids = tokenizer.tokenizer.encode(tokenizer.render(turns, None, True)).ids
     require(net.arch and 0 < len(ids) < net.arch.context, "--prompt is empty, or longer than the model's context")
     compute_dtype = parallel.compute_dtype(dtype, device)
     params = {name: net.read(name, slice(None)).to(device, compute_dtype) for name in net.shapes}
     config = decoding.SampleConfig(max_new_tokens, temperature, top_p, top_k)
-    [reply] = decoding.sample(net, params, [ids], _seeds(seed, 1), tokenizer.stops, config)
+    [reply] = decoding.sample(net, params, [ids], _seeds(seed, 1), tokenizer.stops, config, pictures=[pictures])
     say(decode(tokenizer, reply.words))
 
 

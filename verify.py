@@ -30,6 +30,9 @@ from safeio.errors import UserError, require
 from safeio.terminal import say
 from safeio.text import read_json
 from template import decode
+from template._chat import _with_parts
+from vision import _comparing
+from vision._processing import Processor
 
 _ROWS = 4
 # For the loss and for the gradient. In bfloat16 both sides round, and each in its own places.
@@ -52,27 +55,34 @@ def _transformers() -> Any:
     return transformers
 
 
-def _renderings(job: Job, tokenizer: Any, row: Row) -> list[list[int]]:
+def _renderings(job: Job, tokenizer: Any, processor: Processor, row: Row) -> list[list[int]]:
     """transformers' ids for the conversation up to each reply, since a template may hide earlier reasoning."""
     config, record = job.config.data, json.loads(row.record)
-    said = rows.parse(record, config.fields) if record else ""
+    today = date.fromisoformat(config.date or "")
+    variables = {"chat_template": job.tokenizer.template, "strftime_now": today.strftime, **config.template_vars}
+    render: Any = partial(tokenizer.apply_chat_template, tokenize=False, **variables)
+    if processor.is_tiled:  # SmolVLM's templates are written for lists of parts
+        render = partial(_with_parts, render)
+    said: rows.Conversation | str = ""
+    if row.pictures:
+        said, render = _comparing.conversation(processor, row, config.fields, render)
+    elif record:
+        said = rows.parse(record, config.fields)
     if isinstance(said, str):
         texts = [decode(job.tokenizer, sequence.ids.tolist()) for sequence in row.sequences]
     else:
-        today = date.fromisoformat(config.date or "")
-        variables = {"chat_template": job.tokenizer.template, "strftime_now": today.strftime, **config.template_vars}
-        render = partial(tokenizer.apply_chat_template, tools=said.tools, tokenize=False, **variables)
         ends = [i + 1 for i, message in enumerate(said.messages) if i and message["role"] == "assistant"]
-        texts = [render(said.messages[:end]) for end in {*ends, len(said.messages)}]
-    return tokenizer(texts, add_special_tokens=False)["input_ids"]
+        texts = [render(said.messages[:end], said.tools) for end in {*ends, len(said.messages)}]
+    found = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    return [_comparing.with_picture_tokens(processor, ids, row.pictures) for ids in found] if row.pictures else found
 
 
-def _check_ids(job: Job, chosen: list[Row]) -> _Check:
+def _check_ids(job: Job, processor: Processor, chosen: list[Row]) -> _Check:
     """Each of our sequences has to be the start of one of transformers'. It may have been cut."""
     tokenizer = _transformers().AutoTokenizer.from_pretrained(job.source.folder, trust_remote_code=False)
     total, agreed = 0, 0
     for row in chosen:
-        renderings = _renderings(job, tokenizer, row)
+        renderings = _renderings(job, tokenizer, processor, row)
         for ids in (sequence.ids.tolist() for sequence in row.sequences):
             total += len(ids)
             if any(theirs[: len(ids)] == ids for theirs in renderings):
@@ -97,7 +107,8 @@ def _ours(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
 def _load_reference(folder: Path, dtype: torch.dtype) -> Any:
     """With its plain kernels, which alone have every family's mathematics."""
     transformers, config = _transformers(), read_json(folder / "config.json")
-    auto = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+    has_tower = "text_config" in config or "vision_config" in config
+    auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if config.get("quantization_config"):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
@@ -108,7 +119,7 @@ def _adapted(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tenso
     return output + scale * F.linear(F.linear(inputs[0], down), up)
 
 
-def _theirs(job: Job, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
+def _theirs(job: Job, processor: Processor, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
     assert job.source.folder
     module, device = _load_reference(job.source.folder, job.dtype), job.world.device
     module.to(device).eval().requires_grad_(False)
@@ -120,12 +131,13 @@ def _theirs(job: Job, chosen: list[Row], adapters: Params) -> tuple[float, Param
         weight.requires_grad_()
 
     # Shortest first, because transformers' dynamic RoPE remembers the longest sequence that it has seen.
-    sequences = sorted((sequence for row in chosen for sequence in row.sequences), key=lambda s: len(s.ids))
-    count, total = sum(int(sequence.trained[1:].sum()) for sequence in sequences), 0.0
-    for sequence in sequences:
+    sequences = [(sequence, row.pictures) for row in chosen for sequence in row.sequences]
+    count, total = sum(int(sequence.trained[1:].sum()) for sequence, _ in sequences), 0.0
+    for sequence, pictures in sorted(sequences, key=lambda pair: len(pair[0].ids)):
+        seen = {name: x.to(device) for name, x in _comparing.model_inputs(processor, sequence.ids, pictures).items()}
         ids = torch.tensor(sequence.ids, dtype=torch.long, device=device)
         is_target = torch.tensor(sequence.trained[1:], device=device)
-        logits = module(input_ids=ids[None], use_cache=False).logits[0, :-1][is_target]
+        logits = module(input_ids=ids[None], use_cache=False, **seen).logits[0, :-1][is_target]
         loss = F.cross_entropy(logits.float(), ids[1:][is_target], reduction="sum") / count
         loss.backward()
         total += loss.item()
@@ -148,9 +160,10 @@ def _compare(config: train.Config) -> list[_Check]:
     chosen = data.batch_at(job.sets["train"], _ROWS, None, 1)
     say(f"{len(chosen)} rows, in {str(job.dtype).removeprefix('torch.')} on {job.world.device}")
 
-    ids = _check_ids(job, chosen)
+    processor = Processor(job.source, job.tokenizer)  # used only for rows with pictures
+    ids = _check_ids(job, processor, chosen)
     our_loss, ours, adapters = _ours(job, chosen)
-    their_loss, theirs = _theirs(job, chosen, adapters)
+    their_loss, theirs = _theirs(job, processor, chosen, adapters)
     our_norm, their_norm = (_norm([g.float().norm() for g in grads.values()]) for grads in (ours, theirs))
     gaps = {name: (ours[name] - theirs[name]).norm() for name in ours}
     loss_limit, gradient_limit = _TOLERANCES[job.dtype]

@@ -1,6 +1,7 @@
 """RoPE's settings, as transformers 4 and 5 lay them out, to a `Rope`."""
 
 import math
+from dataclasses import replace
 
 from families import Config, only, setting, supported
 from layers.rope import Dynamic, Llama3, LongRope, Rope, Scaling, Stretched, Yarn
@@ -67,6 +68,27 @@ def read(given: Config, head_size: int, context: int, may_be_partial: bool = Fal
         return Rope(head_size, base, Stretched(tuple(factors)))
     supported(size > 0 and size % 2 == 0, f"RoPE over {size} channels")
     return Rope(size, base, None if kind == "default" else _scaling(given, kind, size // 2, context))
+
+
+def read_with_axes(
+    given: Config, head_size: int, context: int, sections: list[int], interleaved: bool, may_be_partial: bool = False
+) -> Rope:
+    """Qwen's: `mrope_section` says how many waves follow time, a picture's rows, and its columns.
+
+    They do so in three runs, or by turns. As in transformers, the family decides that, and not `mrope_interleaved`.
+    """
+    sections = setting(given, "mrope_section", list, sections)
+    given = {key: value for key, value in given.items() if key not in ("mrope_section", "mrope_interleaved")}
+    if given["rope_type"] == "mrope":  # an older name
+        given["rope_type"] = "default"
+    rope = read(given, head_size, context, may_be_partial)
+    waves = rope.size // 2
+    are_counts = len(sections) == 3 and all(type(count) is int and count >= 0 for count in sections)
+    require(are_counts, "the model's config.json: mrope_section should be three whole numbers")
+    if interleaved:
+        return replace(rope, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(waves)))
+    require(sum(sections) == waves, f"the model's config.json: mrope_section should add up to {waves}")
+    return replace(rope, axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)))
 
 
 def _scaling(given: Config, kind: str, waves: int, context: int) -> Scaling:

@@ -9,20 +9,22 @@ from layers.decoder import Arch
 PREFIX = "model.language_model."
 
 
-def text_decoder(config: Config, describe: Callable[[Config], Arch], towers: tuple[str, ...]) -> Arch:
-    """`describe` reads the text's settings, and `towers` are patterns for the other tensors."""
+def text_decoder(
+    config: Config, describe: Callable[[Config], Arch], towers: tuple[str, ...], kind: str = "", prefix: str = PREFIX
+) -> Arch:
+    """`describe` reads the text's settings, whose model_type is `kind`. `towers` are patterns for the other tensors."""
     text = setting(config, "text_config", dict)
-    kind = f"{config['model_type']}_text"
+    kind = kind or f"{config['model_type']}_text"
     supported(setting(text, "model_type", str, kind) == kind, f"a text_config of type {text.get('model_type')!r}")
     arch = describe(text)
     return replace(
         arch,
         tied=setting(config, "tie_word_embeddings", bool, arch.tied),
-        names={local: _moved(name) for local, name in arch.names.items()},
-        carried=(*map(_moved, arch.carried), *towers),
+        names={local: _moved(name, prefix) for local, name in arch.names.items()},
+        carried=(*(_moved(name, prefix) for name in arch.carried), *towers),
         aliases=(),
     )
 
 
-def _moved(name: str) -> str:
-    return PREFIX + name.removeprefix("model.") if name.startswith("model.") else name
+def _moved(name: str, prefix: str) -> str:
+    return prefix + name.removeprefix("model.") if name.startswith("model.") else name

@@ -44,11 +44,8 @@ def _block(config: Config, kinds: list[str], arch: Arch, i: int) -> Block:
     norm, mlp = Norm(arch.eps, plus_one=True), Mlp(arch.mlp_width, arch.activation)
     if kinds[i] == "linear_attention":
         return Block(_delta(config, arch), mlp, norm, names=(("o", "linear_attn.out_proj"),))
-    # These say which waves follow a picture's rows and columns. In text, all follow the same position.
-    given = {
-        key: value for key, value in _rope.settings(config).items() if key not in ("mrope_section", "mrope_interleaved")
-    }
-    rope = _rope.read(given, arch.head_size, arch.context, may_be_partial=True)
+    given, sections = _rope.settings(config), [11, 11, 10]
+    rope = _rope.read_with_axes(given, arch.head_size, arch.context, sections, interleaved=True, may_be_partial=True)
     return Block(replace(llama.attention(arch, i), rope=rope, qk_norm=norm, gated=True), mlp, norm)
 
 

@@ -38,6 +38,7 @@ class Model(NamedTuple):
     stored_as: Mapping[str, str | list[str]] = {}  # a weight's name, or its pieces', in the source and the export
     logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
+    tower: tuple[str, ...] = ()  # the weights that see pictures: trained only if asked, and then under LoRA too
 
 
 def logit_stage(net: Model) -> Stage:

@@ -33,6 +33,8 @@ class ModelConfig:
     """Width of a model from scratch: a multiple of 32."""
     balance_loss: float = 0.0
     """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
+    train_tower: bool = False
+    """Train the image tower and its projection too. They are trained in full, also under LoRA."""
 
     def __post_init__(self) -> None:
         require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")

@@ -2,6 +2,7 @@
 
 "x"       the residual stream
 "inputs"  an input of its own for each block that is still to come
+"added"   what is added to the output of each of the next few blocks: Qwen3-VL's deeper features of a picture
 "lent"    keys and values that later blocks borrow, by name
 "means"   measures of the experts' routing, which grad.py passes around the head
 """
@@ -43,7 +44,10 @@ def passed_on(
     lent = dict(before.get("lent", {}))
     if arch.blocks[i].lends:
         lent[arch.blocks[i].lends] = projected[1:3]
+    if "added" in before:
+        x_TD = x_TD + before["added"][0]
     extras = {
+        "added": before.get("added", [])[1:],
         "inputs": before.get("inputs", [])[1:],
         "lent": {name: lent[name] for name in lent if any(later.borrows == name for later in arch.blocks[i + 1 :])},
         "means": _add_means(arch, before.get("means", {}), measured) if measured else before.get("means"),

@@ -89,6 +89,7 @@ class Rope:
     size: int  # this many of a head's channels, the first, are turned
     base: float = 10000.0
     scaling: Scaling | None = None
+    axes: tuple[int, ...] = ()  # for each wave, which of a token's coordinates it follows where there are pictures
 
     def reach(self, length: int) -> int:
         """The least length that gives a sequence the same frequencies as this one does."""
@@ -99,6 +100,10 @@ class Rope:
     def angles(self, batch: Batch) -> Tensor:
         positions_T1, scaling = batch["positions"][:, None], self.scaling
         if not isinstance(scaling, LongRope | Dynamic):
+            if self.axes and "coordinates" in batch:
+                return batch["coordinates"][:, _axes(self, positions_T1.device)] * _frequencies(
+                    self, positions_T1.device
+                )
             return positions_T1 * _frequencies(self, positions_T1.device)
 
         def frequencies(fixed: Stretched | None) -> Tensor:
@@ -127,6 +132,12 @@ class Rope:
         if self.size == heads_THK[0].shape[-1]:
             return [turn(x) for x in heads_THK]
         return [torch.cat([turn(x[..., : self.size]), x[..., self.size :]], -1) for x in heads_THK]
+
+
+@cache
+def _axes(rope: Rope, device: torch.device) -> Tensor:
+    with torch._C._DisableFuncTorch():
+        return torch.tensor(rope.axes * 2, device=device)
 
 
 @cache

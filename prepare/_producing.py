@@ -44,7 +44,7 @@ def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.F
             yield _Entry(line, b"{}", record)
             continue
         try:
-            entry = _Entry(line, files.to_json(record), reading.mark(config, tokenizer, record))
+            entry = _Entry(line, reading.stored(record), reading.mark(config, tokenizer, record))
         except UserError as error:
             require(config.skip_bad_rows, f"{file.name}:{line}: {error} (--data.skip-bad-rows skips such rows)")
             entry = _Entry(line, b"", error)
@@ -119,7 +119,7 @@ def produce(
                 _count(report, draft.dropped + DROPPED, number, str(line))
                 continue
             kept += 1
-            yield Prepared(list(draft.sequences), number, line, record, draft.cut, draft.numbers)
+            yield Prepared(list(draft.sequences), number, line, record, draft.cut, draft.numbers, draft.pictures)
     names = [file.name for file in sources]
     causes = "".join(f"; {line}" for line in describe(report, names))
     require(kept, f"no row is left in {', '.join(names)} (--data.max-len is {config.max_len}){causes}")

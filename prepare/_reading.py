@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import files
 import rows
 from data import DataConfig
 from pack import Tokens
 from safeio.text import read_pieces
 from template import Chat
+from vision._picture import Pictures
 
 NO_TARGET = "have no target"
 TOO_LONG = "are over --data.max-len"
@@ -22,6 +24,7 @@ class Draft(NamedTuple):
     numbers: Mapping[str, float] = {}  # stored with the row, as `Row.numbers`
     cut: bool = False
     dropped: str | None = None
+    pictures: Pictures = ()
 
 
 def lines_as_records(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Any]]:
@@ -50,6 +53,14 @@ class Reading(NamedTuple):
     fit: Callable[[DataConfig, Chat, Draft], Draft]  # their tokens, cut to --data.max-len or dropped
     is_known: Callable[[rows.Fields, Iterable[str]], bool] = rows.is_known  # finds a table's header
     plain_text: Callable[[DataConfig, Chat, Path], Iterator[tuple[int, Any]]] = lines_as_records  # records or drafts
+    stored: Callable[[Any], bytes] = files.to_json  # a record to `Row.record`
+
+
+class Wrapper(NamedTuple):
+    """Teaches any reading something more, as vision/ does. Rows are still cached, since it says what they depend on."""
+
+    around: Callable[[Reading], Reading]
+    key: Callable[[DataConfig, Reading, list[files.File]], Any]
 
 
 def is_overlong(config: DataConfig, draft: Draft) -> bool:

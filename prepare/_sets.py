@@ -17,7 +17,7 @@ import files
 from data import DataConfig, Dataset
 from files._finding import looks_held_out
 from prepare._producing import describe, produce
-from prepare._reading import Reading
+from prepare._reading import Reading, Wrapper
 from prepare._replies import REPLIES, Encode, own_reading
 from safeio.errors import UserError, require
 from safeio.terminal import warn
@@ -37,7 +37,7 @@ def _code_files(reading: Reading) -> list[Path] | None:
     """The source that decides the rows: the data path's and the reading's. None if some of it is in no file."""
     root = Path(data.__file__).parent
     paths = [path for pattern in _CODE for path in sorted(root.glob(pattern))]
-    for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text):
+    for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
         if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
             return None
         paths.append(Path(inspect.getfile(function)))
@@ -67,12 +67,21 @@ def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
         warn(f"{len(cut)} row(s) were cut to --data.max-len {max_len} (first: {first.file}:{first.line})")
 
 
-def _load(config: DataConfig, tokenizer: Chat, reading: Reading, sources: list[files.File], cache: bool) -> Dataset:
+def _load(
+    config: DataConfig,
+    tokenizer: Chat,
+    reading: Reading,
+    wrapper: Wrapper | None,
+    sources: list[files.File],
+    cache: bool,
+) -> Dataset:
     code = _code_files(reading) if cache else None
     cache_dir = data.cache_folder(config) if code else None
     try:
         key = _key(config, tokenizer, reading.name, sources, code) if code else None
-        rows = partial(produce, config, tokenizer, reading, sources)
+        if key and wrapper:
+            key.append(wrapper.key(config, reading, sources))
+        rows = partial(produce, config, tokenizer, wrapper.around(reading) if wrapper else reading, sources)
         dataset = data.store(rows, [file.name for file in sources], cache_dir, key)
     except OSError as error:
         raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
@@ -113,21 +122,28 @@ def _reading(config: DataConfig, encode: Encode | Reading | None) -> Reading:
 
 
 def load_sets(
-    config: DataConfig, tokenizer: Chat, encode: Encode | Reading | None, seed: int, max_val_rows: int | None
+    config: DataConfig,
+    tokenizer: Chat,
+    encode: Encode | Reading | None,
+    seed: int,
+    max_val_rows: int | None,
+    wrapper: Wrapper | None = None,
 ) -> dict[str, Dataset]:
     """The sets by name: "train", then "val" for unnamed validation data, and the user's own names.
 
     `encode` is None for supervised rows, a `Reading`, or a user's own function. The last is never cached, since we
-    cannot see all that it depends on.
+    cannot see all that it depends on; and never wrapped, since it gets each record as the file has it.
     """
     reading, named = _reading(config, encode), _validation_patterns(config)
-    train = _load(config, tokenizer, reading, _training_files(config.train), config.cache)
+    if encode and not isinstance(encode, Reading):
+        wrapper = None
+    train = _load(config, tokenizer, reading, wrapper, _training_files(config.train), config.cache)
     held_out = {}
     if config.val_fraction:
         train, held_out["val"] = data.split(train, config.val_fraction, seed)
     cache = config.cache if config.val_cache is None else config.val_cache
     for name, patterns in named.items():
-        held_out[name] = _load(config, tokenizer, reading, files.find(patterns), cache)
+        held_out[name] = _load(config, tokenizer, reading, wrapper, files.find(patterns), cache)
     sets = {"train": train}
     for name, dataset in held_out.items():
         sets[name] = dataset._replace(members=dataset.members[:max_val_rows])

@@ -21,6 +21,8 @@ from pack import Row, Tokens
 from rows import Conversation, Fields
 from safeio.errors import UserError, require
 from template import Chat, Message, decode, encode
+from vision._picture import digests
+from vision._records import take_pictures
 
 Environment = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next
 
@@ -47,7 +49,8 @@ class Episode(NamedTuple):
 
 
 def prompt_of(episode: Episode, fields: Fields) -> Conversation | str:
-    return prepare.prompt_of(files.parse_json(episode.row.record.decode()), fields)
+    record, _ = take_pictures(files.parse_json(episode.row.record.decode()))
+    return prepare.prompt_of(record, fields)
 
 
 def as_row(episode: Episode) -> Row:
@@ -61,7 +64,8 @@ def as_row(episode: Episode) -> Row:
 
 def row_seed(seed: int, step: int, split: str, row: Row) -> list[int]:
     """It does not depend on which rank has the row. Validation draws the same numbers at every step."""
-    return [seed, step if split == "train" else 0, row.line, zlib.crc32(row.sequences[0].ids.tobytes())]
+    content = row.sequences[0].ids.tobytes() + digests(row.pictures)
+    return [seed, step if split == "train" else 0, row.line, zlib.crc32(content)]
 
 
 def _answer(episode: Episode, environment: Environment, chat: Chat, fields: Fields, max_len: int) -> Episode:
@@ -103,8 +107,10 @@ def play(
         if agree(not going_on):
             break
         turn_seeds = [[*seeds[i // group_size], episodes[i].index_in_group, turn] for i in going_on]
-        contexts = list(going_on.values())
-        replies = decoding.sample(job.net, params, contexts, turn_seeds, chat.stops, config, job.transport, agree)
+        contexts, pictures = list(going_on.values()), [episodes[i].row.pictures for i in going_on]
+        replies = decoding.sample(
+            job.net, params, contexts, turn_seeds, chat.stops, config, job.transport, agree, pictures
+        )
         for i, context, reply in zip(going_on, contexts, replies, strict=True):
             message = {"role": "assistant", "content": decode(chat, reply.words)}
             turns, messages = (*episodes[i].turns, (context, reply)), (*episodes[i].messages, message)

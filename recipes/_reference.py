@@ -28,6 +28,8 @@ from job import Job, rows_at
 from pack import Row
 from safeio.atomic import lock, write_text
 from safeio.terminal import say, warn
+from vision._picture import digests
+from vision._processing import settings_of
 
 _Batches = list[dict[str, Any]]  # for each batch of a set, its rows' values by `_key`
 _SAVE_SECONDS = 300
@@ -35,16 +37,16 @@ _SAVE_SECONDS = 300
 
 def _key(row: Row) -> str:
     content = b"".join(ids.tobytes() + trained.tobytes() for ids, trained in row.sequences)
-    return hashlib.blake2b(content, digest_size=8).hexdigest()
+    return hashlib.blake2b(content + digests(row.pictures), digest_size=8).hexdigest()
 
 
 def _cache_path(job: Job, set_name: str, reduce: Callable[..., Any]) -> Path | None:
     config, root = job.config, Path(model.__file__).parent
-    code = [root / "model.py", *sorted(root.glob("layers/*.py")), *sorted(root.glob("families/*.py"))]
+    code = [path for folder in ("layers", "families", "vision") for path in sorted(root.glob(f"{folder}/*.py"))]
     facts = [
         [job.identity[key] for key in ("model", f"data ({set_name})", "--batch-size", "--seed", "--data.shuffle")],
-        [set_name == "train", str(job.dtype), job.world.device.type, job.net.fresh],
-        [zlib.crc32(path.read_bytes()) for path in [*code, Path(inspect.getfile(reduce))]],
+        [set_name == "train", str(job.dtype), job.world.device.type, job.net.fresh, settings_of(job.source)],
+        [zlib.crc32(path.read_bytes()) for path in [root / "model.py", *code, Path(inspect.getfile(reduce))]],
     ]
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
     return data.cache_folder(config.data) / "references" / f"{name}.json" if config.data.cache else None

@@ -90,6 +90,7 @@ def _from_model(address: str) -> Reward:
 
     def reward(episodes: list[Episode], call: Call) -> list[float]:
         rows, device = [], call.job.world.device
+        require(not call.job.net.tower, "a reward model is not implemented for rows with pictures; write a function")
         for episode in episodes:
             prompt = prompt_of(episode, call.job.config.data.fields)
             if isinstance(prompt, str):

@@ -109,6 +109,7 @@ class Teacher:
 
     def make_feed(self, job: Job) -> feeds.Feed:
         config, net, world, stop = self.config, self.net, job.world, job.tokenizer.stops[0]
+        require(not job.net.tower, "distillation is not implemented for rows with pictures")
         if stop not in hf.stop_ids(self.source):
             warn(f"the teacher does not stop at {decode(job.tokenizer, [stop])}, so the student may unlearn to stop")
         weights, head_names = states.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from files._json import json_text
 from rows._tools import tool_call
-from rows._values import Keys, Notes, as_objects, as_text, plain
+from rows._values import MEDIA_ADVICE, Keys, Notes, as_objects, as_text, plain
 from safeio.errors import UserError, require
 from template import Message
 
@@ -74,7 +74,7 @@ def _read_part(given: Any, notes: Notes) -> list[Part]:
         is_reasoning = kind in REASONING or (isinstance(part.get("thought"), bool) and part.take("thought"))
         parts = [Part("reasoning" if is_reasoning else "text", text)]
     else:
-        raise UserError(f"a text model cannot take a part of type {kind!r}; see examples/images.py")
+        raise UserError(f"a text model cannot take a part of type {kind!r}; {MEDIA_ADVICE}")
     part.report("part key", notes)
     return parts
 

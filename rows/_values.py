@@ -10,6 +10,7 @@ from files._json import json_text, parse_json, to_json
 from safeio.errors import UserError, require
 
 Notes = set[str]  # what the user should know about a row; each completes the sentence "3 row(s) ..."
+MEDIA_ADVICE = "docs/images.md says which models take pictures, and in which forms"
 _MEDIA = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_files?)?")
 
 
@@ -63,7 +64,7 @@ class Keys:
 def refuse_media(keys: Keys, but: Iterable[str] = ()) -> None:
     media = [name for name in keys.names if _MEDIA.fullmatch(name) and keys.get(name) and name not in but]
     if media:
-        raise UserError(f"a text model cannot take this row's {' and '.join(media)}; see examples/images.py")
+        raise UserError(f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
 
 
 def as_text(value: Any, what: str) -> str:

@@ -49,6 +49,12 @@ _QWEN_TOWER = {
     "out_hidden_size": 36,
     "patch_size": 2,
 }
+_SMOLVLM = {
+    "text_config": _ODD | {"rope_theta": 70.0, "attention_bias": True},
+    "vision_config": _TOWER | {"image_size": 16, "patch_size": 4},
+}
+_QWEN_VL = _ODD | {"hidden_size": 72, "rope_parameters": {"rope_theta": 70.0, "mrope_section": [3, 2, 1]}}
+_QWEN_VL_TOWER = _QWEN_TOWER | {"depth": 3, "out_hidden_size": 72}
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 60.0,
@@ -112,6 +118,20 @@ NEWER = {
     "qwen3_5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN_TOWER}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5_MOE),
     "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN3_5_MOE, "vision_config": _QWEN_TOWER}),
+    "idefics3": ("idefics3", _SMOLVLM),
+    "smolvlm": ("smolvlm", _SMOLVLM | {"tie_word_embeddings": True}),
+    "qwen2_5_vl": (
+        "qwen2_5_vl",
+        {"text_config": _QWEN_VL, "vision_config": _QWEN_VL_TOWER | {"window_size": 8, "fullatt_block_indexes": [1]}},
+    ),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {
+            "text_config": _QWEN_VL | {"head_dim": 12, "attention_bias": True},
+            "vision_config": _QWEN_VL_TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 25},
+            "tie_word_embeddings": True,
+        },
+    ),
 }
 
 

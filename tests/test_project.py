@@ -43,7 +43,10 @@ def test_imports_run_one_way():
     assert len([name for name in graph if ours[name].parent == kit.ROOT]) <= 30
     for name, used in graph.items():
         home, homes = name.split(".")[0], {module.split(".")[0] for module in used}
-        assert not homes & {"transformers", "peft", "trl"}, name
+        assert not homes & ({"peft", "trl"} if home == "vision" else {"transformers", "PIL", "peft", "trl"}), name
+        if name == "vision._picture":  # plain data that a row holds, so it lies below everything
+            assert not homes & ours.keys()
+        homes = {module.split(".")[0] for module in used - {"vision._picture"}}
         if home in MATHEMATICS:
             assert homes & ours.keys() <= MATHEMATICS | {"safeio"}, name
         if home in DATA:

@@ -1,0 +1,399 @@
+"""Rows with pictures, on tiny random models, against transformers' processors and models."""
+
+import base64
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import kit
+import numpy as np
+import peft
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+
+import data
+import decoding
+import feeds
+import grad
+import job
+import options
+import pack
+import prepare
+import sample
+import states
+import train
+import verify
+from recipes import _episodes
+from safeio import UserError
+from template import decode
+from vision._processing import Processor
+
+# family -> its template among TRL's, and its processor
+FAMILIES = {
+    "idefics3": ("idefics3", "Idefics3Processor"),
+    "smolvlm": ("smolvlm", "Idefics3Processor"),  # its own writes the same, and needs a package for videos
+    "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLProcessor"),
+    "qwen3_vl": ("qwen3_vl", "Qwen3VLProcessor"),
+    "qwen3_5": ("qwen3_5_nothink", "Qwen3VLProcessor"),
+    "qwen3_5_moe": ("qwen3_5_nothink", "Qwen3VLProcessor"),
+}
+every_family = pytest.mark.parametrize("family", FAMILIES)
+SMOL_TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+SIZES = {"a.png": (20, 12), "b.png": (20, 12), "tall.png": (9, 30)}
+
+
+def image_processor(family):
+    if family.startswith("qwen"):
+        return transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=400)
+    kind = transformers.Idefics3ImageProcessorPil if family == "idefics3" else transformers.SmolVLMImageProcessorPil
+    return kind(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+
+
+@pytest.fixture(scope="session")
+def seeing(models, tmp_path_factory):
+    """seeing(family) is the folder of kit's tiny model, with tokens and a processor for pictures."""
+
+    def get(family="idefics3"):
+        folder = tmp_path_factory.getbasetemp() / f"seeing_{family}"
+        if not folder.exists():
+            template = (kit.TEMPLATES / f"{FAMILIES[family][0]}.jinja").read_text()
+            kit.make_tokenizer(QWEN_TOKENS if "qwen" in family else SMOL_TOKENS, template).save_pretrained(folder)
+            first = transformers.AutoTokenizer.from_pretrained(folder).vocab_size
+            config = transformers.AutoConfig.from_pretrained(models(family))
+            config.text_config.vocab_size, config.image_token_id = first + 4, first
+            if "qwen" in family:
+                config.vision_start_token_id, config.vision_end_token_id = first + 1, first + 2
+            torch.manual_seed(0)
+            model = transformers.AutoModelForImageTextToText.from_config(config)
+            for weight in model.parameters():
+                weight.data += 0.2 * torch.randn_like(weight)
+            model.save_pretrained(folder)
+            image_processor(family).save_pretrained(folder)
+        return folder
+
+    return get
+
+
+@pytest.fixture(autouse=True)
+def _pictures(_own_folders):
+    Path("pictures").mkdir()
+    for seed, name in enumerate(SIZES):
+        draw(name, seed)
+
+
+def draw(name, seed):
+    width, height = SIZES[name]
+    pixels = np.random.RandomState(seed).randint(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).save(f"pictures/{name}")
+
+
+def turn(role, *pieces):
+    parts = [{"type": "image", "image": x} if x in SIZES else {"type": "text", "text": x} for x in pieces]
+    return {"role": role, "content": parts}
+
+
+CHATS = [
+    [turn("user", "a.png", "why"), turn("assistant", "red cat")],
+    [turn("user", "b.png", "why"), turn("assistant", "red cat")],
+    [turn("user", "a.png", "the dog"), turn("assistant", "sleeps")],
+    [turn("user", "the", "tall.png", "a", "a.png"), turn("assistant", "blue")],
+    [turn("user", "why"), turn("assistant", "seven")],
+]
+TWO_TURNS = [*CHATS[0], turn("user", "tall.png", "a cat"), turn("assistant", "runs")]
+
+
+def flags_for(source, rows, *more):
+    file = rows if isinstance(rows, str) else kit.write_rows("rows.jsonl", rows)
+    flags = ["--model.source", source, "--data.train", file, "--data.image-folder", "pictures", "--out", "run"]
+    return [str(flag) for flag in [*flags, "--batch-size", 5, "--optim.lr", 1e-2, "--log.no-tensorboard", *more]]
+
+
+def planned(source, rows, *more, reading=None):
+    made = job.plan(train.parse(flags_for(source, rows, *more)), encode=reading)
+    return made, data.batch_at(made.sets["train"], 100, None, 1)
+
+
+def weights_of(made):
+    return states.load_weights(made.net, made.net.shapes, made.world, torch.float32)
+
+
+def their_inputs(family, folder, messages, prompt=False):
+    class Theirs(getattr(transformers, FAMILIES[family][1])):
+        def check_argument_for_proper_class(self, *_):  # Qwen's insists on one for videos, which needs torchvision
+            pass
+
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    images = type(image_processor(family)).from_pretrained(folder)
+    processor = Theirs(images, tokenizer, **({} if "qwen" in family else {"image_seq_len": 4}))
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+    shown = [Image.open(f"pictures/{x['image']}") for message in messages for x in message["content"] if "image" in x]
+    return processor(text=text, images=shown or None, add_special_tokens=False, return_tensors="pt")
+
+
+def assert_close(got, expected, what=""):
+    assert (got - expected).norm() <= 1e-4 * expected.norm() + 1e-5, what
+
+
+@every_family
+def test_ids_loss_and_gradient_equal_transformers_however_rows_are_packed(family, seeing):
+    chats = CHATS if family.startswith("qwen3_5") else [*CHATS, TWO_TURNS]  # its template rewrites earlier turns
+    (made, rows), theirs, expected = planned(seeing(family), chats), kit.reference(seeing(family)), 0
+    for row, messages in zip(rows, chats, strict=True):
+        [(ids, trained)], inputs = row.sequences, their_inputs(family, seeing(family), messages)
+        assert ids.tolist() == inputs["input_ids"][0].tolist()
+        predicted = theirs(**inputs, use_cache=False).logits[0, :-1][torch.tensor(trained[1:])]
+        expected += torch.nn.functional.cross_entropy(predicted, torch.tensor(ids[trained]).long(), reduction="sum")
+    expected.backward()
+
+    everything = planned(seeing(family), chats, "--model.train-tower")[0].trained
+    assert set(everything) == dict(theirs.named_parameters()).keys()
+    assert set(everything) - set(made.trained) == {x for x in everything if "vis" in x or "connector" in x}
+    together, apart, params = [pack.pack(rows)], [pack.pack([row]) for row in rows], weights_of(made)
+    cases = [(together, made.trained, False), (together, everything, True), (apart, everything, False)]
+    for batches, trained, remat in cases:
+        sums, _, grads = grad.value_and_grad(made.net.stages, params, trained, batches, remat=remat)
+        assert_close(sums["loss"], expected)
+        for name in trained:
+            assert_close(grads[name] / sums["count"], theirs.get_parameter(name).grad / sums["count"], name)
+
+
+@every_family
+def test_greedy_replies_equal_transformers(family, seeing):
+    (made, rows), theirs = planned(seeing(family), CHATS, reading=prepare.PROMPTS), kit.reference(seeing(family))
+    prompts, pictures = [feeds.prompt_ids(row) for row in rows], [row.pictures for row in rows]
+    greedy = decoding.SampleConfig(6, temperature=0)
+    replies = decoding.sample(made.net, weights_of(made), prompts, [[0]] * 5, [], greedy, pictures=pictures)
+    for messages, reply in zip(CHATS, replies, strict=True):
+        inputs = their_inputs(family, seeing(family), messages[:1], prompt=True)
+        theirs.model.rope_deltas = None
+        said = theirs.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=None)
+        assert reply.ids == said[0, -6:].tolist()
+    assert prompts[0] == prompts[1] and replies[0].ids != replies[1].ids
+
+
+@every_family
+@pytest.mark.parametrize("more", [["--lora.rank", 2], ["--model.train-tower"]], ids=["lora", "tower"])
+def test_the_export_is_whole_and_has_the_loss_that_validation_saw(family, more, seeing):
+    kit.write_rows("val.jsonl", CHATS[3:4])
+    kit.run(*flags_for(seeing(family), CHATS, *more, "--data.val", "val.jsonl"))
+    before, after = load_file(seeing(family) / "model.safetensors"), kit.weights("run")
+    tower = [name for name in before if "vis" in name or "connector" in name]
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[name], after[name]) for name in tower) == ("--lora.rank" in more)
+
+    [(ids, trained)] = planned(seeing(family), "val.jsonl")[1][0].sequences
+    loaded = [kit.reference("run/export")]
+    if "--lora.rank" in more:
+        loaded.append(peft.PeftModel.from_pretrained(kit.reference(seeing(family)), "run/adapter"))
+    for theirs in loaded:
+        logits = theirs(**their_inputs(family, "run/export", CHATS[3])).logits[0, :-1][torch.tensor(trained[1:])]
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[trained]).long())
+        assert loss.item() == pytest.approx(kit.curve("run", "val/loss")[1], rel=1e-4)
+
+
+def test_one_picture_is_computed_once_and_two_never_share(seeing):
+    shutil.copy("pictures/a.png", "pictures/copy.png")
+    copy = {"image": "copy.png", "question": "why", "answer": "red cat"}
+    _, (first, other, same, again) = planned(seeing(), [*CHATS[:3], copy])
+    count = first.pictures[0].count
+    for rows, distinct in [([first, same], 1), ([first, again], 1), ([first, other], 2)]:
+        batch = pack.pack(rows)
+        assert len(batch["pictures"]) == distinct and len(batch["picture_places"]) == distinct * count
+    dealt = [batch for rank in (0, 1) for batch in pack.deal([first, other, same, other], 1000, rank, ranks=2)]
+    assert [len(batch["pictures"]) for batch in dealt] == [1, 1]
+    seeds = [_episodes.row_seed(0, 1, "train", row._replace(line=1)) for row in (first, again, other)]
+    assert seeds[0] == seeds[1] != seeds[2]
+
+
+def test_only_a_frozen_tower_remembers_its_pictures(seeing, monkeypatch):
+    seen, pixels = [], Processor.pixels
+    monkeypatch.setattr(Processor, "pixels", lambda self, picture: seen.append(picture) or pixels(self, picture))
+    kit.run(*flags_for(seeing(), CHATS[:3], "--epochs", 2, "--remat", "--micro-tokens", 10))
+    assert len(seen) == 2
+    more = ["--epochs", 2, "--model.train-tower", "--out", "trained", "--data.val", "rows.jsonl"]
+    kit.run(*flags_for(seeing(), CHATS[:3], *more))
+    assert len(seen) == 2 + 2 * 4  # in each step and each validation
+
+
+def test_every_spelling_of_a_row_gives_the_same_tokens_and_picture(seeing):
+    content = Path("pictures/a.png").read_bytes()
+    url = "data:image/png;base64," + base64.b64encode(content).decode()
+    reply, why = {"role": "assistant", "content": "red cat"}, {"type": "text", "text": "why"}
+    llava = [{"from": "human", "value": "<image>\nwhy"}, {"from": "gpt", "value": "red cat"}]
+    rows = [
+        CHATS[0],
+        {"image": "a.png", "conversations": llava},
+        {"images": ["a.png"], "messages": [{"role": "user", "content": [{"type": "image"}, why]}, reply]},
+        {"images": [url], "messages": [{"role": "user", "content": "why"}, reply]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, why]}, reply]},
+    ]
+    table = pyarrow.Table.from_pylist([{"image": {"bytes": content, "path": "gone.png"}, "conversations": llava}])
+    pyarrow.parquet.write_table(table, "rows.parquet")
+    Path("rows.csv").write_text("image,question,answer\na.png,why,red cat\n")
+    read = [row for given in (rows, "rows.parquet", "rows.csv") for row in planned(seeing(), given)[1]]
+    assert len(read) == 7 and len(read[0].pictures) == 1
+    assert (
+        len({(row.sequences[0].ids.tobytes(), row.sequences[0].trained.tobytes(), row.pictures) for row in read}) == 1
+    )
+    assert all(len(row.record) < 300 for row in read)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"image": "gone.png"}, "gone.png: there is no such file"),
+        ({"image": "text.png"}, "text.png: it is none of PNG"),
+        ({"image": "half.png"}, "half.png: .*truncated"),
+        ({"image": "huge.png"}, "huge.png: 9000 x 9000 is over the limit"),
+        ({"image": "https://example.invalid/a.png"}, "is not fetched"),
+        ({"image": "../rows.jsonl"}, "outside --data.image-folder"),
+        ({"image": "data:image/png;base64,A"}, "the image inside the row"),
+        ({"image": 7}, "should be a path"),
+        ({"images": ["a.png", "b.png"], "question": "<image>why"}, r"2 picture\(s\), but 1 mark"),
+        ({"image": "a.png", "answer": "<image>"}, "has to stand in the prompt"),
+        ({"question": [{"type": "image"}]}, "an image part, but no picture"),
+        ({"image": "a.png", "video": "a.mp4"}, "video"),
+    ],
+)
+def test_a_bad_picture_names_its_row(row, cause, seeing):
+    Path("pictures/text.png").write_text("not a picture")
+    Path("pictures/half.png").write_bytes(Path("pictures/a.png").read_bytes()[:300])
+    if "huge" in cause:
+        Image.new("1", (9000, 9000)).save("pictures/huge.png")
+    with pytest.raises(UserError, match=f"rows.jsonl:2: .*{cause}"):
+        planned(seeing(), [CHATS[0], {"question": "why", "answer": "red"} | row])
+
+
+def test_a_row_is_never_cut_inside_a_picture(seeing):
+    [whole] = planned(seeing("qwen3_vl"), [TWO_TURNS])[1]
+    places = np.flatnonzero(whole.sequences[0].ids == whole.pictures[0].token)
+    second = places[whole.pictures[0].count]
+    made, [row] = planned(seeing("qwen3_vl"), [TWO_TURNS], "--data.max-len", second + 2)
+    assert len(row.sequences[0].ids) == second and made.deal([row])[0]["pictures"] == [whole.pictures[0]]
+    with pytest.raises(UserError, match="no row is left"):
+        planned(seeing("qwen3_vl"), [TWO_TURNS], "--data.max-len", places[2])
+
+
+def test_the_cache_and_the_runs_identity_follow_the_pictures_content(seeing):
+    first, again = planned(seeing(), CHATS)[0], planned(seeing(), CHATS)[0]
+    shutil.copytree("pictures", "moved")
+    moved = planned(seeing(), CHATS, "--data.image-folder", "moved")[0]
+    draw("b.png", seed=9)
+    changed = planned(seeing(), CHATS)[0]
+    assert [made.sets["train"].cached for made in (first, again, changed)] == [False, True, False]
+    assert first.identity == again.identity == moved.identity != changed.identity
+    with pytest.raises(UserError, match=r"b\.png has changed since the run began"):
+        grad.value(first.net.stages, weights_of(first), first.load_step(1)[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "flag"), [("idefics3", ["--data.no-image-tiles"]), ("qwen3_vl", ["--data.image-pixels", 100])]
+)
+def test_smaller_pictures_stay_so_in_the_export_and_in_sample_py(family, flag, seeing, capsys):
+    more = [*flag, "--data.val", "rows.jsonl", "--val.generate", 1, "--val.max-new-tokens", 5]
+    kit.run(*flags_for(seeing(family), CHATS[:1], *more))
+    inputs = their_inputs(family, "run/export", CHATS[0])
+    assert kit.lines("run/preview.jsonl")[0]["tokens"] == inputs["input_ids"][0].tolist()
+    assert inputs["input_ids"].numel() < their_inputs(family, seeing(family), CHATS[0])["input_ids"].numel()
+    [shown] = [row for row in kit.lines("run/conversations.jsonl") if "reply" in row]
+    capsys.readouterr()
+    sample.main("run/export", "why", max_new_tokens=5, image=("pictures/a.png",))
+    sample.say(shown["reply"])
+    lines = capsys.readouterr().out
+    assert shown["prompt"] == "<image>why" and lines[: len(lines) // 2] == lines[len(lines) // 2 :]
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_verify_py_compares_rows_with_pictures(family, seeing, monkeypatch):
+    rows = [TWO_TURNS, CHATS[4], {"image": "b.png", "question": "why", "answer": "red"}]
+    config = train.parse(flags_for(seeing(family), rows, "--lora.rank", 2, "--model.train-tower"))
+    assert [check.difference <= check.limit for check in verify._compare(config)] == [True, True, True]
+    monkeypatch.setattr("vision._tower._embed", lambda text, p, features, batch: text.fn(p, None, batch))
+    assert [check.difference <= check.limit for check in verify._compare(config)] == [True, False, False]
+
+
+def run_recipe(name, source, rows, *more):
+    recipe = importlib.import_module(f"recipes.{name}")
+    recipe.run(options.parse(recipe.Config, flags_for(source, rows, "--out", name, *more)))
+    return next(line for line in kit.lines(f"{name}/metrics.jsonl") if "train/loss" in line)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_the_recipes_see_each_rows_own_picture(family, seeing):
+    pairs = [{"image": name, "prompt": "why", "chosen": "red cat", "rejected": "a dog"} for name in ("a.png", "b.png")]
+    assert run_recipe("dpo", seeing(family), pairs)["train/loss"] == pytest.approx(np.log(2), rel=1e-4)
+    assert run_recipe("reward", seeing(family), pairs)["train/grad_norm"] > 0
+
+    Path("scoring.py").write_text("def spread(reply, row):\n    return sum((reply + row['image']).encode()) % 7\n")
+    more = ["--grpo.reward", "scoring.py:spread", "--sample.max-new-tokens", 4, "--grpo.beta", 0.1, "--lora.rank", 2]
+    metrics = run_recipe("grpo", seeing(family), pairs, *more, "--sample.top-k", 1, "--grpo.group-size", 2)
+    made, rows = planned(seeing(family), CHATS[:2])
+    for row, name in zip(rows, ("a.png", "b.png"), strict=True):
+        greedy, prompt = decoding.SampleConfig(4, temperature=0), feeds.prompt_ids(row)
+        [reply] = decoding.sample(made.net, weights_of(made), [prompt], [[0]], [], greedy, pictures=[row.pictures])
+        shown = [entry["reply"] for entry in kit.lines("grpo/conversations.jsonl") if entry["line"] == row.line]
+        assert shown == [decode(made.tokenizer, reply.ids)] * 2, name
+    assert metrics["train/kl"] == pytest.approx(0, abs=1e-6)
+    shutil.rmtree("grpo")
+    assert run_recipe("grpo", seeing(family), pairs, *more)["train/grad_norm"] > 0
+
+
+def test_what_cannot_see_pictures_refuses_them(seeing, models):
+    with pytest.raises(UserError, match=r"rows.jsonl:1: a text model cannot take"):
+        planned(models(), CHATS)
+    with pytest.raises(UserError, match="needs rows with pictures"):
+        planned(seeing(), CHATS[4:], "--model.train-tower")
+    with pytest.raises(UserError, match="distillation is not implemented for rows with pictures"):
+        run_recipe("distill", seeing(), CHATS, "--distill.teacher", seeing())
+    Path("own.py").write_text("def nothing(reply, row):\n    return None\n")
+    with pytest.raises(UserError, match=r"--grpo.env is not implemented"):
+        run_recipe("grpo", seeing(), CHATS, "--grpo.reward", "own.py:nothing", "--grpo.env", "own.py:nothing")
+
+
+def test_text_needs_no_transformers_and_pictures_name_the_extra(seeing):
+    text = flags_for(seeing(), str(kit.write_rows("text.jsonl", 2)))
+    code = f"""
+import sys
+sys.path.insert(0, {str(kit.ROOT)!r})
+sys.modules["transformers"] = None
+import train
+train.train(train.parse({text!r}))
+sys.argv[1:] = {flags_for(seeing(), CHATS, "--out", "other")!r}
+train.main()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert kit.weights("run") and done.returncode == 2 and "puretune[images]" in done.stderr
+
+
+def test_sharding_changes_nothing_even_where_a_rank_has_no_picture(seeing):
+    more = ["--model.train-tower", "--epochs", 2, "--data.val", "rows.jsonl", "--val.generate", 2]
+    flags = flags_for(seeing("qwen3_vl"), CHATS[3:], *more, "--val.max-new-tokens", 3)
+    kit.cli(*flags, "--shard", "--out", "two", ranks=2)
+    kit.run(*flags)
+    for metric in ("train/loss", "train/grad_norm", "val/loss"):
+        assert kit.curve("two", metric) == pytest.approx(kit.curve("run", metric), rel=1e-3)
+
+
+def test_qwen2_5_vl_as_it_is_published(seeing):
+    """Its text's settings are at the top of config.json, and its RoPE has an older name."""
+    folder = Path(shutil.copytree(seeing("qwen2_5_vl"), "flat"))
+    config = json.loads((folder / "config.json").read_text())
+    text = config.pop("text_config")
+    del text["rope_parameters"]
+    older = {"rope_theta": 70.0, "rope_scaling": {"type": "mrope", "mrope_section": [3, 2, 1]}}
+    (folder / "config.json").write_text(json.dumps(text | config | older))
+    kit.run(*flags_for(folder, CHATS))
+    kit.run(*flags_for(seeing("qwen2_5_vl"), CHATS, "--out", "nested"))
+    kit.assert_identical("run", "nested")
+    inputs = their_inputs("qwen2_5_vl", folder, CHATS[0])
+    assert_close(kit.reference("run/export")(**inputs).logits, kit.reference("nested/export")(**inputs).logits)
+    assert "visual.merger.ln_q.weight" in kit.weights("run")
