@@ -45,7 +45,7 @@ def make_trainer(job: peers.Job, folder: str) -> Any:
     if recipe == "grpo":
         reward: Any = scattered
         return trl.GRPOTrainer(job["source"], reward, args=trl.GRPOConfig(**usual), train_dataset=rows)
-    config = trl.DistillationConfig(**usual, teacher_model_init_kwargs={"dtype": torch.float32})
+    config = trl.DistillationConfig(**usual, teacher_model_init_kwargs={"dtype": "float32"})
     return trl.DistillationTrainer(job["source"], job["teacher"], args=config, train_dataset=rows)
 
 
