@@ -195,10 +195,11 @@ def _prefill(network: _Network, slots: _Slots, requests: list[_Request], capacit
 def _decode(network: _Network, slots: _Slots, longest: int, config: SampleConfig) -> None:
     """Run each slot's newest token through the model, and draw the next. No sequence is longer than `longest`."""
     newest_S = slots.made_S - 1
+    positions_S = slots.prompt_lengths_S + newest_S
     batch = {
         "tokens": slots.ids_SR.gather(1, newest_S[:, None])[:, 0],
-        "positions": slots.prompt_lengths_S + newest_S,
-        "coordinates": (slots.prompt_lengths_S + newest_S - slots.leads_S)[:, None].expand(-1, 3),
+        "positions": positions_S,
+        "coordinates": (positions_S - slots.leads_S)[:, None].expand(-1, 3),
         "longest": longest,
     }
     carry: Any = None

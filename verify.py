@@ -55,12 +55,16 @@ def _transformers() -> Any:
     return transformers
 
 
+def _render(tokenizer: Any, variables: dict[str, Any], messages: list[rows.Message], tools: Any) -> str:
+    return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
+
+
 def _renderings(job: Job, tokenizer: Any, processor: Processor, row: Row) -> list[list[int]]:
     """transformers' ids for the conversation up to each reply, since a template may hide earlier reasoning."""
     config, record = job.config.data, json.loads(row.record)
     today = date.fromisoformat(config.date or "")
     variables = {"chat_template": job.tokenizer.template, "strftime_now": today.strftime, **config.template_vars}
-    render: Any = partial(tokenizer.apply_chat_template, tokenize=False, **variables)
+    render: Any = partial(_render, tokenizer, variables)
     if processor.is_tiled:  # SmolVLM's templates are written for lists of parts
         render = partial(_with_parts, render)
     said: rows.Conversation | str = ""

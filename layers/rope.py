@@ -101,9 +101,8 @@ class Rope:
         positions_T1, scaling = batch["positions"][:, None], self.scaling
         if not isinstance(scaling, LongRope | Dynamic):
             if self.axes and "coordinates" in batch:
-                return batch["coordinates"][:, _axes(self, positions_T1.device)] * _frequencies(
-                    self, positions_T1.device
-                )
+                positions_TK = batch["coordinates"][:, _axes(self, positions_T1.device)]
+                return positions_TK * _frequencies(self, positions_T1.device)
             return positions_T1 * _frequencies(self, positions_T1.device)
 
         def frequencies(fixed: Stretched | None) -> Tensor:

@@ -273,6 +273,13 @@ def test_a_bad_picture_names_its_row(row, cause, seeing):
         planned(seeing(), [CHATS[0], {"question": "why", "answer": "red"} | row])
 
 
+def test_what_is_not_used_is_reported(seeing, capsys):
+    part = {"type": "image", "image": "a.png", "max_pixels": 9}
+    planned(seeing("qwen3_vl"), [{"question": [part], "answer": "red"}, {"question": "<image>why", "answer": "red"}])
+    warnings = capsys.readouterr().err
+    assert "part key 'max_pixels'" in warnings and "have the mark <image> but no picture" in warnings
+
+
 def test_a_row_is_never_cut_inside_a_picture(seeing):
     [whole] = planned(seeing("qwen3_vl"), [TWO_TURNS])[1]
     places = np.flatnonzero(whole.sequences[0].ids == whole.pictures[0].token)
@@ -306,7 +313,7 @@ def test_smaller_pictures_stay_so_in_the_export_and_in_sample_py(family, flag, s
     assert inputs["input_ids"].numel() < their_inputs(family, seeing(family), CHATS[0])["input_ids"].numel()
     [shown] = [row for row in kit.lines("run/conversations.jsonl") if "reply" in row]
     capsys.readouterr()
-    sample.main("run/export", "why", max_new_tokens=5, image=("pictures/a.png",))
+    sample.main("run/checkpoints/step_1", "why", max_new_tokens=5, image=("pictures/a.png",))
     sample.say(shown["reply"])
     lines = capsys.readouterr().out
     assert shown["prompt"] == "<image>why" and lines[: len(lines) // 2] == lines[len(lines) // 2 :]

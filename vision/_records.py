@@ -35,7 +35,8 @@ def _without_parts(value: Any, mark: str, found: list[Given], levels: int = MAX_
     for item in value:
         if isinstance(item, dict) and item.get("type") in _PART_TYPES:
             found.append(next((item[key] for key in _PART_KEYS if has_value(item.get(key))), None))
-            items.append({"type": "text", "text": mark})
+            others = {key: x for key, x in item.items() if key not in _PART_KEYS}  # rows/ reports them as unused
+            items.append(dict(others, type="text", text=mark))
         else:
             items.append(_without_parts(item, mark, found, levels - 1))
     return items
