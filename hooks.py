@@ -228,15 +228,19 @@ def stop_on_signals() -> Hook:
         if number == signal.SIGHUP:
             _leave_terminal()
 
+    def restore() -> None:
+        while previous:
+            signal.signal(*previous.popitem())
+
     def hook(event: Event) -> Request | None:
         if event.name == "pre_training" and threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
             if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
                 numbers.append(signal.SIGHUP)
             previous.update({number: signal.signal(number, handle) for number in numbers})
+            os.register_at_fork(after_in_child=restore)  # a reward may fork, and then terminate its child
         if event.name == "post_training":
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            restore()
         is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT
         if is_orphan and not received:
             received.append(signal.SIGTERM)

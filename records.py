@@ -12,7 +12,7 @@ import tomli_w
 import ckpt
 from safeio.atomic import write_json, write_text
 from safeio.errors import require
-from safeio.terminal import warn
+from safeio.terminal import say, warn
 
 
 def _first_line(path: Path) -> Any:
@@ -43,7 +43,7 @@ _SIGNS = {
     "data.json": _Sign(_whole, lambda sets: sets["train"].keys() >= {"kept", "targets"}, b'{\n  "train": {'),
     "preview.jsonl": _Sign(_first_line, lambda line: line.keys() == {"file", "line", "tokens", "trained"}, b'{"file"'),
     "metrics.jsonl": _Sign(_first_line, _names_metrics, b'{"step"'),
-    "conversations.jsonl": _Sign(_first_line, lambda line: line.keys() >= {"step", "split", "line"}, b'{"step"'),
+    "conversations.jsonl": _Sign(_first_line, lambda line: line.keys() >= {"step", "split"}, b'{"step"'),
 }
 
 
@@ -77,6 +77,9 @@ def check(out: Path) -> None:
         if path.exists():
             is_free = is_ours and _looks_like_ours(path) is not False
             require(is_free, f"{path} is in the way, and puretune did not write it; choose another --out")
+    path = config_path(out)
+    is_free = not path.exists() or _is_written_config(path) or (is_ours and _is_cut_config(path))
+    require(is_free, f"{path} is in the way, and puretune did not write it; choose another --out")
 
 
 def _is_written_config(path: Path) -> bool | None:
@@ -86,7 +89,7 @@ def _is_written_config(path: Path) -> bool | None:
         table = tomllib.loads(text)
     except (OSError, ValueError, RecursionError):
         return None
-    return text.startswith("format_version = ") and "micro_tokens" in table and tomli_w.dumps(table) == text
+    return text.startswith("format_version = ") and "profile" in table and tomli_w.dumps(table) == text
 
 
 def config_path(out: Path) -> Path:
@@ -96,11 +99,11 @@ def config_path(out: Path) -> Path:
 
 
 def _is_cut_config(path: Path) -> bool:
-    """It begins as ours do, and is unreadable or, with nothing of the user's in it, ends before their last table."""
+    """It begins as ours do, and is unreadable or breaks off within a line."""
     if not path.is_file() or not _begins_like(path, b"format_version = "):
         return False
     content = path.read_bytes()
-    return _is_written_config(path) is None or (b"[profile]" not in content and b"#" not in content)
+    return _is_written_config(path) is None or not (content.endswith(b"\n") or b"[profile]" in content)
 
 
 def set_damaged_aside(out: Path) -> None:
@@ -110,8 +113,7 @@ def set_damaged_aside(out: Path) -> None:
     damaged = [out / name for name in ("launch.json", "data.json", "wandb.json", "preview.jsonl")]
     damaged = [path for path in damaged if path.exists() and _looks_like_ours(path) is None]
     damaged = [path for path in damaged if path.stat().st_size or path.suffix != ".jsonl"]
-    if _is_cut_config(out / "config.toml"):
-        damaged.append(out / "config.toml")
+    damaged += filter(_is_cut_config, [out / "config.toml", out / "config.resolved.toml"])
     for path in damaged:
         with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
             path.replace(unused.name)
@@ -151,6 +153,8 @@ def write(
     if resumed and (out / "launch.json").exists():
         launch = _with_earlier(launch, _whole(out / "launch.json"))
     write_json(out / "launch.json", launch)
+    if config_path(out).name != "config.toml":
+        say(f"{out / 'config.toml'} is not as puretune writes it, so it stays, and the config is in {config_path(out)}")
     write_text(config_path(out), config)
     write_json(out / "data.json", statistics)
     write_text(out / "preview.jsonl", "".join(json.dumps(entry) + "\n" for entry in preview))

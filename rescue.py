@@ -23,6 +23,7 @@ from safeio.atomic import aside, publish, write_json
 from safeio.terminal import warn
 
 _GRACE_SECONDS = 3.0
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a signal to a child is not one to the run
 
 
 def _write_part(job: Job, state: states.TrainState, draft: Path) -> None:

@@ -65,26 +65,42 @@ def _check_folder(out: Path, identity: dict[str, Any], source: hf.Source, accept
         raise UserError(f"{out} holds a different run; choose another --out. What differs:{lines}{advice}")
 
 
-def keep_base(source: str, out: Path) -> None:
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock(out / ".lock", f"another run is using {out}"))
+        except OSError as error:
+            raise UserError(f"--out: cannot write to {out}: {error.strerror}") from error
+        yield
+
+
+def keep_base(source: str, out: Path, may_be_opened_again: bool) -> None:
     """Copy a checkpoint that a run starts from to OUT/base, since its own run may prune it or link `best` elsewhere.
 
-    The copy is a Hugging Face folder, so PEFT can put this run's adapter on it.
+    The copy is a Hugging Face folder, so PEFT can put this run's adapter on it. If the user's own code may open
+    `source` too, as for a reference, that has to be the same model still.
     """
     named, base = Path(os.path.abspath(os.path.expanduser(source))), out / "base"
     stamp = export.read_stamp(base)
-    if _has_begun(out) and stamp.get("copy_of") == str(named):
+    uses_the_copy = _has_begun(out) and stamp.get("copy_of") == str(named)
+    if uses_the_copy:
         say(f"The run began from step {stamp['step']} of {source}, and uses its copy in {base}.")
-        return
-    if not ckpt.is_checkpoint(named):
+    if not ckpt.is_checkpoint(named) or (uses_the_copy and not may_be_opened_again):
         return
     checkpoint = hf.open_source(hf.ModelConfig(source))
     notes = {"copy_of": str(named), "source_dtype": checkpoint.dtype, "fingerprint": hf.fingerprint(checkpoint)}
     if stamp.get("fingerprint") == notes["fingerprint"]:
-        write_json(base / export.STAMP, stamp | notes)
+        with _locked(out):
+            write_json(base / export.STAMP, stamp | notes)
+    elif uses_the_copy:
+        raise UserError(f"{source} is another model by now; resume with --model.source {base}")
     elif not _has_begun(out):
         records.check(out)
         export.check_replaceable(base)
-        export.copy_exactly(checkpoint, base, notes)
+        with _locked(out):
+            export.copy_exactly(checkpoint, base, notes)
 
 
 @contextmanager
@@ -100,11 +116,7 @@ def claim(job: Job) -> Iterator[Job]:
 
         def take() -> None:
             _check_folder(job.out, job.identity, job.source, job.config.ckpt.accept_new_data)
-            try:
-                out.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(lock(out / ".lock", f"another run is using {job.out}"))
-            except OSError as error:
-                raise UserError(f"--out: cannot write to {job.out}: {error.strerror}") from error
+            stack.enter_context(_locked(job.out))
             for name in _EXPORTS:
                 recover(out / name)
             records.set_damaged_aside(job.out)
@@ -153,9 +165,11 @@ def dry_run(job: Job) -> None:
         _check_folder(job.out, job.identity, job.source, job.config.ckpt.accept_new_data)
         say(f"{job.out} already holds a run, so the dry run has written nothing.")
     elif job.world.rank == 0:
+        had_lock_file = (job.out / ".lock").exists()
         with claim(job._replace(world=job.world._replace(size=1))):
             _write_records(job, statistics)
-            (job.out / ".lock").unlink()
+            if not had_lock_file:
+                (job.out / ".lock").unlink()
         say(f"Wrote {records.config_path(job.out)}; pass it to --config to start this run.")
 
 

@@ -216,7 +216,8 @@ def train(
     failed_writes = ckpt.explaining_failed_writes(out, partial(ckpt.what_is_safe, out / "checkpoints"))
     with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes:
         if not config.dryrun:
-            parallel.on_leader(world, partial(runs.keep_base, config.model.source, out))
+            is_own_loss = not isinstance(loss, grad.Objective)
+            parallel.on_leader(world, partial(runs.keep_base, config.model.source, out, is_own_loss))
         job = plan(config, model, encode, loss, world)
         evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and loss is grad.token_loss))
         if config.dryrun:

@@ -61,7 +61,7 @@ def test_overlapping_windows_hold_exactly_their_steps(flags, capsys):
     [history] = allocations()["device_traces"]
     assert len(history) == 300 and {entry["action"] for entry in history} == {"alloc", "free_completed"}
     assert any("/layers/" in frame["filename"] for entry in history for frame in entry["frames"])
-    assert any(entry["size"] == 301 * 32 * 4 for entry in history if entry["action"] == "free_completed")
+    assert any(entry["size"] == 50 * 32 * 4 for entry in history if entry["action"] == "alloc")  # an MLP's gradient
     assert "--profile.nvtx needs an NVIDIA GPU" in capsys.readouterr().err
     kit.run(*flags, "--epochs", 2, "--out", "plain")
     kit.assert_identical("run", "plain")

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import kit
@@ -74,3 +75,7 @@ def test_the_wheel_holds_one_package_that_runs_outside_the_checkout(flags):
     ]
     subprocess.run([*torchrun, *map(str, demo)], env=os.environ | {"PYTHONPATH": "site"}, check=True)
     assert kit.weights("runs/demo") and "site/puretune/examples" in kit.lines("runs/demo/preview.jsonl")[0]["file"]
+    installed = partial(subprocess.run, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True)
+    grpo = ["grpo", "--model.source", "runs/demo/export", "--max-steps", "1", "--val.max-rows", "1"]
+    assert "val/reward" in installed([sys.executable, "-m", "puretune", *grpo]).stdout
+    assert "the commands are dpo" in installed([sys.executable, "-m", "puretune", "ppo"]).stderr

@@ -3,6 +3,7 @@
 import http.server
 import json
 import math
+import multiprocessing
 import os
 import pty
 import shutil
@@ -74,7 +75,7 @@ def test_another_tools_metrics_that_look_like_ours_are_left_alone(flags):
         kit.run(*flags, "--out", ".")
 
 
-@pytest.mark.parametrize("text", ["[tool]\nname = 'other'\n", "# mine\nepochs = 2\n"])
+@pytest.mark.parametrize("text", ["[tool]\nname = 'other'\n", "# mine\nepochs = 2\n", "format_version = 1\nseed = 0\n"])
 def test_a_config_toml_of_the_users_stays_and_ours_goes_beside_it(text, flags):
     Path("config.toml").write_text(text)
     kit.run(*flags, "--out", ".", hooks=[kit.at(1, Request.SUSPEND)])
@@ -284,6 +285,28 @@ def test_a_second_lora_stage_loads_in_peft_and_outlives_the_first(flags):
     assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained("run/adapter"), CHECKPOINTS / "best")
 
 
+def test_a_second_launch_leaves_a_live_runs_base_alone_and_a_bare_loss_notices_a_moved_source(flags):
+    def own(logprobs, batch):
+        return grad.token_loss(logprobs, batch)
+
+    def launch_again():
+        Path("source").unlink()
+        Path("source").symlink_to("A/checkpoints/step_3")
+        before = kit.snapshot("run/base")
+        with pytest.raises(UserError, match="another run is using"):
+            kit.run(*flags, loss=own)
+        assert kit.snapshot("run/base") == before
+        return Request.SUSPEND
+
+    kit.run(*flags, "--out", "A", "--ckpt.every-steps", 1, "--ckpt.keep-top-k", -1)
+    Path("source").symlink_to("A/checkpoints/step_1")
+    flags += ["--model.source", "source"]
+    kit.run(*flags, loss=own, hooks=[kit.at(1, launch_again)])
+    with pytest.raises(UserError, match=r"resume with --model\.source run/base"):
+        kit.run(*flags, loss=own)
+    assert kit.run(*flags, "--model.source", "run/base", loss=own).step == 3
+
+
 def test_any_model_keeps_a_tower_and_buffers_and_starts_from_a_checkpoint(flags):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = sizes | {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 301, "layer_types": ["full_attention"]}
@@ -353,6 +376,20 @@ def test_a_terminal_that_hangs_up_saves(flags):
         os.close(ours)
         run.send_signal(signal.SIGHUP)
     assert run.returncode == 0 and saved() == [max(kit.curve("run"))]
+
+
+def test_terminating_a_forked_child_ends_the_child_alone(flags, monkeypatch):
+    def with_a_time_limit():
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+        child.start()
+        time.sleep(0.5)
+        child.terminate()
+        child.join()
+        time.sleep(1)
+        assert child.exitcode == -signal.SIGTERM
+
+    monkeypatch.setattr("rescue._GRACE_SECONDS", 0)
+    assert kit.run(*flags, hooks=[kit.at(1, with_a_time_limit)]).step == 3 and saved() == [3]
 
 
 def test_sighup_stays_ignored_under_nohup(flags):
