@@ -331,6 +331,7 @@ def sample(
     `pictures` has those of each prompt's row.
     """
     assert net.arch, "only model.py's decoder can generate"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
     network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
     network = network._replace(reach=net.arch.reach)
     requests = []

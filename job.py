@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import date
@@ -137,8 +138,9 @@ def _resolve(config: Config, objective: grad.Objective) -> Config:
     day = config.data.date or records.first_day(out) or str(date.today())
     ranking = config.ckpt
     if not ranking.metric and (config.data.val or config.data.val_fraction):
-        higher_is_better = ranking.higher_is_better or objective.ranked_by != "loss"
-        ranking = replace(ranking, metric=f"val:{objective.ranked_by}", higher_is_better=higher_is_better)
+        ranking = replace(ranking, metric=f"val:{objective.ranked_by}")
+    if objective.ranked_by != "loss" and re.split("[:/]", ranking.metric or "")[-1] == objective.ranked_by:
+        ranking = replace(ranking, higher_is_better=True)
     compile = config.compile and not config.deterministic
     return replace(config, out=str(out), compile=compile, data=replace(config.data, date=day), ckpt=ranking)
 

@@ -14,9 +14,10 @@ import grad
 import hf
 import parallel
 from model import LoraConfig
+from model import logits as logits
 from safeio.errors import exit_on_user_error, require
 from safeio.terminal import say
-from template import decode
+from template import decode, encode
 from vision._picture import Pictures
 from vision._reading import prompt_with_pictures
 from vision._tower import with_tower
@@ -89,9 +90,9 @@ def main(
         ids, pictures = prompt_with_pictures(source, tokenizer, turns, list(image))
         net = with_tower(net, source, tokenizer)
     elif raw or not source.template:
-        ids = tokenizer.bos + tokenizer.tokenizer.encode(prompt).ids
+        ids = tokenizer.bos + encode(tokenizer, prompt)
     else:
-        ids = tokenizer.tokenizer.encode(tokenizer.render(turns, None, True)).ids
+        ids = encode(tokenizer, tokenizer.render(turns, None, True))
     require(net.arch and 0 < len(ids) < net.arch.context, "--prompt is empty, or longer than the model's context")
     compute_dtype = parallel.compute_dtype(dtype, device)
     params = {name: net.read(name, slice(None)).to(device, compute_dtype) for name in net.shapes}

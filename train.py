@@ -37,7 +37,7 @@ from optim import Optimizer, adamw, learning_rate
 from options import Config
 from prepare import Encode, Reading
 from profile import span
-from safeio.errors import exit_on_user_error
+from safeio.errors import exit_on_user_error, require
 from states import TrainState
 
 # The groups of a Config can be had from here too, to build one by hand.
@@ -110,6 +110,7 @@ def _train_step(
             torch.manual_seed(hash((job.config.seed, number)))  # alike on all ranks, which must get the same rows
             with span("feed"), between.saving_on_error(job, emit):
                 fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
+                require(fed.rows, f"the feed has left no row to train on at step {number}")
                 batches = job.deal(fed.rows)
             timing["feed_seconds"] = time.perf_counter() - began - timing["data_seconds"]
         state, metrics, values = step(state, batches)

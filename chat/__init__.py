@@ -5,4 +5,5 @@ from chat._plain import mark_text, windows
 from chat._tokens import Marked, tokenize
 from pack import Tokens
 from rows import Conversation
+from safeio.errors import UserError, require
 from template import MARK, Chat, Message, common_start, decode

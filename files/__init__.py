@@ -4,3 +4,5 @@ from files._finding import File, find, suffix
 from files._json import MAX_NESTING, MAX_ROW_CHARS, parse_json, to_json
 from files._reading import Document, read
 from files._tables import Known
+from safeio.errors import UserError, require
+from safeio.text import open_text, read_text

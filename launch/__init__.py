@@ -4,3 +4,4 @@ from launch.functions import load_function
 from launch.options import RunConfig
 from launch.process import advise_on_memory, configure_process
 from launch.provenance import FORMAT_VERSION, record
+from safeio.errors import UserError, require

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import data
 import grad
 import hf
 import launch
@@ -33,11 +34,24 @@ class Call(NamedTuple):
 
     job: Job
     steps_done: int
+    column_names: Sequence[str]  # of all the run's rows, so that one that a row lacks is None for it
     columns: dict[str, list[Any]]  # for the conversation tables: a value for each episode
     metrics: dict[str, list[float]]
 
 
 Reward = Callable[[list[Episode], Call], Sequence[Any]]  # a number or None for each episode
+
+
+_event_loop = cache(asyncio.new_event_loop)  # one for all calls, since a reward may keep a client or a semaphore
+
+
+def column_names(sets: Iterable[data.Dataset]) -> list[str]:
+    names: dict[str, None] = {}
+    for dataset in sets:
+        for i in range(len(dataset.members)):
+            record = json.loads(data.row(dataset, i).record)
+            names.update(dict.fromkeys(record if isinstance(record, dict) else ()))
+    return list(names)
 
 
 def _call_plain(function: Callable[..., Any], episodes: list[Episode], call: Call) -> list[Any]:
@@ -59,7 +73,7 @@ def _call_as_trl(function: Callable[..., Any], episodes: list[Episode], call: Ca
     records = [record if isinstance(record, dict) else {} for record in records]
     pairs = [_as_trl_has_it(episode, record, call) for episode, record in zip(episodes, records, strict=True)]
     progress = {"global_step": call.steps_done, "epoch": call.steps_done / call.job.steps_per_epoch}
-    arguments: dict[str, Any] = {key: [other.get(key) for other in records] for record in records for key in record}
+    arguments: dict[str, Any] = {name: [record.get(name) for record in records] for name in call.column_names}
     arguments.update(
         prompts=[prompt for prompt, _ in pairs],
         completions=[completion for _, completion in pairs],
@@ -76,7 +90,7 @@ def _call_as_trl(function: Callable[..., Any], episodes: list[Episode], call: Ca
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     result = function(**arguments)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 
 
 def _from_model(address: str) -> Reward:
@@ -85,7 +99,8 @@ def _from_model(address: str) -> Reward:
     advice = "`python -m recipes.reward` trains one"
     require("score.weight" in source.shapes, f"{_FLAG} {address} is not a reward model; {advice}")
     net, chat = hf.decoder(source, LoraConfig(), score=True), hf.open_chat(source, source.template, {}, date.today())
-    context = net.arch.context if net.arch else None
+    assert net.arch
+    context, reach = net.arch.context, net.arch.reach
     weights = cache(partial(states.load_weights, net, net.shapes))
 
     def reward(episodes: list[Episode], call: Call) -> list[float]:
@@ -100,7 +115,7 @@ def _from_model(address: str) -> Reward:
             ids = ids[:context]
             rows.append(pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1)]))
         params, scores = weights(parallel.World(0, 1, device), call.job.dtype), [0.0] * len(rows)
-        for batch in pack.deal(rows, 4096, lag=0):
+        for batch in pack.deal(rows, 4096, lag=0, reach=reach):
             values = grad.forward(net.stages, params, pack.to_device(batch, device)).tolist()
             for row, value in zip(batch["rows"], values, strict=True):
                 scores[row.slot] = value
@@ -115,8 +130,18 @@ def _load(address: str) -> tuple[str, Reward]:
         require(folder.is_dir(), f"{_FLAG} takes FILE.py:NAME or a reward model's folder, and there is no {address}")
         return folder.parent.name if folder.name == "export" else folder.name, _from_model(address)
     function = launch.load_function(address, _FLAG)
-    is_trls = inspect.signature(function).parameters.keys() & {"completions", "completion_ids"}
-    return address.rpartition(":")[2], partial(_call_as_trl if is_trls else _call_plain, function)
+    name, signature = address.rpartition(":")[2], inspect.signature(function)
+    if signature.parameters.keys() & {"completions", "completion_ids"}:
+        return name, partial(_call_as_trl, function)
+    try:
+        signature.bind("reply", "row")
+    except TypeError:
+        raise UserError(f"{_FLAG} {address} must take (reply, row), or `completions` as in TRL") from None
+    return name, partial(_call_plain, function)
+
+
+def may_log_metrics(rewards: dict[str, Reward]) -> bool:
+    return any(getattr(reward, "func", None) is _call_as_trl for reward in rewards.values())
 
 
 def load(addresses: Sequence[str]) -> dict[str, Reward]:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -21,6 +20,7 @@ import feeds
 import grad
 import hf
 import options
+import pack
 import prepare
 import states
 import train
@@ -32,7 +32,7 @@ from model import LoraConfig
 from optim import OptimConfig
 from pack import Row
 from recipes import _episodes
-from safeio.errors import require
+from safeio.errors import UserError, require
 from safeio.terminal import warn
 from template import decode, vocabulary
 
@@ -94,7 +94,10 @@ class Teacher:
     def __init__(self, config: Config) -> None:
         require(config.distill.teacher, "name the teacher with --distill.teacher; train.py trains without one")
         self.config = config
-        self.source = hf.open_source(hf.ModelConfig(config.distill.teacher or ""), download_weights=not config.dryrun)
+        try:
+            self.source = hf.open_source(hf.ModelConfig(config.distill.teacher or ""), 0, not config.dryrun)
+        except UserError as error:
+            raise UserError(str(error).replace("--model.source", "--distill.teacher")) from error
         self.net = hf.decoder(self.source, LoraConfig())
         self.head: Params = {}
 
@@ -115,7 +118,14 @@ class Teacher:
         weights, head_names = states.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names
         self.head = job.transport.gather({local: weights[name] for local, name in head_names.items()})()
         up_to_the_head = [*net.stages[:-1], Stage(lambda p, x, batch: x, {})]
-        hidden = partial(grad.forward, up_to_the_head, weights, transport=job.transport)
+        assert net.arch and job.net.arch
+        reach = net.arch.reach
+        packs_alike = reach is None and job.net.arch.reach is None  # which tokens rows can share depends on a model's RoPE
+
+        def hidden(batch: Batch) -> Tensor:
+            if not packs_alike:
+                batch = pack.to_device(pack.pack(batch["rows"], reach=reach), world.device)
+            return grad.forward(up_to_the_head, weights, batch, job.transport)
 
         def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
             rows = _with_samples(config, job, params, rows, step, split)
@@ -140,7 +150,8 @@ def _with_samples(config: Config, job: Job, params: Params, rows: list[Row], ste
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     teacher = Teacher(config)
-    objective = Objective(f"distill ({config.distill.divergence})", teacher.loss, "logits", is_sum=True, metrics=())
+    name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
+    objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=())
     reading = prepare.PROMPTS if config.distill.on_policy == 1 else None  # then the file needs no replies
     return train.train(config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed)
 

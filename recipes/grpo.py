@@ -24,7 +24,7 @@ import states
 import train
 from decoding import SampleConfig
 from grad import Batch, Objective, Params, Sums
-from hooks import Event, Hook
+from hooks import Hook
 from job import Job
 from loggers import LogConfig
 from optim import OptimConfig
@@ -34,6 +34,12 @@ from recipes._episodes import Episode
 from safeio.errors import require
 from safeio.terminal import warn
 from template import decode
+
+_ADVICE = {
+    "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
+    "larger --grpo.group-size, other prompts, or a reward with partial credit",
+    "truncated": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
+}
 
 
 @dataclass(frozen=True)
@@ -174,17 +180,26 @@ def _score(config: GrpoConfig, rewards: dict[str, Any], episodes: list[Episode],
     return samples
 
 
+def _warn_if_nothing_is_learned(step: int, metrics: dict[str, Any], warned: set[str]) -> None:
+    for name in _ADVICE.keys() - warned:
+        if all(metrics[name]):
+            warn(f"at step {step}, {_ADVICE[name]}")
+            warned.add(name)
+
+
 def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Job) -> feeds.Feed:
     grpo, world, size = config.grpo, job.world, config.grpo.group_size
     require(not (environment and job.net.tower), "--grpo.env is not implemented for rows with pictures")
     # The reference is the model at step 0: these, and the frozen weights.
     initial = states.load_weights(job.net, job.trained, world, job.dtype) if grpo.beta else {}
+    column_names = _rewards.column_names(job.sets.values())
+    warned: set[str] = set()
 
     def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
         mine = _episodes.share(rows, world)
         seeds = [_episodes.row_seed(config.seed, step, split, row) for row in mine]
         episodes = _episodes.play(job, params, mine, seeds, size, config.sample, environment, grpo.max_turns)
-        call = _rewards.Call(job, step - (split == "train"), columns={}, metrics={})
+        call = _rewards.Call(job, step - (split == "train"), column_names, columns={}, metrics={})
         samples = _episodes.join(_score(grpo, rewards, episodes, call), world)
 
         groups = [with_advantages(samples[start : start + size]) for start in range(0, len(samples), size)]
@@ -194,25 +209,11 @@ def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Jo
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", reference)
         metrics = feeds.means(parallel.collect(world, call.metrics)) | _metrics(groups)
+        if split == "train" and step <= 3:  # later, groups may tie because all is learned
+            _warn_if_nothing_is_learned(step, metrics, warned)
         return feeds.Fed(trained, metrics, [_shown(job, sample) for sample in samples[: config.log.conversations]])
 
     return feed
-
-
-def warn_if_nothing_is_learned() -> Hook:
-    advice = {
-        "train/tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; "
-        "try a larger --grpo.group-size, other prompts, or a reward with partial credit",
-        "train/truncated": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
-    }
-
-    def hook(event: Event) -> None:
-        if event.name != "post_training_step" or event.step > 3:  # later, groups may tie because all is learned
-            return
-        for name in [name for name in advice if event.metrics[name] == 1]:
-            warn(f"at step {event.step}, {advice.pop(name)}")
-
-    return hook
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
@@ -223,13 +224,18 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
     rewards = _rewards.load(grpo.reward)
     environment = launch.load_function(grpo.env, "--grpo.env") if grpo.env else None
+    metrics = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "kl"]
+    metrics += [f"reward/{name}" for name in rewards]
     objective = Objective(
-        f"grpo ({grpo.loss})", partial(loss, grpo), is_sum=grpo.loss != "gspo", updates=grpo.updates, ranked_by="reward"
+        f"grpo ({grpo.loss})",
+        partial(loss, grpo),
+        is_sum=grpo.loss != "gspo",
+        updates=grpo.updates,
+        metrics=None if _rewards.may_log_metrics(rewards) else tuple(metrics),
+        ranked_by="reward",
     )
     feed = partial(make_feed, config, rewards, environment)
-    return train.train(
-        config, [warn_if_nothing_is_learned(), *hooks], encode=prepare.PROMPTS, loss=objective, feed=feed
-    )
+    return train.train(config, hooks, encode=prepare.PROMPTS, loss=objective, feed=feed)
 
 
 def main() -> None:

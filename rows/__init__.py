@@ -6,4 +6,5 @@ The readers keep it by taking each key that they use from a `Keys`, and reportin
 
 from files import parse_json
 from rows._shapes import Conversation, Fields, is_known, parse, unused_columns
+from safeio.errors import UserError, require
 from template import Message

@@ -36,6 +36,9 @@ def length(reply, row):
 def as_trl(completion_ids, n, **others):
     return [None if i == 2 and ids[0] % 2 else float(sum(ids) % 3 * (i != 1)) for ids, i in zip(completion_ids, n)]
 
+def lonely(reply):
+    return 1
+
 def again(messages, row):
     return [{"role": "user", "content": "why"}] if len(messages) < 4 else None
 """
@@ -323,6 +326,26 @@ def test_each_reply_of_an_episode_is_trained_after_the_context_that_it_was_sampl
     assert any(second.ids[: len(first.ids) - 1].tolist() != first.ids[:-1].tolist() for first, second in episodes)
 
 
+def test_a_column_that_some_rows_lack_is_none_and_async_rewards_share_a_loop(setups):
+    kit.write_rows("some.jsonl", [row | {"answer": "a"} if row["n"] > 3 else row for row in prompts(8)])
+    Path("some.py").write_text(
+        "import asyncio\nloops = set()\n"
+        "async def given(completions, answer):\n"
+        "    loops.add(asyncio.get_running_loop())\n"
+        "    return [None if a is None else len(loops) for a in answer]\n"
+    )
+    run("grpo", *setups["grpo"], *EXACT, "--data.train", "some.jsonl", "--grpo.reward", "some.py:given")
+    assert kit.curve("run", "train/reward") == {2: 1}
+
+
+def test_another_teacher_is_another_run_and_a_named_default_metric_keeps_its_direction(setups, models):
+    run("distill", *setups["distill"], hooks=[kit.at(1, Request.SUSPEND)])
+    with pytest.raises(UserError, match="objective: was distill"):
+        run("distill", *setups["distill"], "--distill.teacher", models("qwen2"))
+    run("reward", *setups["reward"], "--out", "named", "--ckpt.metric", "val:accuracy", "--dryrun")
+    assert "higher_is_better = true" in Path("named/config.toml").read_text()
+
+
 def test_the_calculator_example():
     environment = launch.load_function(f"{kit.ROOT}/examples/calculator.py:environment", "test")
     said = ["<calc>23 * 14</calc>", "<calc>__import__('os')</calc>", "It is 322."]
@@ -458,6 +481,9 @@ def test_a_recipe_is_the_same_run_on_three_sharded_ranks(recipe, setups):
         ("grpo", ["--grpo.reward", "rewards.py:gone"], "no function gone"),
         ("grpo", ["--grpo.reward", "source"], r"not a reward model.*recipes\.reward"),
         ("grpo", ["--grpo.reward-weights", 1, 2], "one for each"),
+        ("grpo", ["--grpo.reward", "rewards.py:lonely"], r"must take \(reply, row\)"),
+        ("grpo", ["--ckpt.metric", "val:rewrd"], "cannot appear.*val:reward/length"),
+        ("distill", ["--distill.teacher", "./gone"], "--distill.teacher gone: no such folder"),
         ("distill", ["--distill.teacher", "None"], "--distill.teacher"),
         ("distill", ["--distill.teacher", "scratch"], "another tokenizer"),
     ],

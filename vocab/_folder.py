@@ -16,7 +16,9 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 
 def stop_ids(files: Files) -> list[int]:
-    fallback = settings(files, "config.json").get("eos_token_id")
+    config = settings(files, "config.json")
+    inner = config.get("text_config")  # a model with an image tower keeps its language model's settings there
+    fallback = config.get("eos_token_id", inner.get("eos_token_id") if isinstance(inner, dict) else None)
     return _as_list(settings(files, "generation_config.json").get("eos_token_id", fallback))
 
 
