@@ -118,13 +118,11 @@ class Teacher:
         weights, head_names = states.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names
         self.head = job.transport.gather({local: weights[name] for local, name in head_names.items()})()
         up_to_the_head = [*net.stages[:-1], Stage(lambda p, x, batch: x, {})]
-        assert net.arch and job.net.arch
-        reach = net.arch.reach
-        packs_alike = reach is None and job.net.arch.reach is None  # which tokens rows can share depends on a model's RoPE
+        reach = net.arch.reach if net.arch else None
 
         def hidden(batch: Batch) -> Tensor:
-            if not packs_alike:
-                batch = pack.to_device(pack.pack(batch["rows"], reach=reach), world.device)
+            """The rows are packed again, because what they can share depends on a model's RoPE."""
+            batch = pack.to_device(pack.pack(batch["rows"], reach=reach), world.device)
             return grad.forward(up_to_the_head, weights, batch, job.transport)
 
         def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
