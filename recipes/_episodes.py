@@ -20,8 +20,10 @@ from job import Job
 from pack import Row, Tokens
 from rows import Conversation, Fields
 from safeio.errors import UserError, require
-from template import Chat, Message, decode, encode
-from vision._picture import digests
+from template import Message, decode, encode
+from vision._picture import Pictures, digests
+from vision._processing import Processor
+from vision._reading import continued
 from vision._records import take_pictures
 
 Environment = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next
@@ -68,7 +70,17 @@ def row_seed(seed: int, step: int, split: str, row: Row) -> list[int]:
     return [seed, step if split == "train" else 0, row.line, zlib.crc32(content)]
 
 
-def _answer(episode: Episode, environment: Environment, chat: Chat, fields: Fields, max_len: int) -> Episode:
+def whole_chat(episode: Episode, processor: Processor, fields: Fields, opens_reply: bool) -> tuple[list[int], Pictures]:
+    """The prompt and all that has followed, rendered anew for the model whose template and processor these are."""
+    if episode.row.pictures:
+        return continued(processor, episode.row, fields, episode.messages, opens_reply)
+    chat, prompt = processor.chat, prompt_of(episode, fields)
+    if isinstance(prompt, str):
+        return chat.bos + encode(chat, prompt + episode.last_reply), ()
+    return encode(chat, chat.render([*prompt.messages, *episode.messages], prompt.tools, opens_reply)), ()
+
+
+def _answer(episode: Episode, environment: Environment, processor: Processor, fields: Fields, max_len: int) -> Episode:
     """Let the environment follow a reply. The template renders all again, as it would at inference."""
     prompt = prompt_of(episode, fields)
     if isinstance(prompt, str):
@@ -80,13 +92,14 @@ def _answer(episode: Episode, environment: Environment, chat: Chat, fields: Fiel
             return episode
         are_turns = isinstance(answer, list) and all(isinstance(turn, dict) and "role" in turn for turn in answer)
         require(are_turns, f"an environment returns a list of messages or None, not {answer!r:.200}")
-        context = encode(chat, chat.render([*messages, *answer], prompt.tools, True))
+        answered = episode._replace(messages=(*episode.messages, *answer))
+        context, _ = whole_chat(answered, processor, fields, opens_reply=True)
     except Exception as error:
         error.add_note(f"--grpo.env failed on {episode.place}")
         raise
     if len(context) >= max_len:
         return episode._replace(was_cut=True)
-    return episode._replace(context=context, messages=(*episode.messages, *answer))
+    return answered._replace(context=context)
 
 
 def play(
@@ -101,6 +114,7 @@ def play(
 ) -> list[Episode]:
     """`group_size` episodes for each of this rank's rows, side by side. All ranks must call this, with rows or none."""
     chat, data, agree = job.tokenizer, job.config.data, partial(parallel.all_agree, job.world)
+    processor = Processor(job.source, chat)
     episodes = [Episode(row, i, feeds.prompt_ids(row)) for row in rows for i in range(group_size)]
     for turn in range(max_turns):
         going_on = {i: episode.context for i, episode in enumerate(episodes) if episode.context}
@@ -116,7 +130,7 @@ def play(
             turns, messages = (*episodes[i].turns, (context, reply)), (*episodes[i].messages, message)
             episodes[i] = episodes[i]._replace(context=None, turns=turns, messages=messages, was_cut=not reply.stopped)
             if environment and reply.stopped and turn + 1 < max_turns:
-                episodes[i] = _answer(episodes[i], environment, chat, data.fields, data.max_len or 0)
+                episodes[i] = _answer(episodes[i], environment, processor, data.fields, data.max_len or 0)
     return episodes
 
 

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 import data
 import grad
@@ -22,9 +23,10 @@ import parallel
 import states
 from job import Job
 from model import LoraConfig
-from recipes._episodes import Episode, prompt_of
+from recipes._episodes import Episode, prompt_of, whole_chat
 from safeio.errors import UserError, require
-from template import encode
+from vision._processing import Processor
+from vision._tower import with_tower
 
 _FLAG = "--grpo.reward"
 
@@ -101,22 +103,23 @@ def _from_model(address: str) -> Reward:
     net, chat = hf.decoder(source, LoraConfig(), score=True), hf.open_chat(source, source.template, {}, date.today())
     assert net.arch
     context, reach = net.arch.context, net.arch.reach
-    weights = cache(partial(states.load_weights, net, net.shapes))
+    processor = Processor(source, chat)
+
+    @cache
+    def loaded(sees_pictures: bool, device: torch.device, dtype: torch.dtype) -> tuple[list[grad.Stage], grad.Params]:
+        whole = with_tower(net, source, chat) if sees_pictures else net
+        return whole.stages, states.load_weights(whole, whole.shapes, parallel.World(0, 1, device), dtype)
 
     def reward(episodes: list[Episode], call: Call) -> list[float]:
-        rows, device = [], call.job.world.device
-        require(not call.job.net.tower, "a reward model is not implemented for rows with pictures; write a function")
+        device, fields = call.job.world.device, call.job.config.data.fields
+        stages, params = loaded(bool(call.job.net.tower), device, call.job.dtype)
+        rows, scores = [], [0.0] * len(episodes)
         for episode in episodes:
-            prompt = prompt_of(episode, call.job.config.data.fields)
-            if isinstance(prompt, str):
-                ids = chat.bos + encode(chat, prompt + episode.last_reply)
-            else:
-                ids = encode(chat, chat.render([*prompt.messages, *episode.messages], prompt.tools))
-            ids = ids[:context]
-            rows.append(pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1)]))
-        params, scores = weights(parallel.World(0, 1, device), call.job.dtype), [0.0] * len(rows)
+            ids, pictures = whole_chat(episode, processor, fields, opens_reply=False)
+            kept = np.array(ids[:context])
+            rows.append(pack.Row([pack.Tokens(kept, np.arange(len(kept)) == len(kept) - 1)], pictures=pictures))
         for batch in pack.deal(rows, 4096, lag=0, reach=reach):
-            values = grad.forward(net.stages, params, pack.to_device(batch, device)).tolist()
+            values = grad.forward(stages, params, pack.to_device(batch, device)).tolist()
             for row, value in zip(batch["rows"], values, strict=True):
                 scores[row.slot] = value
         return scores

@@ -35,6 +35,8 @@ from recipes import _episodes
 from safeio.errors import UserError, require
 from safeio.terminal import warn
 from template import decode, vocabulary
+from vision._processing import with_image_settings
+from vision._tower import with_tower_like
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,9 @@ class Teacher:
 
     def make_feed(self, job: Job) -> feeds.Feed:
         config, net, world, stop = self.config, self.net, job.world, job.tokenizer.stops[0]
-        require(not job.net.tower, "distillation is not implemented for rows with pictures")
+        if job.net.tower:
+            source = with_image_settings(self.source, config.data.image_tiles, config.data.image_pixels)
+            net = with_tower_like(net, source, job.source, job.tokenizer)
         if stop not in hf.stop_ids(self.source):
             warn(f"the teacher does not stop at {decode(job.tokenizer, [stop])}, so the student may unlearn to stop")
         weights, head_names = states.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names

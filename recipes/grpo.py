@@ -189,7 +189,6 @@ def _warn_if_nothing_is_learned(step: int, metrics: dict[str, Any], warned: set[
 
 def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Job) -> feeds.Feed:
     grpo, world, size = config.grpo, job.world, config.grpo.group_size
-    require(not (environment and job.net.tower), "--grpo.env is not implemented for rows with pictures")
     # The reference is the model at step 0: these, and the frozen weights.
     initial = states.load_weights(job.net, job.trained, world, job.dtype) if grpo.beta else {}
     column_names = _rewards.column_names(job.sets.values())

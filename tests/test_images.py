@@ -359,11 +359,35 @@ def test_what_cannot_see_pictures_refuses_them(seeing, models):
         planned(models(), CHATS)
     with pytest.raises(UserError, match="needs rows with pictures"):
         planned(seeing(), CHATS[4:], "--model.train-tower")
-    with pytest.raises(UserError, match="distillation is not implemented for rows with pictures"):
-        run_recipe("distill", seeing(), CHATS, "--distill.teacher", seeing())
-    Path("own.py").write_text("def nothing(reply, row):\n    return None\n")
-    with pytest.raises(UserError, match=r"--grpo.env is not implemented"):
-        run_recipe("grpo", seeing(), CHATS, "--grpo.reward", "own.py:nothing", "--grpo.env", "own.py:nothing")
+    smaller = Path(shutil.copytree(seeing(), "smaller"))
+    settings = json.loads((smaller / "preprocessor_config.json").read_text()) | {"do_image_splitting": False}
+    (smaller / "preprocessor_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match="give a picture different tokens"):
+        run_recipe("distill", seeing(), CHATS, "--distill.teacher", smaller)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_teacher_an_environment_and_a_reward_model_see_the_pictures(family, seeing, monkeypatch):
+    few = ["--sample.max-new-tokens", 3]
+    same = run_recipe("distill", seeing(family), CHATS, "--distill.teacher", seeing(family), *few)
+    assert same["train/loss"] == pytest.approx(0, abs=1e-5)  # a teacher that did not see them would disagree
+
+    pairs = [{"image": name, "prompt": "why", "chosen": "red", "rejected": "a dog"} for name in ("a.png", "b.png")]
+    run_recipe("reward", seeing(family), pairs)
+    Path("own.py").write_text("def again(messages, row):\n    return [{'role': 'user', 'content': 'the dog'}]\n")
+    contexts = []
+
+    def says_red(net, params, prompts, *others):
+        contexts.append(prompts)
+        return [decoding.Reply([*kit.make_tokenizer()("red").input_ids, 2], [0.0], True) for _ in prompts]
+
+    monkeypatch.setattr(decoding, "sample", says_red)
+    episodes = ["--grpo.env", "own.py:again", "--grpo.max-turns", 2, "--grpo.group-size", 2, "--data.no-shuffle"]
+    run_recipe("grpo", seeing(family), pairs, "--grpo.reward", "reward/export", *episodes)
+    turns = [turn("user", "a.png", "why"), turn("assistant", "red"), turn("user", "the dog")]
+    assert contexts[1][0] == their_inputs(family, seeing(family), turns, prompt=True)["input_ids"][0].tolist()
+    first, second, third, _ = (row["reward"] for row in kit.lines("grpo/conversations.jsonl"))
+    assert first == pytest.approx(second) and abs(first - third) > 1e-4
 
 
 def test_text_needs_no_transformers_and_pictures_name_the_extra(seeing):

@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 import trl
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -279,7 +280,7 @@ def test_grpo_equals_trls_on_the_same_samples(ours, theirs, setups, sampled):
 
 
 def test_a_group_that_ties_is_not_computed_and_tables_show_every_sample(setups, sampled):
-    run("grpo", *setups["grpo"], "--data.no-shuffle", "--log.tensorboard")
+    run("grpo", *setups["grpo"], "--data.no-shuffle", "--log.tensorboard", "--log.wandb", "project")
     shown = [row for row in kit.lines("run/conversations.jsonl") if (row["step"], row["split"]) == (1, "train")]
     assert [row["line"] for row in shown] == [line for line in (1, 2, 3, 4) for _ in range(4)]
     assert all(row["advantage"] == row["reward/length"] == 0 for row in shown[4:8])
@@ -289,6 +290,10 @@ def test_a_group_that_ties_is_not_computed_and_tables_show_every_sample(setups, 
     assert all(kit.curve("run", f"val/{name}") for name in ("reward/length", "accuracy", "truncated", "entropy"))
     board = EventAccumulator("run/tensorboard").Reload()
     assert b"advantage" in board.Tensors("val/conversations/1/text_summary")[0].tensor_proto.string_val[0]
+    wandb.teardown()
+    for split in ("train", "val"):
+        table = json.loads(next(Path("run/wandb").glob(f"offline*/files/media/table/{split}/*.json")).read_text())
+        assert {"text", "reward/length", "advantage"} <= set(table["columns"]) and len(table["data"]) >= 12
 
 
 def test_trls_own_rewards_and_a_reward_model_run_unchanged(setups):

@@ -5,7 +5,7 @@ tokenized, that token makes way for all of the picture's. A row without pictures
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,11 +20,12 @@ import hf
 import prepare
 from data import DataConfig
 from files._reading import records
-from pack import Tokens
+from pack import Row, Tokens
 from prepare import Draft, Reading
 from prepare._reading import Wrapper
+from rows import Fields
 from safeio.errors import UserError, require
-from template import Chat, Message, Render
+from template import Chat, Message, Render, encode
 from vision import _files, _records
 from vision._picture import Pictures
 from vision._processing import MODEL_TYPES, Processor, model_type, settings_of
@@ -140,6 +141,20 @@ def picture_wrapper(source: hf.Source, tokenizer: Chat) -> Wrapper | None:
     if model_type(source) not in MODEL_TYPES:
         return None
     return Wrapper(partial(_around, Processor(source, tokenizer)), partial(_key, source))
+
+
+def continued(
+    processor: Processor, row: Row, fields: Fields, later: Sequence[Message], opens_reply: bool
+) -> tuple[list[int], Pictures]:
+    """A row's prompt with more turns after it, as this processor's model takes it."""
+    text, _ = _records.take_pictures(files.parse_json(row.record.decode()), processor.mark)
+    said: Any = prepare.prompt_of(text, fields)
+    pictures = tuple(processor.picture(picture.source) for picture in row.pictures)
+    unmarked = len(pictures) - sum(message["content"].count(processor.mark) for message in said.messages)
+    turns = [*said.messages, *later]
+    rendered = render_with_parts(processor.chat.render, processor.mark, unmarked, turns, said.tools, opens_reply)
+    ids = np.array(encode(processor.chat, rendered), np.int32)
+    return expanded(processor, Tokens(ids, np.zeros(len(ids), bool)), pictures)[0].ids.tolist(), pictures
 
 
 def prompt_with_pictures(

@@ -19,7 +19,7 @@ from hf import storage
 from safeio.errors import require
 from template import Chat
 from vision._picture import Picture
-from vision._processing import Processor, import_transformers
+from vision._processing import MODEL_TYPES, Processor, import_transformers, model_type
 
 _PREFIX = "model."  # of every weight of the module that holds both the tower and the decoder
 _REMEMBERED_BYTES = 2**28
@@ -78,6 +78,7 @@ def _read(text: hf.Model, source: hf.Source, stored_as: storage.StoredAs, name: 
 def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = True) -> hf.Model:
     """The decoder with the tower that it only carried along."""
     assert net.arch
+    require(model_type(source) in MODEL_TYPES, f"the rows have pictures, and {source.address} cannot take any")
     processor = Processor(source, chat)
     require(not net.arch.reach(2**31), "pictures are not implemented for RoPE of the types dynamic and longrope")
     deeper = getattr(processor.config.vision_config, "deepstack_visual_indexes", ())
@@ -108,3 +109,11 @@ def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = T
         stored_as={**net.stored_as, **stored_as},
         tower=tuple(shapes),
     )
+
+
+def with_tower_like(net: hf.Model, source: hf.Source, other: hf.Source, chat: Chat) -> hf.Model:
+    """The same for a model that is given another's tokens, as a teacher is. Both must lay a picture out alike."""
+    net, ours, theirs = with_tower(net, source, chat), Processor(source, chat), Processor(other, chat)
+    are_alike = all(ours.layout(*size) == theirs.layout(*size) for size in [(48, 64), (1900, 1100)])
+    require(are_alike, f"{source.address} and {other.address} give a picture different tokens")
+    return net
