@@ -28,12 +28,13 @@ out.mkdir(parents=True, exist_ok=True)
 (out / "instructions.json").write_text(json.dumps(json.loads(args.instructions.read_text())[-200:]))
 held_out = "--data.val-fraction 0.2 --val.at-start --val.every-steps 4 --ckpt.every-epochs 0"
 on_pairs = f"--model.source {out}/sft/export --data.train {args.pairs.resolve()} {held_out}"
+on_sums = "--val.every-steps 2 --sample.max-new-tokens 16"
 # Name -> its module, its flags, and the metric to draw.
 STAGES = {
     "sft": ("train", f"--data.train {out}/instructions.json {held_out}", "val/loss"),
     "dpo": ("recipes.dpo", f"{on_pairs} --optim.lr 5e-6", "val/accuracy"),
     "reward": ("recipes.reward", f"{on_pairs} --optim.lr 5e-5", "val/accuracy"),
-    "grpo": ("recipes.grpo", f"--model.source {out}/dpo/export --val.every-steps 2", "val/reward"),
+    "grpo": ("recipes.grpo", f"--model.source {out}/dpo/export {on_sums}", "val/reward"),
 }
 TITLES = {"sft": "SFT", "dpo": "DPO, from SFT", "reward": "Reward model, from SFT", "grpo": "GRPO, from DPO"}
 
