@@ -134,7 +134,7 @@ def _as_batch(prompts: Sequence[_Prompt], network: _Network) -> Batch:
     """A packed batch that asks for the output at each prompt's last token."""
     rows = []
     for ids, pictures in prompts:
-        rows.append(pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) == len(ids) - 1)], pictures=pictures))
+        rows.append(pack.Row([pack.marked_at_the_end(ids)], pictures=pictures))
     return pack.to_device(pack.pack(rows, lag=0, reach=network.reach), network.device)
 
 

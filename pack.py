@@ -62,6 +62,11 @@ class _Path(NamedTuple):
         return len(self.places) - self.first_query
 
 
+def marked_at_the_end(ids: Sequence[int] | np.ndarray) -> Tokens:
+    """A sequence whose output is wanted at its last token alone: for a score, or for a reply's first token."""
+    return Tokens(np.asarray(ids), np.arange(len(ids)) == len(ids) - 1)
+
+
 def _targets(sequence: Tokens, lag: int) -> np.ndarray:
     """The targets' positions. Each is read off `lag` positions earlier: 1 to predict it, and 0 to score it."""
     positions = np.flatnonzero(sequence.trained)

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 import chat
 import rows
 from data import DataConfig
-from pack import Tokens
+from pack import Tokens, marked_at_the_end
 from prepare._advice import with_advice
 from prepare._reading import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong
 from prepare._replies import stop_notes
@@ -74,13 +72,9 @@ def _fit_replies(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
     return Draft(chosen + rejected, notes, {"chosen_sequences": len(chosen)}, overlong, dropped)
 
 
-def _scored_at_the_end(ids: np.ndarray) -> Tokens:
-    return Tokens(ids, np.arange(len(ids)) == len(ids) - 1)
-
-
 def _fit_whole(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
     overlong = is_overlong(config, draft)
-    chosen, rejected = (_scored_at_the_end(ids[: config.max_len]) for ids, _ in draft.sequences)
+    chosen, rejected = (marked_at_the_end(ids[: config.max_len]) for ids, _ in draft.sequences)
     dropped = _why_dropped(config, [chosen], [rejected], overlong)
     return Draft([chosen, rejected], draft.notes, cut=overlong, dropped=dropped)
 

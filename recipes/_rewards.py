@@ -116,8 +116,7 @@ def _from_model(address: str) -> Reward:
         rows, scores = [], [0.0] * len(episodes)
         for episode in episodes:
             ids, pictures = whole_chat(episode, processor, fields, opens_reply=False)
-            kept = np.array(ids[:context])
-            rows.append(pack.Row([pack.Tokens(kept, np.arange(len(kept)) == len(kept) - 1)], pictures=pictures))
+            rows.append(pack.Row([pack.marked_at_the_end(ids[:context])], pictures=pictures))
         for batch in pack.deal(rows, 4096, lag=0, reach=reach):
             values = grad.forward(stages, params, pack.to_device(batch, device)).tolist()
             for row, value in zip(batch["rows"], values, strict=True):
