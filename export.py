@@ -220,11 +220,16 @@ def export(
     base: hf.Source | None = None,
     write: Callable[[hf.Source, Path, torch.dtype], None] | None = None,
     file_bytes: int = ckpt.FILE_BYTES,
+    more_files: Mapping[str, bytes] = {},
+    notes: Mapping[str, Any] = {},
 ) -> None:
-    """Write the model, with any adapters merged in float32; and those adapters by themselves. Each is atomic."""
-    source, stamp = hf.from_checkpoint(checkpoint, base), _stamp(checkpoint)
+    """Write the model, with any adapters merged in float32; and those adapters by themselves. Each is atomic.
+
+    Both folders get `more_files`, and `notes` in their stamps.
+    """
+    source, stamp = hf.from_checkpoint(checkpoint, base), {**_stamp(checkpoint), **notes}
     dtype = dtype or source.dtype
-    files = _files(source, dtype)
+    files = {**_files(source, dtype), **more_files}
     if _makes_adapter(checkpoint):
         tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
         with _replacing(adapter_out, stamp, tokenizer_files) as draft:

@@ -32,7 +32,10 @@ class Stage(NamedTuple):
 
 
 class Transport(NamedTuple):
-    """How weights reach a stage and gradients leave it. A call starts the work and returns a wait for its result."""
+    """How weights reach a stage and gradients leave it. A call starts the work and returns a wait for its result.
+
+    A frozen weight may be stored packed, as any object whose `to(dtype)` makes a new tensor of it.
+    """
 
     gather: Callable[[Params], Callable[[], Params]] = lambda weights: lambda: weights
     reduce: Callable[[Params], Callable[[], Params]] = lambda grads: lambda: grads
@@ -249,8 +252,13 @@ def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Carry, 
     return tree_map(Tensor.detach, out), pullback
 
 
+def _copies(stage: Stage, params: Params, transport: Transport) -> list[str]:
+    """The stage's weights that take more memory gathered than stored, and so must not be kept."""
+    return [local for local, name in stage.names.items() if transport.sharded or not isinstance(params[name], Tensor)]
+
+
 def _tape(
-    stage: Stage, weights: Params, trained: Collection[str], carry: Carry, batch: Batch, remat: bool, sharded: bool
+    stage: Stage, weights: Params, trained: Collection[str], carry: Carry, batch: Batch, remat: bool, copies: list[str]
 ) -> tuple[Carry, Callable[[Params], Pullback]]:
     """Run a stage forward. Return its output, and a function from its weights, gathered again, to its pullback."""
     if remat:  # keep only the input; a compiled stage runs as it will later, so that one graph serves both
@@ -259,7 +267,7 @@ def _tape(
 
     out, pullback = _vjp(stage, weights, trained, carry, batch)
     # The pullback holds on to the gathered tensors. We take their memory away, and give it back when it is needed.
-    storages = {name: weight.untyped_storage() for name, weight in weights.items()} if sharded else {}
+    storages = {name: weights[name].untyped_storage() for name in copies}
     for storage in storages.values():
         storage.resize_(0)
 
@@ -368,7 +376,8 @@ def value_and_grad(
     objective, buckets = as_objective(loss), _buckets(stages, trained)
     lowest = min(i for i, bucket in enumerate(buckets) if bucket)  # no gradient is needed below this stage
     last = len(stages) - 1
-    gathers_again = remat or transport.sharded
+    copies = [_copies(stage, params, transport) for stage in stages]
+    gathers_again = remat or any(copies)
     visits = [*stages, *reversed(stages[lowest:last])] if gathers_again else stages
 
     totals: Sums = {}
@@ -383,7 +392,7 @@ def value_and_grad(
             for stage in stages[:lowest]:
                 carry = stage.fn(next(supply), carry, batch)
             for i in range(lowest, last):
-                carry, tape[i] = _tape(stages[i], next(supply), trained, carry, batch, remat, transport.sharded)
+                carry, tape[i] = _tape(stages[i], next(supply), trained, carry, batch, remat, copies[i])
 
         with span("backward"):
             values, sums, cotangent = _pull_last(stages[last], next(supply), trained, carry, batch, objective, unsent)

@@ -25,7 +25,7 @@ from layers.experts import Experts
 from layers.head import blockwise_logprobs
 from layers.inputs import look_up
 from layers.mlp import ACTIVATIONS as ACTIVATIONS
-from layers.weights import Linear, Modules, Weights
+from layers.weights import Linear, Modules, Weights, constant
 from safeio.errors import require
 
 Shapes = dict[str, tuple[int, ...]]
@@ -42,6 +42,10 @@ class LoraConfig:
     """An adapter's output is scaled by alpha / rank. None: twice the rank."""
     targets: tuple[str, ...] = ()
     """Projections to adapt, such as q_proj v_proj. None given: all of a block's."""
+    adapter: str | None = None
+    """A PEFT folder to go on training. It brings its own rank, alpha and targets."""
+    also_train: tuple[str, ...] = ()
+    """Train the weights whose names match these patterns in full, beside the adapters: such as '*norm*' 'lm_head*'."""
 
     def __post_init__(self) -> None:
         require(self.rank >= 0, "--lora.rank cannot be negative")
@@ -97,7 +101,10 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
                 shapes[name] = shape
         return names
 
-    embeddings: Modules = {"embed": {"weight": (arch.vocab, arch.width)}}
+    table: Shapes = {"weight": (arch.vocab, arch.width)}
+    if arch.trained_tokens:
+        table["rows"] = (len(arch.trained_tokens), arch.width)
+    embeddings: Modules = {"embed": table}
     if "position" in arch.names:
         embeddings["position"] = {"weight": (arch.context, arch.width)}
     if arch.blocks[0].layer_inputs:
@@ -107,7 +114,7 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
         modules, its_names = described.modules(arch.width), usual_names | dict(described.names)
         names.append(declare(modules, its_names, f"{arch.names['block']}.{i}", described.transposed))
     final_norm = arch.blocks[-1].norm.shapes(arch.width)
-    names.append(declare({"norm": final_norm, "head": {"weight": (arch.vocab, arch.width)}}, usual_names))
+    names.append(declare({"norm": final_norm, "head": table}, usual_names))
 
     known = ", ".join(sorted(projections))
     require(set(lora.targets) <= projections, f"--lora.targets: this model's projections are {known}")
@@ -128,7 +135,8 @@ def initial(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
-    x_TD = look_up(p["embed.weight"], batch, arch.padding_id, arch.embed_scale)
+    own_rows = (arch.trained_tokens, p["embed.rows"]) if arch.trained_tokens else None
+    x_TD = look_up(p["embed.weight"], batch, arch.padding_id, arch.embed_scale, own_rows)
     if "position.weight" in p:
         x_TD = x_TD + F.embedding(batch["positions"], p["position.weight"])
     layer_inputs = _complete(arch).blocks[0].layer_inputs
@@ -224,7 +232,11 @@ def _head_input(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
 
 def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     w = Weights(p, decoding="longest" in batch)
-    logits_NV = w.linear("head", _head_input(arch, p, x_ND, batch)).float()
+    x_ND = _head_input(arch, p, x_ND, batch)
+    logits_NV = w.linear("head", x_ND).float()
+    if arch.trained_tokens:
+        ids_R = constant(arch.trained_tokens, x_ND.device)
+        logits_NV = logits_NV.index_copy(1, ids_R, F.linear(x_ND, p["head.rows"]).float())
     if arch.logit_cap:
         return _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
     return logits_NV
@@ -233,7 +245,8 @@ def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
 def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """The log-probability of each target."""
     labels_N, weight_VD = batch["labels"][batch.get("chunk", slice(None))], p["head.weight"]
-    if "staged" in batch and weight_VD.is_cpu and weight_VD.dtype == torch.float32 and not arch.logit_cap:
+    is_plain = not arch.logit_cap and not arch.trained_tokens
+    if "staged" in batch and weight_VD.is_cpu and weight_VD.dtype == torch.float32 and is_plain:
         return blockwise_logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
     return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
 

@@ -202,7 +202,10 @@ def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Cal
     """One collective for a stage's weights. Each comes back in memory of its own, which grad.py may free."""
     if not shards:
         return dict
-    if len(shards) > 1 and max(shard.numel() for shard in shards.values()) > _UNBUCKETED:
+    are_split = all(isinstance(shard, Tensor) for shard in shards.values())
+    if len(shards) == 1 and not are_split:  # every rank has all of a packed weight
+        return lambda: {name: packed.to(dtype) for name, packed in shards.items()}
+    if len(shards) > 1 and (not are_split or max(shard.numel() for shard in shards.values()) > _UNBUCKETED):
         waits = [_all_gather(world, dtype, {name: shard}) for name, shard in shards.items()]
         return lambda: {name: weight for wait in waits for name, weight in wait().items()}
     parts = [_padded(shard.to_local().to(dtype), -(-len(shard) // world.size)).flatten() for shard in shards.values()]

@@ -18,6 +18,7 @@ import parallel
 import prepare
 import records
 import settings
+import states
 from job import Job
 from safeio.atomic import lock, recover, write_json
 from safeio.errors import UserError, require
@@ -131,9 +132,7 @@ def _describe(job: Job, statistics: dict[str, Any]) -> None:
     state_bytes = 16 * learning + job.dtype.itemsize * (total - learning)
     each = state_bytes / 1e9 / (job.world.size if job.config.shard else 1)
     say(f"Model: {learning:,} of {total:,} weights are trained; the training state takes {each:.2f} GB a process")
-    for name, counts in statistics.items():
-        rows = "{kept:,} of {rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {targets:,} targets".format(**counts)
-        say(f"Data, {name}: {rows}{', cached' if counts['cached'] else ''}")
+    say(prepare.describe(statistics))
     say(f"Steps: {job.total_steps:,}, at {job.steps_per_epoch:,} an epoch, on {job.world.device.type}, in {job.out}")
 
 
@@ -211,6 +210,11 @@ def begin(job: Job, resume: Path | None) -> bool:
     parallel.on_leader(job.world, lambda: _write_records(job, statistics))
     parallel.on_leader(job.world, lambda: ckpt.tidy(out / "checkpoints", job.config.ckpt))
     return True
+
+
+def export_model(job: Job, step: int) -> Path:
+    """Write the export of a run that has come to `step`."""
+    return states.write_export(job, step)
 
 
 def _sample_command(model: Path) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -136,6 +136,7 @@ def complete(job: Job, step: int, metrics: dict[str, float], draft: Path, checks
         "identity": job.identity,
         "base": source.address if needs_base else None,
         "dtype": source.dtype,
+        "compute_dtype": str(job.dtype).removeprefix("torch."),
         "dtypes": dict(source.dtypes),
         "lora_scale": job.config.lora.scale,
         "shapes": net.shapes,
@@ -180,7 +181,7 @@ def rescore(world: World, path: Path, config: ckpt.CkptConfig, metrics: dict[str
     _rank(world, path, config, metrics)
 
 
-def write_export(job: Job, step: int) -> Path:
+def write_export(job: Job, step: int, more_files: Mapping[str, bytes] = {}, notes: Mapping[str, Any] = {}) -> Path:
     """Rank 0 streams the export from the checkpoint on disk. Under --shard it holds no more than a rank's share."""
     net, out = job.net, job.out
     share = 2 * job.size(net.shapes) // job.world.size if job.world.mesh else ckpt.FILE_BYTES
@@ -191,7 +192,9 @@ def write_export(job: Job, step: int) -> Path:
     def write() -> None:
         checkpoint, base = out / "checkpoints" / f"step_{step}", job.source._replace(read=read_untrained)
         dtype, file_bytes = job.config.ckpt.export_dtype, min(share, ckpt.FILE_BYTES)
-        export.export(checkpoint, out / "export", out / "adapter", dtype, base, net.write, file_bytes)
+        export.export(
+            checkpoint, out / "export", out / "adapter", dtype, base, net.write, file_bytes, more_files, notes
+        )
 
     parallel.on_leader(job.world, write)
     return out / "export"

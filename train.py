@@ -152,7 +152,7 @@ def loop(
 
     completed = state.step >= job.total_steps
     if state.step and (completed or Request.SUSPEND not in asked):
-        emit.update(path=states.write_export(job, state.step))
+        emit.update(path=runs.export_model(job, state.step))
     emit.update(outcome="completed" if completed else "stopped")
     return state
 

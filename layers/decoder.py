@@ -137,6 +137,7 @@ class Arch:
     embed_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits are squeezed into (-cap, cap)
+    trained_tokens: tuple[int, ...] = ()  # their rows of the embedding and the head are weights of their own
     balance: float = 0.0  # the weight of the experts' balancing loss
     buffers: tuple[str, ...] = ()  # patterns for the weights that are never trained
     carried: tuple[str, ...] = ()  # patterns for a checkpoint's tensors that text does not use, such as a tower's

@@ -12,12 +12,23 @@ from torch import Tensor
 from grad import Batch
 from layers.mlp import ACTIVATIONS
 from layers.norm import Norm
-from layers.weights import Linear, Modules, Weights
+from layers.weights import Linear, Modules, Weights, constant
 
 
-def look_up(table_VD: Tensor, batch: Batch, padding_id: int | None, scale: float = 1.0) -> Tensor:
+def look_up(
+    table_VD: Tensor,
+    batch: Batch,
+    padding_id: int | None,
+    scale: float = 1.0,
+    own_rows: tuple[tuple[int, ...], Tensor] | None = None,
+) -> Tensor:
+    """`own_rows` is some ids, and rows that stand in for the table's."""
     tokens_T = batch["tokens"]
     x_TD = F.embedding(tokens_T, table_VD, sparse="staged" in batch)
+    if own_rows:
+        ids, rows_RD = own_rows
+        is_own_T, which_T = (tokens_T[:, None] == constant(ids, tokens_T.device)).max(1)
+        x_TD = torch.where(is_own_T[:, None], F.embedding(which_T, rows_RD), x_TD)
     if padding_id is not None:  # transformers gives this row no gradient as an input
         x_TD = torch.where((tokens_T == padding_id)[:, None], x_TD.detach(), x_TD)
     if scale != 1:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grad import Batch
+from layers.weights import constant
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Rope:
         positions_T1, scaling = batch["positions"][:, None], self.scaling
         if not isinstance(scaling, LongRope | Dynamic):
             if self.axes and "coordinates" in batch:
-                positions_TK = batch["coordinates"][:, _axes(self, positions_T1.device)]
+                positions_TK = batch["coordinates"][:, constant(self.axes * 2, positions_T1.device)]
                 return positions_TK * _frequencies(self, positions_T1.device)
             return positions_T1 * _frequencies(self, positions_T1.device)
 
@@ -131,12 +132,6 @@ class Rope:
         if self.size == heads_THK[0].shape[-1]:
             return [turn(x) for x in heads_THK]
         return [torch.cat([turn(x[..., : self.size]), x[..., self.size :]], -1) for x in heads_THK]
-
-
-@cache
-def _axes(rope: Rope, device: torch.device) -> Tensor:
-    with torch._C._DisableFuncTorch():
-        return torch.tensor(rope.axes * 2, device=device)
 
 
 @cache

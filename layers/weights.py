@@ -1,5 +1,6 @@
 """How a piece declares its weights, and how it multiplies by them. LoRA acts here."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -43,3 +44,10 @@ class Weights(NamedTuple):
             down, up = self.tensors[f"{name}.lora_A"], self.tensors[f"{name}.lora_B"]
             y = torch.addmm(y, F.linear(x, down), up.T, alpha=self.lora_scale)
         return y
+
+
+@cache
+def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Copied to the device once. A tensor that is made under a transform belongs to it, and must not be kept."""
+    with torch._C._DisableFuncTorch():
+        return torch.tensor(values, device=device)

@@ -7,7 +7,7 @@ from prepare._prompts import PROMPTS
 from prepare._reading import Draft, Reading
 from prepare._replies import Encode
 from prepare._sets import load_sets
-from prepare._summary import fingerprint, preview, show, statistics
+from prepare._summary import describe, fingerprint, preview, show, statistics
 from rows._pairs import pair_of
 from rows._prompts import prompt_of
 from safeio.errors import UserError, require

@@ -43,6 +43,15 @@ def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
     return result
 
 
+def describe(statistics: dict[str, dict[str, Any]]) -> str:
+    """`statistics`, for the terminal."""
+    lines = []
+    for name, counts in statistics.items():
+        rows = "{kept:,} of {rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {targets:,} targets".format(**counts)
+        lines.append(f"Data, {name}: {rows}{', cached' if counts['cached'] else ''}")
+    return "\n".join(lines)
+
+
 def fingerprint(dataset: Dataset) -> str:
     """Names the tokens and targets themselves, wherever their files have moved."""
     digest = hashlib.sha256(dataset.column("digest").tobytes()).hexdigest()
