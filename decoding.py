@@ -297,18 +297,33 @@ def _free_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4  # the system counts its caches as used
 
 
+def _unpacking(transport: Transport) -> Transport:
+    """For weights that have been gathered once and for all, but for the packed ones, which no rank has to send."""
+
+    def gather(weights: Params) -> Callable[[], Params]:
+        packed = {name: weight for name, weight in weights.items() if not isinstance(weight, Tensor)}
+        wait = transport.gather(packed) if packed else dict
+        return lambda: weights | wait()
+
+    return Transport(gather)
+
+
 def _open(
     stages: list[Stage], params: Params, transport: Transport, agree: Callable[[bool], bool]
 ) -> tuple[_Network, bool]:
-    """The network, and whether each pass gathers from other ranks. Where memory allows, that is done once instead."""
+    """The network, and whether each pass gathers from other ranks. Where memory allows, that is done once instead.
+
+    Packed weights stay packed, and each pass unpacks them a stage at a time.
+    """
     names = list(dict.fromkeys(name for stage in stages for name in stage.names.values()))
+    names = [name for name in names if isinstance(params[name], Tensor)]
     smallest = min(names, key=lambda name: params[name].numel())
     probe = transport.gather({smallest: params[smallest]})()[smallest]  # shows what the stages compute with
     copied = [name for name in names if transport.sharded or params[name].dtype != probe.dtype]
     fits = sum(params[name].numel() for name in copied) * probe.itemsize < _free_bytes(probe.device) / 2
     if agree(fits) if transport.sharded else fits:
         params = params | {name: transport.gather({name: params[name]})()[name] for name in copied}
-        transport = grad.ONE_PROCESS
+        transport = _unpacking(transport)
     weights = partial(grad.gathered, stages, params, transport)
     return _Network(stages, weights, probe.dtype, probe.device), transport.sharded
 

@@ -1,5 +1,6 @@
 """The sampler, against transformers' own warpers and against passes with no cache."""
 
+import weakref
 from functools import partial
 
 import kit
@@ -11,6 +12,7 @@ from test_grad import load
 
 import decoding
 import grad
+import parallel
 from decoding import SampleConfig
 
 STOPS = [2, *range(250, 301)]
@@ -74,6 +76,28 @@ def test_weights_are_cast_once_where_memory_allows(has_room, models, monkeypatch
 
     decoding.sample(net, params, PROMPTS, SEEDS, [], SampleConfig(5), grad.Transport(gather))
     assert len(casts) == 1 + len(params) if has_room else len(casts) > 5 * len(params)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_packed_weights_are_unpacked_for_each_pass_and_not_kept(has_room, models, monkeypatch):
+    (net, params), unpacked, most_alive = load(models()), [], []
+    monkeypatch.setattr(decoding, "_free_bytes", lambda device: 2**30 * has_room)
+
+    class Packed:
+        def __init__(self, weight):
+            self.weight = weight
+
+        def to(self, dtype):
+            copy = self.weight.to(dtype, copy=True)
+            unpacked.append(weakref.ref(copy))
+            most_alive.append(sum(ref() is not None for ref in unpacked))
+            return copy
+
+    packed = {name: Packed(weight) for name, weight in params.items() if "q_proj" in name}
+    transport = parallel.transport(parallel.find_world(), torch.float32)
+    replies = decoding.sample(net, params | packed, PROMPTS, SEEDS, STOPS, SampleConfig(12), transport)
+    assert [reply.ids for reply in replies] == ids_of(net, params)
+    assert len(unpacked) >= 12 * len(packed) and max(most_alive) <= 2
 
 
 def test_ranks_that_gather_for_every_pass_stay_in_step(flags):
