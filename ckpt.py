@@ -64,12 +64,16 @@ class CkptConfig:
     """The type of the exported weights. None: the source's."""
     accept_new_data: bool = False
     """Resume although the rows are not those that the run was trained on so far."""
+    export: Literal["last", "best"] = "last"
+    """Export the last step, or the best checkpoint by --ckpt.metric. With best, each validated step is saved."""
 
     def __post_init__(self) -> None:
         require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")
         require((self.keep_top_k or 0) >= -1, "--ckpt.keep-top-k must be 0 or more, or -1 for all")
         is_duration = re.fullmatch(r"\d+:\d+:\d+:\d+", self.must_save_by or "0:0:0:0")
         require(is_duration, f"--ckpt.must-save-by takes DD:HH:MM:SS, not {self.must_save_by!r}")
+        keeps_it = self.export == "last" or self.keep_top_k != 0
+        require(keeps_it, "--ckpt.export best needs the best checkpoint, which --ckpt.keep-top-k 0 would delete")
 
     @property
     def deadline_seconds(self) -> float:
@@ -262,6 +266,29 @@ def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
     return None if value is None or not math.isfinite(value) else value if config.higher_is_better else -value
 
 
+def _validation_sets(identity: dict[str, Any]) -> dict[str, str]:
+    """Each one's fingerprint, by its name."""
+    matches = (re.fullmatch(r"data \((.+)\)", key) for key in identity)
+    return {match[1]: identity[match[0]] for match in matches if match and match[1] != "train"}
+
+
+def _measured_on(name: str, identity: dict[str, Any]) -> list[str]:
+    """What a metric's value depends on besides the weights: its own validation set, or all of them together."""
+    if name.startswith("train/"):
+        return []
+    sets = _validation_sets(identity)
+    its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
+    return [its_set, sets[its_set]] if its_set in sets else sorted(sets.values())
+
+
+def _scores(config: CkptConfig, sound: dict[int, dict[str, Any]]) -> dict[int, float | None]:
+    """By step. A score from other validation data than the newest checkpoint's does not compare, so it is unranked."""
+    name = metric_name(config.metric or "")
+    grounds = {step: _measured_on(name, info["identity"]) for step, info in sound.items()}
+    comparable = {step for step in sound if grounds[step] == grounds[max(sound)]}
+    return {step: score(config, sound[step]["metrics"]) if step in comparable else None for step in sound}
+
+
 def ranking(scores: dict[int, float | None]) -> list[int]:
     """Steps, best first. The later step wins a tie, and unranked ones come last."""
     return sorted(scores, key=lambda step: (scores[step] is not None, scores[step] or 0, step), reverse=True)
@@ -280,20 +307,25 @@ def _link(path: Path, target: str) -> None:
 
 
 def tidy(root: Path, config: CkptConfig) -> None:
-    """Link `best` and the epochs, then prune. A checkpoint that holds a file we did not write is left alone."""
+    """Link `best` and the epochs, then prune.
+
+    A checkpoint is left alone if it holds a file that we did not write, or if a link best_until_N names it.
+    """
     sound = infos(root)
-    scores = {step: score(config, info["metrics"]) for step, info in sound.items()}
+    scores = _scores(config, sound)
     kept = to_keep(scores, config.keep_top_k)
     links = {f"epoch_{sound[step]['epoch']}": step for step in kept if sound[step].get("ends_epoch")}
     if kept:
         links["best"] = min(kept, key=ranking(scores).index)
     for name, step in links.items():
         _link(root / name, f"step_{step}")
+    former_bests = {path.resolve().name for path in root.glob("best_until_*")}
     for step in sound.keys() - kept:
-        if set(os.listdir(root / f"step_{step}")) <= {"info.json", *sound[step]["files"]}:
-            remove_folder(root / f"step_{step}")
+        folder = root / f"step_{step}"
+        if folder.name not in former_bests and set(os.listdir(folder)) <= {"info.json", *sound[step]["files"]}:
+            remove_folder(folder)
     for path in root.glob(".*step_*.partial"):
         shutil.rmtree(path, ignore_errors=True)
     for path in root.glob("*"):
-        if re.fullmatch(r"best|epoch_\d+", path.name) and path.is_symlink() and not path.exists():
+        if re.fullmatch(r"best|(epoch|best_until)_\d+", path.name) and path.is_symlink() and not path.exists():
             path.unlink()
