@@ -22,7 +22,7 @@ from grad import Batch, Carry, Params, Stage
 from layers.carry import borrowed, own_inputs, passed_on, stream
 from layers.decoder import Arch, Block, Mixer
 from layers.experts import Experts
-from layers.head import blockwise_logprobs
+from layers.head import logprobs
 from layers.inputs import look_up
 from layers.mlp import ACTIVATIONS as ACTIVATIONS
 from layers.weights import Linear, Modules, Weights, constant
@@ -148,12 +148,12 @@ def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
 # A block. Its two halves, before and after the mixer, work on each token alone, and can be compiled.
 
 
-def _before(described: Block, lora_scale: float, p: Params, *inputs: Any, decoding: bool = False) -> Any:
-    return described.before(Weights(p, lora_scale, described.transposed, decoding), *inputs)
+def _before(described: Block, lora_scale: float, p: Params, *inputs: Any, **mode: bool) -> Any:
+    return described.before(Weights(p, lora_scale, described.transposed, **mode), *inputs)
 
 
-def _after(described: Block, lora_scale: float, p: Params, *inputs: Tensor, decoding: bool = False) -> Any:
-    return described.after(Weights(p, lora_scale, described.transposed, decoding), *inputs)
+def _after(described: Block, lora_scale: float, p: Params, *inputs: Tensor, **mode: bool) -> Any:
+    return described.after(Weights(p, lora_scale, described.transposed, **mode), *inputs)
 
 
 def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batch) -> list[Tensor]:
@@ -171,7 +171,8 @@ def _mix(arch: Arch, i: int, after: Any, p: Params, carry: Carry, projected: lis
 
 def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Carry, batch: Batch) -> Carry:
     """Block i, on a packed batch."""
-    arch, (before, after) = _complete(arch), halves
+    arch = _complete(arch)
+    before, after = (partial(half, staged=True) if "staged" in batch else half for half in halves)
     projected = _project(arch.blocks[i], before, p, x_TD, batch)
     return _mix(arch, i, after, p, x_TD, projected, batch)
 
@@ -193,7 +194,7 @@ class BlockFunction:
 
     def prefill(self, p: Params, carry: Carry, batch: Batch, capacity: int) -> tuple[Carry, Any]:
         """The same, and the state of each sequence, with room for `capacity` tokens."""
-        before, after = self.halves
+        (before, after), batch = self.halves, batch | {"staged": True}
         projected = _project(self.arch.blocks[self.i], before, p, carry, batch)
         state = self.mixer.remember(Weights(p), projected, batch, capacity)
         return _mix(self.arch, self.i, after, p, carry, projected, batch), state
@@ -211,8 +212,8 @@ class BlockFunction:
 # The last stage, in three forms
 
 
-def _final_norm(arch: Arch, p: Params, carry: Carry) -> Tensor:
-    return _complete(arch).blocks[-1].norm(Weights(p), "norm", stream(carry))
+def _final_norm(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
+    return _complete(arch).blocks[-1].norm(Weights(p, staged="staged" in batch), "norm", stream(carry))
 
 
 def _tempered(x: Tensor, batch: Batch) -> Tensor:
@@ -224,7 +225,7 @@ def _tempered(x: Tensor, batch: Batch) -> Tensor:
 
 def _head_input(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
     """To scale this is to scale the logits, and far less work. Only a cap has to come before the temperature."""
-    x_ND = _final_norm(arch, p, carry)
+    x_ND = _final_norm(arch, p, carry, batch)
     if arch.logit_scale != 1:
         x_ND = x_ND * arch.logit_scale
     return x_ND if arch.logit_cap else _tempered(x_ND, batch)
@@ -236,7 +237,7 @@ def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     logits_NV = w.linear("head", x_ND).float()
     if arch.trained_tokens:
         ids_R = constant(arch.trained_tokens, x_ND.device)
-        logits_NV = logits_NV.index_copy(1, ids_R, F.linear(x_ND, p["head.rows"]).float())
+        logits_NV = logits_NV.index_copy(1, ids_R, F.linear(x_ND.to(p["head.rows"].dtype), p["head.rows"]).float())
     if arch.logit_cap:
         return _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
     return logits_NV
@@ -246,24 +247,27 @@ def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """The log-probability of each target."""
     labels_N, weight_VD = batch["labels"][batch.get("chunk", slice(None))], p["head.weight"]
     is_plain = not arch.logit_cap and not arch.trained_tokens
-    if "staged" in batch and weight_VD.is_cpu and weight_VD.dtype == torch.float32 and is_plain:
-        return blockwise_logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
+    if "staged" in batch and is_plain:
+        return logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
     return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
 
 
 def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """A reward model's number for each marked token. Its head has one row."""
-    return F.linear(_final_norm(arch, p, x_ND).float(), p["head.weight"].float())[:, 0]
+    return F.linear(_final_norm(arch, p, x_ND, batch).float(), p["head.weight"].float())[:, 0]
 
 
 # The chain
 
 
 def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile for any number of tokens. The mixer stays outside, because its plan differs for each batch."""
+    """Compile for any number of tokens. The mixer stays outside, because its plan differs for each batch.
+
+    The compiler is given the plain twins of the rules, and decides for itself what to fuse and what to keep.
+    """
     compiled = torch.compile(half, fullgraph=True)
 
-    def call(p: Params, x_TD: Tensor, *others: Tensor | None) -> Any:
+    def call(p: Params, x_TD: Tensor, *others: Tensor | None, staged: bool = False) -> Any:
         if len(x_TD) == 1:  # the compiler would make a special case of it
             return half(p, x_TD, *others)
         for tensor in (x_TD, *others):

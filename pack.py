@@ -5,6 +5,7 @@ A micro-batch is a dict of the T tokens to compute and the N targets among them.
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -130,6 +131,19 @@ def _runs(paths: list[_Path]) -> tuple[tuple[int, int, int], ...]:
     return tuple(runs)
 
 
+def _varlen_plan(paths: list[_Path]) -> Batch:
+    """The runs are the queries, as they lie. `run_keys` gathers each one's whole path, to be its keys."""
+    paths = [path for path in paths if path.shared < len(path.places)]
+    sizes = [(len(path.places) - path.shared, len(path.places)) for path in paths]
+    query_offsets, key_offsets = np.cumsum([(0, 0), *sizes], axis=0).T
+    return {
+        "run_sizes": sizes,
+        "run_keys": _tensor(np.concatenate([path.places for path in paths])),
+        "query_offsets": _tensor(query_offsets).int(),
+        "key_offsets": _tensor(key_offsets).int(),
+    }
+
+
 def _groups(paths: list[_Path]) -> list[list[_Path]]:
     """Paths of like size, largest first. Those that need a mask are kept apart from those that do not."""
     paths = [path for path in paths if path.shared < len(path.places)]  # the others compute nothing of their own
@@ -228,7 +242,9 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
         pictures = [row.pictures for row in rows for _ in row.sequences]
         shown = [(sequence.ids, pictures[i], paths[i].places) for i, sequence in enumerate(sequences)]
         batch.update(_picture.in_batch(tokens % 2**_ID_BITS, picture_ids, shown))
-    return _with_numbers(batch | _attention_plan(list(paths.values()), len(tokens)))
+    batch.update(_varlen_plan(list(paths.values())))
+    batch.update(_attention_plan(list(paths.values()), len(tokens)))
+    return _with_numbers(batch)
 
 
 def with_values(batch: Batch, name: str, values: Tensor) -> Batch:
@@ -263,7 +279,8 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
     if device.type == "cpu":
         return batch
-    with torch.accelerator.device_index(device.index):  # a background thread starts out on the first GPU
+    # A background thread starts out on the first GPU.
+    with torch.accelerator.device_index(device.index) if device.type == "cuda" else nullcontext():
         moved = {key: move(value) for key, value in batch.items()}
         moved["groups"] = [tuple(map(move, group)) for group in batch["groups"]]
     return moved

@@ -1,6 +1,7 @@
 """Causal attention with grouped heads and an optional window: over a packed batch, and for decoding with a cache."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grad import Batch
+from layers import varlen
 from layers.norm import Norm
+from layers.pullbacks import by_rule
 from layers.rope import Rope
 from layers.weights import Linear, Modules, Weights
 
@@ -62,7 +65,7 @@ class Attention:
         if self.fused:
             flat = list(w.linear("qkv", x_TD).split(list(self._sizes().values()), -1))
         else:
-            flat = [w.linear(name, x_TD) for name in self.makes]
+            flat = w.linears(self.makes, x_TD)
         made = {name: x.unflatten(-1, (-1, self.head_size)) for name, x in zip(self.makes, flat, strict=True)}
         if self.gated:
             made["q"], made["gate"] = made["q"].unflatten(1, (-1, 2)).unbind(2)
@@ -72,15 +75,31 @@ class Attention:
             made["v"] = F.rms_norm(made["v"], (self.head_size,), eps=self.value_eps)
         turned = [self._normed(w, f"{name}_norm", made[name]) for name in "qk" if name in made]
         if self.rope:
-            turned = self.rope.rotate(angles_TK, *turned)
+            turned = self.rope.rotate(angles_TK, *turned, staged=w.staged)
         return turned + [made[name] for name in ("v", "gate") if name in made]
 
     def _gate(self, mixed: Tensor, projected: list[Tensor]) -> Tensor:
         return mixed * projected[3].sigmoid().flatten(1) if self.gated else mixed
 
+    @property
+    def scoring(self) -> varlen.Scoring:
+        return varlen.Scoring(self.head_size**-0.5 if self.scale is None else self.scale, self.window, self.cap)
+
+    def kernel(self, device: torch.device, dtype: torch.dtype) -> varlen.Kernel:
+        if self.sinks:
+            return varlen.reference
+        return varlen.choose(self.scoring, self.heads, self.kv_heads, self.head_size, device, dtype)
+
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
-        """Gather each sequence's keys and values, its shared prefix among them: one call for each length group."""
         q_THK, k_THK, v_THK = projected[:3]
+        if "staged" not in batch:
+            return self._gate(self._in_padded_groups(w, q_THK, k_THK, v_THK, batch), projected)
+        rule = partial(varlen.attend, self.kernel(q_THK.device, q_THK.dtype), self.scoring, batch)
+        (mixed_THK,) = by_rule(rule, q_THK, k_THK, v_THK, w.tensors.get("attention.sinks"))
+        return self._gate(mixed_THK.flatten(1), projected)
+
+    def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
+        """The plain twin of varlen.py: one call for each group of sequences, which has a copy of each one's prefix."""
         groups = batch["groups"]
         query_counts = [sequences * queries for sequences, queries, _, _ in groups]
         key_counts = [sequences * keys for sequences, _, keys, _ in groups]
@@ -91,7 +110,7 @@ class Attention:
         for i, (sequences, _, _, positions_SQ) in enumerate(groups):
             q, k, v = (x[i].unflatten(0, (sequences, -1)).transpose(1, 2) for x in (queries, keys, values))
             outputs.append(rearrange(self._attend(w, q, k, v, positions_SQ), "s h q k -> (s q) (h k)"))
-        return self._gate(torch.cat(outputs).index_select(0, batch["outputs"]), projected)
+        return torch.cat(outputs).index_select(0, batch["outputs"])
 
     def _attend(
         self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
@@ -114,9 +133,8 @@ class Attention:
 
     def _spelled_out(self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, seen_S1QL: Tensor) -> Tensor:
         """PyTorch's kernels have neither a cap nor sinks. This keeps every score, so its memory grows as Q * L."""
-        scale = self.head_size**-0.5 if self.scale is None else self.scale
         by_key_head = (len(q_SHQK), self.kv_heads, -1)
-        scores = (scale * q_SHQK).reshape(*by_key_head, self.head_size) @ k_SHLK.mT
+        scores = (self.scoring.scale * q_SHQK).reshape(*by_key_head, self.head_size) @ k_SHLK.mT
         scores_SHQL = scores.view(*q_SHQK.shape[:3], -1).float()
         if self.cap:
             scores_SHQL = self.cap * torch.tanh(scores_SHQL / self.cap)

@@ -40,8 +40,7 @@ class Mlp:
     def __call__(self, w: Weights, x_TD: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.activation]
         if self.fused:
-            gate, up = w.linear("gate_up", x_TD).chunk(2, -1)
-            return w.linear("down", activation(gate) * up)
+            return w.gated_linear("down", activation, *w.linear("gate_up", x_TD).chunk(2, -1))
         if self.gated:
-            return w.linear("down", activation(w.linear("gate", x_TD)) * w.linear("up", x_TD))
+            return w.gated_linear("down", activation, *w.linears(["gate", "up"], x_TD))
         return w.linear("down", activation(w.linear("up", x_TD)))

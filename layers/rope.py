@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from grad import Batch
+from layers.pullbacks import Pulled, by_rule
 from layers.weights import constant
 
 
@@ -118,13 +119,15 @@ class Rope:
         slowness_K = torch.linspace(0, 1, self.size // 2, device=positions_T1.device).repeat(2)
         return positions_T1 * (frequencies(None) / growth_T1**slowness_K)
 
-    def rotate(self, angles_TK: Tensor, *heads_THK: Tensor) -> list[Tensor]:
+    def rotate(self, angles_TK: Tensor, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
         """Channel k is paired with channel k + K / 2."""
         sin_left, sin_right = angles_TK.sin().chunk(2, -1)
         waves = [angles_TK.cos(), torch.cat([-sin_left, sin_right], -1)]
         if self.scaling and self.scaling.gain != 1:
             waves = [wave * self.scaling.gain for wave in waves]
         cos_T1K, signed_sin_T1K = (wave[:, None].to(heads_THK[0].dtype) for wave in waves)
+        if staged and self.size == heads_THK[0].shape[-1]:
+            return by_rule(partial(_turned, cos_T1K, signed_sin_T1K), *heads_THK)
 
         def turn(x: Tensor) -> Tensor:
             return torch.addcmul(x * cos_T1K, x.roll(self.size // 2, -1), signed_sin_T1K)
@@ -132,6 +135,19 @@ class Rope:
         if self.size == heads_THK[0].shape[-1]:
             return [turn(x) for x in heads_THK]
         return [torch.cat([turn(x[..., : self.size]), x[..., self.size :]], -1) for x in heads_THK]
+
+
+def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pulled:
+    """The rule makes no rolled copy, and its pullback is a turn the other way."""
+
+    def turn(x: Tensor, direction: int) -> Tensor:
+        y = x * cos_T1K
+        for y_half, other_half, sin_half in zip(y.chunk(2, -1), x.chunk(2, -1)[::-1], sin_halves, strict=True):
+            y_half.addcmul_(other_half, sin_half, value=direction)
+        return y
+
+    sin_halves = signed_sin_T1K.chunk(2, -1)
+    return [turn(x, 1) for x in heads_THK], lambda *dys: [turn(dy, -1) for dy in dys]
 
 
 @cache

@@ -1,6 +1,7 @@
 """How a piece declares its weights, and how it multiplies by them. LoRA acts here."""
 
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Params
+from layers import projections
+from layers.projections import Projection
+from layers.pullbacks import by_rule, needs_gradient
 
 _FEW_ROWS = 128
 
@@ -25,25 +29,50 @@ Modules = dict[str, Linear | dict[str, tuple[int, ...]]]
 
 
 class Weights(NamedTuple):
-    """A stage's tensors, by the names that its pieces gave them."""
+    """A stage's tensors, by the names that its pieces gave them. A projection casts its input to its weight's type."""
 
     tensors: Params
     lora_scale: float = 1.0
     transposed: bool = False  # matrices are stored as (inputs, outputs)
     decoding: bool = False
+    staged: bool = False  # rules may be used; see pullbacks.py
+
+    def _projection(self, name: str) -> Projection:
+        weight = self.tensors[f"{name}.weight"]
+        others = (self.tensors.get(f"{name}.{part}") for part in ("bias", "lora_A", "lora_B"))
+        return Projection(weight.T if self.transposed else weight, *others)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
-        weight = weight.T if self.transposed else weight
+        weight, bias, a, b = self._projection(name)
+        if self.staged and a is not None:
+            return self.linears([name], x)[0]
+        x = x.to(weight.dtype)
         if self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
             y = (weight @ x.T).T.contiguous()  # for a few rows, a CPU is far faster this way round
             y = y if bias is None else y + bias
         else:
             y = F.linear(x, weight, bias)
-        if f"{name}.lora_A" in self.tensors:
-            down, up = self.tensors[f"{name}.lora_A"], self.tensors[f"{name}.lora_B"]
-            y = torch.addmm(y, F.linear(x, down), up.T, alpha=self.lora_scale)
-        return y
+        return y if a is None else torch.addmm(y, F.linear(x, a), b.T, alpha=self.lora_scale)
+
+    def linears(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
+        """Several projections of one input."""
+        x = x.to(self.tensors[f"{names[0]}.weight"].dtype)
+        if not self.staged:
+            return [self.linear(name, x) for name in names]
+        each = [self._projection(name) for name in names]
+        rule = partial(projections.several, self.lora_scale, [_needs(projection) for projection in each])
+        return by_rule(rule, x, *(tensor for projection in each for tensor in projection))
+
+    def gated_linear(self, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+        if not self.staged:
+            return self.linear(name, activation(gate) * up)
+        projection = self._projection(name)
+        rule = partial(projections.gated, activation, self.lora_scale, _needs(projection))
+        return by_rule(rule, gate, up, *projection)[0]
+
+
+def _needs(projection: Projection) -> Projection:
+    return Projection(*map(needs_gradient, projection))
 
 
 @cache

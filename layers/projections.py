@@ -1,0 +1,85 @@
+"""Rules for projections, with or without LoRA: y = x W^T + bias + scale (x A^T) B^T.
+
+Each sum is made inside a matrix product, so none costs a pass over memory of its own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers.pullbacks import Pulled
+
+
+class Projection(NamedTuple):
+    """Its tensors; or the gradient of each; or whether each needs one."""
+
+    weight: Any
+    bias: Any
+    a: Any
+    b: Any
+
+
+def _grouped(flat: Sequence[Any]) -> list[Projection]:
+    size = len(Projection._fields)
+    return [Projection(*flat[start : start + size]) for start in range(0, len(flat), size)]
+
+
+def _forward(x: Tensor, p: Projection, scale: float) -> tuple[Tensor, Tensor | None]:
+    """y, and the narrow x A^T."""
+    y = F.linear(x, p.weight, p.bias)
+    if p.a is None:
+        return y, None
+    narrow = F.linear(x, p.a)
+    return y.addmm_(narrow, p.b.T, alpha=scale), narrow
+
+
+def _backward(
+    x: Any, narrow: Any, p: Projection, scale: float, needs: Projection, dy: Tensor, dx: Tensor | None
+) -> tuple[Tensor, Projection]:
+    """x's cotangent, added into `dx` if there is one; and the gradients."""
+    dx = dy @ p.weight if dx is None else dx.addmm_(dy, p.weight)
+    da = db = None
+    if p.a is not None:
+        dnarrow = (dy @ p.b).mul_(scale)
+        dx.addmm_(dnarrow, p.a)
+        da = dnarrow.T @ x if needs.a else None
+        db = (dy.T @ narrow).mul_(scale) if needs.b else None
+    dweight = dy.T @ x if needs.weight else None
+    dbias = dy.sum(0) if needs.bias else None
+    return dx, Projection(dweight, dbias, da, db)
+
+
+def several(scale: float, needs: list[Projection], x: Tensor, *tensors: Tensor | None) -> Pulled:
+    """Projections of one input."""
+    projections = _grouped(tensors)
+    ys, narrows = zip(*(_forward(x, p, scale) for p in projections), strict=True)
+    kept = x if any(need.weight or need.a for need in needs) else None
+
+    def pullback(*dys: Tensor) -> list[Tensor | None]:
+        dx, grads = None, list[Tensor | None]()
+        for narrow, p, need, dy in zip(narrows, projections, needs, dys, strict=True):
+            dx, its_grads = _backward(kept, narrow, p, scale, need, dy, dx)
+            grads += its_grads
+        return [dx, *grads]
+
+    return ys, pullback
+
+
+def gated(
+    activation: Callable[[Tensor], Tensor], scale: float, needs: Projection, gate: Tensor, up: Tensor, *tensors: Any
+) -> Pulled:
+    """A projection of activation(gate) * up. It keeps neither that nor the activation, which halves an MLP's memory."""
+    p = Projection(*tensors)
+    y, narrow = _forward(activation(gate).mul_(up), p, scale)
+
+    def pullback(dy: Tensor) -> list[Tensor | None]:
+        active, pull_activation = torch.func.vjp(activation, gate)[:2]
+        dx, grads = _backward(active * up if needs.weight or needs.a else None, narrow, p, scale, needs, dy, None)
+        dup = dx * active
+        (dgate,) = pull_activation(dx.mul_(up), retain_graph=False, create_graph=False)
+        return [dgate, dup, *grads]
+
+    return [y], pullback
