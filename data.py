@@ -4,6 +4,7 @@ import datetime
 import hashlib
 import io
 import json
+import math
 import os
 import tempfile
 import zlib
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -34,7 +35,8 @@ class DataConfig:
     """What to train on. Naming your own training data drops the demo and its settings."""
 
     train: tuple[str, ...] = ()
-    """Files, folders, globs or hf://datasets/... addresses: JSONL, JSON, CSV, TSV, Parquet, Arrow or text."""
+    """Each FILE or NAME=FILE: JSONL, JSON, CSV, TSV, Parquet, Arrow or text. A FILE may be a folder, a glob, or
+    hf://datasets/OWNER/NAME[@REVISION][:SUBSET][:SPLIT]."""
     val: tuple[str, ...] = ()
     """Validation data, each FILE or NAME=FILE. A named set is also reported on its own."""
     val_fraction: float = 0.0
@@ -74,12 +76,16 @@ class DataConfig:
     """Let SmolVLM cut a picture into tiles, if its processor does. Without them it is up to 17 times less work."""
     image_pixels: int | None = None
     """Shrink a picture to this many pixels at most, for Qwen. None: as its processor does."""
+    repeats: tuple[float, ...] = ()
+    """For each entry of --data.train, its passes in an epoch: 2 is each row twice, and 0.5 half of the rows."""
 
     def __post_init__(self) -> None:
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
         require(self.max_len is None or self.max_len >= 2, "--data.max-len must be at least 2")
         require(self.preview >= 0, "--data.preview cannot be negative")
         require(self.image_pixels is None or self.image_pixels > 0, "--data.image-pixels must be at least 1")
+        require(all(0 <= repeat <= 1e6 for repeat in self.repeats), "--data.repeats must be from 0 to 1,000,000")
+        require(any(self.repeats) or not self.repeats, "--data.repeats leaves nothing to train on")
         try:
             datetime.date.fromisoformat(self.date or "2000-01-01")
         except ValueError:
@@ -109,12 +115,22 @@ _ROW = np.dtype([(name, "<i8") for name in _COLUMNS])
 _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records": "u1", "rows": _ROW}
 
 
+class Source(NamedTuple):
+    """An entry of --data.train, as a part of a mixture."""
+
+    name: str
+    files: range  # its places in `Dataset.files`
+    stored: range  # its stored rows, of which some may be held out
+    repeat: float  # its passes in an epoch
+
+
 class Dataset(NamedTuple):
     arrays: dict[str, np.ndarray]  # memory-mapped; the names are _ARRAYS's
     members: np.ndarray  # the stored rows that belong to this set
     files: list[str]
     report: dict[str, Any]  # what was dropped, and why
     cached: bool
+    sources: tuple[Source, ...] = ()  # only a mixture has them
 
     def column(self, name: str) -> np.ndarray:
         return self.arrays["rows"][name][self.members]
@@ -235,18 +251,85 @@ def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Datase
     count = len(dataset.members)
     held, order = max(round(fraction * count), 1), dataset.members[_permutation(count, seed, 0)]
     require(held < count, f"--data.val-fraction leaves none of the {count} rows to train on")
-    return dataset._replace(members=np.sort(order[held:])), dataset._replace(members=np.sort(order[:held]), report={})
+    held_out = dataset._replace(members=np.sort(order[:held]), report={}, sources=())
+    return dataset._replace(members=np.sort(order[held:])), held_out
+
+
+def rows_of(dataset: Dataset, source: Source) -> range:
+    """A source's places among the set's members."""
+    return range(*np.searchsorted(dataset.members, [source.stored.start, source.stored.stop]))
+
+
+def files_by_source(dataset: Dataset) -> dict[str, set[str]]:
+    """What `Row.file` may be in each source of a mixture. Entries with the same name count as one."""
+    found: dict[str, set[str]] = {}
+    for source in dataset.sources:
+        found.setdefault(source.name, set()).update(dataset.files[number] for number in source.files)
+    return found
+
+
+def is_repeated(dataset: Dataset) -> bool:
+    return any(source.repeat != 1 for source in dataset.sources)
+
+
+def draws(dataset: Dataset, source: Source) -> int:
+    """How many rows a source gives to an epoch, rounded up."""
+    return math.ceil(round(source.repeat * len(rows_of(dataset, source)), 9))  # 0.07 * 100 is a little over 7
+
+
+def _epoch_length(dataset: Dataset) -> int:
+    if not is_repeated(dataset):
+        return len(dataset.members)
+    return sum(draws(dataset, source) for source in dataset.sources)
+
+
+def epochs_for_all_rows(dataset: Dataset) -> int:
+    """After this many epochs, every row that will ever be drawn has been."""
+    drawn = [source for source in dataset.sources if draws(dataset, source)]
+    return max((math.ceil(len(rows_of(dataset, source)) / draws(dataset, source)) for source in drawn), default=1)
+
+
+@cache
+def _round(length: int, seed: int) -> np.ndarray:
+    """The order in which parts of passes go round a source. It is the same in every epoch, so no row is left behind."""
+    return np.random.RandomState([seed, 0, 1]).permutation(length)
+
+
+def _drawn(dataset: Dataset, seed: int | None, epoch: int, places: np.ndarray) -> np.ndarray:
+    """The members at some places of an epoch that is not yet shuffled.
+
+    That holds one source after another: its whole passes, and then a part of a pass, which goes on where the last
+    epoch's ended.
+    """
+    drawn, start = np.empty_like(places), 0
+    for source in dataset.sources:
+        rows, count = rows_of(dataset, source), draws(dataset, source)
+        is_here = (start <= places) & (places < start + count)
+        if is_here.any():
+            whole_passes, rest = divmod(count, len(rows))
+            passes, within = np.divmod(places[is_here] - start, len(rows))
+            if rest:
+                turns = (epoch * rest + within) % len(rows)
+                partial = turns if seed is None else _round(len(rows), seed)[turns]
+                within = np.where(passes < whole_passes, within, partial)
+            drawn[is_here] = rows.start + within
+        start += count
+    return drawn
 
 
 def steps_per_epoch(dataset: Dataset, batch_size: int) -> int:
-    return -(-len(dataset.members) // batch_size)
+    return -(-_epoch_length(dataset) // batch_size)
 
 
 def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> list[Row]:
     """The rows of a step, counted from 1; in file order if there is no seed. An epoch's last step may be short."""
     epoch, within = divmod(step - 1, steps_per_epoch(dataset, batch_size))
-    order = range(len(dataset.members)) if seed is None else _permutation(len(dataset.members), seed, epoch + 1)
-    return [row(dataset, i) for i in order[within * batch_size : (within + 1) * batch_size]]
+    length = _epoch_length(dataset)
+    order = range(length) if seed is None else _permutation(length, seed, epoch + 1)
+    places = np.asarray(order[within * batch_size : (within + 1) * batch_size])
+    if is_repeated(dataset):
+        places = _drawn(dataset, seed, epoch, places)
+    return [row(dataset, i) for i in places]
 
 
 def prefetched(load: Callable[[int], _T], steps: range) -> Iterator[_T]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from files._finding import File, suffix
+from files._names import File, suffix
 from safeio.errors import UserError
 
 _ROWS_AT_ONCE = 64

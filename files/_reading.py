@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from files._arrow import arrow_rows
-from files._finding import JSON_SUFFIXES, TABLE_SUFFIXES, File, suffix
 from files._json import has_a_row_a_line, json_lines, json_values
+from files._names import JSON_SUFFIXES, TABLE_SUFFIXES, File, suffix
 from files._tables import Known, find_header, table
 from safeio.errors import UserError, require
 from safeio.text import open_text, read_text

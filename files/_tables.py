@@ -8,8 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from files._finding import File
 from files._json import MAX_ROW_CHARS
+from files._names import File
 from safeio.errors import UserError, require
 from safeio.text import open_text
 

@@ -2,8 +2,6 @@
 
 import hashlib
 import inspect
-import os
-import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import data
 import files
 from data import DataConfig, Dataset
 from files._finding import looks_held_out
+from prepare._entries import named, with_sources
 from prepare._producing import describe, produce
 from prepare._reading import Reading, Wrapper
 from prepare._replies import REPLIES, Encode, own_reading
@@ -89,27 +88,22 @@ def _load(
     return dataset
 
 
-def _training_files(patterns: tuple[str, ...]) -> list[files.File]:
-    sources = []
-    for pattern in patterns:
-        found = files.find([pattern])
-        splits = ", ".join(file.name for file in found if looks_held_out(file, pattern))
-        if splits:
-            advice = "name the training files alone, and give the others to --data.val"
-            warn(f"these are trained on, though they look like test or validation data: {splits}; {advice}")
-        sources += found
-    return sources
+def _training_files(pattern: str) -> list[files.File]:
+    found = files.find([pattern])
+    splits = ", ".join(file.name for file in found if looks_held_out(file, pattern))
+    if splits:
+        advice = "name the training files alone, and give the others to --data.val"
+        warn(f"these are trained on, though they look like test or validation data: {splits}; {advice}")
+    return found
 
 
 def _validation_patterns(config: DataConfig) -> dict[str, list[str]]:
-    named: dict[str, list[str]] = {}
-    for entry in config.val:
-        match = None if os.path.exists(entry) else re.fullmatch(r"([\w.:+-]+)=(.+)", entry)
-        name, pattern = match.groups() if match else ("val", entry)
-        named.setdefault(name, []).append(pattern)
-    require("train" not in named, "--data.val: a validation set cannot be named train")
-    require(not (config.val_fraction and "val" in named), "with --data.val-fraction, write --data.val as NAME=FILE")
-    return named
+    patterns: dict[str, list[str]] = {}
+    for name, pattern in map(named, config.val):
+        patterns.setdefault(name or "val", []).append(pattern)
+    require("train" not in patterns, "--data.val: a validation set cannot be named train")
+    require(not (config.val_fraction and "val" in patterns), "with --data.val-fraction, write --data.val as NAME=FILE")
+    return patterns
 
 
 def _reading(config: DataConfig, encode: Encode | Reading | None) -> Reading:
@@ -133,17 +127,30 @@ def load_sets(
 
     `encode` is None for supervised rows, a `Reading`, or a user's own function. The last is never cached, since we
     cannot see all that it depends on; and never wrapped, since it gets each record as the file has it.
+    With no training data, as in evaluate.py, "train" is one validation row, so that a job can still be planned.
     """
-    reading, named = _reading(config, encode), _validation_patterns(config)
+    reading, val_patterns = _reading(config, encode), _validation_patterns(config)
+    counts = f"{len(config.repeats)} number(s) for {len(config.train)} of them: {' '.join(config.train)}"
+    require(len(config.repeats) in (0, len(config.train)), f"--data.repeats needs one for each --data.train; {counts}")
     if encode and not isinstance(encode, Reading):
         wrapper = None
-    train = _load(config, tokenizer, reading, wrapper, _training_files(config.train), config.cache)
-    held_out = {}
-    if config.val_fraction:
-        train, held_out["val"] = data.split(train, config.val_fraction, seed)
+    load = partial(_load, config, tokenizer, reading, wrapper)
+
+    train, held_out = None, {}
+    if config.train:
+        by_entry = [_training_files(pattern) for _, pattern in map(named, config.train)]
+        train = load([file for found in by_entry for file in found], config.cache)
+        if config.val_fraction:  # before any row is repeated, or its copies would lie on both sides
+            train, held_out["val"] = data.split(train, config.val_fraction, seed)
+        train = with_sources(train, config, [len(found) for found in by_entry])
     cache = config.cache if config.val_cache is None else config.val_cache
-    for name, patterns in named.items():
-        held_out[name] = _load(config, tokenizer, reading, wrapper, files.find(patterns), cache)
+    for name, patterns in val_patterns.items():
+        held_out[name] = load(files.find(patterns, for_validation=True), cache)
+    if train is None:
+        require(held_out, "name the data to train on with --data.train")
+        first = next(iter(held_out.values()))
+        train = first._replace(members=first.members[:1])
+
     sets = {"train": train}
     for name, dataset in held_out.items():
         sets[name] = dataset._replace(members=dataset.members[:max_val_rows])

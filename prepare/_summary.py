@@ -1,7 +1,8 @@
 """What a run records and shows about its data: counts, a fingerprint and a preview."""
 
 import hashlib
-from itertools import islice
+from collections.abc import Iterable
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,33 @@ def _counts(dataset: Dataset) -> dict[str, Any]:
     }
 
 
+def _shares(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    """What each source gives to an epoch. Parts of a pass differ in their targets, so those are a mean."""
+    targets, shares = dataset.column("targets"), {}
+    for name in data.files_by_source(dataset):
+        entries = [source for source in dataset.sources if source.name == name]
+        parts = [(data.rows_of(dataset, source), data.draws(dataset, source)) for source in entries]
+        shares[name] = {
+            "kept": sum(len(rows) for rows, _ in parts),
+            "epoch_rows": sum(count for _, count in parts),
+            "epoch_targets": round(
+                sum(count * targets[rows.start : rows.stop].mean() for rows, count in parts if rows)
+            ),
+        }
+    for unit in ("rows", "targets"):
+        total = sum(share[f"epoch_{unit}"] for share in shares.values())
+        for share in shares.values():
+            share[f"share_of_{unit}"] = share[f"epoch_{unit}"] / (total or 1)
+    return shares
+
+
 def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
     """What data.json holds. Warns of validation rows that are also training rows."""
     result = {name: _counts(dataset) for name, dataset in sets.items()}
+    if "train" not in sets:
+        return result
+    if sets["train"].sources:
+        result["train"]["sources"] = _shares(sets["train"])
     for name, dataset in sets.items():
         if name == "train":
             continue
@@ -49,18 +74,33 @@ def describe(statistics: dict[str, dict[str, Any]]) -> str:
     for name, counts in statistics.items():
         rows = "{kept:,} of {rows:,} rows ({truncated:,} cut), {tokens:,} tokens, {targets:,} targets".format(**counts)
         lines.append(f"Data, {name}: {rows}{', cached' if counts['cached'] else ''}")
+        for source, share in counts.get("sources", {}).items():
+            rows = "{epoch_rows:,} rows ({share_of_rows:.1%})".format(**share)
+            targets = "{epoch_targets:,} targets ({share_of_targets:.1%})".format(**share)
+            lines.append(f"  {source}, {share['kept']:,} rows, gives each epoch {rows} and {targets}")
     return "\n".join(lines)
 
 
 def fingerprint(dataset: Dataset) -> str:
     """Names the tokens and targets themselves, wherever their files have moved."""
     digest = hashlib.sha256(dataset.column("digest").tobytes()).hexdigest()
-    return f"{len(dataset.members)} rows, tokens {digest[:16]}"
+    content = f"{len(dataset.members)} rows, tokens {digest[:16]}"
+    if not data.is_repeated(dataset):
+        return content
+    repeats = [f"{source.repeat:.12g} of {len(data.rows_of(dataset, source))}" for source in dataset.sources]
+    return f"{content}, repeats {', '.join(repeats)}"
+
+
+def _in_turn(dataset: Dataset) -> Iterable[int]:
+    if not data.is_repeated(dataset):
+        return range(len(dataset.members))
+    parts = [data.rows_of(dataset, source) for source in dataset.sources if source.repeat]
+    return (i for turn in zip_longest(*parts) for i in turn if i is not None)
 
 
 def preview(dataset: Dataset, count: int) -> list[dict[str, Any]]:
-    """The first sequences, in file order."""
-    rows = (data.row(dataset, i) for i in range(len(dataset.members)))
+    """The first sequences, in file order; with repeats, from each source in turn."""
+    rows = (data.row(dataset, i) for i in _in_turn(dataset))
     entries = (
         {"file": row.file, "line": row.line, "tokens": ids.tolist(), "trained": trained.astype(int).tolist()}
         for row in rows
