@@ -1,4 +1,4 @@
-"""A checkpoint to a whole Hugging Face folder, and its LoRA weights to a PEFT adapter.
+"""A checkpoint or an adapter to a whole Hugging Face folder, and a checkpoint's LoRA weights to a PEFT adapter.
 
 python export.py --model runs/demo/checkpoints/best --out best-model
 """
@@ -8,6 +8,8 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,12 +22,13 @@ import arch
 import ckpt
 import hf
 import vocab
-from safeio.atomic import atomic_folder, recover, to_json, write_json
+from hf import _peft, _peft_writing
+from hf.opening import STAMP as STAMP
+from hf.source import architecture
+from safeio.atomic import atomic_folder, crc32, recover, to_json, write_json
 from safeio.errors import UserError, exit_on_user_error, require
 from safeio.terminal import say
 from safeio.text import read_json
-
-STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
 
 
 def _has_one_rope(config: dict[str, Any]) -> bool:
@@ -99,39 +102,10 @@ def write_weights(
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
 
 
-def _makes_adapter(checkpoint: Path) -> bool:
-    """Were adapters trained, and nothing that PEFT would have no place for?"""
-    names = ckpt.tensors(checkpoint, "params/").keys() - {"score.weight"}
-    return bool(names) and all(".lora_" in name for name in names)
-
-
-def _write_adapter(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
-    stored = ckpt.tensors(checkpoint, "params/")
-    weights = {f"base_model.model.{name}": _cast(name, ckpt.read(stored[name]), torch.float32) for name in stored}
-    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
-
-    adapted = [name.removesuffix(".lora_A.weight") for name in stored if name.endswith(".lora_A.weight")]
-    rank = stored[f"{adapted[0]}.lora_A.weight"].shape[0]
-    kinds = sorted({name.split(".")[-1] for name in adapted})
-    in_every_block = len(adapted) == sum(name.split(".")[-2] in kinds for name in info["shapes"])
-    # By its last word, PEFT would also find a projection in a tower or among the experts.
-    is_ambiguous = info.get("carried") or any(".experts." in name for name in info["shapes"])
-    base, revision = info["base"], ""
-    if not Path(base).is_absolute():
-        base, _, revision = base.partition("@")
-    scores = "score.weight" in stored
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if scores else "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision or None,
-        "r": rank,
-        "lora_alpha": info["lora_scale"] * rank,
-        "target_modules": kinds if in_every_block and not is_ambiguous else adapted,
-        "modules_to_save": ["score"] if scores else None,
-        "fan_in_fan_out": read_json(checkpoint / "config.json")["model_type"] == "gpt2",
-    }
-    write_json(folder / "adapter_config.json", settings)
+def _write_adapter(checkpoint: hf.Source, folder: Path) -> None:
+    weights, settings = _peft_writing.contents(checkpoint, partial(_cast, dtype=torch.float32))
+    save_file(weights, folder / _peft.WEIGHTS, {"format": "pt"})
+    write_json(folder / _peft.CONFIG, settings)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -166,17 +140,39 @@ def damage(folder: Path) -> str | None:
     return None
 
 
+def _unedited(folder: Path) -> list[str]:
+    """The files that an earlier export offered, and that are still as it wrote them."""
+    offered = read_stamp(folder).get("offered")
+    checksums = offered.items() if isinstance(offered, dict) else ()
+    return [name for name, crc in checksums if (folder / name).is_file() and crc32(folder / name) == crc]
+
+
+def _giving_way(folder: Path, offered: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Where the user has a file of the same name, or has edited ours, ours goes beside it as puretune.NAME."""
+    taken = {name for name in offered if os.path.lexists(folder / name)} - set(_unedited(folder))
+    return {f"puretune.{name}" if name in taken else name: content for name, content in offered.items()}
+
+
 @contextmanager
-def _replacing(folder: Path, stamp: dict[str, Any], files: dict[str, bytes]) -> Iterator[Path]:
-    """A draft for the weights. It then gets `files`, the stamp, and whatever the user has added to the old folder."""
+def _replacing(
+    folder: Path, stamp: dict[str, Any], files: dict[str, bytes], offered: Mapping[str, bytes] = {}
+) -> Iterator[Path]:
+    """A draft for the weights. It then gets `files`, the stamp, and whatever the user has added to the old folder.
+
+    The model does not need the `offered` files, and the user may edit or delete them.
+    """
     with atomic_folder(folder) as draft:
         yield draft
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        write_json(draft / STAMP, stamp | {"files": sorted([*os.listdir(draft), STAMP])})
+        needed, offered = sorted([*os.listdir(draft), STAMP]), _giving_way(folder, offered)
+        for name, content in offered.items():
+            (draft / name).write_bytes(content)
+        checksums = {name: crc32(draft / name) for name in offered}
+        write_json(draft / STAMP, stamp | {"files": needed, "offered": checksums})
         if folder.exists():
             old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
-            ours = [*read_stamp(folder).get("files", old_weights), *os.listdir(draft)]
+            ours = [*read_stamp(folder).get("files", old_weights), *_unedited(folder), *os.listdir(draft)]
 
             def left_behind(at: str, names: list[str]) -> list[str]:
                 return ours if Path(at) == folder else []
@@ -229,12 +225,12 @@ def export(
     """
     source, stamp = hf.from_checkpoint(checkpoint, base), {**_stamp(checkpoint), **notes}
     dtype = dtype or source.dtype
-    files = {**_files(source, dtype), **more_files}
-    if _makes_adapter(checkpoint):
+    files = _files(source, dtype)
+    if _peft_writing.is_possible(checkpoint):
         tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
-        with _replacing(adapter_out, stamp, tokenizer_files) as draft:
-            _write_adapter(checkpoint, ckpt.read_info(checkpoint), draft)
-    with _replacing(out, stamp, files) as draft:
+        with _replacing(adapter_out, stamp, tokenizer_files, more_files) as draft:
+            _write_adapter(source, draft)
+    with _replacing(out, stamp, files, more_files) as draft:
         if write:
             for name, weight in _each_weight(source):  # we cannot see what it writes, so check what it is given
                 _cast(name, weight, getattr(torch, dtype))
@@ -251,17 +247,36 @@ def copy_exactly(checkpoint: hf.Source, out: Path, notes: dict[str, Any]) -> Non
         _write_source(checkpoint, draft, torch.float32)
 
 
+def _merge_adapter(adapter: Path, out: Path, dtype: str | None) -> None:
+    base = Path(_peft.read(str(adapter), adapter).base).expanduser()
+    require(out not in (adapter.resolve(), base.resolve()), f"--out {out} would replace the adapter or its base")
+    recover(out)
+    check_replaceable(out)
+    source = hf.open_source(hf.ModelConfig(str(adapter.resolve())))
+    stops = hf.open_chat(source, source.template, {}, date.today()).stops
+    source, dtype = source._replace(files=small_files(source, source.template, stops)), dtype or source.dtype
+    carried = [name for pattern in architecture(source).carried for name in fnmatch.filter(source.shapes, pattern)]
+    stamp = {"format_version": ckpt.FORMAT_VERSION, "step": 0, "identity": {}}
+    with _replacing(out, stamp, _files(source, dtype)) as draft:
+        write_weights(_each_weight(source), draft, getattr(torch, dtype), dtypes=source.dtypes, carried=carried)
+
+
 def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> None:
-    """Export a checkpoint.
+    """Export a checkpoint, or merge a PEFT adapter into its base.
 
     Args:
-        model: A checkpoint folder, such as runs/demo/checkpoints/best.
+        model: A checkpoint folder, such as runs/demo/checkpoints/best, or an adapter's folder.
         out: The folder to write. A LoRA checkpoint's adapter goes beside it, as OUT-adapter.
         dtype: The type of the exported weights. None: the source's.
     """
+    out = out.resolve()
+    if _peft.is_adapter(model):
+        with ckpt.explaining_failed_writes(out, lambda: "The adapter, and any earlier export, are untouched."):
+            _merge_adapter(model, out, dtype)
+        say(f"Wrote {out}")
+        return
     problem = ckpt.damage(model)
     require(not problem, f"{model} is not a whole checkpoint: {problem}")
-    out = out.resolve()
     folders = out, out.with_name(f"{out.name}-adapter")
     for folder in folders:
         recover(folder)

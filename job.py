@@ -1,9 +1,9 @@
 """From a config to a job: the model and the data, opened and checked against each other. No weight is loaded."""
 
-import fnmatch
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import date
@@ -24,7 +24,10 @@ import pack
 import parallel
 import prepare
 import records
-from model import Arch, LoraConfig
+from hf import _starting
+from hf._learning import learning
+from hf.opening import open_adapter
+from model import Arch
 from options import Config
 from options import demo as demo
 from safeio.errors import require
@@ -149,31 +152,23 @@ def _open_source(config: hf.ModelConfig, seed: int, out: Path, download_weights:
     """A run that began from a checkpoint has its own copy of it; see `runs.keep_base`."""
     stamp = export.read_stamp(out / "base")
     if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.source)):
-        copy = hf.open_source(hf.ModelConfig(str(out / "base")))
+        copy = hf.open_source(replace(config, source=str(out / "base")))
         return copy._replace(dtype=stamp["source_dtype"], dtypes=stamp.get("source_dtypes", {}))
     return hf.open_source(config, seed, download_weights)
 
 
-def _learning(net: hf.Model, lora: LoraConfig, config: hf.ModelConfig) -> list[str]:
-    """The names of the weights that learn. LoRA is one more way to freeze: all but the adapters and fresh weights."""
-    frozen = set(net.buffers)
-    if lora.rank:
-        frozen.update(name for name in net.shapes if ".lora_" not in name and name not in net.fresh)
-    elif lora.alpha or lora.targets:
-        warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
-    require(net.tower or not config.train_tower, "--model.train-tower needs rows with pictures")
-    frozen = frozen.difference(net.tower) if config.train_tower else frozen.union(net.tower)
-    for pattern in config.freeze:
-        matches, examples = fnmatch.filter(net.shapes, pattern), ", ".join(list(net.shapes)[:12])
-        require(matches, f"--model.freeze {pattern} matches none of {examples}, ...")
-        frozen.update(matches)
-
-    halves = {name.replace("lora_A", "lora_B") for name in frozen if "lora_A" in name}
-    require(halves == {name for name in frozen if "lora_B" in name}, "--model.freeze cannot split an adapter's A and B")
-    require(not frozen & set(net.fresh), f"--model.freeze cannot freeze a fresh weight: {', '.join(net.fresh)}")
-    require(len(frozen) < len(net.shapes), "--model.freeze and --lora.rank leave nothing to train")
-    require(not frozen or config.source != "scratch", "a model from scratch has to train all its weights")
-    return [name for name in net.shapes if name not in frozen]
+def _open_model(config: Config) -> tuple[Config, hf.Source, str | None]:
+    """The config with what its adapter brings, the model as the flags change it, and the chat template."""
+    adapter = open_adapter(config.lora.adapter) if config.lora.adapter else None
+    if adapter:
+        model, lora = _starting.with_settings_of(adapter, config.model, config.lora)
+        config = replace(config, model=model, lora=lora)
+    template = read_text(config.data.template) if config.data.template else None
+    source = _open_source(config.model, config.seed, Path(config.out or ""), download_weights=not config.dryrun)
+    source = _starting.prepared(source, config.model, adapter, template)
+    template = source.template if template is None else template
+    require(template is None or template.strip(), "the chat template is empty; see --data.template")
+    return config, with_image_settings(source, config.data.image_tiles, config.data.image_pixels), template
 
 
 def _max_len(wanted: int | None, decoder: Arch | None) -> int:
@@ -207,13 +202,23 @@ def _check_tokens(job: Job, vocabulary: int) -> None:
     if chat.tokenizer.get_vocab_size() > vocabulary:
         _check_ids(job.sets.values(), vocabulary)
     head, stop = job.net.stages[-1].names.get("head.weight"), chat.stops[0]
-    if head is None or head in job.trained or not job.source.shapes or not has_chats(job):
+    if head is None or not job.trained or head in job.trained or not job.source.shapes or not has_chats(job):
+        return
+    if stop in job.source.trained_tokens:
         return
     if stop not in hf.stop_ids(job.source) or not _knows_token(job.net.read, head, stop):
+        text = decode(chat, [stop])
         warn(
-            f"the model may never have learned the stop token {decode(chat, [stop])}, and its head "
-            "is frozen. Train all weights, start from an instruct model, or use a template that ends on its EOS."
+            f"the model may never have learned the stop token {text}, and its head is frozen. Train that token's rows "
+            f"with --model.add-tokens {shlex.quote(text)}, and name the template's other markers there too."
         )
+
+
+def _check_new_tokens(job: Job) -> None:
+    ids, id_of = job.sets["train"].arrays["ids"], job.tokenizer.tokenizer.token_to_id
+    unseen = [text for text in job.config.model.add_tokens if id_of(text) not in ids]
+    if unseen:
+        warn(f"--model.add-tokens: no training row has {shlex.join(unseen)}")
 
 
 def _pad_id(chat: Chat) -> int:
@@ -225,13 +230,13 @@ def _pad_id(chat: Chat) -> int:
     return next(token for token in [usual, *special, 0, 1] if token not in (None, last))
 
 
-def _with_larger_chunks(net: hf.Model, learning: list[str]) -> hf.Model:
+def _with_larger_chunks(net: hf.Model, trained: list[str]) -> hf.Model:
     """For each chunk, a trained head makes a gradient of its own full size.
 
     A very large vocabulary leaves room for few targets in a chunk, and that gradient then costs as much as they do.
     """
     last = net.stages[-1]
-    if net.arch and last.names.get("head.weight") in learning and 0 < last.chunk < 256:
+    if net.arch and last.names.get("head.weight") in trained and 0 < last.chunk < 256:
         return net._replace(stages=[*net.stages[:-1], last._replace(chunk=512)])
     return net
 
@@ -246,7 +251,7 @@ def _padding_with(token: int, source: hf.Source) -> dict[str, Any]:
 
 
 def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
-    identity = {
+    return {
         "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
         "objective": objective,
         **{f"data ({name})": prepare.fingerprint(dataset) for name, dataset in sets.items()},
@@ -257,10 +262,8 @@ def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], 
         "--lora.alpha / rank": config.lora.scale,
         "--lora.targets": sorted(config.lora.targets),
         "--model.freeze": sorted(config.model.freeze),
+        **_starting.identity(source, config.model, config.lora),
     }
-    if config.model.train_tower:  # only then, so that runs from before the flag resume
-        identity["--model.train-tower"] = True
-    return identity
 
 
 def plan(
@@ -269,32 +272,35 @@ def plan(
     encode: prepare.Encode | prepare.Reading | None = None,
     loss: grad.Loss = grad.token_loss,
     world: parallel.World | None = None,
+    trains: bool = True,
 ) -> Job:
+    """Unless it `trains`, every weight is frozen."""
     objective = grad.as_objective(loss)
     config, world = _resolve(config, objective), world or parallel.find_world()
-    source = _open_source(config.model, config.seed, Path(config.out or ""), download_weights=not config.dryrun)
-    source = with_image_settings(source, config.data.image_tiles, config.data.image_pixels)
+    config, source, template = _open_model(config)
     if objective.needs == "scores" and build is decoder:
         build = partial(decoder, score=True)
     net = build(config, source, world.device)
+    _starting.check(net, source, config.lora)
 
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net.arch)))
-    template = read_text(config.data.template) if config.data.template else source.template
-    require(template is None or template.strip(), "the chat template is empty; see --data.template")
     chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
     wrapper = picture_wrapper(source, chat) if net.arch else None
     sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows, wrapper)
     if any(dataset.column("pictures").any() for dataset in sets.values()):
         net = with_tower(net, source, chat, is_frozen=not config.model.train_tower)
-    learning = _learning(net, config.lora, config.model)
+    trained = learning(net, source, config.lora, config.model) if trains else []
+    net = net._replace(packed={name: net.packed[name] for name in net.packed.keys() - trained})
 
     if objective.needs == "logits":
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
         net = net._replace(config={**_padding_with(_pad_id(chat), source), **net.config})
     elif build is decoder:
-        net = _with_larger_chunks(net, learning)
-    job = Job(config, world, source, chat, net, learning, loss, sets, _identity(config, source, sets, objective.name))
+        net = _with_larger_chunks(net, trained)
+    job = Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective.name))
     if net.arch:
         _check_tokens(job, net.arch.vocab)
+    if trains:
+        _check_new_tokens(job)
     return job

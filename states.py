@@ -15,6 +15,9 @@ import export
 import hf
 import parallel
 from grad import Params
+from hf import _four_bits
+from hf._peft import is_adapter
+from hf.network import SCORE
 from job import Job, has_chats
 from optim import Optimizer
 from parallel import World
@@ -63,15 +66,34 @@ def latest(job: Job) -> Path | None:
 
 
 def load_weights(net: hf.Model, names: Iterable[str], world: World, dtype: torch.dtype) -> Params:
-    """The first values of some of a model's weights. Under --shard, a rank reads only its own rows."""
-    weights = {}
+    """The first values of some of a model's weights. Under --shard, a rank reads only its own rows.
+
+    One in four bits stays packed, and whole on every rank, until a `Transport` gathers it.
+    """
+    weights: dict[str, Any] = {}
     for name in names:
+        if name in net.packed:
+            weights[name] = _four_bits.load(net.packed[name], world.device)
+            continue
         shape = net.shapes[name]
         require(shape or not world.mesh, f"--shard cannot split the scalar weight {name}")
         part = net.read(name, parallel.own_rows(world, ckpt.row_count(shape)))
         part = part.to(world.device, dtype, copy=not net.arch)  # a user's `read` may hand out its own tensor
         weights[name] = parallel.from_rows(world, part, shape)
     return weights
+
+
+def _placeholders(net: hf.Model, names: Iterable[str], dtype: torch.dtype) -> Params:
+    """What `load_weights` gives to a single process, on the meta device. Nothing is read."""
+    empty = net._replace(read=lambda name, rows: torch.empty(net.shapes[name], device="meta"))
+    return load_weights(empty, names, World(0, 1, torch.device("meta")), dtype)
+
+
+def _frozen_bytes(job: Job) -> int:
+    """What a rank keeps of the weights that are not trained."""
+    plain = job.dtype.itemsize * job.size(job.net.shapes.keys() - job.trained - job.net.packed.keys())
+    packed = sum(packable.nbytes for packable in job.net.packed.values())
+    return packed + plain // (job.world.size if job.config.shard else 1)
 
 
 def load(job: Job, optimizer: Optimizer, resume: Path | None) -> tuple[TrainState, Params, dict[str, float]]:
@@ -126,6 +148,7 @@ def complete(job: Job, step: int, metrics: dict[str, float], draft: Path, checks
     for name, content in files.items():
         (draft / name).write_bytes(content)
     needs_base = len(job.trained) < len(net.shapes) or net.carried
+    has_other_weights = bool(set(net.fresh) - {SCORE}) or job.config.model.train_tower
     info = {
         "step": step,
         "epoch": job.epoch_of(step),
@@ -139,6 +162,8 @@ def complete(job: Job, step: int, metrics: dict[str, float], draft: Path, checks
         "compute_dtype": str(job.dtype).removeprefix("torch."),
         "dtypes": dict(source.dtypes),
         "lora_scale": job.config.lora.scale,
+        "trained_tokens": list(source.trained_tokens),
+        "fits_peft": not has_other_weights and not is_adapter(source.folder),
         "shapes": net.shapes,
         "stored_as": dict(net.stored_as),
         "carried": {name: source.shapes[name] for name in net.carried},
@@ -156,13 +181,16 @@ def _rank(world: World, path: Path, config: ckpt.CkptConfig, metrics: dict[str, 
 
 
 def save(job: Job, state: TrainState, metrics: dict[str, float]) -> Path:
+    return _save_parts(job, state.step, own_parts(job.world, state), metrics)
+
+
+def _save_parts(job: Job, step: int, parts: dict[str, tuple[Tensor, int]], metrics: dict[str, float]) -> Path:
     """Every rank writes its part aside; rank 0 adds the rest, renames the folder, and only then prunes."""
-    world, path = job.world, job.out / "checkpoints" / f"step_{state.step}"
-    parts = own_parts(world, state)
+    world, path = job.world, job.out / "checkpoints" / f"step_{step}"
     spoiled = [name for names in parallel.collect(world, not_finite(parts)) for name in names]
     if spoiled:
         raise NotFiniteError(
-            f"step {state.step} is not saved: {len(spoiled)} tensor(s) are not finite, such as {spoiled[0]}. "
+            f"step {step} is not saved: {len(spoiled)} tensor(s) are not finite, such as {spoiled[0]}. "
             f"Check --optim.lr, --optim.eps and your hooks. {ckpt.what_is_safe(path.parent)}"
         )
     with atomic_folder(path) if world.rank == 0 else nullcontext():
@@ -170,7 +198,7 @@ def save(job: Job, state: TrainState, metrics: dict[str, float]) -> Path:
         written = parallel.collect(world, ckpt.write(aside(path), world.rank, parts))
         if world.rank == 0:
             checksums = {name: checksum for files in written for name, checksum in files.items()}
-            complete(job, state.step, metrics, aside(path), checksums)
+            complete(job, step, metrics, aside(path), checksums)
     _rank(world, path, job.config.ckpt, metrics)
     return path
 

@@ -6,6 +6,7 @@ The exit status is 1 if they differ. The two models are on the device one after 
 """
 
 import json
+import re
 import sys
 from datetime import date
 from functools import partial
@@ -24,6 +25,8 @@ import rows
 import states
 import train
 from grad import Params
+from hf import _mxfp4
+from hf._peft import is_adapter
 from job import Job, plan
 from pack import Row
 from safeio.errors import UserError, require
@@ -104,19 +107,39 @@ def _ours(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
     for name in adapters:
         if ".lora_B" in name:  # at its initial 0, A would have no gradient to compare
             adapters[name].normal_(std=0.01)
-    sums, _, grads = grad.value_and_grad(job.net.stages, params, job.trained, job.deal(chosen), remat=job.config.remat)
+    options: dict[str, Any] = {"remat": job.config.remat, "transport": job.transport}
+    sums, _, grads = grad.value_and_grad(job.net.stages, params, job.trained, job.deal(chosen), **options)
     return float(sums["loss"] / sums["count"]), {name: g.cpu() / sums["count"] for name, g in grads.items()}, adapters
 
 
-def _load_reference(folder: Path, dtype: torch.dtype) -> Any:
+def _four_bits(job: Job) -> Any:
+    """transformers would quantize every linear layer, and so has to be told which ones we leave."""
+    shapes = {**job.source.shapes, **job.net.shapes}
+    packed = {*job.source.packed, *job.net.packed}
+    whole = {name.removesuffix(".weight") for name in shapes if name not in packed}
+    return _transformers().BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=job.dtype,
+        llm_int8_skip_modules=["lm_head", *(f".*{re.escape(name)}$" for name in whole)],
+    )
+
+
+def _load_reference(job: Job, folder: Path) -> Any:
     """With its plain kernels, which alone have every family's mathematics."""
     transformers, config = _transformers(), read_json(folder / "config.json")
     has_tower = "text_config" in config or "vision_config" in config
     auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    if config.get("quantization_config"):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": job.dtype}
+    if _mxfp4.is_used(config):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    return auto.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options)
+    elif job.source.packed and not config.get("quantization_config"):
+        options["quantization_config"] = _four_bits(job)
+    module = auto.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, **options)
+    for layer in module.modules():
+        if hasattr(layer, "compute_type_is_set"):  # a 4-bit layer, whose checkpoint may name another type
+            layer.compute_dtype = job.dtype
+    return module
 
 
 def _adapted(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -125,7 +148,7 @@ def _adapted(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tenso
 
 def _theirs(job: Job, processor: Processor, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
     assert job.source.folder
-    module, device = _load_reference(job.source.folder, job.dtype), job.world.device
+    module, device = _load_reference(job, job.source.folder), job.world.device
     module.to(device).eval().requires_grad_(False)
     for layer in [name.removesuffix(".lora_A.weight") for name in adapters if ".lora_A" in name]:
         down, up = adapters[f"{layer}.lora_A.weight"], adapters[f"{layer}.lora_B.weight"]
@@ -156,11 +179,17 @@ def _compare(config: train.Config) -> list[_Check]:
     _transformers()
     require(not config.dryrun, "verify.py needs the weights, so it takes no --dryrun")
     require(not config.model.balance_loss, "verify.py compares the plain loss; leave out --model.balance-loss")
+    is_changed = config.lora.adapter or config.model.add_tokens
+    require(not is_changed, "verify.py takes neither --lora.adapter nor --model.add-tokens; verify the run's export")
     launch.configure_process(config)
     job = plan(config)
     require(job.world.size == 1, "verify.py runs in one process")
-    is_loadable = job.source.folder and not ckpt.is_checkpoint(job.source.folder)
+    is_loadable = job.source.folder and not ckpt.is_checkpoint(job.source.folder) and not is_adapter(job.source.folder)
     require(is_loadable, f"transformers cannot load {config.model.source}; give --model.source an export")
+    packs_experts = any(".experts." in name for name in job.source.packed)
+    require(not packs_experts, "transformers does not keep experts in 4 bits; verify this model unquantized")
+    unpacked = job.source.packed.keys() & job.trained
+    require(not unpacked, "transformers cannot train a 4-bit matrix; verify.py needs --lora.rank, and them all frozen")
     chosen = data.batch_at(job.sets["train"], _ROWS, None, 1)
     say(f"{len(chosen)} rows, in {str(job.dtype).removeprefix('torch.')} on {job.world.device}")
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from hf import _peft
 from hf.source import SMALL_FILES, weight_files
 from safeio.errors import UserError
 
@@ -29,22 +30,27 @@ def _explain(error: BaseException, repo: str) -> str:
     )
 
 
-def download(address: str, weights: bool) -> Path:
+def _needed(folder: Path, weights: bool) -> list[Path]:
+    if _peft.is_adapter(folder):
+        return [folder / _peft.WEIGHTS]
+    needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
+    return needed + weight_files(folder) if weights else needed
+
+
+def download(address: str, weights: bool, flag: str = "--model.source") -> Path:
     import huggingface_hub as hub
 
     repo, _, revision = address.partition("@")
-    patterns = [*SMALL_FILES, "*chat_template*"]
+    patterns = [*SMALL_FILES, "*chat_template*", _peft.CONFIG, _peft.WEIGHTS]
     if weights:
         patterns += ["model*.safetensors", "*.index.json"]
     fetch = partial(hub.snapshot_download, repo, revision=revision or None, allow_patterns=patterns)
     with suppress(Exception):  # the cache comes first: no wait, and no new revision under a run that is resumed
         folder = Path(fetch(local_files_only=True))
-        needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
-        needed += weight_files(folder) if weights else []
-        if all(path.exists() for path in needed):
+        if all(path.exists() for path in _needed(folder, weights)):
             return folder
     try:
         hub.model_info(repo, revision=revision or None, timeout=10)
         return Path(fetch())
     except Exception as error:  # the HTTP library's errors as well as the client's
-        raise UserError(f"--model.source {address}: {_explain(error, repo)}") from error
+        raise UserError(f"{flag} {address}: {_explain(error, repo)}") from error

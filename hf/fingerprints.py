@@ -58,6 +58,8 @@ def _weights_digest(source: Source) -> str:
 
 def fingerprint(source: Source) -> str:
     """A digest of the config and of every number in every weight."""
+    if source.known_as:
+        return source.known_as()
     config = {key: value for key, value in source.json("config.json").items() if key not in ("dtype", "torch_dtype")}
     content = json.dumps([config, _weights_digest(source)], sort_keys=True)
     return _PREFIX + hashlib.sha256(content.encode()).hexdigest()[:16]

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 import arch
+import ckpt
 import model
 from grad import Batch, Carry, Params, Stage
-from hf import storage
+from hf import _four_bits, storage
 from hf.source import Read, Source
 from layers.experts import Experts
 from safeio.errors import require
 from safeio.terminal import say
 
-_SCORE = "score.weight"
+SCORE = "score.weight"
 _RECOMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # old files store them, and nothing reads them
 
 
@@ -39,6 +40,7 @@ class Model(NamedTuple):
     logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
     tower: tuple[str, ...] = ()  # the weights that see pictures: trained only if asked, and then under LoRA too
+    packed: Mapping[str, _four_bits.Packable] = {}  # the weights that are loaded in four bits
 
 
 def logit_stage(net: Model) -> Stage:
@@ -75,7 +77,7 @@ def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs
             require(name.endswith(_RECOMPUTED), unused)
 
 
-def _score_config(config: dict[str, Any]) -> dict[str, Any]:
+def score_config(config: dict[str, Any]) -> dict[str, Any]:
     """What makes transformers load the export as a classifier with one label."""
     names = config.get("architectures") or []
     stems = [re.sub(r"(Text)?For[A-Z]\w+$|LMHeadModel$", "", str(name)) for name in names]
@@ -88,6 +90,27 @@ def _score_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _with_adapters_of(
+    halves: Mapping[str, ckpt.Stored], stages: list[Stage], shapes: model.Shapes
+) -> tuple[list[Stage], model.Shapes]:
+    """Only the adapters that are stored, which may leave out some blocks."""
+    for name in halves:
+        advice = "As --model.source it is merged, and can then be trained"
+        require(name in shapes, f"--lora.adapter has {name}, but only the blocks' projections are adapted. {advice}.")
+    shapes = {name: shape for name, shape in shapes.items() if ".lora_" not in name or name in halves}
+    kept = [{local: name for local, name in stage.names.items() if name in shapes} for stage in stages]
+    return [stage._replace(names=names) for stage, names in zip(stages, kept, strict=True)], shapes
+
+
+def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, _four_bits.Packable]:
+    found = {}
+    for name, shape in shapes.items():
+        pieces = [source.packed[piece] for piece in storage.pieces_of(name, stored_as) if piece in source.packed]
+        if len(pieces) == len(storage.pieces_of(name, stored_as)):
+            found[name] = pieces[0] if pieces[0].shape == shape else _four_bits.joined(pieces, shape)
+    return {name: packable for name, packable in found.items() if packable}
+
+
 def decoder(
     source: Source,
     lora: model.LoraConfig,
@@ -98,31 +121,38 @@ def decoder(
     balance: float = 0.0,
     **options: Any,
 ) -> Model:
-    """model.py's decoder over a source's weights, with fresh adapters. `options` go to `model.stages`.
+    """model.py's decoder over a source's weights, with fresh adapters or its own. `options` go to `model.stages`.
 
     `fresh` declares weights of your own, with the values that they start from unless the source has them.
     `score` puts a head with one output in place of the language model's.
     `balance` weighs the experts' balancing loss.
     """
     config, fresh = source.json("config.json"), dict(fresh or {})
-    if _SCORE in source.shapes:
+    if SCORE in source.shapes:
         require(score, f"{source.folder} is a reward model, not a language model; --grpo.reward takes it as a reward")
         names = config.get("architectures") or []
         config["architectures"] = [name.replace("ForSequenceClassification", "ForCausalLM") for name in names]
-    architecture = replace(arch.from_config(config), balance=balance)
+    architecture = replace(arch.from_config(config), balance=balance, trained_tokens=source.trained_tokens)
     has_experts = any(isinstance(described.mlp, Experts) for described in architecture.blocks)
     require(has_experts or not balance, "--model.balance-loss is for a model with experts, and this one has none")
+    halves = source.adapter.halves if source.adapter and lora.rank else {}
+    lora = replace(lora, targets=()) if halves else lora
     stages = model.stages(architecture, lora, **options)
     shapes = model.layout(architecture, lora)[1]
+    if halves:
+        stages, shapes = _with_adapters_of(halves, stages, shapes)
     if score:
-        names = stages[-1].names | {"head.weight": _SCORE}
+        names = stages[-1].names | {"head.weight": SCORE}
+        names.pop("head.rows", None)
         stages[-1] = Stage(partial(model.score, architecture), names)
-        shapes.pop("lm_head.weight", None)
-        fresh[_SCORE] = model.initial(_SCORE, (1, architecture.width), seed)
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("lm_head.")}
+        fresh[SCORE] = model.initial(SCORE, (1, architecture.width), seed)
     shapes |= {name: tuple(value.shape) for name, value in fresh.items()}
     missing = fresh.keys() - source.shapes.keys()
 
-    loaded = {name: shape for name, shape in shapes.items() if ".lora_" not in name and name not in missing}
+    token_rows = {name for stage in stages for local, name in stage.names.items() if local.endswith(".rows")}
+    not_stored = {*missing, *token_rows, *(name for name in shapes if ".lora_" in name)}
+    loaded = {name: shape for name, shape in shapes.items() if name not in not_stored}
     stored_as = storage.find(loaded, source.shapes, architecture.aliases)
     expected = storage.stored_shapes(loaded, stored_as)
     carried = _matching((name for name in source.shapes if name not in expected), architecture.carried)
@@ -136,6 +166,11 @@ def decoder(
     def read(name: str, rows: slice) -> Tensor:
         if name in missing:
             return (fresh[name][rows] if fresh[name].ndim else fresh[name]).to(torch.float32, copy=True)
+        if name in token_rows:
+            table = name.removesuffix("rows") + "weight"
+            return torch.cat([read(table, slice(i, i + 1)) for i in source.trained_tokens])[rows]
+        if name in halves:
+            return ckpt.read(halves[name], rows)
         if ".lora_" in name:
             return model.initial(name, shapes[name], seed)[rows]
         return storage.joined(source.read, shapes, stored_as, name, rows)
@@ -149,5 +184,6 @@ def decoder(
         buffers=_matching(shapes, architecture.buffers),
         carried=carried,
         stored_as=stored_as,
-        config=_score_config(config) if score else {},
+        config=score_config(config) if score else {},
+        packed=_packable(source, loaded, stored_as),
     )

@@ -1,9 +1,11 @@
-"""Where a model comes from: the hub, a Hugging Face folder, one of our checkpoints, or nothing."""
+"""Where a model comes from: the hub, a Hugging Face folder, an adapter, one of our checkpoints, or nothing."""
 
 import json
 import re
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+from typing import Any, Literal
 
 import tokenizers
 from torch import Tensor
@@ -12,11 +14,15 @@ import arch
 import ckpt
 import model
 from families import MAX_LAYERS
-from hf import _hub, storage
+from hf import _adapted, _bitsandbytes, _changes, _hub, _peft, storage
+from hf._quantizing import quantized
 from hf.fingerprints import fingerprint_like
 from hf.source import Source, find_template, from_folder, small_files
-from safeio.errors import require
+from safeio.errors import UserError, require
+from safeio.terminal import warn
 from safeio.text import read_json
+
+STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class ModelConfig:
     """The model to start from."""
 
     source: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub id (or ID@REVISION), a Hugging Face folder, a checkpoint, or "scratch" for random weights."""
+    """A hub id (or ID@REVISION), a Hugging Face folder, an adapter, a checkpoint, or "scratch" for random weights."""
     freeze: tuple[str, ...] = ()
     """Do not train the weights whose names match these patterns, such as '*embed*' 'model.layers.0.*'."""
     scratch_layers: int = 4
@@ -35,6 +41,10 @@ class ModelConfig:
     """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
     train_tower: bool = False
     """Train the image tower and its projection too. They are trained in full, also under LoRA."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the blocks' frozen matrices in 4 bits, under LoRA. It needs bitsandbytes."""
+    add_tokens: tuple[str, ...] = ()
+    """Add these tokens, such as '<|im_end|>'. Their rows of the embedding and the head are trained, under LoRA too."""
 
     def __post_init__(self) -> None:
         require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")
@@ -42,34 +52,46 @@ class ModelConfig:
         require(self.scratch_width > 0 and self.scratch_width % 32 == 0, "--model.scratch-width takes a multiple of 32")
 
 
+def _trained(folder: Path, info: dict[str, Any]) -> _changes.Changes:
+    stored = ckpt.tensors(folder, "params/")
+    transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
+    whole, low_rank, rows = {}, {}, {}
+    for name, tensor in stored.items():
+        if name.endswith(".lora_A.weight"):
+            up = stored[name.replace(".lora_A.", ".lora_B.")]
+            low_rank[name.replace(".lora_A.", ".")] = _changes.LowRank(tensor, up, info["lora_scale"], transposed)
+        elif name.endswith(".rows") and info.get("trained_tokens"):
+            own = _changes.TokenRows(tuple(info["trained_tokens"]), cache(partial(ckpt.read, tensor)))
+            rows[name.removesuffix("rows") + "weight"] = own
+        elif ".lora_" not in name:
+            whole[name] = partial(ckpt.read, tensor)
+    return _changes.Changes(whole, low_rank, rows)
+
+
 def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
     """A checkpoint as a whole model: what it did not train comes from its base, and adapters are merged as read."""
-    info, stored = ckpt.read_info(folder), ckpt.tensors(folder, "params/")
+    info = ckpt.read_info(folder)
     if info["base"] and base is None:
         is_gone = Path(info["base"]).is_absolute() and not Path(info["base"]).exists()
         require(not is_gone, f"{folder} needs the model that it was trained from, {info['base']}, which is gone")
-        base, then = open_source(ModelConfig(info["base"])), info["identity"]["model"]
+        config = ModelConfig(info["base"], quantize=info["identity"].get("--model.quantize"))
+        base, then = open_source(config), info["identity"]["model"]
         require(fingerprint_like(then, base) == then, f"{folder} needs {info['base']}, which has changed")
-    transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
-    stored_as = info.get("stored_as", {})
+    changes, stored_as = _trained(folder, info), info.get("stored_as", {})
     everything = info["shapes"] | info.get("carried", {})
-    shapes = {name: tuple(shape) for name, shape in everything.items() if ".lora_" not in name}
-
-    def read(name: str, rows: slice) -> Tensor:
-        if name in stored or base is None:
-            weight = ckpt.read(stored[name], rows)
-        else:
-            weight = storage.joined(base.read, shapes, stored_as, name, rows)
-        adapter = [name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB"]
-        if adapter[0] in stored:
-            a, b = (ckpt.read(stored[half]) for half in adapter)
-            weight = weight + info["lora_scale"] * (a.T[rows] @ b.T if transposed else b[rows] @ a)
-        return weight
-
-    files, template = small_files(folder), find_template(folder)
-    its_shapes, read_stored = storage.stored_shapes(shapes, stored_as), storage.splitting(read, shapes, stored_as)
+    merged_in = {name.removesuffix("weight") + "rows" for name in changes.rows}
+    merged_in.update(name for name in everything if ".lora_" in name)
+    shapes = {name: tuple(shape) for name, shape in everything.items() if name not in merged_in}
     return Source(
-        str(folder.resolve()), folder, files, template, its_shapes, read_stored, info["dtype"], info.get("dtypes", {})
+        str(folder.resolve()),
+        folder,
+        small_files(folder),
+        find_template(folder),
+        storage.stored_shapes(shapes, stored_as),
+        _changes.reader(base, shapes, stored_as, changes),
+        info["dtype"],
+        info.get("dtypes", {}),
+        _changes.still_packed(base, stored_as, changes) if base else {},
     )
 
 
@@ -107,17 +129,76 @@ def _from_scratch(config: ModelConfig, seed: int) -> Source:
     return Source("scratch", None, files, None, shapes, read, "float32")
 
 
+def _find(name: str, download_weights: bool, flag: str) -> tuple[str, Path]:
+    """An address that gives the same files again, and their folder."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return str(path.resolve()), path
+    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", name), f"{flag} {path}: no such folder")
+    folder = _hub.download(name, download_weights, flag)
+    return f"{name.partition('@')[0]}@{folder.name}", folder
+
+
+def trained_as(folder: Path) -> dict[str, Any]:
+    """The identity of the run that wrote an export or an adapter. Empty if it is not ours."""
+    try:
+        identity = read_json(folder / STAMP).get("identity")
+    except UserError:
+        return {}
+    return identity if isinstance(identity, dict) else {}
+
+
+def open_adapter(name: str) -> _peft.Adapter:
+    return _peft.read(*_find(name, False, "--lora.adapter"))
+
+
+def base_of(adapter: _peft.Adapter) -> str:
+    is_gone = Path(adapter.base).is_absolute() and not Path(adapter.base).exists()
+    require(
+        adapter.base not in ("", "scratch") and not is_gone,
+        f"{adapter.folder / _peft.CONFIG}: there is no model {adapter.base!r}. Correct its base_model_name_or_path.",
+    )
+    return adapter.base
+
+
+def check_base(adapter: _peft.Adapter, base: Source) -> None:
+    """One of our own adapters knows what it was trained on."""
+    then = trained_as(adapter.folder)
+    if then.get("--model.quantize") and not base.packed:
+        warn(f"{adapter.address} was trained with --model.quantize nf4, and here its base is not rounded")
+    if then.get("model") and base.shapes and fingerprint_like(then["model"], base) != then["model"]:
+        warn(f"{adapter.address} was trained on another model than {base.address} is now")
+
+
+def _from_adapter(adapter: _peft.Adapter, config: ModelConfig, download_weights: bool) -> Source:
+    address, folder = _find(base_of(adapter), download_weights, f"{adapter.folder / _peft.CONFIG} names the base")
+    require(not _peft.is_adapter(folder), f"the base of {adapter.address} is an adapter too; export.py merges that one")
+    base = _from_whole(address, folder, config, download_weights)
+    check_base(adapter, base)
+    return _adapted.merged(base, adapter)
+
+
+def _from_whole(address: str, folder: Path, config: ModelConfig, download_weights: bool) -> Source:
+    if ckpt.is_checkpoint(folder):
+        damage = ckpt.damage(folder)
+        require(not damage, f"the checkpoint {folder} is damaged: {damage}")
+        source = from_checkpoint(folder.resolve())
+    else:
+        source = from_folder(address, folder, download_weights or Path(address).is_absolute())
+    if config.quantize and trained_as(folder).get("--model.quantize"):
+        warn(
+            f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes much of the adapter; "
+            "give that to --lora.adapter instead."
+        )
+    will_be_packed = not source.shapes and _bitsandbytes.is_used(read_json(folder / "config.json"))  # in a dry run
+    return quantized(source) if config.quantize or will_be_packed else source
+
+
 def open_source(config: ModelConfig, seed: int = 0, download_weights: bool = True) -> Source:
-    """Find the model and read its small files. No weight is loaded."""
-    path = Path(config.source).expanduser()
+    """Find the model and read its small files. No weight is loaded. Beneath an adapter, the base is quantized."""
     if config.source == "scratch":
         return _from_scratch(config, seed)
-    if not path.exists():
-        require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", config.source), f"--model.source {path}: no such folder")
-        folder = _hub.download(config.source, download_weights)
-        return from_folder(f"{config.source.partition('@')[0]}@{folder.name}", folder, download_weights)
-    if ckpt.is_checkpoint(path):
-        damage = ckpt.damage(path)
-        require(not damage, f"the checkpoint {path} is damaged: {damage}")
-        return from_checkpoint(path.resolve())
-    return from_folder(str(path.resolve()), path)
+    address, folder = _find(config.source, download_weights, "--model.source")
+    if _peft.is_adapter(folder):
+        return _from_adapter(_peft.read(address, folder), config, download_weights)
+    return _from_whole(address, folder, config, download_weights)

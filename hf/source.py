@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import arch
 import ckpt
 import model
 import vocab
-from hf import _mxfp4
+from hf import _bitsandbytes, _four_bits, _mxfp4
 from safeio.errors import UserError, require
 from safeio.text import read_json, read_text
 from template import Chat
@@ -39,6 +40,14 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float
 _KEPT_DTYPES = {"F32": "float32", "I64": "int64", "I32": "int32", "BOOL": "bool"}
 
 
+class Continued(NamedTuple):
+    """An adapter that a run goes on training."""
+
+    halves: Mapping[str, ckpt.Stored]  # its A and B matrices
+    whole: tuple[str, ...]  # the weights that it trains in full
+    digest: str
+
+
 class Source(NamedTuple):
     address: str  # opens the same weights again
     folder: Path | None
@@ -48,9 +57,26 @@ class Source(NamedTuple):
     read: Read
     dtype: str
     dtypes: Mapping[str, str] = {}  # the tensors that keep a type of their own, in every export
+    packed: Mapping[str, _four_bits.Packable] = {}  # the tensors that can stay in four bits; `read` unpacks them
+    trained_tokens: tuple[int, ...] = ()  # their rows learn, even in a table that is frozen
+    adapter: Continued | None = None
+    known_as: Callable[[], str] | None = None  # its fingerprint, if it is not what `folder` alone holds
 
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.files.get(name, b"{}"))
+
+
+def architecture(source: Source) -> model.Arch:
+    """Of its decoder, whatever head is on that."""
+    return arch.from_config({**source.json("config.json"), "architectures": None})
+
+
+def with_settings(source: Source, **settings: Any) -> Source:
+    """With changes to config.json. A model with a tower has its text's settings apart."""
+    config = {**source.json("config.json"), **settings}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"].update(settings)
+    return source._replace(files={**source.files, "config.json": json.dumps(config).encode()})
 
 
 def stop_ids(source: Source) -> list[int]:
@@ -126,20 +152,28 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
     config = read_json(folder / "config.json")
     stored = {} if missing else _with_usual_names(ckpt.index(paths), config)
     packed: dict[str, _mxfp4.Packed] = {}
-    if _mxfp4.is_used(config):  # from here on, the model is as if it had never been packed
+    in_four_bits: dict[str, _four_bits.Packable] = {}
+    if _mxfp4.is_used(config):
         stored, packed = _mxfp4.set_apart(stored)
+    elif _bitsandbytes.is_used(config):
+        _four_bits.library()
+        stored, in_four_bits = _bitsandbytes.set_apart(stored, transposed=config.get("model_type") == "gpt2")
+    if _mxfp4.is_used(config) or _bitsandbytes.is_used(config):  # from here on, it is as if it had never been packed
         del config["quantization_config"]
         files["config.json"] = json.dumps(config).encode()
 
     largest = max(stored.values(), key=lambda where: torch.Size(where.shape).numel(), default=None)
     dtype = largest.dtype if largest else "F32"
-    require(dtype in _DTYPES, f"{folder} holds quantized weights, which cannot be trained")
+    require(dtype in _DTYPES, f"{folder} holds quantized weights of a kind that is not implemented")
     others = {name: where.dtype for name, where in stored.items() if _DTYPES.get(where.dtype) != _DTYPES[dtype]}
     dtypes = {name: _KEPT_DTYPES[kind] for name, kind in others.items() if kind in _KEPT_DTYPES}
 
     def read(name: str, rows: slice) -> Tensor:
+        if name in in_four_bits:
+            return _four_bits.read(in_four_bits[name], rows)
         return packed[name].read(rows) if name in packed else ckpt.read(stored[name], rows)
 
     shapes = {name: where.shape for name, where in stored.items()}
     shapes.update({name: where.shape for name, where in packed.items()})
-    return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype], dtypes)
+    shapes.update({name: packable.shape for name, packable in in_four_bits.items()})
+    return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype], dtypes, in_four_bits)

@@ -33,6 +33,11 @@ def find(shapes: Shapes, stored: Collection[str], aliases: tuple[tuple[str, str]
     return found
 
 
+def pieces_of(name: str, stored_as: StoredAs) -> list[str]:
+    where = stored_as.get(name, name)
+    return [where] if isinstance(where, str) else where
+
+
 def stored_shapes(shapes: Shapes, stored_as: StoredAs) -> Shapes:
     """The tensors that these weights are stored as."""
     result = {}

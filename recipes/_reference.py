@@ -1,7 +1,7 @@
 """What the starting model makes of each row: computed before the first step, and cached, so that it need not be held.
 
-Rows are computed in the batches of the first epoch and of validation, and only as far as the run will come. So a
-row's value has the same bits whether it was computed now or by an earlier launch.
+Rows are computed in the batches in which they first come, and only as far as the run will come. So a row's value
+has the same bits whether it was computed now or by an earlier launch.
 """
 
 import hashlib
@@ -46,6 +46,7 @@ def _cache_path(job: Job, set_name: str, reduce: Callable[..., Any]) -> Path | N
     facts = [
         [job.identity[key] for key in ("model", f"data ({set_name})", "--batch-size", "--seed", "--data.shuffle")],
         [set_name == "train", str(job.dtype), job.world.device.type, job.net.fresh, settings_of(job.source)],
+        [job.identity.get(flag) for flag in ("--model.quantize", "--model.add-tokens", "--lora.adapter")],
         [zlib.crc32(path.read_bytes()) for path in [root / "model.py", *code, Path(inspect.getfile(reduce))]],
     ]
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
@@ -87,14 +88,17 @@ def once(
     table: dict[str, Any] = {}
     for name, dataset in reversed(job.sets.items()):
         count = data.steps_per_epoch(dataset, size)
-        count = min(count, job.total_steps) if name == "train" else count
+        count = min(count * data.epochs_for_all_rows(dataset), job.total_steps) if name == "train" else count
         path = _cache_path(job, name, reduce)
         batches, saved_at = parallel.on_leader(world, partial(_read, path)), time.monotonic()
         numbers = range(len(batches) + 1, count + 1)
         say(f"Reference, {name}: {f'computing {len(numbers)} batch(es)' if numbers else 'cached'}")
+        known = {key for batch in batches for key in batch}
         for number in tqdm(numbers, "reference", delay=5, leave=False, disable=True if world.rank else None):
             rows = rows_at(job, number) if name == "train" else data.batch_at(dataset, size, None, number)
-            batches.append(_compute(job, params(), prepare(rows), reduce))
+            rows = [row for row in rows if _key(row) not in known]  # a mixture repeats rows
+            batches.append(_compute(job, params(), prepare(rows), reduce) if rows else {})
+            known.update(batches[-1])
             if path and world.rank == 0 and (number == count or time.monotonic() - saved_at > _SAVE_SECONDS):
                 _write(path, batches)
                 saved_at = time.monotonic()

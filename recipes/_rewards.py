@@ -28,8 +28,6 @@ from safeio.errors import UserError, require
 from vision._processing import Processor
 from vision._tower import with_tower
 
-_FLAG = "--grpo.reward"
-
 
 class Call(NamedTuple):
     """What a reward may need besides the episodes, and where TRL's leave what they log."""
@@ -95,11 +93,11 @@ def _call_as_trl(function: Callable[..., Any], episodes: list[Episode], call: Ca
     return _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 
 
-def _from_model(address: str) -> Reward:
+def _from_model(address: str, flag: str) -> Reward:
     """Each rank holds the whole reward model, and scores its own episodes, as that model's template renders them."""
     source = hf.open_source(hf.ModelConfig(address))
     advice = "`python -m recipes.reward` trains one"
-    require("score.weight" in source.shapes, f"{_FLAG} {address} is not a reward model; {advice}")
+    require("score.weight" in source.shapes, f"{flag} {address} is not a reward model; {advice}")
     net, chat = hf.decoder(source, LoraConfig(), score=True), hf.open_chat(source, source.template, {}, date.today())
     assert net.arch
     context, reach = net.arch.context, net.arch.reach
@@ -113,12 +111,13 @@ def _from_model(address: str) -> Reward:
     def reward(episodes: list[Episode], call: Call) -> list[float]:
         device, fields = call.job.world.device, call.job.config.data.fields
         stages, params = loaded(bool(call.job.net.tower), device, call.job.dtype)
+        transport = parallel.transport(parallel.World(0, 1, device), call.job.dtype)
         rows, scores = [], [0.0] * len(episodes)
         for episode in episodes:
             ids, pictures = whole_chat(episode, processor, fields, opens_reply=False)
             rows.append(pack.Row([pack.marked_at_the_end(ids[:context])], pictures=pictures))
         for batch in pack.deal(rows, 4096, lag=0, reach=reach):
-            values = grad.forward(stages, params, pack.to_device(batch, device)).tolist()
+            values = grad.forward(stages, params, pack.to_device(batch, device), transport).tolist()
             for row, value in zip(batch["rows"], values, strict=True):
                 scores[row.slot] = value
         return scores
@@ -126,19 +125,19 @@ def _from_model(address: str) -> Reward:
     return reward
 
 
-def _load(address: str) -> tuple[str, Reward]:
+def _load(address: str, flag: str) -> tuple[str, Reward]:
     if ":" not in address and not address.endswith(".py"):
         folder = Path(address).expanduser().resolve()
-        require(folder.is_dir(), f"{_FLAG} takes FILE.py:NAME or a reward model's folder, and there is no {address}")
-        return folder.parent.name if folder.name == "export" else folder.name, _from_model(address)
-    function = launch.load_function(address, _FLAG)
+        require(folder.is_dir(), f"{flag} takes FILE.py:NAME or a reward model's folder, and there is no {address}")
+        return folder.parent.name if folder.name in ("export", "adapter") else folder.name, _from_model(address, flag)
+    function = launch.load_function(address, flag)
     name, signature = address.rpartition(":")[2], inspect.signature(function)
     if signature.parameters.keys() & {"completions", "completion_ids"}:
         return name, partial(_call_as_trl, function)
     try:
         signature.bind("reply", "row")
     except TypeError:
-        raise UserError(f"{_FLAG} {address} must take (reply, row), or `completions` as in TRL") from None
+        raise UserError(f"{flag} {address} must take (reply, row), or `completions` as in TRL") from None
     return name, partial(_call_plain, function)
 
 
@@ -146,11 +145,11 @@ def may_log_metrics(rewards: dict[str, Reward]) -> bool:
     return any(getattr(reward, "func", None) is _call_as_trl for reward in rewards.values())
 
 
-def load(addresses: Sequence[str]) -> dict[str, Reward]:
+def load(addresses: Sequence[str], flag: str = "--grpo.reward") -> dict[str, Reward]:
     """By the names that they are logged under. No weight is loaded yet."""
     rewards: dict[str, Reward] = {}
     for number, address in enumerate(addresses, 1):
-        name, reward = _load(address)
+        name, reward = _load(address, flag)
         rewards[f"{name}_{number}" if name in rewards else name] = reward
     return rewards
 

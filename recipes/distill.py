@@ -44,11 +44,13 @@ class DistillConfig:
     """Distillation."""
 
     teacher: str | None = None
-    """A model of any family with the student's tokenizer: a hub id, a folder or a checkpoint."""
+    """A model of any family with the student's tokenizer: a hub id, a folder, an adapter or a checkpoint."""
     divergence: Literal["forward", "reverse", "jsd"] = "reverse"
     """KL(teacher || student), KL(student || teacher), or Jensen-Shannon's, which weighs both alike."""
     on_policy: float = 1.0
     """The share of rows on which the student's own sample takes the place of the file's reply."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the teacher's blocks in 4 bits. --model.quantize does that for the student."""
 
     def __post_init__(self) -> None:
         require(0 <= self.on_policy <= 1, "--distill.on-policy must be from 0 to 1")
@@ -96,8 +98,9 @@ class Teacher:
     def __init__(self, config: Config) -> None:
         require(config.distill.teacher, "name the teacher with --distill.teacher; train.py trains without one")
         self.config = config
+        teacher = hf.ModelConfig(config.distill.teacher or "", quantize=config.distill.quantize)
         try:
-            self.source = hf.open_source(hf.ModelConfig(config.distill.teacher or ""), 0, not config.dryrun)
+            self.source = hf.open_source(teacher, 0, not config.dryrun)
         except UserError as error:
             raise UserError(str(error).replace("--model.source", "--distill.teacher")) from error
         self.net = hf.decoder(self.source, LoraConfig())
@@ -153,6 +156,8 @@ def _with_samples(config: Config, job: Job, params: Params, rows: list[Row], ste
 def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     teacher = Teacher(config)
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
+    if config.distill.quantize:
+        name += f" in {config.distill.quantize}"
     objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=())
     reading = prepare.PROMPTS if config.distill.on_policy == 1 else None  # then the file needs no replies
     return train.train(config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed)

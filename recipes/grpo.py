@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+import data
 import feeds
 import grad
 import launch
@@ -208,6 +209,9 @@ def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Jo
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", reference)
         metrics = feeds.means(parallel.collect(world, call.metrics)) | _metrics(groups)
+        scored = [sample for sample in samples if sample.reward is not None]
+        for name, files in data.files_by_source(job.sets["train"]).items() if split == "train" else ():
+            metrics[f"{name}/reward"] = [sample.reward for sample in scored if sample.episode.row.file in files]
         if split == "train" and step <= 3:  # later, groups may tie because all is learned
             _warn_if_nothing_is_learned(step, metrics, warned)
         return feeds.Fed(trained, metrics, [_shown(job, sample) for sample in samples[: config.log.conversations]])

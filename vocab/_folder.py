@@ -5,6 +5,7 @@ from typing import Any
 
 from safeio.atomic import to_json
 from template import Chat, make_chat
+from template._chat import load_tokenizer
 from vocab._settings import Files, check, named_tokens, settings, text_of
 from vocab._tokenizer import self_contained, whole_tokenizer
 
@@ -35,6 +36,11 @@ def _special_texts(files: Files) -> dict[str, str]:
         if isinstance(token_id, int) and (text := _added_texts(files).get(token_id)):
             texts[name] = text
     return texts
+
+
+def pad_id(files: Files) -> int | None:
+    """Of the token that the tokenizer pads with."""
+    return load_tokenizer(whole_tokenizer(files)).token_to_id(_special_texts(files).get("pad_token", ""))
 
 
 def open_chat(files: Files, template: str | None, variables: dict[str, Any], day: date) -> Chat:

@@ -1,0 +1,109 @@
+"""What a checkpoint, an adapter or new tokens change in a base model, applied to each weight as it is read."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ckpt
+from hf import storage
+from hf._four_bits import Factors, Packable
+from hf.source import Read, Source
+from model import Shapes
+
+
+class LowRank(NamedTuple):
+    """LoRA's two matrices."""
+
+    down: ckpt.Stored
+    up: ckpt.Stored
+    scale: float
+    transposed: bool  # the weight is stored as (inputs, outputs)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, inputs = self.up.shape[0], self.down.shape[1]
+        return (inputs, outputs) if self.transposed else (outputs, inputs)
+
+    def read(self, rows: slice) -> Tensor:
+        down, up = ckpt.read(self.down), ckpt.read(self.up)
+        return self.scale * (down.T[rows] @ up.T if self.transposed else up[rows] @ down)
+
+    def factors(self) -> Factors:
+        down, up = ckpt.read(self.down), self.scale * ckpt.read(self.up)
+        return (down.T, up.T) if self.transposed else (up, down)
+
+
+class TokenRows(NamedTuple):
+    """Some rows of an embedding or a head."""
+
+    ids: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+class Changes(NamedTuple):
+    """Each by the name of the weight. They apply in this order."""
+
+    whole: Mapping[str, Callable[[slice], Tensor]] = {}
+    low_rank: Mapping[str, LowRank] = {}
+    rows: Mapping[str, TokenRows] = {}
+
+
+def _inherited(base: Source, shapes: Shapes, stored_as: storage.StoredAs, name: str, rows: slice) -> Tensor:
+    """The base's weight. If the vocabulary has another size by now, it is cut, or ends in zeros."""
+    where = stored_as.get(name, name)
+    if not isinstance(where, str) or base.shapes.get(where, shapes[name])[:1] == tuple(shapes[name][:1]):
+        return storage.joined(base.read, shapes, stored_as, name, rows)
+    first, end, _ = rows.indices(shapes[name][0])
+    old = base.read(where, slice(first, end))
+    return F.pad(old, (0, 0, 0, end - first - len(old)))
+
+
+def _with_rows(weight: Tensor, first: int, own: TokenRows) -> Tensor:
+    """`weight` is a table's rows from `first` on. It was just read, so it may be written to."""
+    places = torch.tensor(own.ids) - first
+    is_inside = (places >= 0) & (places < len(weight))
+    if is_inside.any():
+        weight[places[is_inside]] = own.read()[is_inside]
+    return weight
+
+
+def reader(base: Source | None, shapes: Shapes, stored_as: storage.StoredAs, changes: Changes) -> Read:
+    """Reads the changed model's weights, under their own names and under those that they are stored as."""
+
+    def read(name: str, rows: slice) -> Tensor:
+        if name in changes.whole or base is None:
+            weight = changes.whole[name](rows)
+        else:
+            weight = _inherited(base, shapes, stored_as, name, rows)
+        if name in changes.low_rank:
+            weight = weight + changes.low_rank[name].read(rows)
+        if name in changes.rows:
+            weight = _with_rows(weight, rows.indices(shapes[name][0])[0], changes.rows[name])
+        return weight
+
+    return storage.splitting(read, shapes, stored_as)
+
+
+def still_packed(base: Source, stored_as: storage.StoredAs, changes: Changes) -> dict[str, Packable]:
+    """The base's 4-bit weights that are not replaced, each with its adapter beside it."""
+    packed = dict(base.packed)
+    for name in [*changes.whole, *changes.rows]:
+        for stored in storage.pieces_of(name, stored_as):
+            packed.pop(stored, None)
+    for name, low_rank in changes.low_rank.items():
+        for stored in packed.keys() & storage.pieces_of(name, stored_as):
+            packed[stored] = packed[stored]._replace(added=(*packed[stored].added, low_rank.factors))
+    return packed
+
+
+def applied(base: Source, shapes: Shapes, stored_as: storage.StoredAs, changes: Changes) -> Source:
+    """The base with the changes. `shapes` has the weights that change."""
+    shapes = {**base.shapes, **shapes}
+    return base._replace(
+        shapes=storage.stored_shapes(shapes, stored_as) if base.shapes else {},
+        read=reader(base, shapes, stored_as, changes),
+        packed=still_packed(base, stored_as, changes),
+    )
