@@ -1,204 +1,184 @@
-"""Validation: the objective over each set, and the rows, replies and rewards that are logged as conversations."""
+"""Validation, between a run's steps or on its own. validation/ has the parts.
 
-import json
+python evaluate.py --model.source MODEL --data.val [NAME=]FILE ... [train.py's flags]
+"""
+
 import re
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, zip_longest
-from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
+from tqdm import tqdm
 
 import data
-import decoding
 import feeds
 import grad
+import hooks
 import launch
+import loggers
+import options
 import parallel
-from grad import Batch, Params
-from hooks import STEP_METRICS, Dispatcher, Metrics
-from job import Job
+import prepare
+import runs
+import states
+from grad import Params
+from hooks import STEP_METRICS, Dispatcher, Event, Hook, Metrics
+from job import BuildModel, Job, decoder, plan
 from options import ValConfig as ValConfig
-from pack import Row
-from rows import Fields, parse
-from safeio.errors import UserError, require
-from template import decode
-from vision._records import take_pictures
+from recipes._rewards import may_log_metrics
+from safeio.errors import exit_on_user_error, require
+from safeio.terminal import say, warn
+from validation import _accuracy, _output, _replies, _rows, _sets
+from validation._rows import Shown as Shown
+from validation._rows import by_source as by_source
+from validation._rows import conversations as conversations
+from validation._rows import table as table
 
-Shown = dict[str, Any]  # a row as it is logged
+
+def _known_metrics(job: Job, reward_names: list[str]) -> list[str]:
+    """All that the run itself logs, as --ckpt.metric spells it."""
+    objective, sets = grad.as_objective(job.loss), _sets.held_out(job)
+    own = ["loss", *(objective.metrics or ())]
+    validated = [*own, *_replies.reward_metrics(reward_names)]
+    if _accuracy.can_be_measured(job):
+        validated.append("token_accuracy")
+    trained = [*own, *STEP_METRICS]
+    if _rows.can_be_taken_apart(objective):
+        trained += [f"{name}/loss" for name in data.files_by_source(job.sets["train"])]
+    groups = ["val:"] if sets else []
+    groups += [f"val:{name}/" for name in sets if name != "val"]
+    return [group + name for group in groups for name in validated] + [
+        f"train:{name}" for name in dict.fromkeys(trained)
+    ]
 
 
 def check(job: Job, has_hooks: bool) -> None:
     """Refuse, at the start, options that could never have an effect."""
     val, metric, objective = job.config.val, job.config.ckpt.metric, grad.as_objective(job.loss)
-    sets = [name for name in job.sets if name != "train"]
+    sets = _sets.held_out(job)
     require(sets or not val.generate, "--val.generate needs --data.val or --data.val-fraction")
     require(job.net.arch or not val.generate, "--val.generate needs model.py's decoder, which has a KV cache")
     require(objective.needs != "scores" or not val.generate, "--val.generate: a reward model writes no replies")
-    if val.reward:
-        require(val.generate, "--val.reward scores generated replies, so it needs --val.generate N")
-        launch.load_function(val.reward, "--val.reward")
+    require(val.generate or not val.reward, "--val.reward scores generated replies, so it needs --val.generate N")
+    rewards = _replies.load_rewards(job)
+    if not metric or val.only:
+        return
 
-    own = ["loss", *(objective.metrics or ())]
-    groups = ["val:"] * bool(sets) + [f"val:{name}/" for name in sets if name != "val"]
-    known = [group + name for group in groups for name in own] + ["val:reward"] * bool(val.reward)
-    known += [f"train:{name}" for name in dict.fromkeys([*own, *STEP_METRICS])]
-    if metric and metric not in known:
-        is_open_ended = has_hooks or objective.metrics is None  # they may add metrics of any name
+    known = _known_metrics(job, list(rewards))
+    if metric not in known:
+        is_open_ended = has_hooks or objective.metrics is None or may_log_metrics(rewards)  # they may add any name
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
-
-
-def _mean_loss(logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
-    rows_N = batch["target_row"]
-    logprobs = logprobs.double().view(len(rows_N), -1)[:, 0]
-    return {"loss": -logprobs.new_zeros(len(batch["rows"])).index_add(0, rows_N, logprobs) / rows_N.bincount()}
-
-
-def conversations(
-    job: Job, step: int, split: str, rows: list[Row], batches: list[Batch], logprobs: list[Tensor]
-) -> list[Shown]:
-    """Each row as the template rendered it, with its own loss, whichever rank computed that."""
-    by_row = grad.as_objective(job.loss).by_row or _mean_loss
-    mine = {}
-    for batch, values in zip(batches, logprobs, strict=True):
-        columns = {name: column.tolist() for name, column in by_row(values, batch).items()}
-        for i, row in enumerate(batch["rows"] if batch["weight"] else []):
-            mine[row.slot] = {name: column[i] for name, column in columns.items()}
-    numbers = {slot: found for of_rank in parallel.collect(job.world, mine) for slot, found in of_rank.items()}
-    shown = []
-    for slot, row in enumerate(rows):
-        text = "\n\n".join(decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
-        shown.append({"step": step, "split": split, "file": row.file, "line": row.line, "text": text, **numbers[slot]})
-    return shown
-
-
-def table(job: Job, step: int, split: str, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]) -> list[Shown]:
-    """What the feed wants shown of a batch, or else its rows."""
-    if fed.shown is None:
-        return conversations(job, step, split, fed.rows, batches, values)
-    return [{"step": step, "split": split, **shown} for shown in fed.shown]
-
-
-def _question(row: Row, fields: Fields) -> str | None:
-    with suppress(UserError, AttributeError, IndexError):  # plain text, or a shape that only the user's code knows
-        said: Any = parse(take_pictures(json.loads(row.record))[0], fields)
-        return [message["content"] for message in said.messages if message["role"] == "user"][-1]
-    return None
-
-
-def _replies(job: Job, params: Params, rows: list[Row]) -> list[Shown]:
-    """A greedy reply to each row. The ranks share the work."""
-    world, chat, prompts = job.world, job.tokenizer, [feeds.prompt_ids(row) for row in rows]
-    mine, pictures = prompts[world.rank :: world.size], [row.pictures for row in rows[world.rank :: world.size]]
-    greedy = decoding.SampleConfig(job.config.val.max_new_tokens, temperature=0)
-    agree, seeds = partial(parallel.all_agree, world), [[0]] * len(mine)
-    made = decoding.sample(job.net, params, mine, seeds, chat.stops, greedy, job.transport, agree, pictures)
-    by_rank, shown = parallel.collect(world, made), []
-    for i, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
-        reply = by_rank[i % world.size][i // world.size]
-        asked = _question(row, job.config.data.fields) or decode(chat, prompt)
-        shown.append({"prompt": asked, "reply": decode(chat, reply.words)})
-    return shown
-
-
-def _rewards(address: str, rows: list[Row], replies: list[Shown]) -> list[float]:
-    reward: Callable[[str, Any], float] = launch.load_function(address, "--val.reward")
-    rewards = []
-    for row, shown in zip(rows, replies, strict=True):
-        try:
-            rewards.append(float(reward(shown["reply"], json.loads(row.record))))
-        except Exception as error:
-            error.add_note(f"--val.reward {address} failed on {row.file}:{row.line}")
-            raise
-    return rewards
-
-
-def _with_replies(shown: list[Shown], rows: list[Row], replies: list[Shown], step: int) -> list[Shown]:
-    """Each reply joins its row's entry. If a feed shows samples in place of the rows, it gets an entry of its own."""
-    if not any("reply" in entry for entry in shown):
-        return [entry | reply for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
-    places = [{"step": step, "split": "val", "file": row.file, "line": row.line, "text": ""} for row in rows]
-    return [place | reply for place, reply in zip(places, replies, strict=True)] + shown
-
-
-class _Result(NamedTuple):
-    """Of one batch."""
-
-    set_name: str
-    sums: Metrics  # the objective's, over all ranks
-    observed: dict[str, Any]  # the feed's metrics
-    added: Metrics  # by hooks
-
-
-def _metrics(prefix: str, results: list[_Result]) -> Metrics:
-    totals: Metrics = {}
-    for result in results:
-        for name, value in result.sums.items():
-            totals[name] = totals.get(name, 0.0) + value
-    metrics = grad.averages(totals) | feeds.means([result.observed for result in results])
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
-
-
-def _added_by_hooks(results: list[_Result]) -> Metrics:
-    """A metric that hooks gave for batches is averaged over them as the loss is: by their counts."""
-    means = {}
-    for name in dict.fromkeys(name for result in results for name in result.added):
-        having = [result for result in results if name in result.added]
-        weights = [result.sums.get("count") or 1 for result in having]
-        means[name] = float(np.average([result.added[name] for result in having], weights=weights))
-    return means
-
-
-def _in_turn(lists: list[list[Any]], count: int) -> list[Any]:
-    """The first of each list, then the second of each, and so on."""
-    return [item for item in chain.from_iterable(zip_longest(*lists)) if item is not None][:count]
+    elif re.search("[:/](token_accuracy$|reward$|reward/)", metric) and not job.config.ckpt.higher_is_better:
+        warn(f"the lowest {metric} will count as the best; add --ckpt.higher-is-better for the highest")
 
 
 def validate(job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed = feeds.unchanged) -> Metrics:
     """Total loss over total count, each row once. The rows that are shown are the sets' first, taken in turn."""
-    val, size, step = job.config.val, job.config.batch_size, emit.now.step
-    to_show = max(job.config.log.conversations, val.generate)
-    sets = {name: dataset for name, dataset in job.sets.items() if name != "train"}
-    work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, size))]
-    if not work:
-        return {}
+    return _sets.run(job, params, emit, feed).metrics
 
-    results: list[_Result] = []
-    tables: dict[str, list[Shown]] = {name: [] for name in sets}
-    added_first = emit("pre_validation", batch_count=len(work))
-    for index, (name, number) in enumerate(work, 1):
-        added = emit("pre_validation_step", batch_index=index, batch_count=len(work))
-        torch.manual_seed(hash((job.config.seed, 0, index)))  # each validation draws the same numbers
-        fed = feeds.Fed(*feed(params, data.batch_at(sets[name], size, None, number), step, "val"))
-        batches = job.deal(fed.rows) if fed.rows else []
-        sums, values = grad.value(job.net.stages, params, batches, job.loss, job.transport)
-        result = _Result(name, parallel.add_up_named(job.world, sums), fed.metrics, added)
-        if len(tables[name]) < to_show:
-            tables[name] += table(job, step, "val", fed, batches, values)
-        added |= emit("post_validation_step", _metrics("val", [result]), batch_index=index, batch_count=len(work))
-        results.append(result)
 
-    metrics = _metrics("val", results)
-    for name in sets:
-        if name != "val":
-            metrics |= _metrics(f"val/{name}", [result for result in results if result.set_name == name])
-    shown = _in_turn(list(tables.values()), to_show)
-    if val.generate:
-        rows = _in_turn([data.batch_at(dataset, val.generate, None, 1) for dataset in sets.values()], val.generate)
-        replies = _replies(job, params, rows)
-        if val.reward:
-            rewards = parallel.on_leader(job.world, partial(_rewards, val.reward, rows, replies))
-            replies = [reply | {"reward": reward} for reply, reward in zip(replies, rewards, strict=True)]
-            metrics["val/reward"] = sum(rewards) / len(rewards)
-        shown = _with_replies(shown, rows, replies, step)
+# On its own
 
-    metrics |= added_first | _added_by_hooks(results)
-    metrics |= emit("post_validation", metrics, batch_count=len(work))
-    emit("metrics", metrics)
-    if shown:
-        emit("conversations", rows=shown)
+
+def _without_training(config: options.Config) -> options.Config:
+    """The training files are read only to find the rows that were held out of them."""
+    require(config.data.val or config.data.val_fraction, "name the data to evaluate on with --data.val")
+    config = replace(config, val=replace(config.val, only=True))
+    if config.data.val_fraction:
+        require(config.data.train, "--data.val-fraction holds out rows of --data.train, and there is none")
+        return config
+    return replace(config, data=replace(config.data, train=(), repeats=()))
+
+
+def _replying_to_all(job: Job) -> Job:
+    count = sum(len(dataset.members) for dataset in _sets.held_out(job).values())
+    return job._replace(config=replace(job.config, val=replace(job.config.val, generate=count)))
+
+
+def _progress(job: Job) -> Hook:
+    bar = tqdm(desc="evaluating", unit=" batches", delay=2, leave=False, disable=None)
+
+    def advance(event: Event) -> None:
+        bar.total = event.batch_count
+        bar.update()
+        if event.batch_index == event.batch_count:
+            bar.close()
+            if job.config.val.generate:
+                say(f"Generating replies to {job.config.val.generate:,} rows")
+
+    return hooks.on(post_validation_step=advance)
+
+
+def _built_in_hooks(job: Job) -> list[Hook]:
+    found = [hooks.on(post_validation=_output.with_perplexity)] if job.loss is grad.token_loss else []
+    if job.world.rank == 0:
+        found += [_progress(job), loggers.jsonl(job.out), hooks.on(conversations=loggers.console())]
+        found += [loggers.wandb(job.out, job.config.log.wandb)] if job.config.log.wandb else []
+    return found
+
+
+def _evaluate(job: Job, own_hooks: list[Hook], build_feed: feeds.BuildFeed | None) -> _sets.Validated:
+    feed = build_feed(job) if build_feed else feeds.unchanged
+    params = states.load_weights(job.net, job.net.shapes, job.world, job.dtype)
+    first = Event("pre_training", 0, 1, job.world.rank, state=states.TrainState(0, params, {}), config=job.config)
+    with hooks.running([*_built_in_hooks(job), *own_hooks], first) as emit:
+        with parallel.failing_together(job.world, last_act=lambda: None):
+            validated = _sets.run(job, params, emit, feed)
+        emit.update(outcome="completed", metrics=validated.metrics)
+    return validated
+
+
+def alone(
+    config: options.Config,
+    hooks: Sequence[Hook] = (),
+    *,
+    model: BuildModel = decoder,
+    encode: prepare.Encode | prepare.Reading | None = None,
+    loss: grad.Loss = grad.token_loss,
+    feed: feeds.BuildFeed | None = None,
+) -> Metrics:
+    """Validate the model as it is, with the parts that `train.train` takes. Return the metrics; none in a dry run."""
+    config = _without_training(config)
+    launch.configure_process(config)
+    own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
+    _output.check_folder(options.run_folder(config))
+    with parallel.connect(config.shard, alone=config.dryrun) as world, ExitStack() as stack:
+        job = plan(config, model, encode, loss, world, trains=False)
+        if config.val.reward and not config.val.generate:
+            job = _replying_to_all(job)
+        check(job, has_hooks=bool(own_hooks))
+        statistics = prepare.statistics(_sets.held_out(job))
+        say(f"Model: {' with '.join(filter(None, [config.model.source, config.lora.adapter]))}")
+        say(prepare.describe(statistics))
+        if config.dryrun:
+            say(_output.preview(job))
+            return {}
+
+        parallel.on_leader(world, lambda: stack.enter_context(runs._locked(job.out)))
+        parallel.on_leader(world, partial(_output.write, job, statistics, {}, {}))  # it marks the folder as ours
+        with launch.advise_on_memory():
+            metrics, losses = _evaluate(job, own_hooks, feed)
+        parallel.on_leader(world, partial(_output.write, job, statistics, metrics, losses))
+    say(f"\n{_output.table(job, metrics)}\n{_output.worst(losses, config.val.worst)}")
+    say(f"The figures, and each row's, are in {job.out / 'evaluation.json'}")
     return metrics
+
+
+@dataclass(frozen=True)
+class _Config(options.Config):
+    """Evaluate --model.source on --data.val, without training. With no data, use the demo's validation rows.
+
+    It takes train.py's flags and config files; those that only concern training have no effect.
+    """
+
+
+def main() -> None:
+    with exit_on_user_error():
+        alone(options.parse(_Config, ["--val.only", *sys.argv[1:]]))
+
+
+if __name__ == "__main__":
+    main()

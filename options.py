@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from launch import RunConfig
 from loggers import LogConfig
 from model import LoraConfig
 from optim import OptimConfig
+from prepare._entries import short_name
 from profile import ProfileConfig
 from safeio.errors import require
 
@@ -38,11 +40,19 @@ class ValConfig:
     """Generate greedy replies to N validation rows."""
     max_new_tokens: int = 256
     """The longest reply to generate."""
-    reward: str | None = None
-    """FILE.py:NAME, a function (reply, row) -> float that scores each generated reply; gives val/reward."""
+    reward: tuple[str, ...] = ()
+    """Each scores the generated replies: FILE.py:NAME, a function (reply, row) or one written for TRL; or a reward
+    model's folder. val/reward is their sum."""
+    only: bool = False
+    """Validate the model as it is, and train nothing. This is what evaluate.py does."""
+    worst: int = 5
+    """With --val.only, print this many rows of the highest loss for each set."""
 
     def __post_init__(self) -> None:
-        for name in ("every_steps", "every_epochs", "generate"):
+        given: Any = self.reward  # older configs and scripts have one address here, or None
+        addresses = [given] if isinstance(given, str) else given or []
+        object.__setattr__(self, "reward", tuple(dict.fromkeys(one for one in addresses if one != "None")))
+        for name in ("every_steps", "every_epochs", "generate", "worst"):
             require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
         require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
         require(self.max_new_tokens > 0, "--val.max-new-tokens must be at least 1")
@@ -88,13 +98,28 @@ def demo(recipe: str = "") -> dict[str, Any]:
     return located(settings.read_toml(str(path))) if path.exists() else {}
 
 
+def _fallback(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A command line that names no data gets the demo. An evaluation leaves the demo's run folder alone."""
+    if given["data"]["train"] or (given["val"]["only"] and given["data"]["val"]):
+        return {}
+    defaults = demo(recipe)
+    if given["val"]["only"]:
+        defaults.pop("out", None)
+    return defaults
+
+
 def parse(cls: type[_C], argv: Sequence[str]) -> _C:
     """The config that a command line describes. One that names no training data gets the demo beneath it."""
-    return settings.parse(cls, argv, fallback=lambda given: {} if given["data"]["train"] else demo(cls.recipe))
+    return settings.parse(cls, argv, fallback=partial(_fallback, cls.recipe))
 
 
 def run_folder(config: Config) -> Path:
-    require(config.data.train, "name the data to train on with --data.train")
-    name = re.sub(r"[^\w-]", "", Path(config.data.train[0]).name.partition(".")[0]) or "run"
     suffix = f"-{config.recipe}" if config.recipe else ""
+    if config.val.only:  # named for the model too, since one evaluation is there to be compared with another
+        entries = config.data.val or config.data.train
+        require(entries, "name the data to evaluate on with --data.val")
+        model = re.sub(r"[^\w.-]+", "_", config.lora.adapter or config.model.source)[-100:].strip("._")
+        return Path(config.out or f"runs/evaluate/{model}-{short_name(entries[0])}{suffix}").expanduser()
+    require(config.data.train, "name the data to train on with --data.train")
+    name = short_name(config.data.train[0]) or "run"
     return Path(config.out or f"runs/{name}{suffix}").expanduser()

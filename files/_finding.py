@@ -12,8 +12,16 @@ from files._names import DATA_SUFFIXES, File, as_text, suffix
 from safeio.errors import require
 
 _RUN_CONFIGS = ("config.toml", "config.resolved.toml", "config.original.toml")
-_RUN_FILES = ("launch.json", "data.json", "preview.jsonl", "metrics.jsonl", "conversations.jsonl", "wandb.json")
-_RUN_FILES += ("curves.svg", "evaluation.json")
+_RUN_FILES = (
+    "launch.json",
+    "data.json",
+    "preview.jsonl",
+    "metrics.jsonl",
+    "conversations.jsonl",
+    "wandb.json",
+    "curves.svg",
+    "evaluation.json",
+)
 _RUN_FOLDERS = ("checkpoints", "export", "adapter", "base", "tensorboard", "wandb", "profile")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
 

@@ -80,8 +80,9 @@ def _card(path: Path) -> dict[str, Any]:
     import huggingface_hub as hub
     import yaml
 
+    text = re.sub(r"(?m)^---[ \t]+", "---", read_text(path))  # a space after its dashes would hide it from the library
     try:
-        return hub.DatasetCard(read_text(path), ignore_metadata_errors=True).data.to_dict()
+        return hub.DatasetCard(text, ignore_metadata_errors=True).data.to_dict()
     except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"the top of its README.md is not valid YAML: {' '.join(str(error).split())}") from error
 

@@ -11,7 +11,7 @@ _RECIPES = ("dpo", "reward", "grpo", "distill")
 
 def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 and not sys.argv[1].startswith("-") else None
-    commands = [*_RECIPES, "sample", "export", "verify"]
+    commands = [*_RECIPES, "evaluate", "sample", "export", "verify"]
     if command is None:
         importlib.import_module("train").main()
         return

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import kit
+import torch
 
 import data
 import prepare
@@ -63,3 +64,19 @@ class Spy:
     def encode_batch(self, texts):
         self.sizes.append(sum(map(len, texts)))
         return self.tokenizer.encode_batch(texts)
+
+
+def scored_by_transformers(model, preview):
+    """For each (file, line) of a preview: its summed loss, its hits, and its count of targets."""
+    scores = {}
+    for entry in preview:
+        ids, is_target = torch.tensor(entry["tokens"]), torch.tensor(entry["trained"][1:]).bool()
+        logits, labels = model(ids[None]).logits[0, :-1][is_target], ids[1:][is_target]
+        loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+        scores[entry["file"], entry["line"]] = loss, (logits.argmax(-1) == labels).sum().item(), len(labels)
+    return scores
+
+
+def pooled(scores, *files):
+    loss, hits, count = map(sum, zip(*(score for (file, _), score in scores.items() if file in files), strict=True))
+    return {"loss": loss / count, "token_accuracy": hits / count}

@@ -1,0 +1,189 @@
+"""Token accuracy and rewards in validation, and evaluate.py, against transformers and PEFT."""
+
+import json
+import math
+import re
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+
+import kit
+import kit_data
+import pytest
+
+import evaluate
+import files
+import job
+import launch
+import options
+import settings
+import train
+from recipes import reward as reward_recipe
+from safeio import UserError
+
+REWARDS = """
+def size(reply, row): return len(reply)
+def bonus(reply, row): return row.get("bonus")
+def as_in_trl(completions, bonus, **others): return [10 * (x or 0) for x in bonus]
+"""
+
+
+def evaluated(*flags, **parts):
+    return evaluate.alone(train.parse(["--val.only", *map(str, flags)]), **parts)
+
+
+def scores_of(model, flags, *paths):
+    kit.run(*flags, "--out", "dry", "--dryrun", "--data.train", *paths, "--data.preview", 99)
+    return kit_data.scored_by_transformers(model, kit.lines("dry/preview.jsonl"))
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_an_export_a_checkpoint_and_an_adapter_score_as_in_the_run_and_in_transformers(lora, flags, capsys):
+    sets = ["--data.val", "seen=train.jsonl", "val.jsonl"]
+    kit.run(*flags, *sets, "--epochs", 6, "--optim.lr", 3e-2, "--lora.rank", lora)
+    in_the_run, scores = (
+        kit.lines("run/metrics.jsonl")[-1],
+        scores_of(kit.reference("run/export"), flags, "train.jsonl", "val.jsonl"),
+    )
+    expected = {f"val/{name}": x for name, x in kit_data.pooled(scores, "train.jsonl", "val.jsonl").items()}
+    expected |= {f"val/seen/{name}": x for name, x in kit_data.pooled(scores, "train.jsonl").items()}
+    assert in_the_run == pytest.approx(expected | {"step": 18}, rel=1e-4) and 0 < expected["val/token_accuracy"] < 1
+
+    expected |= {f"val/val/{name}": x for name, x in kit_data.pooled(scores, "val.jsonl").items()}
+    expected |= {f"{group}/perplexity": math.exp(expected[f"{group}/loss"]) for group in ("val", "val/seen", "val/val")}
+    for source in ["run/export", "run/checkpoints/step_18", *(["run/adapter"] if lora else [])]:
+        capsys.readouterr()
+        evaluated("--model.source", source, *sets, "--out", "scores", "--val.worst", 2, "--micro-tokens", 50)
+        assert kit.lines("scores/metrics.jsonl") == [pytest.approx(expected | {"step": 0}, rel=1e-4)]
+    printed = capsys.readouterr().out
+    by_loss = sorted(scores, key=lambda place: -scores[place][0] / scores[place][2])
+    for file in ("train.jsonl", "val.jsonl"):
+        lines = [line for name, line in by_loss if name == file]
+        assert re.findall(rf"\d  {file}:(\d+)", printed) == [str(line) for line in lines[:2]]
+    assert [row["line"] for row in json.loads(Path("scores/evaluation.json").read_text())["rows"]["val"]] == lines
+    accuracies = [f"{expected[f'{group}/token_accuracy']:.4f}" for group in ("val/seen", "val/val", "val")]
+    assert ["token_accuracy", *accuracies] in [line.split() for line in printed.splitlines()]
+
+
+def test_accuracy_takes_a_chunk_at_a_time_and_leaves_a_users_own_last_stage_alone(flags):
+    seen = []
+
+    def build(change, config, source, device):
+        net = job.decoder(config, source, device)
+        return change(net._replace(stages=[*net.stages[:-1], net.stages[-1]._replace(chunk=7)]))
+
+    def watched(net):
+        logits = job.hf.logit_stage(net).fn
+        return net._replace(logits=lambda p, x, batch: seen.append(len(x)) or logits(p, x, batch))
+
+    def doubled(net):
+        head = net.stages[-1]
+        return net._replace(stages=[*net.stages[:-1], head._replace(fn=lambda *given: 2 * head.fn(*given))])
+
+    plain = evaluated(*flags)
+    assert evaluated(*flags, model=partial(build, watched)) == pytest.approx(plain) and max(seen) == 7
+    own = evaluated(*flags, model=partial(build, doubled))
+    assert own["val/loss"] == pytest.approx(2 * plain["val/loss"]) and "val/token_accuracy" not in own
+
+
+def test_several_rewards_by_set(flags, models):
+    Path("score.py").write_text(REWARDS)
+    kit.write_rows("a.jsonl", [{"q": word, "a": "cat", "bonus": i} for i, word in enumerate(kit.WORDS[:3])])
+    kit.write_rows("b.jsonl", [{"q": word, "a": "dog"} for word in kit.WORDS[3:5]])
+    flags += ["--data.val", "a=a.jsonl", "b=b.jsonl", "--val.max-new-tokens", 4]
+    flags += ["--val.reward", "score.py:size", "score.py:bonus", "score.py:as_in_trl"]
+    model, tokenizer, sizes = kit.reference(models()), kit.make_tokenizer(), []
+    for word in kit.WORDS[:5]:
+        prompt = tokenizer.apply_chat_template(kit_data.turns(word), add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**prompt, do_sample=False, max_new_tokens=4)[0, prompt["input_ids"].shape[1] :]
+        sizes.append(len(tokenizer.decode(ids[ids != 2])))
+
+    expected = {
+        "reward": (sum(sizes) + 33) / 5,
+        "reward/size": sum(sizes) / 5,
+        "reward/bonus": 1,
+        "reward/as_in_trl": 6,
+    }
+    expected |= {"a/reward": sum(sizes[:3]) / 3 + 11, "a/reward/size": sum(sizes[:3]) / 3, "a/reward/bonus": 1}
+    expected |= {"a/reward/as_in_trl": 10, "b/reward/as_in_trl": 0}
+    expected |= dict.fromkeys(["b/reward", "b/reward/size"], sum(sizes[3:]) / 2)
+    kit.cli(*flags, "--out", "alone", "--shard", script="evaluate.py", ranks=2)
+    ranking = ["--ckpt.metric", "val:a/reward/size", "--ckpt.higher-is-better"]
+    kit.run(*flags, "--val.generate", 5, "--val.at-start", "--max-steps", 1, *ranking)
+    alone, in_a_run = kit.lines("alone/metrics.jsonl")[0], kit.lines("run/metrics.jsonl")[0]
+    assert {name[4:]: x for name, x in in_a_run.items() if "reward" in name} == pytest.approx(expected)
+    assert {name: alone[name] for name in in_a_run} == pytest.approx(in_a_run, rel=1e-5)
+    assert [row["reward/bonus"] for row in kit.lines("alone/conversations.jsonl")] == [0, None, 1, None, 2]
+
+
+@pytest.mark.parametrize(("stored", "meant"), [('"None"', ()), ('"a.py:f"', ("a.py:f",)), ('["a.py:f"]', ("a.py:f",))])
+def test_a_single_reward_in_an_older_config_loads(stored, meant):
+    Path("old.toml").write_text(f"[val]\nreward = {stored}\n")
+    assert settings.parse(train.Config, ["--config", "old.toml"]).val.reward == meant
+    assert train.ValConfig(reward=meant[0] if meant else None).reward == meant
+
+
+def test_an_evaluation_replaces_only_an_evaluation(flags, capsys):
+    flags += ["--data.val", "--data.val-fraction", 0.3]
+    kit.run(*flags)
+    Path("mine").mkdir()
+    Path("mine/metrics.jsonl").write_text("mine")
+    again, before = ["--config", "run/config.toml", "--model.source", "run/export"], kit.snapshot(".")
+    for out, cause in {"run": "training run", "run/export": "training run", "mine": "in the way"}.items():
+        with pytest.raises(UserError, match=cause):
+            evaluated(*again, "--out", out)
+    assert kit.snapshot(".") == before
+    for _ in range(2):
+        evaluated(*again, "--out", ".")
+    assert kit.curve(".", "val/loss") == {0: pytest.approx(kit.curve("run", "val/loss")[2], rel=1e-5)}
+    assert [file.name for file in files.find(["*.json*"])] == ["train.jsonl", "val.jsonl"]
+
+
+def test_the_command_needs_no_training_data_and_tells_hooks(models, monkeypatch, capsys):
+    def main(*flags):
+        monkeypatch.setattr(sys, "argv", ["evaluate.py", "--model.source", *map(str, [models(), *flags])])
+        runpy.run_path(str(kit.ROOT / "evaluate.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    assert "⟦" in main("--dryrun") and not Path("runs").exists()
+    assert "demo/val.jsonl:" in main("--val.max-new-tokens", 2) and [path.name for path in Path("runs").iterdir()] == [
+        "evaluate"
+    ]
+    kit.write_rows("val.jsonl", [{"q": "cat", "a": "\x1b[2J\nred"}])
+    hook = kit.write_hook("return {'mine': 7} if event.name == 'post_validation' else None")
+    printed = main("--data.val", "val.jsonl", "--hooks", hook)
+    assert re.search(r"mine +7.0000", printed) and r"val.jsonl:1  \x1b[2J red" in printed
+    with pytest.raises(SystemExit, match="2"):
+        main("--data.train", "val.jsonl")
+    assert "--data.val" in capsys.readouterr().err
+
+
+def test_a_recipe_evaluates_by_its_own_objective(flags):
+    kit.write_rows("pairs.jsonl", [{"prompt": word, "chosen": "cat", "rejected": word} for word in kit.WORDS[4:10]])
+
+    def run(*flags):
+        reward_recipe.run(options.parse(reward_recipe.Config, list(map(str, flags))))
+
+    run(*flags, "--data.train", "pairs.jsonl", "--data.val", "pairs.jsonl")
+    run("--val.only", "--model.source", "run/export", "--data.val", "pairs.jsonl", "--out", "scores")
+    last = kit.lines("run/metrics.jsonl")[-1]
+    assert kit.lines("scores/metrics.jsonl") == [pytest.approx(last | {"step": 0}, rel=1e-4)] and "val/margin" in last
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"Question": "?", "Answer": "#### 12"}, 1),
+        ({"instruction": "?", "output": "It is 12."}, 1),
+        ({"conversations": [{"from": "human", "value": "7?"}, {"from": "gpt", "value": "12"}]}, 1),
+        ({"messages": [*kit_data.turns("?"), {"role": "assistant", "content": [{"type": "text", "text": "12"}]}]}, 1),
+        ({"prompt": "?", "completion": "twelve"}, 0),
+        ({"messages": kit_data.turns("12?")}, 0),
+        ({"prompt": "12", "chosen": "a", "rejected": "b"}, 0),
+        ({"Frage": "?", "Antwort": "12"}, 0),
+        ({}, 0),
+    ],
+)
+def test_the_gsm8k_reward_takes_any_row(row, expected):
+    assert launch.load_function(f"{kit.ROOT}/examples/gsm8k_reward.py:reward", "")("So 12", row) == expected

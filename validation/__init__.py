@@ -1,0 +1,1 @@
+"""The parts of evaluate.py: token accuracy, replies and their rewards, rows' own losses, and an evaluation's output."""
