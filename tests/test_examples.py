@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -234,6 +235,11 @@ def test_early_stopping_survives_a_resume(flags):
         )
 
     assert [run(kit.at(4, Request.SUSPEND)).step, run().step, run().step] == [4, 5, 5]
+
+
+def test_the_scratch_text_is_what_its_generator_writes(capsys):
+    runpy.run_path(str(kit.ROOT / "examples/tales.py"), run_name="__main__")
+    assert capsys.readouterr().out == (kit.ROOT / "examples/demo/tales.txt").read_text()
 
 
 def test_the_gsm8k_reward():
