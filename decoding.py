@@ -328,6 +328,20 @@ def _open(
     return _Network(stages, weights, probe.dtype, probe.device), transport.sharded
 
 
+def _open_for_logits(
+    net: hf.Model, params: Params, transport: Transport, agree: Callable[[bool], bool]
+) -> tuple[_Network, bool]:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
+    network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
+    return network._replace(reach=net.arch and net.arch.reach), in_lockstep
+
+
+def _request(ids: Sequence[int], pictures: Pictures, number: int, seed: Sequence[int], room: int) -> _Request:
+    found = placed(np.asarray(ids), pictures) if pictures else []
+    shown = tuple(picture for picture, _ in found)  # a row may have more, after its prompt
+    return _Request(_Prompt(tuple(ids), shown), number, seed, limit=max(room, 1))
+
+
 @torch.no_grad()
 def sample(
     net: hf.Model,
@@ -346,15 +360,11 @@ def sample(
     `pictures` has those of each prompt's row.
     """
     assert net.arch, "only model.py's decoder can generate"
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
-    network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
-    network = network._replace(reach=net.arch.reach)
+    network, in_lockstep = _open_for_logits(net, params, transport, agree)
     requests = []
     for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
-        limit = max(min(config.max_new_tokens, net.arch.context - len(prompt)), 1)
-        found = placed(np.asarray(prompt), pictures[number]) if pictures else []
-        shown = tuple(picture for picture, _ in found)  # a row may have more, after its prompt
-        requests.append(_Request(_Prompt(tuple(prompt), shown), number, seed, limit))
+        room = min(config.max_new_tokens, net.arch.context - len(prompt))
+        requests.append(_request(prompt, pictures[number] if pictures else (), number, seed, room))
     can_decode = sum(isinstance(stage.fn, BlockFunction) for stage in net.stages) >= len(net.arch.windows)
 
     replies: dict[int, Reply] = {}
@@ -365,3 +375,31 @@ def sample(
     while in_lockstep and not agree(True):  # the others still need our share of the weights
         deque(network.weights(), maxlen=0)
     return [replies[number] for number in range(len(requests))]
+
+
+@torch.no_grad()
+def stream(
+    net: hf.Model,
+    params: Params,
+    prompt: Sequence[int],
+    seed: Sequence[int],
+    stops: Collection[int],
+    config: SampleConfig,
+    transport: Transport = grad.ONE_PROCESS,
+    pictures: Pictures = (),
+) -> Iterator[int]:
+    """The tokens that `sample` gives for one prompt, each as soon as it is drawn. It is for one process alone."""
+    assert net.arch and not transport.sharded, "only model.py's decoder can stream, with all its weights at hand"
+    network, _ = _open_for_logits(net, params, transport, bool)
+    request = _request(prompt, pictures, 0, seed, room=min(config.max_new_tokens, net.arch.context - len(prompt)))
+    capacity = len(prompt) + request.limit
+    slots = _empty_slots(network, 1, capacity, config.max_new_tokens)
+    for made in range(request.limit):
+        if made:
+            _decode(network, slots, len(prompt) + made, config)
+        else:
+            _prefill(network, slots, [request], capacity, config)
+        token = int(slots.ids_SR[0, made])
+        yield token
+        if token in stops:
+            return

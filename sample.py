@@ -1,26 +1,30 @@
-"""Ask a model for a reply.
+"""Talk to a model, ask it for one reply, or have it answer a file.
 
+python sample.py --model runs/demo/export
 python sample.py --model runs/demo/export --prompt "Why is the sky blue?"
+python sample.py --model runs/demo/export --prompts questions.jsonl --out answers.jsonl
 """
 
+import os
+import signal
+import sys
 from collections.abc import Callable, Collection, Sequence
-from datetime import date
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import tyro
 
 import decoding
+import files
 import grad
 import hf
 import parallel
-from model import LoraConfig
+from data import DataConfig
 from model import logits as logits
 from safeio.errors import exit_on_user_error, require
-from safeio.terminal import say
-from template import decode, encode
-from vision._picture import Pictures
-from vision._reading import prompt_with_pictures
-from vision._tower import with_tower
+from safeio.terminal import say as say
+from talk import _answers, _conversation, _questions, _speaker
 
 
 def logit_stages(net: hf.Model) -> list[grad.Stage]:
@@ -40,18 +44,14 @@ def generate(
     agree: Callable[[bool], bool] = bool,
 ) -> list[list[int]]:
     """Continue each prompt up to, and with, a stop token. `agree` makes ranks that share weights end together."""
-    config, seeds = decoding.SampleConfig(max_new_tokens, temperature), _seeds(seed, len(prompts))
+    config, seeds = decoding.SampleConfig(max_new_tokens, temperature), _speaker.seeds(seed, range(len(prompts)))
     replies = decoding.sample(net, params, prompts, seeds, stops, config, transport, agree)
     return [reply.ids for reply in replies]
 
 
-def _seeds(seed: int, count: int) -> list[list[int]]:
-    return [[seed % 2**32, i] for i in range(count)]
-
-
 def main(
     model: str,
-    prompt: str,
+    prompt: str | None = None,
     system: str | None = None,
     raw: bool = False,
     max_new_tokens: int = 200,
@@ -61,46 +61,66 @@ def main(
     top_k: int = 0,
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
     image: tuple[str, ...] = (),
+    prompts: str | None = None,
+    out: str | None = None,
+    prompt_field: str | None = None,
+    image_folder: str | None = None,
 ) -> None:
-    """Generate a reply.
+    """Hold a conversation with a model; or, with --prompt or --prompts, have it answer those.
 
     Args:
-        model: An export, a checkpoint, any Hugging Face folder, or a hub id.
-        prompt: The user's turn.
-        system: A system prompt.
+        model: An export, a checkpoint, an adapter, any Hugging Face folder, or a hub id.
+        prompt: The user's turn, for one reply.
+        system: A system prompt. A row of --prompts that has its own keeps that.
         raw: Continue the prompt as plain text, with no chat template. A model that has none always does.
-        max_new_tokens: Stop after this many tokens.
+        max_new_tokens: Cut a reply off after this many tokens.
         temperature: 0 always takes the likeliest token.
         seed: Seed for sampling.
         top_p: Draw only from the likeliest tokens that together have this probability.
         top_k: Draw only from this many of the likeliest tokens; 0 for all.
         dtype: The type to compute in. auto: bfloat16 on a GPU.
         image: Files with pictures. Each takes the place of an <image> in the prompt; with none there, they come first.
+        prompts: A file, folder or glob of rows as training reads them. In a text file, each line is a prompt.
+        out: The JSON Lines file for the answers to --prompts. None: print them.
+        prompt_field: The column of --prompts with the user's turn, if its name is not a usual one.
+        image_folder: The folder with the pictures that the rows of --prompts name.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
-    source = hf.open_source(hf.ModelConfig(model))
-    net, device = hf.decoder(source, LoraConfig()), parallel.find_world().device
-    tokenizer = hf.open_chat(source, source.template, {}, date.today())
-    turns = [{"role": "system", "content": system}] if system else []
-    turns += [{"role": "user", "content": prompt}]
-    pictures: Pictures = ()
-    if image:
-        require(not raw, "--image needs the chat template, so it does not go with --raw")
-        ids, pictures = prompt_with_pictures(source, tokenizer, turns, list(image))
-        net = with_tower(net, source, tokenizer)
-    elif raw or not source.template:
-        ids = tokenizer.bos + encode(tokenizer, prompt)
-    else:
-        ids = encode(tokenizer, tokenizer.render(turns, None, True))
-    require(net.arch and 0 < len(ids) < net.arch.context, "--prompt is empty, or longer than the model's context")
-    compute_dtype = parallel.compute_dtype(dtype, device)
-    params = {name: net.read(name, slice(None)).to(device, compute_dtype) for name in net.shapes}
+    require(prompt is None or prompts is None, "give --prompt or --prompts, not both")
+    require(
+        prompts or not (out or prompt_field or image_folder), "--out, --prompt-field and --image-folder need --prompts"
+    )
+    require(not (image and prompts), "--image does not go with --prompts; name a row's pictures in its `images` column")
+    require(not (raw and image), "--image needs the chat template, so it does not go with --raw")
     config = decoding.SampleConfig(max_new_tokens, temperature, top_p, top_k)
-    [reply] = decoding.sample(net, params, [ids], _seeds(seed, 1), tokenizer.stops, config, pictures=[pictures])
-    say(decode(tokenizer, reply.words))
+    with parallel.connect(shard=False, alone=prompts is None) as world:
+        if prompts is None and world.rank:  # under torchrun, only a file's rows can be shared out
+            return
+        sources = [] if prompts is None else files.find([prompts])
+        if out:
+            _answers.check(Path(out), sources)
+        opened = _speaker.open_model(hf.ModelConfig(model), raw, system)
+        load = partial(_speaker.load, opened, world, dtype, config, seed)
+        if sources:
+            reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder)
+            questions = _questions.read(opened, sources, reading)
+            speaker = load(has_pictures=any(question.pictures for question in questions))
+            _answers.write(speaker, questions, Path(out) if out else None, world)
+        elif prompt is not None:
+            ids, pictures = _speaker.prompt_of(opened, [{"role": "user", "content": prompt}], image)
+            require(0 < len(ids) < opened.context, "--prompt is empty, or longer than the model's context")
+            _speaker.speak(load(has_pictures=bool(image)), ids, pictures, turn=0)
+        else:
+            _conversation.hold(load(has_pictures=bool(image)), image)
 
 
 if __name__ == "__main__":
-    with exit_on_user_error():
-        tyro.cli(main)
+    try:
+        with exit_on_user_error():
+            tyro.cli(main)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`. Python flushes once more as it leaves
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
