@@ -66,6 +66,8 @@ class CkptConfig:
     """Resume although the rows are not those that the run was trained on so far."""
     export: Literal["last", "best"] = "last"
     """Export the last step, or the best checkpoint by --ckpt.metric. With best, each validated step is saved."""
+    background: bool = True
+    """Write checkpoints while training goes on, from a copy in the host's memory if there is room for one."""
 
     def __post_init__(self) -> None:
         require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")
@@ -272,11 +274,10 @@ def _validation_sets(identity: dict[str, Any]) -> dict[str, str]:
     return {match[1]: identity[match[0]] for match in matches if match and match[1] != "train"}
 
 
-def _measured_on(name: str, identity: dict[str, Any]) -> list[str]:
+def _measured_on(name: str, sets: dict[str, str]) -> list[str]:
     """What a metric's value depends on besides the weights: its own validation set, or all of them together."""
     if name.startswith("train/"):
         return []
-    sets = _validation_sets(identity)
     its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
     return [its_set, sets[its_set]] if its_set in sets else sorted(sets.values())
 
@@ -284,7 +285,7 @@ def _measured_on(name: str, identity: dict[str, Any]) -> list[str]:
 def _scores(config: CkptConfig, sound: dict[int, dict[str, Any]]) -> dict[int, float | None]:
     """By step. A score from other validation data than the newest checkpoint's does not compare, so it is unranked."""
     name = metric_name(config.metric or "")
-    grounds = {step: _measured_on(name, info["identity"]) for step, info in sound.items()}
+    grounds = {step: _measured_on(name, _validation_sets(info["identity"])) for step, info in sound.items()}
     comparable = {step for step in sound if grounds[step] == grounds[max(sound)]}
     return {step: score(config, sound[step]["metrics"]) if step in comparable else None for step in sound}
 

@@ -138,6 +138,31 @@ def first_day(out: Path) -> str | None:
     return None
 
 
+def _options(out: Path) -> dict[str, Any] | None:
+    """Those of the last launch that trained, if its config is still as we wrote it."""
+    path = config_path(out)
+    return tomllib.loads(path.read_bytes().decode()) if _is_written_config(path) else None
+
+
+def _note_export(out: Path, config: ckpt.CkptConfig) -> None:
+    """Record the export options of a launch that trains nothing, so that the config gives that export again."""
+    options = _options(out)
+    if options:
+        options["ckpt"] |= {"export": config.export, "export_dtype": config.export_dtype or "None"}
+        if config.export == "best":
+            options["ckpt"] |= {"metric": config.metric, "higher_is_better": config.higher_is_better}
+        write_text(config_path(out), tomli_w.dumps(options))
+
+
+def _validation_changes(out: Path) -> list[dict[str, Any]]:
+    """What each launch that changed the validation sets has noted of that."""
+    if not _looks_like_ours(out / "launch.json"):
+        return []
+    last = _whole(out / "launch.json")
+    launches = [*last.get("earlier", []), last]
+    return [launch["validation_change"] for launch in launches if "validation_change" in launch]
+
+
 def _with_earlier(launch: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
     """The new record, with the old ones inside it. A diff is kept once, by the latest launch that had it."""
     earlier = [*last.pop("earlier", []), last]

@@ -1,9 +1,7 @@
 """The run folder: claim it, refuse one that holds another run, begin in it, and say what is in it."""
 
 import os
-import shlex
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,8 +16,8 @@ import parallel
 import prepare
 import records
 import settings
-import states
 from job import Job
+from report import _exporting, _revalidating, _summary
 from safeio.atomic import lock, recover, write_json
 from safeio.errors import UserError, require
 from safeio.terminal import say, warn
@@ -40,10 +38,13 @@ def _holds_run(out: Path) -> bool:
 
 
 def _differences(then: dict[str, Any], now: dict[str, Any], source: hf.Source) -> dict[str, str]:
+    """What makes another run. Validation data does not, since no weight depends on it."""
     then = {"objective": now["objective"]} | then  # format version 1 names none
     if then.get("model") != now["model"]:  # it may be of version 1's kind, and a dry run has none yet
         now = now | {"model": hf.fingerprint_like(then.get("model", ""), source) if source.shapes else then["model"]}
-    return {key: f"was {then.get(key)}, now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)}
+    held_out = {f"data ({name})" for name in ckpt._validation_sets(then | now)}
+    changed = [key for key in then | now if then.get(key) != now.get(key) and key not in held_out]
+    return {key: f"was {then.get(key)}, now {now.get(key)}" for key in changed}
 
 
 def _check_folder(out: Path, identity: dict[str, Any], source: hf.Source, accept_new_data: bool) -> None:
@@ -108,6 +109,7 @@ def keep_base(source: str, out: Path, may_be_opened_again: bool) -> None:
 def claim(job: Job) -> Iterator[Job]:
     """Agree on rank 0's folder, make it, and keep any second run out of it."""
     world = job.world
+    _exporting.check(job.config.ckpt)
     out = parallel.collect(world, job.out.resolve())[0]
     if job.out.resolve() != out:
         job = job._replace(config=replace(job.config, out=str(out)))
@@ -129,16 +131,21 @@ def claim(job: Job) -> Iterator[Job]:
 
 def _describe(job: Job, statistics: dict[str, Any]) -> None:
     learning, total = job.size(job.trained), job.size(job.net.shapes)
-    state_bytes = 16 * learning + job.dtype.itemsize * (total - learning)
-    each = state_bytes / 1e9 / (job.world.size if job.config.shard else 1)
-    say(f"Model: {learning:,} of {total:,} weights are trained; the training state takes {each:.2f} GB a process")
+    say(f"Model: {learning:,} of {total:,} weights are trained")
     say(prepare.describe(statistics))
     say(f"Steps: {job.total_steps:,}, at {job.steps_per_epoch:,} an epoch, on {job.world.device.type}, in {job.out}")
 
 
+def _is_saved(job: Job, step: int) -> bool:
+    config, val = job.config.ckpt, job.config.val
+    is_candidate = config.export == "best" and job.is_due(step, val.every_steps, val.every_epochs)
+    return is_candidate or job.is_due(step, config.every_steps, config.every_epochs)
+
+
 def _check_disk(job: Job) -> None:
     config = job.config.ckpt
-    saves = job.total_steps // (config.every_steps or job.steps_per_epoch * (config.every_epochs or 1)) + 1
+    counted = min(job.total_steps, 100_000)  # the rest of a longer run is taken to go on alike
+    saves = max(sum(_is_saved(job, step + 1) for step in range(counted)) * job.total_steps // counted, 1)
     most = saves if config.keep_top_k in (None, -1) else min(saves, (config.keep_top_k or 0) + 2)
     to_come = max(most - len(ckpt.find(job.out / "checkpoints")), 1)
     needed = (to_come * job.checkpoint_bytes + 4 * job.size(job.net.shapes)) / 1e9
@@ -147,9 +154,11 @@ def _check_disk(job: Job) -> None:
         warn(f"the run may need {needed:.2f} GB, but its disk has {free:.2f} GB free; see --ckpt.keep-top-k")
 
 
-def _write_records(job: Job, statistics: dict[str, Any]) -> None:
+def _write_records(job: Job, statistics: dict[str, Any], validation_change: dict[str, Any] | None = None) -> None:
     _check_disk(job)
     record = launch.record(job.world.size, job.world.device)
+    if validation_change:
+        record["validation_change"] = validation_change
     preview = prepare.preview(job.sets["train"], job.config.data.preview)
     records.write(job.out, record, settings.to_toml(job.config), statistics, preview, resumed=_holds_run(job.out))
 
@@ -173,13 +182,13 @@ def dry_run(job: Job) -> None:
 
 
 def _exported_step(out: Path) -> int:
-    """The step of the export, if that is whole; otherwise 0."""
+    """The step at which the run wrote its export, if that is whole; otherwise 0."""
     for folder in (out / name for name in _EXPORTS):
         problem = export.damage(folder) if (folder / export.STAMP).exists() else None
         if problem:
             warn(f"{folder} is damaged: {problem}. It will be written again from a checkpoint.")
             return 0
-    return export.read_stamp(out / "export").get("step", 0)
+    return _exporting.run_step(export.read_stamp(out / "export"))
 
 
 def _say_changes(path: Path, config: str) -> None:
@@ -189,13 +198,25 @@ def _say_changes(path: Path, config: str) -> None:
         say(f"Changed since the last launch: {'; '.join(changed)}")
 
 
+def _finish_again(job: Job, step: int, saved: dict[str, Any]) -> None:
+    """A finished run trains nothing, but it exports again if the options ask for another export."""
+    say(f"{job.out} has already finished, at step {step}. Raise --epochs or --max-steps to go on.")
+    if saved and _revalidating.change(saved, job.identity):
+        say("The validation sets have changed. To score the model on them without training, use evaluate.py.")
+    if parallel.on_leader(job.world, lambda: _exporting.is_outdated(job, step, has_checkpoint=bool(saved))):
+        say("The export options have changed, so it is exported again.")
+        export_model(job, step)
+        parallel.on_leader(job.world, lambda: records._note_export(job.out, job.config.ckpt))
+    parallel.on_leader(job.world, lambda: _summary.say_export(job, step))
+
+
 def begin(job: Job, resume: Path | None) -> bool:
     """Say what will happen, record it, and tidy what a kill may have left. False if there is nothing left to do."""
     out, last = job.out, job.total_steps
     saved = ckpt.read_info(resume) if resume else {}
     exported = parallel.on_leader(job.world, lambda: _exported_step(out))
     if exported >= last and saved.get("step", exported) == exported:
-        say(f"{out} has already finished, at step {exported}. Raise --epochs or --max-steps to go on.")
+        _finish_again(job, exported, saved)
         return False
     has_export = (out / "export" / export.STAMP).exists()
     require(resume or not has_export, f"{out} has an export but no checkpoint to go on from; choose another --out")
@@ -207,32 +228,18 @@ def begin(job: Job, resume: Path | None) -> bool:
         _say_changes(records.config_path(out), settings.to_toml(job.config))
         if saved["total_steps"] != last:
             say(f"The run had {saved['total_steps']} steps; from here the learning rate follows the new schedule.")
-    parallel.on_leader(job.world, lambda: _write_records(job, statistics))
+    change = _revalidating.change(saved, job.identity) if resume else None
+    parallel.on_leader(job.world, lambda: _write_records(job, statistics, change))
+    if resume and change:
+        parallel.on_leader(job.world, lambda: _revalidating.adopt(resume, job.config.ckpt, change))
     parallel.on_leader(job.world, lambda: ckpt.tidy(out / "checkpoints", job.config.ckpt))
     return True
 
 
 def export_model(job: Job, step: int) -> Path:
     """Write the export of a run that has come to `step`."""
-    return states.write_export(job, step)
-
-
-def _sample_command(model: Path) -> str:
-    here = f"{Path.cwd()}/"
-    program = [path.removeprefix(here) for path in (sys.executable, str(Path(__file__).with_name("sample.py")))]
-    return shlex.join([*program, "--model", str(model), "--prompt", "Why is the sky blue?"])
+    return _exporting.write(job, step)
 
 
 def summarize(job: Job, step: int) -> None:
-    best, exported, metric = job.out / "checkpoints" / "best", job.out / "export", job.config.ckpt.metric
-    ending = "Finished at step {}." if step >= job.total_steps else "Stopped at step {}; the same command resumes."
-    say(ending.format(f"{step} of {job.total_steps}"))
-    info = ckpt.read_info(best)
-    if info:
-        value = info["metrics"].get(ckpt.metric_name(metric or ""))
-        reason = "the newest" if value is None else f"{metric} {value:.4f}"
-        say(f"Best checkpoint: {best} -> step_{info['step']} ({reason})")
-    if step and export.read_stamp(exported).get("step") == step:
-        say(f"The model is in {exported}")
-        if job.net.arch and not job.net.fresh:
-            say(f"Try it: {_sample_command(exported)}")
+    parallel.on_leader(job.world, lambda: _summary.say_all(job, step))
