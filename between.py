@@ -43,6 +43,8 @@ def _due(job: Job, step: int) -> Request:
     if step == 0:
         return Request.VALIDATE if val.at_start else Request(0)
     due = Request.VALIDATE if job.is_due(step, val.every_steps, val.every_epochs) else Request(0)
+    if due and saving.export == "best":  # only a step that was saved can be exported
+        due |= Request.SAVE
     if job.is_due(step, saving.every_steps, saving.every_epochs):
         needs_score = (saving.metric or "").startswith("val:")
         due |= Request.SAVE | Request.VALIDATE if needs_score else Request.SAVE

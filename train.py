@@ -116,6 +116,7 @@ def _train_step(
         state, metrics, values = step(state, batches)
     timing["step_seconds"] = time.perf_counter() - began
     metrics |= _under("train", feeds.means([fed.metrics]) | timing) | added
+    metrics |= _under("train", evaluate.by_source(job, batches, values))
     emit.update(state=state, metrics=metrics)
 
     places = [{"file": row.file, "line": row.line} for row in rows]
@@ -209,8 +210,11 @@ def train(
 ) -> TrainState | None:
     """Run, or resume, the job that `config` describes. docs/hacking.md shows how to pass your own parts.
 
-    Return the final state; None after a dry run, or if the run had already finished.
+    Return the final state; None after a dry run or --val.only, or if the run had already finished.
     """
+    if config.val.only:
+        evaluate.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed)
+        return None
     launch.configure_process(config)
     own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
     optimizer, out = optimizer or adamw(config.optim), options.run_folder(config)

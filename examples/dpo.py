@@ -40,6 +40,7 @@ def encode(tokenizer: Chat, record: Any) -> list[Tokens]:
 def dpo_loss(config: train.Config) -> grad.Loss:
     """-log sigmoid(beta (r_chosen - r_rejected)), where r = log p(reply) - log p_reference(reply)."""
     beta = config.custom.get("beta", 0.1)
+    require(not config.lora.adapter and not config.model.add_tokens, "for an adapter or new tokens, use recipes/dpo.py")
 
     @cache
     def reference(device: torch.device) -> tuple[list[grad.Stage], grad.Params]:
