@@ -113,13 +113,19 @@ def parse(cls: type[_C], argv: Sequence[str]) -> _C:
     return settings.parse(cls, argv, fallback=partial(_fallback, cls.recipe))
 
 
+def _evaluation_name(config: Config) -> str:
+    """It tells the model too, since one evaluation is there to be compared with another."""
+    entries = config.data.val or config.data.train
+    require(entries, "name the data to evaluate on with --data.val")
+    model = re.sub(r"[^\w.-]+", "_", config.lora.adapter or config.model.source)[-100:].strip("._")
+    return "-".join(filter(None, [model, config.model.quantize, short_name(entries[0])]))
+
+
 def run_folder(config: Config) -> Path:
+    if config.val.only:
+        name = f"evaluate/{_evaluation_name(config)}"
+    else:
+        require(config.data.train, "name the data to train on with --data.train")
+        name = short_name(config.data.train[0]) or "run"
     suffix = f"-{config.recipe}" if config.recipe else ""
-    if config.val.only:  # named for the model too, since one evaluation is there to be compared with another
-        entries = config.data.val or config.data.train
-        require(entries, "name the data to evaluate on with --data.val")
-        model = re.sub(r"[^\w.-]+", "_", config.lora.adapter or config.model.source)[-100:].strip("._")
-        return Path(config.out or f"runs/evaluate/{model}-{short_name(entries[0])}{suffix}").expanduser()
-    require(config.data.train, "name the data to train on with --data.train")
-    name = short_name(config.data.train[0]) or "run"
     return Path(config.out or f"runs/{name}{suffix}").expanduser()

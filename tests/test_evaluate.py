@@ -11,6 +11,7 @@ from pathlib import Path
 import kit
 import kit_data
 import pytest
+import transformers
 
 import evaluate
 import files
@@ -19,7 +20,7 @@ import launch
 import options
 import settings
 import train
-from recipes import reward as reward_recipe
+from recipes import distill, dpo, grpo, reward
 from safeio import UserError
 
 REWARDS = """
@@ -159,16 +160,33 @@ def test_the_command_needs_no_training_data_and_tells_hooks(models, monkeypatch,
     assert "--data.val" in capsys.readouterr().err
 
 
-def test_a_recipe_evaluates_by_its_own_objective(flags):
-    kit.write_rows("pairs.jsonl", [{"prompt": word, "chosen": "cat", "rejected": word} for word in kit.WORDS[4:10]])
-
+@pytest.mark.parametrize("recipe", [reward, dpo, grpo, distill], ids=lambda recipe: recipe.Config.recipe)
+def test_a_recipe_evaluates_by_its_own_objective(recipe, flags, models):
     def run(*flags):
-        reward_recipe.run(options.parse(reward_recipe.Config, list(map(str, flags))))
+        recipe.run(options.parse(recipe.Config, list(map(str, [*flags, *own.get(recipe, [])]))))
 
+    kit.write_rows("pairs.jsonl", [{"prompt": word, "chosen": "cat", "rejected": word} for word in kit.WORDS[4:10]])
+    Path("score.py").write_text(REWARDS)
+    own = {
+        dpo: ["--dpo.loss", "simpo"],
+        grpo: ["--grpo.reward", "score.py:size", "--grpo.group-size", 2, "--sample.max-new-tokens", 3],
+        distill: ["--distill.teacher", models("qwen3"), "--sample.max-new-tokens", 3],
+    }
     run(*flags, "--data.train", "pairs.jsonl", "--data.val", "pairs.jsonl")
     run("--val.only", "--model.source", "run/export", "--data.val", "pairs.jsonl", "--out", "scores")
     last = kit.lines("run/metrics.jsonl")[-1]
-    assert kit.lines("scores/metrics.jsonl") == [pytest.approx(last | {"step": 0}, rel=1e-4)] and "val/margin" in last
+    assert kit.lines("scores/metrics.jsonl") == [pytest.approx(last | {"step": 0}, rel=1e-4)] and len(last) > 2
+
+
+def test_a_reward_model_scores_the_replies_as_in_transformers(flags):
+    kit.write_rows("pairs.jsonl", [{"prompt": word, "chosen": "cat", "rejected": word} for word in kit.WORDS[4:8]])
+    reward.run(options.parse(reward.Config, list(map(str, [*flags, "--data.train", "pairs.jsonl", "--data.val"]))))
+    kit.write_rows("val.jsonl", [{"q": "why", "a": "cat"}])
+    metrics = evaluated(*flags, "--out", "scores", "--val.reward", "run/export", "--val.max-new-tokens", 3)
+    turns = kit_data.turns("why", kit.lines("scores/conversations.jsonl")[0]["reply"])
+    chat = transformers.AutoTokenizer.from_pretrained("run/export").apply_chat_template(turns, return_tensors="pt")
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained("run/export")
+    assert metrics["val/reward"] == pytest.approx(judge(**chat).logits.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(

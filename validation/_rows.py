@@ -61,7 +61,8 @@ def _loss_of_rows(objective: Objective, values: Tensor, batch: Batch, chosen_R: 
     """The summed loss of some of a batch's rows, and its count."""
     if not objective.is_sum:
         assert objective.by_row
-        return objective.by_row(values, batch)["loss"][chosen_R].sum(), chosen_R.sum()
+        columns = objective.by_row(values, batch)
+        return (columns["loss"][chosen_R].sum(), chosen_R.sum()) if "loss" in columns else (0, 0)
     chosen_N = chosen_R[batch["target_row"]]
     if objective.needs == "logits":  # what is kept of them is minus each target's term
         return -values[chosen_N].sum(), chosen_N.sum()

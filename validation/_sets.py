@@ -92,7 +92,7 @@ def _losses(job: Job, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]
         return []
     numbers = _rows.numbers_by_row(job, batches, values)
     places = [{"file": row.file, "line": row.line, "start": _start_of_targets(job, row)} for row in fed.rows]
-    return [place | numbers[slot] for slot, place in enumerate(places)]
+    return [place | numbers[slot] for slot, place in enumerate(places) if "loss" in numbers[slot]]
 
 
 def run(job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed) -> Validated:
