@@ -12,6 +12,7 @@ from functools import partial
 
 from tqdm import tqdm
 
+import ckpt
 import data
 import feeds
 import grad
@@ -144,8 +145,10 @@ def alone(
     config = _without_training(config)
     launch.configure_process(config)
     own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
-    _output.check_folder(options.run_folder(config))
-    with parallel.connect(config.shard, alone=config.dryrun) as world, ExitStack() as stack:
+    out = options.run_folder(config)
+    _output.check_folder(out)
+    failed_writes = ckpt.explaining_failed_writes(out, lambda: "The evaluation is not saved.")
+    with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes, ExitStack() as stack:
         job = plan(config, model, encode, loss, world, trains=False)
         if config.val.reward and not config.val.generate:
             job = _replying_to_all(job)

@@ -83,6 +83,7 @@ def test_accuracy_takes_a_chunk_at_a_time_and_leaves_a_users_own_last_stage_alon
         return net._replace(stages=[*net.stages[:-1], head._replace(fn=lambda *given: 2 * head.fn(*given))])
 
     plain = evaluated(*flags)
+    assert evaluated(*flags, model=partial(build, lambda net: net)) == pytest.approx(plain)
     assert evaluated(*flags, model=partial(build, watched)) == pytest.approx(plain) and max(seen) == 7
     own = evaluated(*flags, model=partial(build, doubled))
     assert own["val/loss"] == pytest.approx(2 * plain["val/loss"]) and "val/token_accuracy" not in own

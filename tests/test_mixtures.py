@@ -141,7 +141,7 @@ def test_the_recipes_take_a_mixture(recipe, flags, models):
         distill: ["--distill.teacher", models("qwen3"), "--distill.on-policy", 0],
         grpo: ["--grpo.reward", "score.py:length", "--grpo.group-size", 2, "--sample.max-new-tokens", 3],
     }
-    flags += ["--data.train", "a.jsonl", "b.jsonl", "--data.repeats", 2, 0.5, "--data.val", "b.jsonl"]
+    flags += ["--data.train", "a.jsonl", "b.jsonl", "--data.repeats", 2, 0.5, "--data.val", "a.jsonl"]
     flags += ["--batch-size", 7, "--epochs", 2, *own.get(recipe, [])]
     recipe.run(options.parse(recipe.Config, list(map(str, flags))))
     name = "reward" if recipe is grpo else "loss"

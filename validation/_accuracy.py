@@ -1,6 +1,5 @@
 """Token accuracy: how often the likeliest token is the target. It comes out of the same pass as the loss."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,32 +10,30 @@ from torch import Tensor
 import grad
 import hf
 import model
-from grad import Batch, Carry, Objective, Params, Stage, Sums
+from grad import Batch, Carry, Objective, Params, Sums
 from hooks import Metrics
 from job import Job
 
 _HITS, _TRIES = "token_accuracy (hits)", "token_accuracy (targets)"  # among the sums, until they are divided
 
 
-def _is_plain_head(stage: Stage) -> bool:
-    return getattr(stage.fn, "func", None) is model.head
-
-
 def can_be_measured(job: Job) -> bool:
     """A reward model has no logits, and those of a user's own last stage are known only if the model declares them."""
     needs = grad.as_objective(job.loss).needs
-    return needs == "logits" or (needs == "logprobs" and bool(job.net.logits or _is_plain_head(job.net.stages[-1])))
+    is_our_head = getattr(job.net.stages[-1].fn, "func", None) is model.head
+    return needs == "logits" or (needs == "logprobs" and bool(job.net.logits or is_our_head))
 
 
-def _logprobs_and_hits(last: Stage, logits: Callable[..., Tensor], p: Params, carry: Carry, batch: Batch) -> Tensor:
+def _logprobs_and_hits(net: hf.Model, p: Params, carry: Carry, batch: Batch) -> Tensor:
     """For each target of a chunk, its log-probability, and 1 if it is the likeliest token."""
-    logits_NV, labels_N = logits(p, carry, batch), batch["labels"][batch.get("chunk", slice(None))]
+    logits_NV, labels_N = hf.logit_stage(net).fn(p, carry, batch), batch["labels"][batch.get("chunk", slice(None))]
     peaks_N, likeliest_N = logits_NV.max(-1)
-    if _is_plain_head(last):
-        logits_NV.sub_(peaks_N[:, None])  # in place from here, so that a chunk's logits exist once
-        logprobs_N = logits_NV.gather(1, labels_N[:, None])[:, 0] - logits_NV.exp_().sum(-1).log()
+    if net.logits:  # a user's last stage may be more than their softmax
+        logprobs_N = net.stages[-1].fn(p, carry, batch)
     else:
-        logprobs_N = last.fn(p, carry, batch)
+        logits_NV.sub_(peaks_N[:, None])  # in place from here, so that a chunk's logits exist once
+        of_labels_N = logits_NV.gather(1, labels_N[:, None])[:, 0]
+        logprobs_N = of_labels_N - logits_NV.exp_().sum(-1).log()
     return torch.stack([logprobs_N, (likeliest_N == labels_N).to(logprobs_N.dtype)], 1)
 
 
@@ -58,7 +55,7 @@ def value(job: Job, params: Params, batches: list[Batch]) -> tuple[Sums, list[Te
     counting = replace(objective, loss=partial(_counting_hits, objective))
     if objective.needs == "logits":
         return grad.value(stages, params, batches, counting, job.transport)
-    last = stages[-1]._replace(fn=partial(_logprobs_and_hits, stages[-1], hf.logit_stage(job.net).fn))
+    last = stages[-1]._replace(fn=partial(_logprobs_and_hits, job.net))
     sums, outputs = grad.value([*stages[:-1], last], params, batches, counting, job.transport)
     return sums, [output[:, 0] for output in outputs]
 
