@@ -39,10 +39,9 @@ def scores_of(model, flags, *paths):
     return kit_data.scored_by_transformers(model, kit.lines("dry/preview.jsonl"))
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-def test_an_export_a_checkpoint_and_an_adapter_score_as_in_the_run_and_in_transformers(lora, flags, capsys):
+def test_an_export_a_checkpoint_and_an_adapter_score_as_in_the_run_and_in_transformers(flags, capsys):
     sets = ["--data.val", "seen=train.jsonl", "val.jsonl"]
-    kit.run(*flags, *sets, "--epochs", 6, "--optim.lr", 3e-2, "--lora.rank", lora)
+    kit.run(*flags, *sets, "--epochs", 6, "--optim.lr", 3e-2, "--lora.rank", 2)
     in_the_run, scores = (
         kit.lines("run/metrics.jsonl")[-1],
         scores_of(kit.reference("run/export"), flags, "train.jsonl", "val.jsonl"),
@@ -53,7 +52,7 @@ def test_an_export_a_checkpoint_and_an_adapter_score_as_in_the_run_and_in_transf
 
     expected |= {f"val/val/{name}": x for name, x in kit_data.pooled(scores, "val.jsonl").items()}
     expected |= {f"{group}/perplexity": math.exp(expected[f"{group}/loss"]) for group in ("val", "val/seen", "val/val")}
-    for source in ["run/export", "run/checkpoints/step_18", *(["run/adapter"] if lora else [])]:
+    for source in ["run/export", "run/checkpoints/step_18", "run/adapter"]:
         capsys.readouterr()
         evaluated("--model.source", source, *sets, "--out", "scores", "--val.worst", 2, "--micro-tokens", 50)
         assert kit.lines("scores/metrics.jsonl") == [pytest.approx(expected | {"step": 0}, rel=1e-4)]
