@@ -108,7 +108,7 @@ def _progress(job: Job) -> Hook:
         if event.batch_index == event.batch_count:
             bar.close()
             if job.config.val.generate:
-                say(f"Generating replies to {job.config.val.generate:,} rows")
+                say(f"Generating replies to {job.config.val.generate:,} row(s)")
 
     return hooks.on(post_validation_step=advance)
 
