@@ -257,15 +257,18 @@ def _process_age() -> float:
     return time.monotonic() - _IMPORTED
 
 
-def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _process_age) -> Hook:
-    """Suspend while there is still time for one more step, a validation and a save. `save_seconds` is a first guess."""
-    began, longest = {}, {"training_step": 0.0, "validation": 0.0, "save": save_seconds}
+def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _process_age, saves: int = 1) -> Hook:
+    """Suspend while there is still time for one more step, a validation and `saves` saves: one may be under way.
+
+    `save_seconds` is a first guess.
+    """
+    began, longest = {}, {"training_step": 0.0, "validation": 0.0, "save": saves * save_seconds}
 
     def hook(event: Event) -> Request | None:
         nonlocal deadline
         when, _, what = event.name.partition("_")
         if event.name == "checkpoint_saved":
-            longest["save"] = event.seconds or 0.0
+            longest["save"] = saves * (event.seconds or 0.0)
         elif what in longest and when == "pre":
             began[what] = age()
         elif what in longest:
@@ -287,7 +290,9 @@ def save_every(seconds: float) -> Hook:
 
     def hook(event: Event) -> Request | None:
         nonlocal last
-        last = time.monotonic() if event.name == "checkpoint_saved" else last
-        return Request.SAVE if event.name == "post_training_step" and 0 < seconds < time.monotonic() - last else None
+        is_due = event.name == "post_training_step" and 0 < seconds < time.monotonic() - last
+        if is_due or event.name == "checkpoint_saved":  # a save in the background must not be asked for again
+            last = time.monotonic()
+        return Request.SAVE if is_due else None
 
     return hook

@@ -1,9 +1,10 @@
 """Optimizers as `(init, update)` pairs, and the learning rate as a function of the step."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +59,17 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def scaled_update(
+    optimizer: Optimizer, scale: float, grads: Params, state: Params, params: Params, lr: float
+) -> tuple[Params, Params]:
+    """Multiply the gradients by `scale`, in place, and update. An `update` with a `grad_scale` does both at once."""
+    update: Any = optimizer.update
+    if "grad_scale" in inspect.signature(update).parameters:
+        return update(grads, state, params, lr, grad_scale=scale)
+    torch._foreach_mul_([_local(grad) for grad in grads.values()], scale)
+    return update(grads, state, params, lr)
+
+
 def adamw(config: OptimConfig) -> Optimizer:
     """m <- b1 m + (1 - b1) g;  v <- b2 v + (1 - b2) g^2;  p <- p - lr (m' / (sqrt(v') + eps) + decay p).
 
@@ -68,7 +80,8 @@ def adamw(config: OptimConfig) -> Optimizer:
         moments = {f"{moment}/{name}": torch.zeros_like(param) for name, param in params.items() for moment in "mv"}
         return moments | {"count": torch.zeros((), device=next(iter(params.values())).device)}
 
-    def update(grads: Params, state: Params, params: Params, lr: float) -> tuple[Params, Params]:
+    def update(grads: Params, state: Params, params: Params, lr: float, grad_scale: float = 1) -> tuple[Params, Params]:
+        divisor = None if grad_scale == 1 else torch.full_like(state["count"], 1 / grad_scale)
         for is_matrix in (True, False):
             names = [name for name, param in params.items() if (param.ndim > 1) == is_matrix and _local(param).numel()]
             _torch_adamw(
@@ -79,6 +92,7 @@ def adamw(config: OptimConfig) -> Optimizer:
                 [],
                 list(state["count"].repeat(len(names))),  # the kernel wants a counter for each, and advances them
                 fused=True,
+                grad_scale=divisor,  # the kernel divides by it, and writes the gradient back
                 amsgrad=False,
                 maximize=False,
                 beta1=config.betas[0],

@@ -49,10 +49,24 @@ def find_world() -> World:
     return World(rank, size or 1, torch.device("cuda", local_rank) if gpus else torch.device("cpu"))
 
 
+def _has_fast_bfloat16(device: torch.device) -> bool:
+    """A CPU without AMX multiplies it several times slower than float32. ONEDNN_MAX_CPU_ISA=AVX2 turns AMX off."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    has_amx = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return has_amx and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
-    """For "auto": bfloat16 on a GPU that has it. Most CPUs multiply bfloat16 several times slower than float32."""
-    fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return getattr(torch, ("bfloat16" if fast else "float32") if name == "auto" else name)
+    """For "auto": bfloat16 where the hardware has it."""
+    return getattr(torch, ("bfloat16" if _has_fast_bfloat16(device) else "float32") if name == "auto" else name)
+
+
+def usual_micro_tokens(device: torch.device, dtype: torch.dtype) -> int:
+    """A CPU builds its bfloat16 kernels anew for each size of micro-batch, so there they are few and large."""
+    if device.type == "cuda":
+        return 4096
+    return 2048 if dtype == torch.bfloat16 else 1024
 
 
 def _fresh_store(world: World) -> Any:
@@ -89,6 +103,11 @@ def connect(shard: bool, alone: bool = False) -> Iterator[World]:
     yield world._replace(mesh=mesh, host=host)
     dist.barrier(host)
     dist.destroy_process_group()  # not after an error: it would wait for peers that are waiting for us
+
+
+def side_channel(world: World) -> World:
+    """The same ranks with a group of their own, for a thread. All ranks call this together."""
+    return world._replace(host=dist.new_group(backend="gloo", timeout=_PATIENCE)) if world.size > 1 else world
 
 
 class _PeerFailed(Exception):

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import background
 import between
+import capacity
 import ckpt
 import evaluate
 import feeds
@@ -33,7 +35,7 @@ from grad import Batch, Params
 from hooks import Dispatcher, Event, Hook, Metrics, Request, running
 from job import BuildModel, Job, decoder, plan, rows_at
 from model import flops
-from optim import Optimizer, adamw, learning_rate
+from optim import Optimizer, adamw, learning_rate, scaled_update
 from options import Config
 from prepare import Encode, Reading
 from profile import span
@@ -59,7 +61,8 @@ def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
     def update(state: TrainState, batches: list[Batch], lr: float) -> tuple[TrainState, Metrics, list[Tensor]]:
         params, opt_state = state.params, state.opt_state
         applied.clear()
-        sums, values, grads = value_and_grad(net.stages, frozen | params, params.keys(), batches, objective)
+        weights = frozen | capacity.cast_once(job, params, len(batches))
+        sums, values, grads = value_and_grad(net.stages, weights, params.keys(), batches, objective)
         parallel.add_up(world, [0])  # before any wait on a GPU, so that a dead peer is noticed at once
         with span("update"):
             totals = parallel.add_up_named(world, sums)
@@ -67,9 +70,8 @@ def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
             norm = parallel.global_norm(world, grads) / count
             if math.isfinite(norm):
                 clipping = min(config.optim.clip / (norm + 1e-6), 1.0) if config.optim.clip else 1.0
-                torch._foreach_mul_(list(grads.values()), clipping / count)
                 applied.update({name: parallel.from_rows(world, grads[name], net.shapes[name]) for name in grads})
-                params, opt_state = optimizer.update(applied, opt_state, params, lr)
+                params, opt_state = scaled_update(optimizer, clipping / count, applied, opt_state, params, lr)
         return TrainState(state.step, params, opt_state), grad.averages(totals) | {"grad_norm": norm}, values
 
     def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
@@ -95,7 +97,14 @@ def _under(split: str, metrics: Metrics) -> Metrics:
 
 
 def _train_step(
-    job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatcher, feed: feeds.Feed, loaded: Iterator[Any]
+    job: Job,
+    step: Step,
+    state: TrainState,
+    frozen: Params,
+    emit: Dispatcher,
+    feed: feeds.Feed,
+    loaded: Iterator[Any],
+    saver: background.Saver,
 ) -> TrainState:
     """Fetch the next rows, feed them, take the step, and tell the hooks."""
     log, number = job.config.log, state.step + 1
@@ -108,7 +117,7 @@ def _train_step(
         fed, timing = feeds.Fed(rows, {}), {"data_seconds": time.perf_counter() - began}
         if feed is not feeds.unchanged:
             torch.manual_seed(hash((job.config.seed, number)))  # alike on all ranks, which must get the same rows
-            with span("feed"), between.saving_on_error(job, emit):
+            with span("feed"), between.saving_on_error(job, emit, saver):
                 fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
                 require(fed.rows, f"the feed has left no row to train on at step {number}")
                 batches = job.deal(fed.rows)
@@ -144,12 +153,12 @@ def loop(
     was_validated = any(name.startswith("val/") for name in emit.now.metrics)
     done = Request.SAVE | Request.VALIDATE if was_validated else Request.SAVE
     emit.update(step=state.step, state=state)
-    asked = between.serve(job, frozen | state.params, emit, feed, done)
-    emit.requests |= asked & done  # so these wait for the end of the first step
-
-    while state.step < job.total_steps and not asked & between.ENDING:
-        state = _train_step(job, step, state, frozen, emit, feed, loaded)
-        asked = between.serve(job, frozen | state.params, emit, feed, done=Request(0))
+    with background.saver(job, emit) as saver:
+        asked = between.serve(job, frozen | state.params, emit, feed, saver, done)
+        emit.requests |= asked & done  # so these wait for the end of the first step
+        while state.step < job.total_steps and not asked & between.ENDING:
+            state = _train_step(job, step, state, frozen, emit, feed, loaded, saver)
+            asked = between.serve(job, frozen | state.params, emit, feed, saver, done=Request(0))
 
     completed = state.step >= job.total_steps
     if state.step and (completed or Request.SUSPEND not in asked):
@@ -162,7 +171,9 @@ def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
     config, (rank, ranks, device, *_) = job.config, job.world
     return [
         hooks.stop_on_signals(),
-        hooks.stop_by(config.ckpt.deadline_seconds, save_seconds=job.checkpoint_bytes / 200e6),
+        hooks.stop_by(
+            config.ckpt.deadline_seconds, save_seconds=job.checkpoint_bytes / 200e6, saves=1 + config.ckpt.background
+        ),
         hooks.stop_on_non_finite(),
         hooks.save_every(60 * config.ckpt.every_minutes),
         *profile.windows(config.profile, job.out / "profile", rank, ranks, device, first_step),
@@ -190,10 +201,10 @@ def first_event(job: Job, state: TrainState, metrics: Metrics) -> Event:
 def _watched(optimizer: Optimizer, emit: Dispatcher, before_update: Callable[[], None]) -> Optimizer:
     """The optimizer, leaving the gradients where the hooks will find them."""
 
-    def update(grads: Params, state: Params, params: Params, lr: float) -> tuple[Params, Params]:
+    def update(grads: Params, state: Params, params: Params, lr: float, grad_scale: float = 1) -> tuple[Params, Params]:
         before_update()
         emit.update(grads=grads)
-        return optimizer.update(grads, state, params, lr)
+        return scaled_update(optimizer, grad_scale, grads, state, params, lr)
 
     return Optimizer(optimizer.init, update)
 
@@ -227,9 +238,10 @@ def train(
         evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and loss is grad.token_loss))
         if config.dryrun:
             runs.dry_run(job)
+            capacity.describe(job, optimizer, bool(feed), lambda other: plan(other, model, encode, loss, world))
             return None
         with runs.claim(job) as job, launch.advise_on_memory():
-            return _run(job, own_hooks, optimizer, feed)
+            return _run(capacity.fitted(job, optimizer, bool(feed)), own_hooks, optimizer, feed)
 
 
 def _run(

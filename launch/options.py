@@ -21,9 +21,9 @@ class RunConfig:
     batch_size: int = 8
     """Rows in each update, over all processes."""
     micro_tokens: int | None = None
-    """Tokens computed at once; it sets the memory used, never the result. None: 640 on a CPU, 4096 on a GPU."""
+    """Tokens computed at once; it sets the memory used, never the result. None: on a GPU, the most that fits."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU."""
+    """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU or AMX."""
     remat: bool = False
     """Recompute each block in the backward pass: far less memory, about a third more time."""
     compile: bool = False
@@ -39,9 +39,12 @@ class RunConfig:
     debugger: bool = False
     """Make rank 0 wait for debugpy on 127.0.0.1:3002."""
     custom: Suppress[dict[str, Any]] = field(default_factory=dict)
+    memory_gb: float | None = field(default=None, kw_only=True)
+    """The memory of each device, for --dryrun and the choice of --micro-tokens. None: this machine's."""
 
     def __post_init__(self) -> None:
         for name in ("epochs", "max_steps", "batch_size", "micro_tokens"):
             value = getattr(self, name)
             require(value is None or value >= 1, f"--{name.replace('_', '-')} must be at least 1")
         require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
+        require(self.memory_gb is None or self.memory_gb > 0, "--memory-gb must be above 0")

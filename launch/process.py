@@ -29,7 +29,9 @@ def _make_deterministic() -> None:
     os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.use_deterministic_algorithms(True, warn_only=True)
-    if torch.cuda.device_count():  # in this mode the fused attention kernels only warn, and still vary
+    if (
+        torch.cuda.device_count()
+    ):  # an image tower's fused attention would only warn, and still vary; not layers/varlen.py's
         torch.backends.cuda.enable_flash_sdp(False)
         torch.backends.cuda.enable_mem_efficient_sdp(False)
     if "PYTHONHASHSEED" not in os.environ:

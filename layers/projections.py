@@ -4,6 +4,7 @@ Each sum is made inside a matrix product, so none costs a pass over memory of it
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.pullbacks import Pulled
+
+gelu_tanh = partial(F.gelu, approximate="tanh")
+# An activation -> (the cotangent of its output, its input) -> that of its input.
+PULLBACKS: dict[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]] = {
+    F.silu: torch.ops.aten.silu_backward,
+    F.gelu: torch.ops.aten.gelu_backward,
+    gelu_tanh: partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+}
 
 
 class Projection(NamedTuple):
@@ -73,13 +82,13 @@ def gated(
 ) -> Pulled:
     """A projection of activation(gate) * up. It keeps neither that nor the activation, which halves an MLP's memory."""
     p = Projection(*tensors)
+    pull_activation = PULLBACKS[activation]
     y, narrow = _forward(activation(gate).mul_(up), p, scale)
 
     def pullback(dy: Tensor) -> list[Tensor | None]:
-        active, pull_activation = torch.func.vjp(activation, gate)[:2]
+        active = activation(gate)
         dx, grads = _backward(active * up if needs.weight or needs.a else None, narrow, p, scale, needs, dy, None)
-        dup = dx * active
-        (dgate,) = pull_activation(dx.mul_(up), retain_graph=False, create_graph=False)
-        return [dgate, dup, *grads]
+        dup = active.mul_(dx)
+        return [pull_activation(dx.mul_(up), gate), dup, *grads]
 
     return [y], pullback

@@ -10,27 +10,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.utils import enable_single_level_autograd_function
 
 Pullback = Callable[..., Sequence[Tensor | None]]  # a cotangent for each output -> one for each input
 Pulled = tuple[Sequence[Tensor], Pullback]
+_ONLY_ONCE = 'a staged batch has no second derivative; leave "staged" out of the batch to get one'
 
 
-class _ByRule(torch.autograd.Function):
-    @staticmethod
-    def forward(rule: Callable[..., Pulled], *inputs: Tensor | None) -> tuple[Any, ...]:
-        outputs, pullback = rule(*inputs)
-        return pullback, *(output.detach() for output in outputs)  # or a pullback that keeps one would keep itself
+class _ByRule(torch.autograd.function._SingleLevelFunction):
+    """What torch.func makes of an `autograd.Function`, but made once: it would build a class for each call."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-        ctx.pullback = outputs[0]
+    def forward(ctx: Any, rule: Callable[..., Pulled], *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        level = _functorch.maybe_current_level()
+        if level not in (None, 1):
+            raise RuntimeError(_ONLY_ONCE)
+        plain = [x if x is None or not level else _functorch._unwrap_for_grad(x, level) for x in inputs]
+        with torch._C._DisableFuncTorch():
+            outputs, ctx.pullback = rule(*plain)
+        # An output must be a new tensor, or a pullback that keeps it would keep itself.
+        return tuple(_functorch._wrap_for_grad(y, level) if level else y.detach() for y in outputs)
 
     @staticmethod
-    def backward(ctx: Any, _: None, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError('a staged batch has no second derivative; leave "staged" out of the batch to get one')
+            raise RuntimeError(_ONLY_ONCE)
         pullback, ctx.pullback = ctx.pullback, None
-        return None, *pullback(*cotangents)
+        return None, *pullback(*map(_functorch.unwrap_if_dead, cotangents))
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
@@ -39,6 +46,7 @@ def needs_gradient(tensor: Tensor | None) -> bool:
 
 def by_rule(rule: Callable[..., Pulled], *inputs: Tensor | None) -> list[Tensor]:
     """The rule's outputs, which autograd will pull back as the rule says."""
-    if any(map(needs_gradient, inputs)):
-        return list(_ByRule.apply(rule, *inputs)[1:])
-    return list(rule(*inputs)[0])
+    if not any(map(needs_gradient, inputs)):
+        return list(rule(*inputs)[0])
+    with enable_single_level_autograd_function():
+        return list(_ByRule.apply(rule, *inputs))

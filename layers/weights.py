@@ -64,7 +64,7 @@ class Weights(NamedTuple):
         return by_rule(rule, x, *(tensor for projection in each for tensor in projection))
 
     def gated_linear(self, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-        if not self.staged:
+        if not self.staged or activation not in projections.PULLBACKS:
             return self.linear(name, activation(gate) * up)
         projection = self._projection(name)
         rule = partial(projections.gated, activation, self.lora_scale, _needs(projection))

@@ -1,0 +1,222 @@
+"""Count a step at full size on the meta device, for puretune and for transformers; and from that, model an H100.
+
+python bench/simulate.py                         # Llama-3-8B with LoRA, and the four ratios that we hold it to
+python bench/simulate.py --all                   # every model, way of training and shape of rows
+python bench/simulate.py --check FILE [flags]    # the memory count against a real run on this CPU
+
+Bytes, FLOPs and launches are counted. Seconds are a model, from the rates below: no GPU has been measured.
+"""
+
+import argparse
+import itertools
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import harness
+import torch
+import workloads
+
+import arch
+import capacity
+import launch
+import model
+import optim
+import pack
+import states
+import train
+from capacity._counting import tensors_in
+
+_META, _ATEN = torch.device("meta"), torch.ops.aten
+PEAK_FLOPS = 989e12  # an H100 SXM's in bfloat16, by its data sheet
+# Assumed rates, a second: large products, FlashAttention 2, memory, launches from Python, and NVLink from each card.
+PRODUCT_FLOPS, ATTENTION_FLOPS, MEMORY_BYTES, LAUNCHES, LINK_BYTES = 700e12, 330e12, 3e12, 50e3, 370e9
+_FREE = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "_unsafe_view",
+    "set_",
+    "_sparse_coo_tensor_with_dims_and_tensors",
+}
+_LOOKING_UP = {"embedding", "index_select", "index", "gather", "nll_loss_forward"}  # they read only what they return
+_WRITING_INTO = {"index_add_", "scatter_", "index_put_"}  # they touch only as much as they are given
+_ATTENTION_PRODUCTS = {"_flash_attention_forward": 2, "_flash_attention_backward": 5}
+
+
+def _size(tensors: list[torch.Tensor]) -> int:
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)  # one may be expanded
+
+
+class Counter(capacity.LiveBytes):
+    """`pairs` is how many (query, key) pairs an attention call has; the meta device cannot tell."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pairs = self.flops = self.moved = self.launches = 0
+        self.busy_seconds = 0.0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        name, inputs, outputs = operator.overloadpacket.__name__, tensors_in(args), tensors_in(result)
+        if operator.is_view or name in _FREE or not any(tensor.is_meta for tensor in inputs + outputs):
+            return result
+        moved, flops, rate = _size(inputs) + _size(outputs), 0, PRODUCT_FLOPS
+        if name in _LOOKING_UP:
+            moved = 2 * _size(outputs)
+        elif name in _WRITING_INTO:
+            moved = 3 * _size(inputs[1:])
+        elif name == "_fused_adamw_":  # it writes the weights and moments back, and the gradients if it scales them
+            moved += _size(tensors_in(args[:4])) - (0 if kwargs.get("grad_scale") is not None else _size(args[1]))
+        elif name.startswith("_foreach") and operator._schema.is_mutable:
+            moved += _size(args[0])
+        elif name in ("mm", "addmm", "addmm_", "bmm"):
+            flops = 2 * outputs[0].numel() * inputs[-1].shape[-2]
+        elif name in _ATTENTION_PRODUCTS:
+            flops, rate = 2 * _ATTENTION_PRODUCTS[name] * self.pairs * inputs[0][0].numel(), ATTENTION_FLOPS
+        self.launches += 1
+        self.flops += flops
+        self.moved += 0 if flops else moved
+        self.busy_seconds += max(flops / rate, moved / MEMORY_BYTES)
+        return result
+
+
+class Counts(NamedTuple):
+    state: int  # bytes of weights and optimizer state
+    peak: int  # bytes beyond those
+    flops: int
+    moved: int  # bytes, outside matrix products and attention
+    launches: int
+    seconds: float  # modelled: the host and the device work side by side, and the slower one sets the pace
+
+
+def _counts(state: list[torch.Tensor], counter: Counter) -> Counts:
+    seconds = max(counter.busy_seconds, counter.launches / LAUNCHES)
+    return Counts(_size(state), counter.peak, counter.flops, counter.moved, counter.launches, seconds)
+
+
+def ours(config: dict[str, Any], shape: str, lora: bool, remat: bool, shards: int = 1) -> Counts:
+    """With `shards`, one card's part of a step in which each card has these rows."""
+    decoder, adapters = arch.from_config(config), model.LoraConfig(16 * lora)
+    stages, shapes = model.stages(decoder, adapters, max_logits=2**28), model.layout(decoder, adapters)[1]
+    trained = [name for name in shapes if not lora or ".lora_" in name]
+    weights = {name: torch.empty(size, device=_META, dtype=torch.bfloat16) for name, size in shapes.items()}
+    weights |= {name: weights[name].float() for name in trained}
+    own = {name: weight.new_empty(weight.numel() // shards) for name, weight in weights.items()}
+    params = {name: own[name] for name in trained}
+    optimizer = optim.adamw(optim.OptimConfig())
+    moments = optimizer.init(params)
+    batch = pack.to_device(pack.pack(workloads.rows(shape, decoder.vocab)), _META)
+    with Counter() as counter:
+        counter.pairs = batch["pairs"]
+        options: dict[str, Any] = {"dtype": torch.bfloat16, "remat": remat, "shards": shards}
+        grads = capacity.count(stages, weights, trained, [batch], counter, **options)
+        torch._foreach_norm(list(grads.values()))
+        optim.scaled_update(optimizer, 0.5, {name: grads[name].view(-1) for name in params}, moments, params, 1e-5)
+    return _counts([*own.values(), *moments.values()], counter)
+
+
+def theirs(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> Counts:
+    net = workloads.peer(config, lora, remat, _META, torch.bfloat16)
+    params = [weight for weight in net.parameters() if weight.requires_grad]
+    moments = [[torch.empty_like(weight) for weight in params] for _ in "mv"]
+    steps = [torch.empty((), device=_META) for _ in params]
+    batches = workloads.peer_batches(workloads.rows(shape, config["vocab_size"]), 4096, _META)
+    with Counter() as counter:
+        for batch in batches:
+            counter.pairs = sum(length * (length + 1) // 2 for length in batch["lengths"])
+            workloads.peer_loss(net, batch).backward()
+        grads = [weight.grad for weight in params]
+        torch._foreach_norm(grads)
+        torch._foreach_mul_(grads, 0.5)
+        settings = {"lr": 1e-5, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+        _ATEN._fused_adamw_(params, grads, *moments, [], steps, **settings, amsgrad=False, maximize=False)
+    return _counts([*net.parameters(), *moments[0], *moments[1]], counter)
+
+
+def _on_a_node(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> harness.Result:
+    """8 cards, by docs/scaling.md's traffic: LoRA replicated, and all weights under --shard."""
+    counts, adapters = ours(config, shape, lora, remat, 1 if lora else 8), model.LoraConfig(16 * lora)
+    shapes = model.layout(arch.from_config(config), adapters)[1]
+    trained = sum(torch.Size(size).numel() for name, size in shapes.items() if not lora or ".lora_" in name)
+    talking = 8 * trained * 7 / 8 / LINK_BYTES
+    hidden, exposed = max(counts.seconds, talking), counts.seconds + talking
+    return {
+        "8 cards: GB each": f"{(counts.state + counts.peak) / 1e9:.0f}",
+        "8 cards: ms (model)": f"{1e3 * hidden:.0f} to {1e3 * exposed:.0f}",
+    }
+
+
+def compare(name: str, shape: str, lora: bool, remat: bool) -> tuple[harness.Result, Counts, Counts]:
+    config = workloads.MODELS[name]
+    us, them = ours(config, shape, lora, remat), theirs(config, shape, lora, remat)
+    row = {"model": name, "training": ("LoRA" if lora else "full") + ", remat" * remat, "rows": shape}
+    units = {"state GB": 1e9, "peak GB beyond": 1e9, "TFLOP": 1e12, "GB moved": 1e9, "launches": 1, "ms (model)": 1e-3}
+    for (heading, unit), a, b in zip(units.items(), us, them, strict=True):
+        digits = int(heading.startswith("peak"))
+        row[heading] = f"{a / unit:,.{digits}f} / {b / unit:,.{digits}f}"
+    row["MFU (model)"] = f"{us.flops / us.seconds / PEAK_FLOPS:.0%}"
+    return row | _on_a_node(config, shape, lora, remat), us, them
+
+
+def ratios(config: dict[str, Any], us: dict[str, Counts], peer: Counts) -> dict[str, float]:
+    """For LoRA without --remat. `us` has each shape of rows, and `peer` the even ones."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        deterministic = ours(config, "even", lora=True, remat=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    even = us["even"]
+    return {
+        "Peak of shared rows over even rows'": max(us["tool calls"].peak, us["GRPO"].peak) / even.peak,
+        "Peak under --deterministic over even rows'": deterministic.peak / even.peak,
+        "Peak over transformers'": even.peak / peer.peak,
+        "Bytes moved over transformers'": even.moved / peer.moved,
+        "Launches for mixed rows over even rows'": us["mixed"].launches / even.launches,
+    }
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def check(flags: list[str]) -> None:
+    """The growth of this process over three real steps, against the count for the same micro-batches."""
+    config = train.parse(["--data.train", *flags])
+    launch.configure_process(config)
+    job, optimizer = train.plan(config), optim.adamw(config.optim)
+    steps = [job.load_step(number)[1] for number in (1, 2, 3)]
+    counted = max(capacity.need(job, optimizer, batches).total for batches in steps)
+    before = _resident("VmRSS")
+    state, frozen, _ = states.load(job, optimizer, None)
+    step = train.make_step(job, optimizer, frozen)
+    for batches in steps:
+        state = step(state, batches)[0]
+    measured = _resident("VmHWM") - before
+    print(f"counted {counted / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB: {counted / measured - 1:+.0%}")
+    if abs(counted / measured - 1) > 0.15:
+        raise SystemExit("they differ by more than 15%")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--check", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    if args.check:
+        return check(args.check)
+    print("Counted on the meta device: puretune / transformers. Times and MFU are a model of an H100.\n")
+    first = {shape: compare("Llama-3-8B", shape, lora=True, remat=False) for shape in workloads.SHAPES}
+    rows = [row for row, _, _ in first.values()]
+    ways = [(True, False), (False, False), (False, True), (True, True)]
+    for name, way, shape in itertools.product(workloads.MODELS, ways, ["even", "tool calls", "GRPO"]):
+        if args.all and (name, way) != ("Llama-3-8B", (True, False)):
+            rows.append(compare(name, shape, *way)[0])
+    harness.table(rows)
+    found = ratios(workloads.MODELS["Llama-3-8B"], {shape: first[shape][1] for shape in first}, first["even"][2])
+    print("".join(f"\n{name}: {ratio:.2f}x" for name, ratio in found.items()))
+
+
+if __name__ == "__main__":
+    main()

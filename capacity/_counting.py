@@ -1,0 +1,93 @@
+"""The bytes that operators' results hold at once. It works on any device, and on the meta device it needs none."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_MULTIPROCESSORS = 132  # an H100's
+_ANSWERS: dict[Any, Any] = {}
+
+
+def _flash_workspace(arguments: tuple[Any, ...]) -> int:
+    """Inside its backward kernel, FlashAttention sums dq in float32, and makes dk and dv for every query head."""
+    _, q, k, _, _, _, offsets, *_ = arguments
+    (tokens, heads, size), runs = q.shape, len(offsets) - 1
+    splits = math.ceil(_MULTIPROCESSORS / (runs * heads)) if torch.are_deterministic_algorithms_enabled() else 1
+    for_queries = 4 * splits * (tokens + 128 * runs) * heads * size
+    return for_queries + (2 * k.itemsize * len(k) * heads * size if k.shape[1] < heads else 0)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """A sparse one gives its values."""
+    if isinstance(value, Tensor):
+        return [value._values() if value.is_sparse else value]
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def _described(value: Any) -> Any:
+    """All that a meta kernel can know of an argument."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _recalling(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator. Most meta kernels are slow Python, and every block asks the same of them, so recall answers."""
+    if operator.is_view or not args or not (isinstance(args[0], Tensor) and args[0].is_meta) or args[0].is_sparse:
+        return operator(*args, **kwargs)
+    question = operator, _described(args), _described(tuple(kwargs.items()))
+    answer = _ANSWERS.get(question)
+    if answer == "itself":
+        return args[0]
+    if answer:
+        return torch.empty_strided(*answer[:2], dtype=answer[2], device="meta")
+    result = operator(*args, **kwargs)
+    if result is args[0] and _described(result) == question[1][0]:
+        _ANSWERS[question] = "itself"
+    elif isinstance(result, Tensor) and not result.is_sparse and _is_new(result, args):
+        _ANSWERS[question] = _described(result)
+    return result
+
+
+def _is_new(result: Tensor, args: Any) -> bool:
+    return all(result.untyped_storage() is not tensor.untyped_storage() for tensor in tensors_in(args))
+
+
+class LiveBytes(TorchDispatchMode):
+    """Within its block, `peak` is the most that was allocated there and not yet freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+        self._held: dict[int, tuple[Any, int]] = {}  # by a storage's id: a weak reference to it, and its size
+
+    def _note(self, storage: Any) -> None:
+        key = id(storage)
+        reference, before = self._held.get(key) or (weakref.ref(storage, lambda _: self._forget(key)), 0)
+        self._held[key] = reference, storage.nbytes()
+        self.now += storage.nbytes() - before
+
+    def _forget(self, key: int) -> None:
+        self.now -= self._held.pop(key)[1]
+
+    def look_again(self) -> None:
+        """No operator tells of a storage that was resized, as grad.py does to gathered weights."""
+        for storage in [reference() for reference, _ in list(self._held.values())]:
+            if storage is not None:
+                self._note(storage)
+        self.peak = max(self.peak, self.now)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = _recalling(operator, args, kwargs or {})
+        if operator.is_view or operator._schema.is_mutable:
+            return result
+        for tensor in tensors_in(result):
+            if _is_new(tensor, args):
+                self._note(tensor.untyped_storage())
+        is_flash = operator is torch.ops.aten._flash_attention_backward.default
+        self.peak = max(self.peak, self.now + (_flash_workspace(args) if is_flash else 0))
+        return result
