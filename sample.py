@@ -65,6 +65,7 @@ def main(
     out: str | None = None,
     prompt_field: str | None = None,
     image_folder: str | None = None,
+    quantize: Literal["nf4"] | None = None,
 ) -> None:
     """Hold a conversation with a model; or, with --prompt or --prompts, have it answer those.
 
@@ -84,6 +85,7 @@ def main(
         out: The JSON Lines file for the answers to --prompts. None: print them.
         prompt_field: The column of --prompts with the user's turn, if its name is not a usual one.
         image_folder: The folder with the pictures that the rows of --prompts name.
+        quantize: Keep the blocks' matrices in 4 bits: less memory, and slower. It needs bitsandbytes.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
@@ -100,7 +102,7 @@ def main(
         sources = [] if prompts is None else files.find([prompts])
         if out:
             _answers.check(Path(out), sources)
-        opened = _speaker.open_model(hf.ModelConfig(model), raw, system)
+        opened = _speaker.open_model(hf.ModelConfig(model, quantize=quantize), raw, system)
         load = partial(_speaker.load, opened, world, dtype, config, seed)
         if sources:
             reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder)

@@ -91,6 +91,8 @@ def _overview(job: Job, options: dict[str, Any], info: dict[str, Any], run_step:
     trained = f"{job.size(job.trained):,} of {job.size(job.net.shapes):,}"
     if any(".lora_" in name for name in job.trained):
         trained += ", with LoRA"
+    if job.net.packed:
+        trained += ", over 4-bit weights. A merged model holds those, unpacked, and not the base's own."
     rows = [
         ["Base model", "none: trained from random weights" if source == "scratch" else base],
         ["Objective", grad.as_objective(job.loss).name],

@@ -122,6 +122,17 @@ def test_without_a_template_each_line_is_continued(models, their_reply, monkeypa
     assert printed.out == printable(f"{their_reply('the cat')}\n{their_reply('why')}\n") and "by itself" in printed.err
 
 
+def test_a_quantized_model_stays_packed_and_talks_as_its_unpacked_weights_do(models, monkeypatch, capsys):
+    given, stream = [], decoding.stream
+    monkeypatch.setattr(decoding, "stream", lambda *arguments: given.append(arguments) or stream(*arguments))
+    printed = talk(models(), "the cat\n", monkeypatch, capsys, quantize="nf4").out
+    net, params, prompt, seed, stops, config, *_ = given[0]
+    assert not isinstance(params["model.layers.0.self_attn.q_proj.weight"], torch.Tensor)
+    unpacked = {name: weight.to(torch.float32) for name, weight in params.items()}
+    [reply] = decoding.sample(net, unpacked, [prompt], [seed], stops, config)
+    assert printed == printable(kit.make_tokenizer().decode(reply.words)) + "\n"
+
+
 def test_bytes_that_are_no_text_are_refused(models, monkeypatch, capsys):
     with pytest.raises(UserError, match="not UTF-8"):
         talk(models(), "caf\udce9\n", monkeypatch, capsys)
