@@ -333,7 +333,7 @@ def _open_for_logits(
 ) -> tuple[_Network, bool]:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
     network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
-    return network._replace(reach=net.arch and net.arch.reach), in_lockstep
+    return network._replace(reach=net.arch.reach if net.arch else None), in_lockstep
 
 
 def _request(ids: Sequence[int], pictures: Pictures, number: int, seed: Sequence[int], room: int) -> _Request:

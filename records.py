@@ -154,8 +154,8 @@ def _note_export(out: Path, config: ckpt.CkptConfig) -> None:
         write_text(config_path(out), tomli_w.dumps(options))
 
 
-def _validation_changes(out: Path) -> list[dict[str, Any]]:
-    """What each launch that changed the validation sets has noted of that."""
+def validation_changes(out: Path) -> list[dict[str, Any]]:
+    """For each resume that changed the validation sets: `from_step`, and their fingerprints as `was` and `now`."""
     if not _looks_like_ours(out / "launch.json"):
         return []
     last = _whole(out / "launch.json")

@@ -75,8 +75,10 @@ def read(job: Job) -> list[Curve]:
     directions = dict(_DIRECTIONS)
     if grad.as_objective(job.loss).ranked_by == "reward":  # a policy gradient's loss says nothing of progress
         del directions["loss"]
-    changes, curves = records._validation_changes(job.out), []
+    changes, curves = records.validation_changes(job.out), []
     for name in sorted(found, key=lambda name: (name != ranked, not name.startswith("val/"))):
+        if name != ranked and found[name] == found.get(name.rpartition("/")[0]):
+            continue  # the only reward function, which the total already shows
         direction = directions.get(kind_of(name), 0)
         if name == ranked:
             direction = 1 if ranking.higher_is_better else -1

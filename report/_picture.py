@@ -75,7 +75,7 @@ def _line(points: np.ndarray, colour: str, x: Scale, y: Scale) -> list[str]:
 
 
 def _panel(kind: str, curves: list[Curve], last_step: int) -> list[str]:
-    # Training is drawn first, to lie under validation; and where colours run out, single sets are left out.
+    # Training is drawn first, to lie under validation. Where colours run out, single sets are left out.
     shown = sorted(curves, key=lambda curve: (curve.name.count("/"), curve.name))[: len(_COLOURS)]
     lines = [[_thinned(stretch) for stretch in curve.stretches] for curve in shown]
     drawn = np.concatenate([stretch[:, 1] for stretches in lines for stretch in stretches])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from safeio.errors import UserError
 from safeio.terminal import warn
 from talk._speaker import Speaker, prompt_of, speak
-from template import Message
+from template import Chat, Message
 from vision._picture import Pictures
 
 
@@ -40,6 +40,16 @@ def _fitted(speaker: Speaker, turns: list[Message], images: Sequence[str]) -> tu
         turns = turns[2:]
 
 
+def _remembered(chat: Chat, reply: str) -> Message:
+    """The reply as a turn. gpt-oss's template refuses its own channel marks, so it gets what follows the last."""
+    try:
+        chat.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": reply}])
+    except UserError:
+        for token in chat.tokenizer.get_added_tokens_decoder().values():
+            reply = reply.rpartition(token.content)[2] if token.special else reply
+    return {"role": "assistant", "content": reply}
+
+
 def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
     context = speaker.model.context
     history: list[Message] = []
@@ -55,7 +65,7 @@ def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
         if not has_stopped:
             is_full = len(ids) + speaker.config.max_new_tokens > context
             warn(f"the reply was cut off by {'the end of the context' if is_full else '--max-new-tokens'}")
-        history = [*kept, {"role": "assistant", "content": reply}]
+        history = [*kept, _remembered(speaker.model.chat, reply)]
 
 
 def _continue_lines(speaker: Speaker) -> None:

@@ -84,7 +84,7 @@ def test_a_finished_run_exports_again_when_the_export_options_change(flags, caps
 
 
 def test_the_best_is_exported_across_a_resume_and_a_longer_run_goes_on_from_the_last(flags):
-    flags += [*RANKED, "--ckpt.export", "best", "--ckpt.keep-top-k", 1, "--ckpt.every-steps", 1]
+    flags += [*RANKED, "--ckpt.export", "best", "--ckpt.keep-top-k", 1]
     score = scoring(1, 5, 3, 4, 0, 2)
     kit.run(*flags, hooks=[score, kit.at(2, Request.SUSPEND)])
     kit.run(*flags, hooks=[score])
@@ -235,6 +235,19 @@ def test_the_table_and_the_picture_span_a_resume(flags, capsys):
         drawn += [[*point, *place] for point, place in zip(losses.items(), places, strict=True)]
     correlation = torch.tensor(drawn).T.corrcoef()
     assert correlation[0, 2] > 0.999 and correlation[1, 3] < -0.999
+
+
+def test_a_lone_reward_is_shown_once_and_a_flat_or_long_curve_is_drawn(flags, capsys):
+    def log_more(event):
+        with open("run/metrics.jsonl", "a") as file:
+            for step in range(4, 2000):
+                print(json.dumps({"step": step, "val/reward": 0.0, "val/reward/exact": 0.0}), file=file)
+
+    kit.run(*flags, hooks=[hooks.on(post_training=log_more)])
+    table = table_in(capsys.readouterr().out)
+    assert table["val/reward"] == ["0.0000 (4)", "0.0000 (1999)", "0.0000 (1999)"] and "val/reward/exact" not in table
+    lines = ElementTree.parse("run/curves.svg").iter(f"{SVG}polyline")
+    assert max(len(line.get("points").split()) for line in lines) == 300
 
 
 def test_a_picture_of_the_users_stays(flags, capsys):

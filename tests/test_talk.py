@@ -16,7 +16,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from PIL import Image
 from test_grad import load
+from test_images import seeing as seeing
 from test_model import edited
 
 import decoding
@@ -115,6 +117,19 @@ def test_a_conversation_that_outgrows_the_context_forgets_its_start(models, monk
     assert len(prompts) == 5 and all(len(prompt) + 6 <= 80 for prompt in prompts)
     assert last.startswith("<|im_start|>system\ndog") and "user\nwhy" in last and "user\nred" not in last
     assert "are forgotten" in printed.err and printed.err.count("that message is left out") == 1
+
+
+def test_a_reply_with_gpt_osss_channels_is_remembered_by_its_answer(models, monkeypatch, capsys):
+    marks = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]
+    tokenizer, prompts = kit.make_tokenizer(marks, (kit.TEMPLATES / "gptoss.jinja").read_text()), []
+    tokenizer.save_pretrained(edited(models()))
+    reply = "<|channel|>analysis<|message|>hmm<|end|><|start|>assistant<|channel|>final<|message|>blue<|return|>"
+    monkeypatch.setattr(decoding, "stream", lambda *given: prompts.append(given[2]) or iter(tokenizer.encode(reply)))
+    talk("edited", "red\nwhy\n", monkeypatch, capsys)
+    turns = [user("red"), {"role": "assistant", "content": "blue"}, user("why")]
+    assert tokenizer.decode(prompts[1]) == tokenizer.apply_chat_template(
+        turns, tokenize=False, add_generation_prompt=True
+    )
 
 
 def test_without_a_template_each_line_is_continued(models, their_reply, monkeypatch, capsys):
@@ -220,6 +235,17 @@ def test_a_bad_row_is_named_before_anything_is_answered(line, cause, models):
     with pytest.raises(UserError, match=f"rows.jsonl:2: .*{cause}"):
         answers(models(), "rows.jsonl")
     assert os.listdir() == ["rows.jsonl"]
+
+
+def test_pictures_reach_a_files_rows_and_every_turn_of_a_conversation(seeing, monkeypatch, capsys):
+    Image.new("RGB", (20, 12), "red").save("a.png")
+    folder, given, stream = seeing("idefics3"), [], decoding.stream
+    monkeypatch.setattr(decoding, "stream", lambda *arguments: given.append(arguments) or stream(*arguments))
+    printed = talk(folder, "why\nthe cat\n", monkeypatch, capsys, image=("a.png",)).out
+    assert [len(arguments[-1]) for arguments in given] == [1, 1]
+    rows = [{"prompt": "why", "images": ["a.png"]}, {"prompt": "why"}]
+    seen, blind = answers(folder, kit.write_rows("rows.jsonl", rows))
+    assert printed.startswith(printable(seen["reply"]) + "\n") and seen["reply"] != blind["reply"]
 
 
 def test_only_earlier_answers_are_written_over_and_only_by_whole_ones(models, monkeypatch):
