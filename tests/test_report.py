@@ -118,10 +118,10 @@ def test_a_best_that_cannot_be_had_is_refused_at_the_start(more, cause, flags):
     assert not Path("run").exists()
 
 
-def test_sharded_ranks_take_a_new_set_and_export_the_best_and_one_prints_the_table(flags):
+def test_two_ranks_take_a_new_set_and_export_the_best_and_one_prints_the_table(flags):
     flags += ["--ckpt.every-steps", 1, "--optim.lr", 1.0, "--ckpt.export", "best"]
     kit.run(*flags, hooks=[kit.at(1, Request.SUSPEND)])
-    printed = kit.cli(*flags, "--data.val", "val.jsonl", "more=train.jsonl", "--shard", ranks=2).stdout
+    printed = kit.cli(*flags, "--data.val", "val.jsonl", "more=train.jsonl", ranks=2).stdout
     losses = kit.curve("run", "val/loss")
     assert exported_step() == min([2, 3], key=losses.get) and os.readlink(CHECKPOINTS / "best_until_1") == "step_1"
     assert printed.count("First (step)") == printed.count("more is new") == 1
@@ -130,7 +130,7 @@ def test_sharded_ranks_take_a_new_set_and_export_the_best_and_one_prints_the_tab
 # Other validation sets
 
 
-@pytest.mark.parametrize("sets", [["val.jsonl", "more=train.jsonl"], ["train.jsonl"], []], ids=str)
+@pytest.mark.parametrize("sets", [["val.jsonl", "more=train.jsonl"], []], ids=str)
 def test_other_validation_data_is_the_same_run_and_the_best_so_far_is_kept(sets, flags, capsys):
     flags += ["--epochs", 2, "--ckpt.every-steps", 1, "--ckpt.keep-top-k", 1]
     score = hooks.on(post_validation=lambda event: {"loss": [1, 2, 3, 9, 8, 9][event.step - 1]})

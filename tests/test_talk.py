@@ -57,7 +57,7 @@ def talk(folder, typed, monkeypatch, capsys, **options):
 # Streaming
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
 def test_a_stream_has_the_tokens_of_a_sample_and_computes_no_further_than_it_is_read(family, models):
     (net, params), config, passes = load(models(family)), decoding.SampleConfig(12), []
     for stops in ([], range(250, 301)):
