@@ -95,7 +95,7 @@ class Attention:
         if "staged" not in batch:
             return self._gate(self._in_padded_groups(w, q_THK, k_THK, v_THK, batch), projected)
         rule = partial(varlen.attend, self.kernel(q_THK.device, q_THK.dtype), self.scoring, batch)
-        (mixed_THK,) = by_rule(rule, q_THK, k_THK, v_THK, w.tensors.get("attention.sinks"))
+        (mixed_THK,) = by_rule(rule, q_THK, k_THK, v_THK, *self._sinks(w))
         return self._gate(mixed_THK.flatten(1), projected)
 
     def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
@@ -131,20 +131,13 @@ class Attention:
             q_SHQK, k_SHLK, v_SHLK, mask, is_causal=mask is None, scale=self.scale, enable_gqa=grouped
         )
 
+    def _sinks(self, w: Weights) -> list[Tensor]:
+        return [w.tensors["attention.sinks"]] if self.sinks else []
+
     def _spelled_out(self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, seen_S1QL: Tensor) -> Tensor:
-        """PyTorch's kernels have neither a cap nor sinks. This keeps every score, so its memory grows as Q * L."""
-        by_key_head = (len(q_SHQK), self.kv_heads, -1)
-        scores = (self.scoring.scale * q_SHQK).reshape(*by_key_head, self.head_size) @ k_SHLK.mT
-        scores_SHQL = scores.view(*q_SHQK.shape[:3], -1).float()
-        if self.cap:
-            scores_SHQL = self.cap * torch.tanh(scores_SHQL / self.cap)
-        scores_SHQL = torch.where(seen_S1QL, scores_SHQL, -torch.inf)
-        if self.sinks:
-            sinks_SHQ1 = w.tensors["attention.sinks"].float()[:, None, None].expand(*q_SHQK.shape[:3], 1)
-            scores_SHQL = torch.cat([scores_SHQL, sinks_SHQ1], -1)
-        length = k_SHLK.shape[2]
-        shares_SHQL = scores_SHQL.softmax(-1)[..., :length].to(v_SHLK.dtype)
-        return (shares_SHQL.reshape(*by_key_head, length) @ v_SHLK).view(q_SHQK.shape)
+        """PyTorch's kernels have neither a cap nor sinks."""
+        mask = torch.where(seen_S1QL, 0.0, -torch.inf)
+        return varlen.spelled_out(self.scoring, mask, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
 
     def _mask(self, positions_SQ: Tensor, length: int) -> Tensor:
         """Which keys each query sees: (S, 1, Q, L)."""

@@ -3,12 +3,12 @@
 A path's keys, a shared prefix among them, are gathered for the forward pass and gathered again for the backward pass,
 so no row keeps a copy. Two kernels take the same arguments: FlashAttention, and a reference that runs anywhere.
 
-Shapes: T queries, L gathered keys, H heads, G key heads, R = H / G, K a head's size; q and l are a tile's.
+Shapes: T queries, L gathered keys, H heads, G key heads, K a head's size, S sequences; q and l are a tile's.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from grad import Batch
 from layers.pullbacks import Pulled
 from safeio.terminal import warn
 
-_TILE = {"cpu": 64}  # queries at a time in the reference; a CPU wants their scores to stay in its cache
+_TILE = {"cpu": 64}  # queries at a time in the reference
 _LARGE_TILE = 512
 
 
@@ -29,11 +29,11 @@ class Scoring(NamedTuple):
     cap: float | None = None
 
 
-# (scoring, batch, q, gathered k, gathered v, sinks) -> output, and (its cotangent, k and v again) -> dq, dk, dv, dsinks
-Kernel = Callable[[Scoring, Batch, Tensor, Tensor, Tensor, Any], tuple[Tensor, Callable[..., Any]]]
+# (scoring, batch, q, gathered k, gathered v, any sinks) -> the output, and a pullback that is given k and v again
+Kernel = Callable[..., tuple[Tensor, Callable[..., Any]]]
 
 
-def attend(kernel: Kernel, scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> Pulled:
+def attend(kernel: Kernel, scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Pulled:
     """The rule."""
     places_L = batch["run_keys"]
     is_shared = len(places_L) > len(k)
@@ -47,11 +47,11 @@ def attend(kernel: Kernel, scoring: Scoring, batch: Batch, q: Tensor, k: Tensor,
         total_TGK = torch.zeros(k.shape, device=k.device)  # in float32, as a prefix may have hundreds of terms
         return total_TGK.index_add_(0, places_L, dx_LGK.float()).to(k.dtype)
 
-    out, pull_kernel = kernel(scoring, batch, q, gather(k), gather(v), sinks)
+    out, pull_kernel = kernel(scoring, batch, q, gather(k), gather(v), *sinks)
 
     def pullback(dout: Tensor) -> list[Tensor | None]:
-        dq, dk, dv, dsinks = pull_kernel(dout, gather(k), gather(v))
-        return [dq, scatter(dk), scatter(dv), dsinks]
+        dq, dk, dv, *dsinks = pull_kernel(dout, gather(k), gather(v))
+        return [dq, scatter(dk), scatter(dv), *dsinks]
 
     return [out], pullback
 
@@ -72,7 +72,7 @@ def _strictly_deterministic_if_at_all() -> Iterator[None]:
             torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, sinks: None) -> tuple[Tensor, Any]:
+def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Any]:
     """Its causal mask ends at the bottom right, so a run's last query sees all of its keys, as we need."""
     most_queries, most_keys = map(max, zip(*batch["run_sizes"], strict=True))
     most_queries = max(most_queries, 2)  # a bound of 1 selects a kernel for decoding
@@ -89,7 +89,7 @@ def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, sinks
     def pullback(dout: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
         tensors = dout.contiguous(), q, k.contiguous(), v.contiguous(), out, logsumexp
         with _strictly_deterministic_if_at_all():
-            return *torch.ops.aten._flash_attention_backward(*tensors, *plan, *random_state, **options), None
+            return torch.ops.aten._flash_attention_backward(*tensors, *plan, *random_state, **options)
 
     return out, pullback
 
@@ -109,76 +109,81 @@ def _tiles(batch: Batch, size: int, window: int | None) -> Iterator[tuple[slice,
         first_query, first_key = first_query + queries, first_key + keys
 
 
-@lru_cache(4)
-def _later(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Minus infinity above the diagonal."""
-    return torch.full((size, size), -torch.inf, dtype=dtype, device=device).triu(1)
+def _mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    """What is added to the scores of the largest tile. Any other's is the bottom right corner of it."""
+    unseen = like.new_full((queries, keys), -torch.inf)
+    later = unseen.triu(keys - queries + 1)
+    return later + unseen.tril(keys - queries - window) if window else later
 
 
-def _shares(scoring: Scoring, q_GqRK: Tensor, k_GlK: Tensor, sinks: Any, later: Tensor) -> tuple[Tensor, Any]:
-    """The softmax of a tile's scores, (G, q R, l), with a last column for sinks; and the tanh of capped scores."""
-    queries, keys = q_GqRK.shape[1], k_GlK.shape[1]
-    scores, squeezed = torch.bmm(q_GqRK.flatten(1, 2), k_GlK.mT), None
+def spelled_out(
+    scoring: Scoring, mask: Tensor, q_SHqK: Tensor, k_SGlK: Tensor, v_SGlK: Tensor, *sinks: Tensor
+) -> Tensor:
+    """Attention as its formula has it. The heads that share keys share a product."""
+    keys, by_key_head = k_SGlK.shape[2], (*k_SGlK.shape[:2], -1)
+    scores = (scoring.scale * q_SHqK).reshape(*by_key_head, q_SHqK.shape[3]) @ k_SGlK.mT
+    scores_SHql = scores.view(*q_SHqK.shape[:3], keys).float()
     if scoring.cap:
-        squeezed = scores.float().div_(scoring.cap).tanh_()
-        scores = scoring.cap * squeezed
-    scores_GqRl = scores.view(*q_GqRK.shape[:3], keys)
-    scores_GqRl[..., keys - queries :].add_(later[:queries, None, :queries])
-    too_old = keys - (scoring.window or keys)  # for the last query; each one before it has a key fewer to forget
-    if too_old > 0:
-        scores_GqRl[..., :too_old].add_(later.T[:queries, None, queries - 1 - too_old : queries - 1])
-    if sinks is not None:
-        sinks_GqR1 = sinks.view(len(q_GqRK), 1, -1, 1).expand(-1, queries, -1, -1)
-        scores = torch.cat([scores, sinks_GqR1.flatten(1, 2)], -1)
-    return scores.softmax(-1).to(k_GlK.dtype), squeezed
+        scores_SHql = scoring.cap * torch.tanh(scores_SHql / scoring.cap)
+    columns = [sink_H.float()[:, None, None].expand(*q_SHqK.shape[:3], 1) for sink_H in sinks]
+    scores_SHql = torch.cat([scores_SHql + mask, *columns], -1) if sinks else scores_SHql + mask
+    shares_SHql = scores_SHql.softmax(-1)[..., :keys].to(v_SGlK.dtype)
+    return (shares_SHql.reshape(*by_key_head, keys) @ v_SGlK).view(q_SHqK.shape)
 
 
-def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> tuple[Tensor, Any]:
-    """A tile of scores at a time, worked out again for the backward pass. Heads that share keys share a product."""
+def _plain_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor, Any]:
+    """The scores are worked out again for the pullback, which is given the inputs again."""
+
+    def pullback(dout: Tensor, *inputs: Tensor) -> Any:
+        pull = torch.func.vjp(partial(spelled_out, scoring, mask), *inputs)[1]
+        return pull(dout, retain_graph=False, create_graph=False)
+
+    return spelled_out(scoring, mask, *inputs), pullback
+
+
+def _fused_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor, Any]:
+    """A CPU's kernel. Given a whole row, it would compute the masked half of the scores too."""
+    options = {"dropout_p": 0.0, "is_causal": False, "attn_mask": mask, "scale": scoring.scale}
+    out, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, **options)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return out, lambda dout, *inputs: backward(dout, *inputs, out, logsumexp, **options)
+
+
+def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> tuple[Tensor, Any]:
+    """A tile of queries at a time, so memory grows only as fast as a row's length."""
     dtype = torch.float32 if q.is_cpu else q.dtype  # a CPU would build a bfloat16 kernel for each tile's shape
-    size, groups = _TILE.get(q.device.type, _LARGE_TILE), k.shape[1]
-    tiles, later = list(_tiles(batch, size, scoring.window)), _later(size, dtype, q.device)
-    result_dtype = q.dtype
 
-    def by_group(x_THK: Tensor) -> Tensor:
-        return (
-            x_THK.unflatten(1, (groups, -1)).transpose(0, 1).to(dtype, copy=True, memory_format=torch.contiguous_format)
-        )
+    def by_head(*tensors_THK: Tensor) -> list[Tensor]:
+        return [x.to(dtype).transpose(0, 1)[None] for x in tensors_THK]
 
-    def by_token(tiles_GnK: list[Tensor]) -> Tensor:
-        pieces = [tile.unflatten(1, (-1, q_GTRK.shape[2])).transpose(0, 1) for tile in tiles_GnK]
-        return torch.cat(pieces).flatten(1, 2).to(result_dtype)
+    def joined(tiles_1HqK: list[Tensor]) -> Tensor:
+        return torch.cat([tile.transpose(1, 2) for tile in tiles_1HqK], 1)[0].to(q.dtype)
 
-    q_GTRK = by_group(q).mul_(scoring.scale)
-    k_GLK, v_GLK = (x.to(dtype).transpose(0, 1) for x in (k, v))
-    outputs = []
+    size = _TILE.get(q.device.type, _LARGE_TILE)
+    tiles = list(_tiles(batch, size, scoring.window))
+    attend_tile = _fused_tile if q.is_cpu and not scoring.cap and not sinks else _plain_tile
+    q_1HTK, k_1GLK, v_1GLK = by_head(q, k, v)
+    mask = _mask(size, max(keys for _, keys in batch["run_sizes"]), scoring.window, q_1HTK)
+    outputs, pullbacks = [], []
     for rows, keys in tiles:
-        shares, _ = _shares(scoring, q_GTRK[:, rows], k_GLK[:, keys], sinks, later)
-        outputs.append(torch.bmm(shares[..., : keys.stop - keys.start], v_GLK[:, keys]))
+        corner = mask[rows.start - rows.stop :, keys.start - keys.stop :]
+        out, pull = attend_tile(scoring, corner, q_1HTK[:, :, rows], k_1GLK[:, :, keys], v_1GLK[:, :, keys], *sinks)
+        outputs.append(out)
+        pullbacks.append(pull)
 
-    def pullback(dout: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
-        k_GLK, v_GLK = (x.to(dtype).transpose(0, 1) for x in (k, v))
-        dk_GLK, dv_GLK = torch.zeros(2, *k_GLK.shape, device=k.device)
-        dout_GTRK, dqs = by_group(dout), []
-        dsinks = None if sinks is None else torch.zeros(sinks.shape, device=k.device)
-        for rows, keys in tiles:
-            q_GqRK, k_GlK, dout_GnK = q_GTRK[:, rows], k_GLK[:, keys], dout_GTRK[:, rows].flatten(1, 2)
-            shares, squeezed = _shares(scoring, q_GqRK, k_GlK, sinks, later)
-            dshares = torch.bmm(dout_GnK, v_GLK[:, keys].mT)
-            if dsinks is not None:
-                dshares = torch.nn.functional.pad(dshares, (0, 1))
-            dscores = torch._softmax_backward_data(dshares, shares, -1, dtype)
-            if dsinks is not None:
-                dsinks += dscores[..., -1].view(q_GqRK.shape[:3]).sum(1).flatten()
-                shares, dscores = shares[..., :-1], dscores[..., :-1]
-            if squeezed is not None:
-                dscores.mul_(1 - squeezed.square())
-            dqs.append(torch.bmm(dscores, k_GlK))
-            dk_GLK[:, keys].add_(torch.bmm(dscores.mT, q_GqRK.flatten(1, 2)))
-            dv_GLK[:, keys].add_(torch.bmm(shares.mT, dout_GnK))
-        return by_token(dqs).mul_(scoring.scale), dk_GLK.transpose(0, 1), dv_GLK.transpose(0, 1), dsinks
+    def pullback(dout: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        dout_1HTK, q_1HTK, k_1GLK, v_1GLK = by_head(dout, q, k, v)
+        dk, dv, *dsinks = (torch.zeros(x.shape, device=x.device) for x in (k, v, *sinks))
+        dk_1GLK, dv_1GLK, dqs = dk.transpose(0, 1)[None], dv.transpose(0, 1)[None], []
+        for (rows, keys), pull in zip(tiles, pullbacks, strict=True):
+            inputs = q_1HTK[:, :, rows], k_1GLK[:, :, keys], v_1GLK[:, :, keys], *sinks
+            dq, *terms = pull(dout_1HTK[:, :, rows], *inputs)
+            dqs.append(dq)
+            for total, term in zip([dk_1GLK[:, :, keys], dv_1GLK[:, :, keys], *dsinks], terms, strict=True):
+                total.add_(term)
+        return [joined(dqs), dk, dv, *dsinks]
 
-    return by_token(outputs), pullback
+    return joined(outputs), pullback
 
 
 # The choice
@@ -197,8 +202,8 @@ def difference(
     scoring = scoring._replace(scale=size**-0.5, window=scoring.window and 32)
 
     def results(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> list[Any]:
-        outputs, pullback = attend(kernel, scoring, batch, q, k, v, None)
-        return [*outputs, *pullback(dout)[:3]]
+        outputs, pullback = attend(kernel, scoring, batch, q, k, v)
+        return [*outputs, *pullback(dout)]
 
     pairs = zip(results(flash, *tensors), results(reference, *(x.float() for x in tensors)), strict=True)
     return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
