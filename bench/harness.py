@@ -93,6 +93,7 @@ def peer_job(flags: list[str]) -> Result:
         "source": str(job.source.folder),
         "lr": config.optim.lr,
         "lora": config.lora.rank,
+        "bfloat16": job.dtype == torch.bfloat16,
         "steps": steps,
         "held_out": held_out,
     }

@@ -54,7 +54,8 @@ def run_trl(job: Job) -> Job:
         num_train_epochs=1,
         learning_rate=job["lr"],
         lr_scheduler_type="constant",
-        bf16=DEVICE == "cuda",
+        bf16=job["bfloat16"],
+        use_cpu=DEVICE == "cpu",
         gradient_checkpointing=False,
         train_sampling_strategy="sequential",
         max_length=None,
@@ -75,7 +76,7 @@ def run_trl(job: Job) -> Job:
     result: Job = {"ends": ends, "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]}
     if job.get("held_out"):
         with torch.no_grad():
-            total = sum(float(summed_loss(trainer.model.eval(), row)) for row in job["held_out"])
+            total = sum(float(summed_loss(trainer.model.eval(), row, job["bfloat16"])) for row in job["held_out"])
         result["held_out"] = total / count_targets(job["held_out"])
     return result
 
@@ -84,9 +85,9 @@ def count_targets(rows: list[Job]) -> int:
     return sum(label != -100 for row in rows for label in row["labels"][1:])
 
 
-def summed_loss(model: Any, row: Job) -> torch.Tensor:
+def summed_loss(model: Any, row: Job, bfloat16: bool) -> torch.Tensor:
     batch = {key: torch.tensor([ids], device=DEVICE) for key, ids in row.items()}
-    with torch.autocast("cuda", torch.bfloat16, enabled=DEVICE == "cuda"):
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16):
         return model(**batch, use_cache=False, num_items_in_batch=1).loss
 
 
@@ -116,7 +117,7 @@ def run_loop(job: Job) -> Job:
         mine, total = step[rank::size], torch.zeros((), device=DEVICE)
         for row in mine:
             with model.no_sync() if job["peer"] == "ddp" and row is not mine[-1] else nullcontext():
-                loss = summed_loss(model, row) / count_targets(step)
+                loss = summed_loss(model, row, job["bfloat16"]) / count_targets(step)
                 (loss * size).backward()  # the wrappers average over ranks
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -67,7 +67,7 @@ def main() -> None:
     print(f"puretune reaches {share:.0%} of the matrix-product rate ({rate / 1e9:.0f} GFLOP/s)")
     print(f"hooks, logging and data take {1 - computing / wall:.2%} of its time")
     # LoRA starts from other random adapters than PEFT's, so its losses agree exactly only at the first step.
-    tolerance = 5e-2 if job["lora"] or torch.cuda.is_available() else 1e-3
+    tolerance = 5e-2 if job["lora"] or job["bfloat16"] else 1e-3
     if any(harness.loss_gap(ours, results[0]) > tolerance for results in runs.values()):
         raise SystemExit("the losses do not agree")
 

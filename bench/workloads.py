@@ -48,7 +48,7 @@ def rows(shape: str, vocab: int, shrink: int = 1) -> list[pack.Row]:
 
 def _padding_free(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> tuple[Tensor, None]:
     """What transformers does with flash_attention_2, on the copy of that kernel that PyTorch has."""
-    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    q, k, v = (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))  # under autocast, RoPE leaves float32
     offsets, longest = given["cu_seq_lens_q"], given["max_length_q"]
     plan = offsets, offsets, longest, longest, 0.0, True, False
     return torch.ops.aten._flash_attention_forward(q, k, v, *plan, scale=given["scaling"])[0][None], None
@@ -60,7 +60,8 @@ def peer(config: dict[str, Any], lora: bool, remat: bool, device: torch.device, 
     import transformers
 
     transformers.AttentionInterface.register("padding_free", _padding_free)
-    attention = "sdpa" if device.type == "cpu" else "padding_free"
+    has_flash = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
+    attention = "padding_free" if has_flash else "sdpa"
     with device:
         settings = transformers.AutoConfig.for_model(**config)
         net = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention, dtype=dtype)
@@ -96,7 +97,5 @@ def peer_batches(given: list[pack.Row], budget: int, device: torch.device) -> li
 
 def peer_loss(net: Any, batch: dict[str, Any]) -> Tensor:
     inputs = {name: value for name, value in batch.items() if name not in ("targets", "lengths")}
-    if not batch["targets"].is_cpu:  # the kernel needs no mask, so none is to be worked out
-        inputs["attention_mask"] = {"full_attention": None} if hasattr(net.config, "layer_types") else None
     logits = net(**inputs, use_cache=False).logits[0]
     return F.cross_entropy(logits.float(), batch["targets"], reduction="sum")
