@@ -3,6 +3,11 @@
 python evaluate.py --model.source MODEL --data.val [NAME=]FILE ... [train.py's flags]
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import re
 import sys
 from collections.abc import Sequence

@@ -3,6 +3,11 @@
 python train.py [--config FILE.toml] [flags] [-- key.path=value ...]
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import math
 import sys
 import time

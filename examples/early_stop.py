@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 import ckpt
+import records
 from hooks import Event, Request
 
 
@@ -17,8 +18,11 @@ def hook(event: Event) -> Request | None:
     is_new = event.name == "metrics" and name in event.metrics
     if event.rank or not (is_new or event.name == "checkpoint_loaded"):
         return None
+    changes = records.validation_changes(Path(event.config.out))  # scores from before one do not compare
+    first = changes[-1]["from_step"] if changes else 0
     with open(Path(event.config.out, "metrics.jsonl")) as file:
-        history = [ckpt.score(event.config.ckpt, line) for line in map(json.loads, file) if name in line]
+        lines = [line for line in map(json.loads, file) if name in line and line["step"] >= first]
+    history = [ckpt.score(event.config.ckpt, line) for line in lines]
     scores = [float("-inf") if score is None else score for score in history]
     since_best = len(scores) - 1 - scores.index(max(scores)) if scores else 0
     return Request.STOP if since_best >= event.config.custom.get("patience", 3) else None

@@ -13,6 +13,7 @@ def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 and not sys.argv[1].startswith("-") else None
     commands = [*_RECIPES, "evaluate", "sample", "export", "verify"]
     if command is None:
+        importlib.import_module("quick_help").if_asked()
         importlib.import_module("train").main()
         return
     if command not in commands:
