@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,9 +19,12 @@ import ckpt
 import export
 import hf
 import hooks
+import job
+import settings
 import train
 from hooks import Request
 from recipes import reward
+from report import _card
 from safeio import UserError
 
 CHECKPOINTS = Path("run/checkpoints")
@@ -196,6 +200,16 @@ def test_a_recipes_card_names_its_task_and_a_base_from_the_hub(flags, models, mo
     assert rows_of(card)["Base model"] == ["some/model, at commit c0ffee"]
     margins = kit.curve("run", "train/margin")
     assert table_in(capsys.readouterr().out)["train/margin"][1].startswith(f"{max(margins.values()):.4f}")
+
+
+def test_the_card_links_hub_datasets_and_keeps_what_only_looks_like_a_path(flags):
+    made = job.plan(train.parse(list(map(str, flags))))
+    options = tomllib.loads(settings.to_toml(made.config))
+    options["data"]["train"] = ["maths=hf://datasets/some/sums@v1:main:train", "~/mine/rows.jsonl", "../up/more.csv"]
+    options["model"]["add_tokens"] = ["/think", "</think>"]
+    card = ModelCard(_card.card(made, options, [], {"step": 3, "identity": made.identity}, 3))
+    assert card.data.datasets == ["some/sums"] and '"/think"' in card.text and '"</think>"' in card.text
+    assert rows_of(card)["Training data"] == ["maths=hf://datasets/some/sums@v1:main:train, rows.jsonl, more.csv"]
 
 
 def test_a_readme_of_the_users_is_never_lost(flags, capsys):
