@@ -24,6 +24,7 @@ import hf
 import vocab
 from hf import _peft, _peft_writing
 from hf.opening import STAMP as STAMP
+from hf.opening import read_stamp as read_stamp
 from hf.source import architecture
 from safeio.atomic import atomic_folder, crc32, recover, to_json, write_json
 from safeio.errors import UserError, exit_on_user_error, require
@@ -113,16 +114,6 @@ def check_replaceable(folder: Path) -> None:
     require(is_free or (folder / STAMP).exists(), f"{folder} is in the way, and puretune did not write it")
 
 
-def read_stamp(folder: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
-    try:
-        stamp = read_json(folder / STAMP)
-    except UserError:
-        return {}
-    kinds = {"step": int, "identity": dict, "files": list}
-    return stamp if all(isinstance(stamp.get(key), kind) for key, kind in kinds.items()) else {}
-
-
 def damage(folder: Path) -> str | None:
     """What is missing or cut short in an export, if anything. The user may have edited it, so that is no damage."""
     stamp = read_stamp(folder)
@@ -180,9 +171,11 @@ def _replacing(
             shutil.copytree(folder, draft, symlinks=True, ignore=left_behind, dirs_exist_ok=True)
 
 
-def _stamp(checkpoint: Path) -> dict[str, Any]:
-    info = ckpt.read_info(checkpoint)
-    return {"format_version": ckpt.FORMAT_VERSION, "step": info["step"], "identity": info["identity"]}
+def _stamp(source: hf.Source) -> dict[str, Any]:
+    assert source.folder
+    info = ckpt.read_info(source.folder)  # an adapter has none
+    stamp = {"format_version": ckpt.FORMAT_VERSION, "step": info.get("step", 0), "identity": info.get("identity", {})}
+    return {**stamp, "was_in_four_bits": True} if source.packed else stamp
 
 
 def _files(source: hf.Source, dtype: str) -> dict[str, bytes]:
@@ -223,7 +216,8 @@ def export(
 
     Both folders get `more_files`, and `notes` in their stamps.
     """
-    source, stamp = hf.from_checkpoint(checkpoint, base), {**_stamp(checkpoint), **notes}
+    source = hf.from_checkpoint(checkpoint, base)
+    stamp = {**_stamp(source), **notes}
     dtype = dtype or source.dtype
     files = _files(source, dtype)
     if _peft_writing.is_possible(checkpoint):
@@ -241,8 +235,7 @@ def export(
 
 def copy_exactly(checkpoint: hf.Source, out: Path, notes: dict[str, Any]) -> None:
     """Export a checkpoint in float32, which changes no number. `notes` go into the stamp."""
-    assert checkpoint.folder
-    stamp = {**_stamp(checkpoint.folder), "source_dtypes": dict(checkpoint.dtypes), **notes}
+    stamp = {**_stamp(checkpoint), "source_dtypes": dict(checkpoint.dtypes), **notes}
     with _replacing(out, stamp, _files(checkpoint, "float32")) as draft:
         _write_source(checkpoint, draft, torch.float32)
 
@@ -256,8 +249,7 @@ def _merge_adapter(adapter: Path, out: Path, dtype: str | None) -> None:
     stops = hf.open_chat(source, source.template, {}, date.today()).stops
     source, dtype = source._replace(files=small_files(source, source.template, stops)), dtype or source.dtype
     carried = [name for pattern in architecture(source).carried for name in fnmatch.filter(source.shapes, pattern)]
-    stamp = {"format_version": ckpt.FORMAT_VERSION, "step": 0, "identity": {}}
-    with _replacing(out, stamp, _files(source, dtype)) as draft:
+    with _replacing(out, _stamp(source), _files(source, dtype)) as draft:
         write_weights(_each_weight(source), draft, getattr(torch, dtype), dtypes=source.dtypes, carried=carried)
 
 

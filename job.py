@@ -26,6 +26,7 @@ import prepare
 import records
 from hf import _starting
 from hf._learning import learning
+from hf._padding import padding
 from hf.opening import open_adapter
 from model import Arch
 from options import Config
@@ -165,7 +166,7 @@ def _open_model(config: Config) -> tuple[Config, hf.Source, str | None]:
         config = replace(config, model=model, lora=lora)
     template = read_text(config.data.template) if config.data.template else None
     source = _open_source(config.model, config.seed, Path(config.out or ""), download_weights=not config.dryrun)
-    source = _starting.prepared(source, config.model, adapter, template)
+    source = _starting.prepared(source, config.model, config.lora, adapter, template)
     template = source.template if template is None else template
     require(template is None or template.strip(), "the chat template is empty; see --data.template")
     return config, with_image_settings(source, config.data.image_tiles, config.data.image_pixels), template
@@ -221,15 +222,6 @@ def _check_new_tokens(job: Job) -> None:
         warn(f"--model.add-tokens: no training row has {shlex.join(unseen)}")
 
 
-def _pad_id(chat: Chat) -> int:
-    """transformers scores a padded row at its last token that is not the pad, so no chat may end on that one."""
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    last = chat.tokenizer.encode(chat.render(turns)).ids[-1]
-    usual = chat.tokenizer.token_to_id(chat.variables.get("pad_token", ""))
-    special = [token for token, added in sorted(chat.tokenizer.get_added_tokens_decoder().items()) if added.special]
-    return next(token for token in [usual, *special, 0, 1] if token not in (None, last))
-
-
 def _with_larger_chunks(net: hf.Model, trained: list[str]) -> hf.Model:
     """For each chunk, a trained head makes a gradient of its own full size.
 
@@ -239,15 +231,6 @@ def _with_larger_chunks(net: hf.Model, trained: list[str]) -> hf.Model:
     if net.arch and last.names.get("head.weight") in trained and 0 < last.chunk < 256:
         return net._replace(stages=[*net.stages[:-1], last._replace(chunk=512)])
     return net
-
-
-def _padding_with(token: int, source: hf.Source) -> dict[str, Any]:
-    """The changes to config.json. A model with a tower looks for its pad among the text's settings."""
-    changes: dict[str, Any] = {"pad_token_id": token}
-    text = source.json("config.json").get("text_config")
-    if text:
-        changes["text_config"] = {**text, "pad_token_id": token}
-    return changes
 
 
 def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
@@ -281,7 +264,7 @@ def plan(
     if objective.needs == "scores" and build is decoder:
         build = partial(decoder, score=True)
     net = build(config, source, world.device)
-    _starting.check(net, source, config.lora)
+    _starting.check(net, source, config.model, config.lora)
 
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net.arch)))
     chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
@@ -295,7 +278,7 @@ def plan(
     if objective.needs == "logits":
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
-        net = net._replace(config={**_padding_with(_pad_id(chat), source), **net.config})
+        net = net._replace(config={**padding(chat, source), **net.config})
     elif build is decoder:
         net = _with_larger_chunks(net, trained)
     job = Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective.name))

@@ -26,6 +26,7 @@ def with_settings_of(adapter: Adapter, config: ModelConfig, lora: LoraConfig) ->
         require(agrees, f"--lora.adapter brings its own {own}; leave that flag out")
     if config.source == ModelConfig.source:
         config = replace(config, source=base_of(adapter))
+        say(f"The base model is the adapter's own, {config.source}.")
     return config, replace(lora, rank=adapter.rank, alpha=float(adapter.alpha), targets=targets)
 
 
@@ -41,21 +42,24 @@ def _continued(base: Source, adapter: Adapter) -> Source:
     return source
 
 
-def prepared(source: Source, config: ModelConfig, adapter: Adapter | None, template: str | None) -> Source:
+def prepared(
+    source: Source, config: ModelConfig, lora: LoraConfig, adapter: Adapter | None, template: str | None
+) -> Source:
     """`source` is opened, and so quantized, already."""
     if adapter:
         source = _continued(source, adapter)
     if config.add_tokens:
         source = _new_tokens.with_tokens(source, config.add_tokens, template or source.template or "")
-    return source
+    trains_every_row = not lora.rank and not config.freeze
+    return source._replace(trained_tokens=()) if trains_every_row else source
 
 
-def check(net: Model, source: Source, lora: LoraConfig) -> None:
+def check(net: Model, source: Source, config: ModelConfig, lora: LoraConfig) -> None:
     """A model of the user's own may read the source's folder, and then has none of this."""
     needs = {
         "4-bit weights": source.packed,
         "an adapter": source.adapter or _peft.is_adapter(source.folder),
-        "--model.add-tokens": source.trained_tokens,
+        "--model.add-tokens": config.add_tokens,
     }
     for what, is_used in needs.items():
         require(net.arch or not is_used, f"only the built-in decoder takes {what}")

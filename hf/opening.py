@@ -139,13 +139,14 @@ def _find(name: str, download_weights: bool, flag: str) -> tuple[str, Path]:
     return f"{name.partition('@')[0]}@{folder.name}", folder
 
 
-def trained_as(folder: Path) -> dict[str, Any]:
-    """The identity of the run that wrote an export or an adapter. Empty if it is not ours."""
+def read_stamp(folder: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
     try:
-        identity = read_json(folder / STAMP).get("identity")
+        stamp = read_json(folder / STAMP)
     except UserError:
         return {}
-    return identity if isinstance(identity, dict) else {}
+    kinds = {"step": int, "identity": dict, "files": list}
+    return stamp if all(isinstance(stamp.get(key), kind) for key, kind in kinds.items()) else {}
 
 
 def open_adapter(name: str) -> _peft.Adapter:
@@ -156,14 +157,15 @@ def base_of(adapter: _peft.Adapter) -> str:
     is_gone = Path(adapter.base).is_absolute() and not Path(adapter.base).exists()
     require(
         adapter.base not in ("", "scratch") and not is_gone,
-        f"{adapter.folder / _peft.CONFIG}: there is no model {adapter.base!r}. Correct its base_model_name_or_path.",
+        f"{adapter.folder / _peft.CONFIG}: there is no model {adapter.base!r}. "
+        "Correct its base_model_name_or_path, or give the adapter to --lora.adapter and its base to --model.source.",
     )
     return adapter.base
 
 
 def check_base(adapter: _peft.Adapter, base: Source) -> None:
     """One of our own adapters knows what it was trained on."""
-    then = trained_as(adapter.folder)
+    then = read_stamp(adapter.folder).get("identity", {})
     if then.get("--model.quantize") and not base.packed:
         warn(f"{adapter.address} was trained with --model.quantize nf4, and here its base is not rounded")
     if then.get("model") and base.shapes and fingerprint_like(then["model"], base) != then["model"]:
@@ -185,7 +187,9 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
         source = from_checkpoint(folder.resolve())
     else:
         source = from_folder(address, folder, download_weights or Path(address).is_absolute())
-    if config.quantize and trained_as(folder).get("--model.quantize"):
+    if (folder / _peft.CONFIG).exists():
+        warn(f"{folder} holds a whole model and an adapter. The adapter is left out, unless --lora.adapter names it.")
+    if config.quantize and read_stamp(folder).get("was_in_four_bits"):
         warn(
             f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes much of the adapter; "
             "give that to --lora.adapter instead."

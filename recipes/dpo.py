@@ -124,6 +124,8 @@ def loss(config: DpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, i
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    no_reference = "--val.only: the model would be its own reference; use --dpo.loss simpo, which has none"
+    require(config.dpo.loss == "simpo" or not config.val.only, no_reference)
     objective = Objective(
         f"dpo ({config.dpo.loss})",
         partial(loss, config.dpo),

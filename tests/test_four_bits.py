@@ -97,6 +97,7 @@ def test_a_quantized_checkpoint_loads_as_it_is(family, settings, flags, models):
     assert_same_logits(
         peft.PeftModel.from_pretrained(kit.reference(folder), "run/adapter"), "run/adapter", "run/export"
     )
+    assert export.read_stamp(Path("run/export"))["was_in_four_bits"]
     assert "quantization_config" not in json.loads(Path("run/export/config.json").read_text())
 
 

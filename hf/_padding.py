@@ -1,0 +1,25 @@
+"""The token that a reward model's export is padded with. We never pad, but those who load it do."""
+
+from typing import Any
+
+from hf.source import Source
+from template import Chat
+
+
+def _pad_id(chat: Chat) -> int:
+    """transformers scores a padded row at its last token that is not the pad, so no chat may end on that one."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    last = chat.tokenizer.encode(chat.render(turns)).ids[-1]
+    usual = chat.tokenizer.token_to_id(chat.variables.get("pad_token", ""))
+    special = [token for token, added in sorted(chat.tokenizer.get_added_tokens_decoder().items()) if added.special]
+    return next(token for token in [usual, *special, 0, 1] if token not in (None, last))
+
+
+def padding(chat: Chat, source: Source) -> dict[str, Any]:
+    """The changes to config.json. A model with a tower looks for its pad among the text's settings."""
+    token = _pad_id(chat)
+    changes: dict[str, Any] = {"pad_token_id": token}
+    text = source.json("config.json").get("text_config")
+    if text:
+        changes["text_config"] = {**text, "pad_token_id": token}
+    return changes
