@@ -191,7 +191,7 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
         warn(f"{folder} holds a whole model and an adapter. The adapter is left out, unless --lora.adapter names it.")
     if config.quantize and read_stamp(folder).get("was_in_four_bits"):
         warn(
-            f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes much of the adapter; "
+            f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes most of the adapter; "
             "give that to --lora.adapter instead."
         )
     will_be_packed = not source.shapes and _bitsandbytes.is_used(read_json(folder / "config.json"))  # in a dry run

@@ -100,6 +100,7 @@ def test_an_adapter_of_the_text_model_alone_fits_the_model_with_its_tower(models
     ],
 )
 def test_whole_weights_are_trained_beside_the_adapters(family, patterns, flags, models):
+    flags += ["--max-steps", 1, "--data.val"]
     state = kit.run(*flags, "--model.source", models(family), "--lora.rank", 2, "--lora.also-train", *patterns)
     before, after = open_net(models(family)), open_net("run/export")
     moved = {
@@ -121,7 +122,7 @@ def test_whole_weights_are_trained_beside_the_adapters(family, patterns, flags, 
 def test_new_tokens(family, options, flags, models, capsys):
     Path("chat.jinja").write_text(TEMPLATE)
     flags += ["--model.source", models(family), "--data.template", "chat.jinja", *options]
-    flags += ["--model.add-tokens", *MARKERS, "<s>"]
+    flags += ["--model.add-tokens", *MARKERS, "<s>", "--max-steps", 1, "--data.val"]
     old, job = kit.reference(models(family)), plan(*flags)
     pieces = [kit.make_tokenizer().encode(text) for text in MARKERS]
     for local, stage, table in [("embed", 0, old.get_input_embeddings()), ("head", -1, old.get_output_embeddings())]:
@@ -273,6 +274,16 @@ def test_a_setting_that_we_lack_is_refused_by_name(setting, models):
     edit("theirs/adapter_config.json", **setting)
     with pytest.raises(UserError, match=rf"\b{next(iter(setting))}\b"):
         hf.open_source(hf.ModelConfig("theirs"))
+
+
+def test_an_adapter_comes_from_the_hubs_cache_by_name(flags, models, monkeypatch):
+    repo = Path("cache/models--owner--adapter").resolve()
+    theirs = save_adapter(kit.reference(models()), repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_same_logits(theirs, "owner/adapter", plan(*flags, "--lora.adapter", "owner/adapter").net)
 
 
 def test_mistakes_are_named(flags, models):

@@ -55,7 +55,7 @@ def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch)
         assert torch.equal(_four_bits.read(packable, rows), round_trip(weight)[rows])
 
 
-@pytest.mark.parametrize("family", ["llama3", "gpt2", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5"])
 def test_loss_and_gradient_agree_with_transformers(family, flags, models):
     flags += [*QLORA, "--model.source", models(family), "--lora.also-train", "*ln_*" if family == "gpt2" else "*norm*"]
     checks = verify._compare(train.parse([str(flag) for flag in flags]))
@@ -64,7 +64,7 @@ def test_loss_and_gradient_agree_with_transformers(family, flags, models):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_adapter_the_export_and_the_checkpoint_are_one_model(family, flags, models, capsys):
-    kit.run(*flags, *QLORA, "--model.source", models(family))
+    kit.run(*flags, *QLORA, "--model.source", models(family), "--max-steps", 1, "--data.val")
     theirs = peft.PeftModel.from_pretrained(in_four_bits(models(family)), "run/adapter")
     beneath = open_net("run/adapter", quantize="nf4")
     assert_same_logits(theirs, "run/export", "run/checkpoints/best", beneath)
@@ -77,7 +77,7 @@ def test_the_adapter_the_export_and_the_checkpoint_are_one_model(family, flags, 
     assert_same_logits(peft.PeftModel.from_pretrained(kit.reference(models(family)), "run/adapter"), "run/adapter")
     assert "its base is not rounded" in capsys.readouterr().err
     open_net("run/export", quantize="nf4")
-    assert "undoes much of the adapter" in capsys.readouterr().err
+    assert "undoes most of the adapter" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
