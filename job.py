@@ -94,7 +94,7 @@ class Job(NamedTuple):
     def deal(self, rows: list[pack.Row]) -> list[grad.Batch]:
         """This rank's micro-batches of some rows, on its device."""
         rank, ranks, device, *_ = self.world
-        budget = self.config.micro_tokens or (4096 if device.type == "cuda" else 640)
+        budget = self.config.micro_tokens or parallel.usual_micro_tokens(device, self.dtype)
         lag = 0 if grad.as_objective(self.loss).needs == "scores" else 1
         reach = self.net.arch.reach if self.net.arch else None
         batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard, lag=lag, reach=reach)

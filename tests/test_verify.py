@@ -48,7 +48,7 @@ def test_plain_text_passes(check):
 
 
 def test_wrong_mathematics_is_caught(check, monkeypatch):
-    monkeypatch.setattr(Rope, "rotate", lambda self, angles, *heads: list(heads))
+    monkeypatch.setattr(Rope, "rotate", lambda self, angles, *heads, **mode: list(heads))
     assert check()[:2] == (1, ["ok", "DIFFERENT", "DIFFERENT"])
 
 
