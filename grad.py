@@ -29,6 +29,7 @@ class Stage(NamedTuple):
     names: dict[str, str]  # what `fn` calls a weight -> its name in the model
     chunk: int = 0  # last stage only: run on this many rows of the carry at a time; batch["chunk"] is their slice
     compiled: Callable[[Params, Carry, Batch], Carry] | None = None  # `fn` under torch.compile, for training
+    exact: tuple[str, ...] = ()  # what `fn` calls the weights that it wants in float32, whatever it computes in
 
 
 class Transport(NamedTuple):
@@ -40,6 +41,7 @@ class Transport(NamedTuple):
     gather: Callable[[Params], Callable[[], Params]] = lambda weights: lambda: weights
     reduce: Callable[[Params], Callable[[], Params]] = lambda grads: lambda: grads
     sharded: bool = False  # gathered weights are copies, to be freed after use; reduce after every micro-batch
+    gather_exact: Callable[[Params], Callable[[], Params]] | None = None  # for `Stage.exact`. None: as the others
 
 
 ONE_PROCESS = Transport()
@@ -99,9 +101,22 @@ def averages(sums: Sums) -> dict[str, float]:
 # Forward
 
 
+def exact_names(stages: Sequence[Stage]) -> set[str]:
+    return {stage.names[local] for stage in stages for local in stage.exact}
+
+
+def _gather(stage: Stage, params: Params, transport: Transport) -> Callable[[], Params]:
+    weights = {local: params[name] for local, name in stage.names.items()}
+    if not stage.exact or not transport.gather_exact:
+        return transport.gather(weights)
+    wait_for_exact = transport.gather_exact({local: weights.pop(local) for local in stage.exact})
+    wait = transport.gather(weights)
+    return lambda: wait_for_exact() | wait()
+
+
 def gathered(stages: Sequence[Stage], params: Params, transport: Transport) -> Iterator[Params]:
     """Each stage's weights in turn, with the next stage's already on their way."""
-    waits = (transport.gather({local: params[name] for local, name in stage.names.items()}) for stage in stages)
+    waits = (_gather(stage, params, transport) for stage in stages)
     wait = next(waits, None)
     while wait:
         weights = wait()

@@ -7,8 +7,9 @@ Shapes: T tokens computed, N targets, D width, V vocabulary, S sequences.
 """
 
 import math
+import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -294,6 +295,16 @@ def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool 
         chain.append(Stage(BlockFunction(arch, i, halves[described]), names, compiled=fast))
     chain.append(Stage(partial(head, arch), last, chunk=max(max_logits // arch.vocab, 1)))
     return chain
+
+
+def as_under_autocast(chain: list[Stage], trained: Collection[str]) -> list[Stage]:
+    """The chain with its embeddings and norms in float32, where they are trained. The residual stream then is too."""
+
+    def exact(stage: Stage) -> tuple[str, ...]:
+        wanted = [local for local in stage.names if re.fullmatch(r"(embed|position)\.weight|\w*norm\.\w+", local)]
+        return tuple(local for local in wanted if stage.names[local] in trained)
+
+    return [stage._replace(exact=exact(stage)) for stage in chain]
 
 
 def flops(

@@ -272,11 +272,17 @@ def _all_reduce(grads: Params) -> Callable[[], Params]:
     return wait
 
 
+def _cast(dtype: torch.dtype, weights: Params) -> Callable[[], Params]:
+    return lambda: {name: weight.to(dtype) for name, weight in weights.items()}
+
+
 def transport(world: World, dtype: torch.dtype) -> Transport:
     """Weights reach a stage whole and in the compute dtype; gradients leave it summed over the ranks."""
+    gather = _cast if world.mesh is None else partial(_all_gather, world)
+    gather_exact = None if dtype == torch.float32 else partial(gather, torch.float32)
+    alone = Transport(partial(gather, dtype), gather_exact=gather_exact)
     if world.mesh is not None:
-        return Transport(partial(_all_gather, world, dtype), partial(_reduce_scatter, world), sharded=True)
-    alone = Transport(gather=lambda weights: lambda: {name: weight.to(dtype) for name, weight in weights.items()})
+        return alone._replace(reduce=partial(_reduce_scatter, world), sharded=True)
     return alone._replace(reduce=_all_reduce) if world.size > 1 else alone
 
 

@@ -61,7 +61,7 @@ def random_model(config: dict[str, Any], lora: bool = False, **options: Any) -> 
     for name, shape in shapes.items():
         weight = torch.empty(shape, device=DEVICE, dtype=torch.float32 if name in trained else DTYPE)
         weights[name] = weight.normal_(1.0 if len(shape) == 1 else 0.0, 0.02)
-    stages = model.stages(decoder, adapters, max_logits=2**28, **options)
+    stages = model.as_under_autocast(model.stages(decoder, adapters, max_logits=2**28, **options), trained)
     return hf.Model(stages, shapes, lambda name, rows: weights[name][rows], decoder), weights, trained
 
 

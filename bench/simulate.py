@@ -111,7 +111,7 @@ def ours(config: dict[str, Any], shape: str, lora: bool, remat: bool, shards: in
     with Counter() as counter:
         counter.pairs = batch["pairs"]
         options: dict[str, Any] = {"dtype": torch.bfloat16, "remat": remat, "shards": shards}
-        grads = capacity.count(stages, weights, trained, [batch], counter, **options)
+        grads = capacity.count(model.as_under_autocast(stages, trained), weights, trained, [batch], counter, **options)
         torch._foreach_norm(list(grads.values()))
         optim.scaled_update(optimizer, 0.5, {name: grads[name].view(-1) for name in params}, moments, params, 1e-5)
     return _counts([*own.values(), *moments.values()], counter)

@@ -1,6 +1,7 @@
 """The memory that a job needs on each device: its state, and a real step's peak on the meta device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,13 +47,14 @@ def cast_once(job: Job, params: Params, micro_batches: int) -> Params:
     """The trained weights in the compute type, if memory allows. Otherwise each stage casts its own, each time."""
     if not _casts_once(job, micro_batches):
         return params
-    return {name: weight.to(job.dtype) for name, weight in params.items()}
+    exact = grad.exact_names(job.net.stages)
+    return {name: weight if name in exact else weight.to(job.dtype) for name, weight in params.items()}
 
 
 def _pretended_transport(dtype: torch.dtype, shards: int, counter: LiveBytes) -> grad.Transport:
     """What parallel.py's transport allocates, with no other process."""
 
-    def gather(weights: Params) -> Callable[[], Params]:
+    def gather(dtype: torch.dtype, weights: Params) -> Callable[[], Params]:
         counter.look_again()
         copied = {name for name, weight in weights.items() if shards > 1 and isinstance(weight, Tensor)}
         whole = {name: w.to(dtype, copy=True) if name in copied else w.to(dtype) for name, w in weights.items()}
@@ -63,7 +65,8 @@ def _pretended_transport(dtype: torch.dtype, shards: int, counter: LiveBytes) ->
         bucket = torch.empty(sum(sizes.values()), device=_META)  # it is held until the wait
         return lambda: {name: bucket.new_empty(size // shards) for name, size in sizes.items()}
 
-    return grad.Transport(gather, scatter, sharded=True) if shards > 1 else grad.Transport(gather)
+    alone = grad.Transport(partial(gather, dtype), gather_exact=partial(gather, torch.float32))
+    return alone._replace(reduce=scatter, sharded=True) if shards > 1 else alone
 
 
 def count(

@@ -76,7 +76,7 @@ class Experts:
 
     def _project(self, w: Weights, name: str, x_RA: Tensor, expert_R: Tensor, ends_E: Tensor) -> Tensor:
         weight = w.tensors[f"experts.{name}"]
-        y_RB = _grouped_product(x_RA, weight if self.transposed else weight.mT, ends_E)
+        y_RB = _grouped_product(x_RA.to(weight.dtype), weight if self.transposed else weight.mT, ends_E)
         return y_RB + w.tensors[f"experts.{name}_bias"].index_select(0, expert_R) if self.biased else y_RB
 
     def _activate(self, both_RI: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Experts:
         hidden_RI = self._activate(self._project(w, "gate_up_proj", x_RD, expert_R, ends_E))
         y_RD = self._project(w, "down_proj", hidden_RI, expert_R, ends_E)
         y_TCD = y_RD.index_select(0, route_R.argsort()).unflatten(0, (-1, self.chosen))
-        y_TD = (shares_TC[:, None].to(x_TD.dtype) @ y_TCD)[:, 0]
+        y_TD = (shares_TC[:, None].to(y_TCD.dtype) @ y_TCD)[:, 0]
 
         load_E = ends_E.diff(prepend=ends_E.new_zeros(1)) * (self.count / len(expert_R))
         balance = (load_E * probabilities_TE.mean(0)).sum()  # the Switch Transformer's loss
@@ -132,7 +132,7 @@ class ExpertsBesideMlp(Experts):
     def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         width = x_TD.shape[1]
         routing = self._route(
-            w, F.rms_norm(x_TD, (width,), w.tensors["router_gains.scale"], self.norm.eps) * width**-0.5
+            w, F.rms_norm(x_TD, (width,), w.tensors["router_gains.scale"].to(x_TD.dtype), self.norm.eps) * width**-0.5
         )
         gains_TC = w.tensors["router_gains.per_expert_scale"][routing.experts_TC]
         routing = routing._replace(shares_TC=routing.shares_TC * gains_TC)

@@ -28,7 +28,7 @@ def look_up(
     if own_rows:
         ids, rows_RD = own_rows
         is_own_T, which_T = (tokens_T[:, None] == constant(ids, tokens_T.device)).max(1)
-        x_TD = torch.where(is_own_T[:, None], F.embedding(which_T, rows_RD), x_TD)
+        x_TD = torch.where(is_own_T[:, None], F.embedding(which_T, rows_RD).to(x_TD.dtype), x_TD)
     if padding_id is not None:  # transformers gives this row no gradient as an input
         x_TD = torch.where((tokens_T == padding_id)[:, None], x_TD.detach(), x_TD)
     if scale != 1:

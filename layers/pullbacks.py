@@ -49,4 +49,4 @@ def by_rule(rule: Callable[..., Pulled], *inputs: Tensor | None) -> list[Tensor]
     if not any(map(needs_gradient, inputs)):
         return list(rule(*inputs)[0])
     with enable_single_level_autograd_function():
-        return list(_ByRule.apply(rule, *inputs))
+        return list(_ByRule.apply(rule, *inputs))  # type: ignore[attr-defined]

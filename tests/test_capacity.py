@@ -1,0 +1,113 @@
+"""The memory count, and the choices that follow the machine."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+
+import capacity
+import ckpt
+import optim
+import states
+import train
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return kit.save_model("llama", tmp_path_factory.mktemp("wide"), hidden_size=128, intermediate_size=512)
+
+
+@pytest.fixture
+def long_rows(wide):
+    rows = [{"text": f"{i} " + "red cat runs " * 15} for i in range(64)]
+    return [
+        "--model.source",
+        wide,
+        "--data.train",
+        kit.write_rows("long.jsonl", rows),
+        "--batch-size",
+        64,
+        "--out",
+        "run",
+    ]
+
+
+@pytest.mark.parametrize("more", [[], ["--remat"], ["--lora.rank", 4]], ids=str)
+def test_the_count_agrees_with_the_allocator(long_rows, more):
+    job = train.plan(train.parse(list(map(str, [*long_rows, *more]))))
+    optimizer, batches = optim.adamw(job.config.optim), job.load_step(1)[1]
+    counted = capacity.need(job, optimizer, batches)
+    state, frozen, _ = states.load(job, optimizer, None)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        train.make_step(job, optimizer, frozen)(state, batches)
+    profiler.export_chrome_trace("trace.json")
+    events = [
+        event for event in json.loads(Path("trace.json").read_text())["traceEvents"] if event["name"] == "[memory]"
+    ]
+    changes = torch.tensor([event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])])
+    assert counted.step == pytest.approx(int(changes.cumsum(0).max()), rel=0.15)
+    held = [*state.params.values(), *state.opt_state.values(), *frozen.values()]
+    assert counted.weights + counted.optimizer == sum(tensor.nbytes for tensor in held)
+    assert capacity.need(job, optimizer).step >= 0.95 * counted.step
+
+
+def dry_run(flags, capsys):
+    kit.run(*flags, "--dryrun")
+    return capsys.readouterr().out.partition("Memory: ")[2]
+
+
+def test_a_dry_run_names_flags_that_then_fit(long_rows, capsys):
+    assert "It fits in" in dry_run(long_rows, capsys)
+    tight = [*long_rows, "--memory-gb", 0.03, "--micro-tokens", 2048]
+    said = dry_run(tight, capsys)
+    assert "It does not fit in 0.03 GB" in said
+    assert "It fits in" in dry_run([*tight, *shlex.split(re.search("same result: (.*) needs", said)[1])], capsys)
+    large = kit.save_model("llama", "large", hidden_size=512, intermediate_size=512)
+    tighter = [*long_rows, "--model.source", large, "--memory-gb", 0.055]
+    said = dry_run(tighter, capsys)
+    assert re.search(r"--shard --remat on \d+ devices", said)
+    assert "It fits in" in dry_run([*tighter, *shlex.split(re.search("another result: (.*) needs", said)[1])], capsys)
+
+
+def test_the_micro_batch_follows_the_memory(long_rows):
+    chosen = []
+    for gb in (1, 0.022):
+        kit.run(
+            *long_rows, "--memory-gb", gb, "--out", gb, hooks=[lambda event: chosen.append(event.config.micro_tokens)]
+        )
+    assert (chosen[0], chosen[-1]) == (1024, 512)
+    assert kit.curve("1") == pytest.approx(kit.curve("0.022"), rel=1e-5)
+
+
+@pytest.mark.parametrize("began_with_amx", [False, True])
+def test_auto_follows_the_hardware_but_a_resumed_run_keeps_its_precision(began_with_amx, flags, monkeypatch, capsys):
+    monkeypatch.setattr("parallel._has_fast_bfloat16", lambda device: began_with_amx)
+    kit.run(*flags, "--out", "whole")
+    kit.run(*flags, hooks=[kit.at(1, train.Request.SUSPEND)])
+    monkeypatch.setattr("parallel._has_fast_bfloat16", lambda device: not began_with_amx)
+    kit.run(*flags)
+    dtype = "bfloat16" if began_with_amx else "float32"
+    assert f"The run began in {dtype}" in capsys.readouterr().out
+    assert ckpt.read_info(Path("run/checkpoints/step_3"))["compute_dtype"] == dtype
+    kit.assert_identical("run", "whole")
+
+
+def test_weights_are_cast_once_a_step(flags):
+    job = train.plan(train.parse(list(map(str, [*flags, "--dtype", "bfloat16", "--micro-tokens", 20, "--remat"]))))
+    optimizer, batches, casts = optim.adamw(job.config.optim), job.load_step(1)[1], []
+    state, frozen, _ = states.load(job, optimizer, None)
+
+    class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten._to_copy.default:
+                casts.extend(name for name, weight in state.params.items() if weight is args[0])
+            return operator(*args, **kwargs or {})
+
+    with Watching():
+        train.make_step(job, optimizer, frozen)(state, batches)
+    assert len(batches) > 1 and sorted(set(casts)) == sorted(name for name in state.params if "norm" not in name)
+    assert all(casts.count(name) == 1 for name in casts if "proj" in name)
