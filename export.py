@@ -3,6 +3,11 @@
 python export.py --model runs/demo/checkpoints/best --out best-model
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import fnmatch
 import os
 import shutil

@@ -28,7 +28,7 @@ from hf import _starting
 from hf._learning import learning
 from hf._padding import padding
 from hf.opening import open_adapter
-from model import Arch
+from model import Arch, as_under_autocast
 from options import Config
 from options import demo as demo
 from safeio.errors import require
@@ -261,7 +261,8 @@ def plan(
     objective = grad.as_objective(loss)
     config, world = _resolve(config, objective), world or parallel.find_world()
     config, source, template = _open_model(config)
-    if objective.needs == "scores" and build is decoder:
+    is_all_ours = build is decoder  # a stage of the user's own may count on one dtype for everything
+    if objective.needs == "scores" and is_all_ours:
         build = partial(decoder, score=True)
     net = build(config, source, world.device)
     _starting.check(net, source, config.model, config.lora)
@@ -279,8 +280,10 @@ def plan(
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
         net = net._replace(config={**padding(chat, source), **net.config})
-    elif build is decoder:
+    elif is_all_ours:
         net = _with_larger_chunks(net, trained)
+    if is_all_ours:
+        net = net._replace(stages=as_under_autocast(net.stages, trained))
     job = Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective.name))
     if net.arch:
         _check_tokens(job, net.arch.vocab)

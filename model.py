@@ -301,7 +301,9 @@ def as_under_autocast(chain: list[Stage], trained: Collection[str]) -> list[Stag
     """The chain with its embeddings and norms in float32, where they are trained. The residual stream then is too."""
 
     def exact(stage: Stage) -> tuple[str, ...]:
-        wanted = [local for local in stage.names if re.fullmatch(r"(embed|position)\.weight|\w*norm\.\w+", local)]
+        wanted = [
+            local for local in stage.names if re.fullmatch(r"(embed|position)\.weight|\w*norm\.(weight|bias)", local)
+        ]
         return tuple(local for local in wanted if stage.names[local] in trained)
 
     return [stage._replace(exact=exact(stage)) for stage in chain]

@@ -5,6 +5,11 @@ python sample.py --model runs/demo/export --prompt "Why is the sky blue?"
 python sample.py --model runs/demo/export --prompts questions.jsonl --out answers.jsonl
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import os
 import signal
 import sys

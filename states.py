@@ -14,7 +14,7 @@ import ckpt
 import export
 import hf
 import parallel
-from grad import Params
+from grad import Params, exact_names
 from hf import _four_bits
 from hf._peft import is_adapter
 from hf.network import SCORE
@@ -71,6 +71,7 @@ def load_weights(net: hf.Model, names: Iterable[str], world: World, dtype: torch
     One in four bits stays packed, and whole on every rank, until a `Transport` gathers it.
     """
     weights: dict[str, Any] = {}
+    exact = exact_names(net.stages)  # a reference must have them as the model that is trained does
     for name in names:
         if name in net.packed:
             weights[name] = _four_bits.load(net.packed[name], world.device)
@@ -78,7 +79,8 @@ def load_weights(net: hf.Model, names: Iterable[str], world: World, dtype: torch
         shape = net.shapes[name]
         require(shape or not world.mesh, f"--shard cannot split the scalar weight {name}")
         part = net.read(name, parallel.own_rows(world, ckpt.row_count(shape)))
-        part = part.to(world.device, dtype, copy=not net.arch)  # a user's `read` may hand out its own tensor
+        its_dtype = torch.float32 if name in exact else dtype
+        part = part.to(world.device, its_dtype, copy=not net.arch)  # a user's `read` may hand out its own tensor
         weights[name] = parallel.from_rows(world, part, shape)
     return weights
 

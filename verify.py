@@ -5,6 +5,11 @@ python verify.py [train.py's flags]
 The exit status is 1 if they differ. The two models are on the device one after the other, and nothing is trained.
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import json
 import re
 import sys

@@ -6,6 +6,11 @@ The teacher leaves one hidden vector for each target. Its logits are made from t
 a time, so the divergence is exact and nothing has the size of tokens x vocabulary.
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

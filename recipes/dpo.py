@@ -5,6 +5,11 @@
 A row is a pair. Its two sides share their prompt, so that is computed once.
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

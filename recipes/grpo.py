@@ -5,6 +5,11 @@
 A step is: episodes, their rewards, an advantage for each within its group, and then tokens weighted by that.
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass

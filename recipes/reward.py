@@ -5,6 +5,11 @@
 The export loads in AutoModelForSequenceClassification, and --grpo.reward takes it as a reward.
 """
 
+if __name__ == "__main__":
+    import quick_help
+
+    quick_help.if_asked()
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -58,6 +58,22 @@ def image_processor(family):
     return kind(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
 
 
+def save_seeing(family, blind, folder):
+    template = (kit.TEMPLATES / f"{FAMILIES[family][0]}.jinja").read_text()
+    kit.make_tokenizer(QWEN_TOKENS if "qwen" in family else SMOL_TOKENS, template).save_pretrained(folder)
+    first = transformers.AutoTokenizer.from_pretrained(folder).vocab_size
+    config = transformers.AutoConfig.from_pretrained(blind)
+    config.text_config.vocab_size, config.image_token_id = first + 4, first
+    if "qwen" in family:
+        config.vision_start_token_id, config.vision_end_token_id = first + 1, first + 2
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    image_processor(family).save_pretrained(folder)
+
+
 @pytest.fixture(scope="session")
 def seeing(models, tmp_path_factory):
     """seeing(family) is the folder of kit's tiny model, with tokens and a processor for pictures."""
@@ -65,19 +81,7 @@ def seeing(models, tmp_path_factory):
     def get(family="idefics3"):
         folder = tmp_path_factory.getbasetemp() / f"seeing_{family}"
         if not folder.exists():
-            template = (kit.TEMPLATES / f"{FAMILIES[family][0]}.jinja").read_text()
-            kit.make_tokenizer(QWEN_TOKENS if "qwen" in family else SMOL_TOKENS, template).save_pretrained(folder)
-            first = transformers.AutoTokenizer.from_pretrained(folder).vocab_size
-            config = transformers.AutoConfig.from_pretrained(models(family))
-            config.text_config.vocab_size, config.image_token_id = first + 4, first
-            if "qwen" in family:
-                config.vision_start_token_id, config.vision_end_token_id = first + 1, first + 2
-            torch.manual_seed(0)
-            model = transformers.AutoModelForImageTextToText.from_config(config)
-            for weight in model.parameters():
-                weight.data += 0.2 * torch.randn_like(weight)
-            model.save_pretrained(folder)
-            image_processor(family).save_pretrained(folder)
+            save_seeing(family, models(family), folder)
         return folder
 
     return get

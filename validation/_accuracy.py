@@ -24,11 +24,11 @@ def can_be_measured(job: Job) -> bool:
     return needs == "logits" or (needs == "logprobs" and bool(job.net.logits or is_our_head))
 
 
-def _logprobs_and_hits(net: hf.Model, p: Params, carry: Carry, batch: Batch) -> Tensor:
+def _logprobs_and_hits(net: hf.Model, runs_the_head: bool, p: Params, carry: Carry, batch: Batch) -> Tensor:
     """For each target of a chunk, its log-probability, and 1 if it is the likeliest token."""
     logits_NV, labels_N = hf.logit_stage(net).fn(p, carry, batch), batch["labels"][batch.get("chunk", slice(None))]
     peaks_N, likeliest_N = logits_NV.max(-1)
-    if net.logits:  # a user's last stage may be more than their softmax
+    if runs_the_head:
         logprobs_N = net.stages[-1].fn(p, carry, batch)
     else:
         logits_NV.sub_(peaks_N[:, None])  # in place from here, so that a chunk's logits exist once
@@ -55,7 +55,9 @@ def value(job: Job, params: Params, batches: list[Batch]) -> tuple[Sums, list[Te
     counting = replace(objective, loss=partial(_counting_hits, objective))
     if objective.needs == "logits":
         return grad.value(stages, params, batches, counting, job.transport)
-    last = stages[-1]._replace(fn=partial(_logprobs_and_hits, job.net))
+    # A user's last stage may be more than a softmax, and DPO needs the very bits that its reference got, to see a tie.
+    runs_the_head = bool(job.net.logits) or not objective.is_sum
+    last = stages[-1]._replace(fn=partial(_logprobs_and_hits, job.net, runs_the_head))
     sums, outputs = grad.value([*stages[:-1], last], params, batches, counting, job.transport)
     return sums, [output[:, 0] for output in outputs]
 

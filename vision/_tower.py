@@ -65,7 +65,8 @@ def _embed(text: Stage, p: Params, features_FLD: Tensor, batch: Batch) -> Carry:
     x_TD = text.fn(p, None, batch)
     if not batch.get("pictures"):
         return x_TD
-    places, (first, *deeper) = batch["picture_places"], features_FLD[batch["picture_rows"]].unbind(1)
+    places = batch["picture_places"]
+    first, *deeper = features_FLD[batch["picture_rows"]].to(x_TD.dtype).unbind(1)
     x_TD = x_TD.index_copy(0, places, first)
     added = [torch.zeros_like(x_TD).index_copy(0, places, level) for level in deeper]
     return {"x": x_TD, "added": added} if added else x_TD
