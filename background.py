@@ -30,19 +30,16 @@ _Parts = dict[str, tuple[Tensor, int]]
 
 
 class _Pending(NamedTuple):
-    state: TrainState
+    step: int
+    state: TrainState | None  # the copy, on a rank that has all of it
     metrics: Metrics
     written: Future[dict[str, Any]]  # the event's path and seconds
 
 
 def _as_saved(state: TrainState, copies: _Parts) -> TrainState:
-    """The state with the copy in place of each tensor that this rank has copied whole."""
-
-    def copied(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        whole = [name for name in tensors if f"{prefix}/{name}" in copies and not hasattr(tensors[name], "to_local")]
-        return tensors | {name: copies[f"{prefix}/{name}"][0] for name in whole}
-
-    return TrainState(state.step, copied("params", state.params), copied("opt_state", state.opt_state))
+    """The state, from a copy of all of it."""
+    params = {name: copies[f"params/{name}"][0] for name in state.params}
+    return TrainState(state.step, params, {name: copies[f"opt_state/{name}"][0] for name in state.opt_state})
 
 
 class Saver:
@@ -67,7 +64,8 @@ class Saver:
 
         with span("saving"):
             copies = {name: (part.detach().to("cpu", copy=True), first) for name, (part, first) in parts.items()}
-            self.pending = _Pending(_as_saved(state, copies), metrics, Future())
+            is_whole = job.world.rank == 0 and job.world.mesh is None
+            self.pending = _Pending(state.step, _as_saved(state, copies) if is_whole else None, metrics, Future())
             threading.Thread(target=self._write, args=[self.pending, copies, began], daemon=True).start()
             if job.checkpoint_bytes < _SMALL_BYTES:
                 wait([self.pending.written], _PATIENCE_SECONDS)
@@ -76,7 +74,7 @@ class Saver:
         job = self.job._replace(world=self.side_world)
         try:
             with parallel.failing_together(job.world, lambda: None):
-                path = states._save_parts(job, pending.state.step, copies, pending.metrics)
+                path = states._save_parts(job, pending.step, copies, pending.metrics)
             pending.written.set_result({"path": path, "seconds": time.perf_counter() - began})
         except BaseException as error:
             pending.written.set_exception(error)
@@ -90,8 +88,9 @@ class Saver:
         """Wait for the save that is under way, if any. Raise its error, or tell the hooks."""
         pending, self.pending = self.pending, None
         if pending:
-            state, job = pending.state, self.job
-            then = {"state": state, "step": state.step, "epoch": job.epoch_of(state.step), "is_last": False}
+            now = self.emit.now
+            state = now.state if now.state.step == pending.step else pending.state or now.state
+            then = {"state": state, "step": pending.step, "epoch": self.job.epoch_of(pending.step), "is_last": False}
             self.emit("checkpoint_saved", pending.metrics, **then, **pending.written.result())
 
 

@@ -64,7 +64,7 @@ def scaled_update(
 ) -> tuple[Params, Params]:
     """Multiply the gradients by `scale`, in place, and update. An `update` with a `grad_scale` does both at once."""
     update: Any = optimizer.update
-    if "grad_scale" in inspect.signature(update).parameters:
+    if "grad_scale" in inspect.signature(update, follow_wrapped=False).parameters:
         return update(grads, state, params, lr, grad_scale=scale)
     torch._foreach_mul_([_local(grad) for grad in grads.values()], scale)
     return update(grads, state, params, lr)

@@ -38,6 +38,8 @@ def _commit(job: Job, event: Event, draft: Path, path: Path) -> None:
     if len(notes) < (job.world.size if job.world.mesh else 1):
         return
     checksums = {name: checksum for note in notes for name, checksum in json.loads(note.read_text()).items()}
+    if not all((draft / name).exists() for name in checksums):
+        return
     states.complete(job, event.state.step, event.metrics, draft, checksums)
     for note in notes:
         note.unlink()
@@ -60,7 +62,8 @@ class _Watcher:
         with self.lock:
             event = self.now()
             path = self.job.out / "checkpoints" / f"step_{event.state.step}"
-            if event.state.step in (0, self.consumed_step) or path.exists() or aside(path).exists():
+            # A draft may be an earlier step's, written in the background. That save ends by clearing all drafts away.
+            if event.state.step in (0, self.consumed_step) or path.exists() or any(path.parent.glob(".step_*.partial")):
                 return
             draft = aside(path.with_name(f"rescued_{path.name}"))
             _write_part(self.job, event.state, draft)

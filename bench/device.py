@@ -20,6 +20,7 @@ from typing import Any
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for the check of determinism; read when CUDA starts
 
+import bare  # noqa: F401
 import harness
 import torch
 import torch.distributed as dist
@@ -206,6 +207,7 @@ def run_check(name: str) -> harness.Result:
     except Exception:
         traceback.print_exc()
         gap, verdict = None, "FAILED"
+    print(f"{name}: {verdict}", flush=True)  # after some errors a GPU is of no more use, and no table would follow
     _clean_up()
     return {"check": name, "distance": "" if gap is None else f"{gap:.1e}", "limit": limit, "result": verdict}
 
@@ -280,6 +282,9 @@ def compare(name: str, config: dict[str, Any], lora: bool, shape: str) -> harnes
         row["ratio"] = f"{their_seconds / seconds:.2f}x"
     except torch.OutOfMemoryError:
         row["ratio"] = "out of memory"
+    except Exception:
+        traceback.print_exc()
+        row["ratio"] = "FAILED"
     return row
 
 
@@ -301,7 +306,7 @@ def main() -> None:
     print(f"\n{len(rows)} timing(s) fitted into the time; 4,096 computed tokens a step on a GPU.\n")
     if rows:
         harness.table(rows)
-    sys.exit(any(result["result"] == "FAILED" for result in results))
+    sys.exit(any("FAILED" in row.values() for row in results + rows))
 
 
 if __name__ == "__main__":

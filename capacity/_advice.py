@@ -81,8 +81,8 @@ def describe(job: Job, optimizer: Optimizer, has_feed: bool, plan: Plan) -> None
     job = with_options(job, micro_tokens=job.config.micro_tokens or usual)
     try:
         needed = need(job, optimizer)
-    except (RuntimeError, KeyError) as error:
-        say(f"Memory: not counted, because this model does not run on the meta device: {str(error).splitlines()[0]}")
+    except Exception as error:  # a stage of the user's own may need real numbers
+        say(f"Memory: not counted, because this model does not run on the meta device: {error!r:.200}")
         return
     say(_summary(needed, job))
     if has_feed or job.net.tower:

@@ -61,7 +61,7 @@ def with_micro_tokens(job: Job, optimizer: Optimizer, has_feed: bool) -> Job:
     most = MICRO_TOKENS[0] if is_all_seen else parallel.usual_micro_tokens(job.world.device, job.dtype)
     try:
         return with_options(job, micro_tokens=largest_that_fits(job, optimizer, most))
-    except (RuntimeError, KeyError):  # a stage of the user's own may need real numbers
+    except Exception:  # a stage of the user's own may need real numbers
         return job
 
 

@@ -20,6 +20,7 @@ from job import Job
 from optim import Optimizer
 
 _META = torch.device("meta")
+_COMPILED = 1.25  # the count is of the rules; the compiler keeps a third tensor of each MLP's width
 
 
 class Need(NamedTuple):
@@ -103,10 +104,11 @@ def _hardest_batches(job: Job) -> list[Batch]:
     if hasattr(config, "sample"):  # the rows are prompts, and each will get replies
         length, in_a_step = length + config.sample.max_new_tokens, 2 * budget
 
-    alike = [
-        pack.Tokens(np.full(length, i), np.ones(length, bool)) for i in range(min(budget, in_a_step) // length + 1)
+    whole_rows, rest = divmod(max(length, min(budget, in_a_step)), length)
+    sizes = [length] * whole_rows + [rest] * bool(rest)
+    batches = [
+        pack.pack([pack.Row([pack.Tokens(np.full(n + 1, i), np.ones(n + 1, bool)) for i, n in enumerate(sizes)])])
     ]
-    batches = [pack.pack([pack.Row(alike[: max(budget // length, 1)])])]
     if in_a_step > budget:
         dealt = batches if hasattr(config, "sample") else pack.deal(rows, budget, lag=0)
         batches.append(max(dealt, key=lambda batch: (len(batch["tokens"]), len(batch["run_keys"]))))
@@ -128,5 +130,6 @@ def need(job: Job, optimizer: Optimizer, batches: list[Batch] | None = None) -> 
     def share(tensors: Params) -> int:
         return sum(tensor.nbytes for tensor in tensors.values()) // shards
 
+    peak = int(counter.peak * (_COMPILED if config.compile and not config.remat else 1))
     cast_bytes = share({name: cast for name, cast in casts.items() if cast is not params[name]})
-    return Need(share(params) + states._frozen_bytes(job), share(optimizer.init(params)), counter.peak + cast_bytes)
+    return Need(share(params) + states._frozen_bytes(job), share(optimizer.init(params)), peak + cast_bytes)

@@ -28,6 +28,8 @@ class _Routing(NamedTuple):
 def _grouped_product(x_RA: Tensor, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
     """Each expert's run of rows times its matrix. An expert with no row gets a gradient of zeros."""
     _, inputs, outputs = weight_EAB.shape
+    if x_RA.is_meta and x_RA.dtype != torch.bfloat16:  # its kernel takes no other type; this has the same shapes
+        return x_RA @ weight_EAB[0]
     if inputs % _ALIGNMENT == outputs % _ALIGNMENT == 0:
         return torch._grouped_mm(x_RA, weight_EAB, ends_E)
     x_RA = F.pad(x_RA, (0, -inputs % _ALIGNMENT))

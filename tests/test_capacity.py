@@ -111,3 +111,17 @@ def test_weights_are_cast_once_a_step(flags):
         train.make_step(job, optimizer, frozen)(state, batches)
     assert len(batches) > 1 and sorted(set(casts)) == sorted(name for name in state.params if "norm" not in name)
     assert all(casts.count(name) == 1 for name in casts if "proj" in name)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text", "gemma4_text", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_kind_of_block_can_be_counted(family, dtype, flags, models, capsys):
+    assert "It fits in" in dry_run([*flags, "--model.source", models(family), "--dtype", dtype], capsys)
+
+
+def test_short_rows_that_fill_a_micro_batch_are_counted(long_rows):
+    rows = [{"text": f"{i} " + "red cat runs " * (45 if i < 4 else 8)} for i in range(16)]
+    flags = [*long_rows, "--data.train", kit.write_rows("mixed.jsonl", rows), "--micro-tokens", 500]
+    job = train.plan(train.parse(list(map(str, flags))))
+    optimizer = optim.adamw(job.config.optim)
+    assert capacity.need(job, optimizer).step >= capacity.need(job, optimizer, job.load_step(1)[1]).step

@@ -1,7 +1,9 @@
 """What only a GPU runs: on the meta device for its shapes and counts, and with a stand-in kernel for its numbers."""
 
+import os
+import subprocess
 import sys
-from functools import partial
+from functools import partial, wraps
 
 import kit
 import pytest
@@ -18,6 +20,7 @@ import parallel
 from layers import head, varlen
 
 CPU = torch.device("cpu")
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 BFLOAT16 = parallel.transport(parallel.World(0, 1, CPU), torch.bfloat16)
 
 
@@ -168,9 +171,13 @@ def test_half_of_llama_3_8b_on_the_meta_device_stays_within_its_counts(bench):
     )
 
 
-def test_the_check_for_a_first_gpu_passes_here():
-    printed = kit.cli("--no-compile", script="bench/device.py").stdout
-    assert printed.count("| ok |") >= 8 and printed.count("x |") >= 3
+def test_the_check_for_a_first_gpu_passes_here_without_our_smaller_dependencies():
+    program = "import runpy, sys; sys.modules.update(tyro=None, tomli_w=None, nvtx=None); "
+    program += "runpy.run_module('device', run_name='__main__')"
+    command = [sys.executable, "-c", program, "--no-compile"]
+    done = subprocess.run(command, cwd=kit.ROOT / "bench", capture_output=True, text=True, env=os.environ | ONE_THREAD)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("| ok |") >= 8 and done.stdout.count("x |") >= 3
 
 
 @pytest.mark.parametrize("family", kit.FAMILIES)
@@ -189,3 +196,15 @@ def test_full_training_in_bfloat16_has_a_float32_stream(family, models):
     exact_sums, _, exact = grad.value_and_grad(net.stages, params, trained, batches)
     assert streams == [torch.float32] and float(sums["loss"]) == pytest.approx(float(exact_sums["loss"]), rel=0.01)
     assert distance(ours, exact) < 0.3
+
+
+def test_an_optimizer_that_wraps_ours_gets_scaled_gradients():
+    base, params, seen = optim.adamw(optim.OptimConfig()), {"w": torch.ones(3)}, []
+
+    @wraps(base.update)
+    def update(grads, state, params, lr):
+        seen.append(grads["w"].tolist())
+        return base.update(grads, state, params, lr)
+
+    optim.scaled_update(optim.Optimizer(base.init, update), 0.5, {"w": torch.ones(3)}, base.init(params), params, 0.1)
+    assert seen == [[0.5] * 3]
