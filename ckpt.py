@@ -28,6 +28,8 @@ from safeio.errors import UserError, WriteError, require
 FORMAT_VERSION = 2
 FILE_BYTES = 2**29
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
+# 1 where higher is better, and -1 where lower is. Other metrics have no best value.
+_DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
 _INFO_TYPES: dict[str, Any] = {
     "step": int,
     "epoch": int,
@@ -262,6 +264,12 @@ def metric_name(metric: str) -> str:
     return metric.replace(":", "/", 1)
 
 
+def _kind_of(name: str) -> str:
+    """What a metric measures, whatever its split, set or reward function: val/gsm/loss is a loss."""
+    parts = name.split("/")[1:]
+    return "reward" if "reward" in parts[:-1] else parts[-1]
+
+
 def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
     """Higher is better; None is unranked."""
     value = metrics.get(metric_name(config.metric or ""))
@@ -275,11 +283,15 @@ def _validation_sets(identity: dict[str, Any]) -> dict[str, str]:
 
 
 def _measured_on(name: str, sets: dict[str, str]) -> list[str]:
-    """What a metric's value depends on besides the weights: its own validation set, or all of them together."""
+    """What a metric's value depends on besides the weights: its own validation set, or all of them together.
+
+    The sets share out the replies that are generated, so a set's reward depends on the others too.
+    """
     if name.startswith("train/"):
         return []
     its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
-    return [its_set, sets[its_set]] if its_set in sets else sorted(sets.values())
+    is_its_own = its_set in sets and _kind_of(name) != "reward"
+    return [its_set, sets[its_set]] if is_its_own else sorted(sets.values())
 
 
 def _scores(config: CkptConfig, sound: dict[int, dict[str, Any]]) -> dict[int, float | None]:

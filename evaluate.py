@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -29,7 +30,10 @@ import parallel
 import prepare
 import runs
 import states
+from export import read_stamp
 from grad import Params
+from hf import _peft
+from hf.opening import open_adapter
 from hooks import STEP_METRICS, Dispatcher, Event, Hook, Metrics
 from job import BuildModel, Job, decoder, plan
 from options import ValConfig as ValConfig
@@ -77,7 +81,8 @@ def check(job: Job, has_hooks: bool) -> None:
         is_open_ended = has_hooks or objective.metrics is None or may_log_metrics(rewards)  # they may add any name
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
-    elif re.search("[:/](token_accuracy$|reward$|reward/)", metric) and not job.config.ckpt.higher_is_better:
+    direction = ckpt._DIRECTIONS.get(ckpt._kind_of(ckpt.metric_name(metric)))
+    if direction == 1 and not job.config.ckpt.higher_is_better:
         warn(f"the lowest {metric} will count as the best; add --ckpt.higher-is-better for the highest")
 
 
@@ -97,6 +102,20 @@ def _without_training(config: options.Config) -> options.Config:
         require(config.data.train, "--data.val-fraction holds out rows of --data.train, and there is none")
         return config
     return replace(config, data=replace(config.data, train=(), repeats=()))
+
+
+def _without_what_is_merged(config: options.Config) -> options.Config:
+    """A run's config may be given with its own result, which has its adapter in it, and its rounding to 4 bits."""
+    folder = Path(config.model.source).expanduser()
+    stamp = read_stamp(folder)
+    identity = (stamp or ckpt.read_info(folder)).get("identity", {})
+    if config.lora.adapter and identity.get("--lora.adapter") == _peft.digest(open_adapter(config.lora.adapter)):
+        say(f"{folder} was trained from --lora.adapter, so that is not applied again.")
+        config = replace(config, lora=replace(config.lora, adapter=None))
+    if config.model.quantize and stamp.get("was_in_four_bits") and not _peft.is_adapter(folder):
+        say(f"{folder} was merged into 4-bit weights, so it is not rounded again.")
+        config = replace(config, model=replace(config.model, quantize=None))
+    return config
 
 
 def _replying_to_all(job: Job) -> Job:
@@ -147,7 +166,7 @@ def alone(
     feed: feeds.BuildFeed | None = None,
 ) -> Metrics:
     """Validate the model as it is, with the parts that `train.train` takes. Return the metrics; none in a dry run."""
-    config = _without_training(config)
+    config = _without_what_is_merged(_without_training(config))
     launch.configure_process(config)
     own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
     out = options.run_folder(config)

@@ -33,7 +33,7 @@ from hf.opening import read_stamp as read_stamp
 from hf.source import architecture
 from safeio.atomic import atomic_folder, crc32, recover, to_json, write_json
 from safeio.errors import UserError, exit_on_user_error, require
-from safeio.terminal import say
+from safeio.terminal import say, warn
 from safeio.text import read_json
 
 
@@ -136,11 +136,24 @@ def damage(folder: Path) -> str | None:
     return None
 
 
+def _as_written(folder: Path, kind: str) -> dict[str, bool]:
+    """For the "offered" or the "small" files of an earlier export: is each still as it was written?"""
+    listed = read_stamp(folder).get(kind)
+    checksums = listed.items() if isinstance(listed, dict) else ()
+    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
+
+
 def _unedited(folder: Path) -> list[str]:
-    """The files that an earlier export offered, and that are still as it wrote them."""
-    offered = read_stamp(folder).get("offered")
-    checksums = offered.items() if isinstance(offered, dict) else ()
-    return [name for name, crc in checksums if (folder / name).is_file() and crc32(folder / name) == crc]
+    return [name for name, is_same in _as_written(folder, "offered").items() if is_same]
+
+
+def _keep_edits(folder: Path, draft: Path) -> None:
+    """Ours take the place of files that the user has edited, and theirs go beside them."""
+    for name, is_same in (_as_written(folder, "small") | _as_written(folder, "offered")).items():
+        if not is_same and (draft / name).exists() and crc32(draft / name) != crc32(folder / name):
+            kept = f"{name}.edited-{crc32(folder / name):08x}"
+            shutil.copy(folder / name, draft / kept)
+            warn(f"{folder / name} had been edited, and is written anew. The edited one is kept as {kept}.")
 
 
 def _giving_way(folder: Path, offered: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -165,7 +178,8 @@ def _replacing(
         for name, content in offered.items():
             (draft / name).write_bytes(content)
         checksums = {name: crc32(draft / name) for name in offered}
-        write_json(draft / STAMP, stamp | {"files": needed, "offered": checksums})
+        small = {name: crc32(draft / name) for name in files}
+        write_json(draft / STAMP, stamp | {"files": needed, "offered": checksums, "small": small})
         if folder.exists():
             old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
             ours = [*read_stamp(folder).get("files", old_weights), *_unedited(folder), *os.listdir(draft)]
@@ -174,6 +188,7 @@ def _replacing(
                 return ours if Path(at) == folder else []
 
             shutil.copytree(folder, draft, symlinks=True, ignore=left_behind, dirs_exist_ok=True)
+            _keep_edits(folder, draft)
 
 
 def _stamp(source: hf.Source) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The console, JSON Lines files, TensorBoard and W&B. Each is a hook, runs on rank 0, and owns its format."""
 
 import json
-import math
 import sys
 import textwrap
 import time
@@ -13,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
-from safeio.atomic import aside, write_json
+from safeio.atomic import aside, with_nulls, write_json
 from safeio.errors import require
 from safeio.terminal import printable
 from safeio.text import read_json
@@ -112,8 +111,7 @@ def jsonl(out: Path) -> Hook:
         elif event.name in ("metrics", "conversations"):
             with open(out / f"{event.name}.jsonl", "a") as file:
                 for entry in event.rows or [{"step": event.step, **event.metrics}]:
-                    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
-                    file.write(json.dumps(finite) + "\n")
+                    file.write(json.dumps(with_nulls(entry)) + "\n")
 
     return hook
 

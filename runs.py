@@ -78,6 +78,16 @@ def _locked(out: Path) -> Iterator[None]:
         yield
 
 
+def _check_source(config: hf.ModelConfig) -> None:
+    """A checkpoint is merged before a run starts from it, and rounding that would undo most of its adapters."""
+    identity = ckpt.read_info(Path(config.source).expanduser()).get("identity", {})
+    require(
+        not (config.quantize and identity.get("--model.quantize")),
+        f"{config.source} was trained over 4-bit weights. To go on in 4 bits, give its adapter to --lora.adapter: "
+        "the run's adapter/ folder, or the one that export.py writes for this checkpoint.",
+    )
+
+
 def keep_base(source: str, out: Path, may_be_opened_again: bool) -> None:
     """Copy a checkpoint that a run starts from to OUT/base, since its own run may prune it or link `best` elsewhere.
 

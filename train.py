@@ -234,6 +234,7 @@ def train(
     launch.configure_process(config)
     own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
     optimizer, out = optimizer or adamw(config.optim), options.run_folder(config)
+    runs._check_source(config.model)
     failed_writes = ckpt.explaining_failed_writes(out, partial(ckpt.what_is_safe, out / "checkpoints"))
     with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes:
         if not config.dryrun:

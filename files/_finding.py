@@ -22,6 +22,7 @@ _RUN_FILES = (
     "curves.svg",
     "evaluation.json",
 )
+EVALUATION_FILES = ("evaluation.json", "metrics.jsonl", "conversations.jsonl")
 _RUN_FOLDERS = ("checkpoints", "export", "adapter", "base", "tensorboard", "wandb", "profile")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
 
@@ -35,8 +36,6 @@ def is_evaluation(folder: Path) -> bool:
 
 def _is_run(folder: Path) -> bool:
     """A run writes launch.json first. If that is damaged, the config beside it still tells."""
-    if is_evaluation(folder):
-        return True
     launch = folder / "launch.json"
     if not launch.is_file():
         return False
@@ -52,6 +51,8 @@ def _is_from_a_run(path: Path, top: Path) -> bool:
     folder = top
     for name in path.relative_to(top).parts:
         if name in (*_RUN_CONFIGS, *_RUN_FILES, *_RUN_FOLDERS) and _is_run(folder):
+            return True
+        if name in EVALUATION_FILES and is_evaluation(folder):
             return True
         folder = folder / name
     return False

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 import ckpt
@@ -31,11 +30,6 @@ class _Fitted(NamedTuple):
     shapes: model.Shapes  # of the weights that change
     stored_as: storage.StoredAs
     changes: Changes
-
-
-def _are_equal(a: _Rows, b: _Rows, count: int) -> bool:
-    pieces = [slice(start, min(start + 4096, count)) for start in range(0, count, 4096)]
-    return all(torch.equal(a(rows), b(rows)) for rows in pieces)
 
 
 def _bare(name: str) -> str:
@@ -78,7 +72,7 @@ def _for_both_tables(adapter: Adapter, embedding: str, head: str) -> tuple[Adapt
     are_one = len(tables) != 1 and ids[0] == ids[1] and not adapter.low_rank.keys() & {embedding, head}
     if are_one and tables:
         first, second = (partial(ckpt.read, table) for table in tables)
-        are_one = tables[0].shape == tables[1].shape and _are_equal(first, second, tables[0].shape[0])
+        are_one = tables[0].shape == tables[1].shape and storage.are_equal(first, second, tables[0].shape[0])
     conflict = "trainable_token_indices on a tied model whose head and embedding it also changes apart"
     require(are_one or not rows, f"{adapter.folder / _peft.CONFIG} has {conflict}, which is not implemented")
     return adapter._replace(whole=whole, rows=rows), are_one
@@ -183,7 +177,9 @@ def continued(base: Source, adapter: Adapter) -> Source:
     for name in whole & {f"{arch.names['embed']}.weight", f"{arch.names['head']}.weight"}:
         where, shared = str(stored_as.get(name, name)), min(arch.vocab, shapes[name][0])
         may_be_frozen = not adapter.saves(name) and (where in base.shapes or not base.shapes)
-        if may_be_frozen and (not base.shapes or _are_equal(changes.whole[name], partial(base.read, where), shared)):
+        if may_be_frozen and (
+            not base.shapes or storage.are_equal(changes.whole[name], partial(base.read, where), shared)
+        ):
             whole.remove(name)
             tokens.update(range(shared, shapes[name][0]))
     if architecture(source).tied:

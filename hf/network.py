@@ -51,9 +51,8 @@ def logit_stage(net: Model) -> Stage:
 
 
 def _are_equal(source: Source, a: str, b: str) -> bool:
-    pieces = [slice(start, start + 4096) for start in range(0, source.shapes[a][0], 4096)]
     are_alike = source.shapes[a] == source.shapes[b]
-    return are_alike and all(torch.equal(source.read(a, rows), source.read(b, rows)) for rows in pieces)
+    return are_alike and storage.are_equal(partial(source.read, a), partial(source.read, b), source.shapes[a][0])
 
 
 def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> tuple[str, ...]:
@@ -129,7 +128,8 @@ def decoder(
     """
     config, fresh = source.json("config.json"), dict(fresh or {})
     if SCORE in source.shapes:
-        require(score, f"{source.folder} is a reward model, not a language model; --grpo.reward takes it as a reward")
+        uses = "--grpo.reward takes it as a reward, and the reward recipe with --val.only evaluates it"
+        require(score, f"{source.folder} is a reward model, not a language model; {uses}")
         names = config.get("architectures") or []
         config["architectures"] = [name.replace("ForSequenceClassification", "ForCausalLM") for name in names]
     architecture = replace(arch.from_config(config), balance=balance, trained_tokens=source.trained_tokens)

@@ -4,7 +4,7 @@ A weight may be stored under another name, or in pieces: all of a block's expert
 have a matrix for each. The pieces are equal, and their rows, one after another, are the rows of the experts.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -79,3 +79,9 @@ def splitting(read: Read, shapes: Shapes, stored_as: StoredAs) -> Read:
         return read(name, slice(expert, expert + 1))[0].chunk(each)[part][rows]
 
     return read_stored
+
+
+def are_equal(a: Callable[[slice], Tensor], b: Callable[[slice], Tensor], count: int) -> bool:
+    """Are two weights' first `count` rows the same? They are read a few at a time."""
+    pieces = [slice(start, min(start + 4096, count)) for start in range(0, count, 4096)]
+    return all(torch.equal(a(rows), b(rows)) for rows in pieces)

@@ -109,6 +109,10 @@ def _tiles(batch: Batch, size: int, window: int | None) -> Iterator[tuple[slice,
         first_query, first_key = first_query + queries, first_key + keys
 
 
+def _cut(x_1HTK: Tensor, tokens: slice) -> Tensor:
+    return x_1HTK.narrow(2, tokens.start, tokens.stop - tokens.start)  # one operator, where indexing is three
+
+
 def _mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
     """What is added to the scores of the largest tile. Any other's is the bottom right corner of it."""
     unseen = like.new_full((queries, keys), -torch.inf)
@@ -144,8 +148,8 @@ def _plain_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor
 def _fused_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor, Any]:
     """A CPU's kernel. Given a whole row, it would compute the masked half of the scores too."""
     options = {"dropout_p": 0.0, "is_causal": False, "attn_mask": mask, "scale": scoring.scale}
-    out, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, **options)
-    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    out, logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*inputs, **options)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     return out, lambda dout, *inputs: backward(dout, *inputs, out, logsumexp, **options)
 
 
@@ -167,7 +171,7 @@ def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *
     outputs, pullbacks = [], []
     for rows, keys in tiles:
         corner = mask[rows.start - rows.stop :, keys.start - keys.stop :]
-        out, pull = attend_tile(scoring, corner, q_1HTK[:, :, rows], k_1GLK[:, :, keys], v_1GLK[:, :, keys], *sinks)
+        out, pull = attend_tile(scoring, corner, _cut(q_1HTK, rows), _cut(k_1GLK, keys), _cut(v_1GLK, keys), *sinks)
         outputs.append(out)
         pullbacks.append(pull)
 
@@ -176,10 +180,10 @@ def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *
         dk, dv, *dsinks = (torch.zeros(x.shape, device=x.device) for x in (k, v, *sinks))
         dk_1GLK, dv_1GLK, dqs = dk.transpose(0, 1)[None], dv.transpose(0, 1)[None], []
         for (rows, keys), pull in zip(tiles, pullbacks, strict=True):
-            inputs = q_1HTK[:, :, rows], k_1GLK[:, :, keys], v_1GLK[:, :, keys], *sinks
-            dq, *terms = pull(dout_1HTK[:, :, rows], *inputs)
+            inputs = _cut(q_1HTK, rows), _cut(k_1GLK, keys), _cut(v_1GLK, keys), *sinks
+            dq, *terms = pull(_cut(dout_1HTK, rows), *inputs)
             dqs.append(dq)
-            for total, term in zip([dk_1GLK[:, :, keys], dv_1GLK[:, :, keys], *dsinks], terms, strict=True):
+            for total, term in zip([_cut(dk_1GLK, keys), _cut(dv_1GLK, keys), *dsinks], terms, strict=True):
                 total.add_(term)
         return [joined(dqs), dk, dv, *dsinks]
 

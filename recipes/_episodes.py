@@ -3,6 +3,7 @@
 import copy
 import json
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,6 +69,17 @@ def row_seed(seed: int, step: int, split: str, row: Row) -> list[int]:
     """It does not depend on which rank has the row. Validation draws the same numbers at every step."""
     content = row.sequences[0].ids.tobytes() + digests(row.pictures)
     return [seed, step if split == "train" else 0, row.line, zlib.crc32(content)]
+
+
+def row_seeds(seed: int, step: int, split: str, rows: list[Row]) -> list[list[int]]:
+    """For all of a step's rows. --data.repeats may put one there twice, and its copies must not sample alike."""
+    seeds, copies = [], Counter[tuple[int, ...]]()
+    for row in rows:
+        own = row_seed(seed, step, split, row)
+        earlier = copies[tuple(own)]
+        seeds.append([*own, earlier] if earlier else own)
+        copies[tuple(own)] += 1
+    return seeds
 
 
 def whole_chat(episode: Episode, processor: Processor, fields: Fields, opens_reply: bool) -> tuple[list[int], Pictures]:

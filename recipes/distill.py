@@ -150,7 +150,7 @@ class Teacher:
 
 def _with_samples(config: Config, job: Job, params: Params, rows: list[Row], step: int, split: str) -> list[Row]:
     """The rows, with the student's own reply in place of the file's in a share of them."""
-    seeds = [_episodes.row_seed(config.seed, step, split, row) for row in rows]
+    seeds = _episodes.row_seeds(config.seed, step, split, rows)
     drawn = [i for i, seed in enumerate(seeds) if np.random.RandomState(seed).rand() < config.distill.on_policy]
     mine = _episodes.share(drawn, job.world)
     episodes = _episodes.play(job, params, [rows[i] for i in mine], [seeds[i] for i in mine], 1, config.sample)

@@ -202,7 +202,7 @@ def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Jo
 
     def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
         mine = _episodes.share(rows, world)
-        seeds = [_episodes.row_seed(config.seed, step, split, row) for row in mine]
+        seeds = _episodes.share(_episodes.row_seeds(config.seed, step, split, rows), world)
         episodes = _episodes.play(job, params, mine, seeds, size, config.sample, environment, grpo.max_turns)
         call = _rewards.Call(job, step - (split == "train"), column_names, columns={}, metrics={})
         samples = _episodes.join(_score(grpo, rewards, episodes, call), world)

@@ -15,9 +15,6 @@ from job import Job
 
 Point = tuple[int, float]  # a step and its value
 
-# 1 where higher is better, and -1 where lower is. Other metrics have no best value.
-_DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
-
 
 class Curve(NamedTuple):
     name: str
@@ -35,12 +32,6 @@ class Curve(NamedTuple):
         if not self.direction:
             return None
         return max(self.points, key=lambda point: (self.direction * point[1], point[0]))
-
-
-def kind_of(name: str) -> str:
-    """What a metric measures, whatever its split, set or reward function: val/gsm/loss is a loss."""
-    parts = name.split("/")[1:]
-    return "reward" if "reward" in parts[:-1] else parts[-1]
 
 
 def _logged(path: Path) -> Iterator[tuple[str, Point]]:
@@ -72,14 +63,14 @@ def read(job: Job) -> list[Curve]:
         if "/" in name and name not in hidden:
             found.setdefault(name, {})[step] = value
 
-    directions = dict(_DIRECTIONS)
+    directions = dict(ckpt._DIRECTIONS)
     if grad.as_objective(job.loss).ranked_by == "reward":  # a policy gradient's loss says nothing of progress
         del directions["loss"]
     changes, curves = records.validation_changes(job.out), []
     for name in sorted(found, key=lambda name: (name != ranked, not name.startswith("val/"))):
         if name != ranked and found[name] == found.get(name.rpartition("/")[0]):
             continue  # the only reward function, which the total already shows
-        direction = directions.get(kind_of(name), 0)
+        direction = directions.get(ckpt._kind_of(name), 0)
         if name == ranked:
             direction = 1 if ranking.higher_is_better else -1
         curves.append(Curve(name, _stretches(name, sorted(found[name].items()), changes), direction))

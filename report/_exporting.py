@@ -54,6 +54,8 @@ def is_outdated(job: Job, last: int, has_checkpoint: bool) -> bool:
     stamp = export.read_stamp(folder)
     dtype = stamp.get("dtype") or read_json(folder / "config.json").get("dtype")  # older stamps have none
     if has_checkpoint:
+        if export.read_stamp(job.out / "adapter").get("step", stamp["step"]) != stamp["step"]:
+            return True  # an export was cut short between the two folders
         return (stamp["step"], dtype) != (_chosen_step(job.out / "checkpoints", config, last), _dtype(job))
     is_as_asked = (stamp.get("chosen_as", "last"), dtype) == (config.export, _dtype(job))
     require(is_as_asked, f"the export options have changed, but {job.out} has no checkpoint left to export from")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from report._curves import Curve, Point, kind_of
+from ckpt import _kind_of
+from report._curves import Curve, Point
 from report._table import one_line
 from safeio.atomic import write_text
 from safeio.terminal import warn
@@ -96,13 +97,13 @@ def _panel(kind: str, curves: list[Curve], last_step: int) -> list[str]:
 
 def draw(curves: list[Curve]) -> str:
     last_step = max(curve.points[-1][0] for curve in curves)
-    kinds = list(dict.fromkeys(kind_of(curve.name) for curve in curves))[:_MOST_PANELS]
+    kinds = list(dict.fromkeys(_kind_of(curve.name) for curve in curves))[:_MOST_PANELS]
     width, height = _WIDTH * min(len(kinds), _COLUMNS), _HEIGHT * math.ceil(len(kinds) / _COLUMNS)
     parts = [f'{_OPENING} width="{width}" height="{height}" font-family="sans-serif" font-size="11" fill="#333">']
     parts.append(f'<rect width="{width}" height="{height}" fill="white"/>')
     for i, kind in enumerate(kinds):
         parts.append(f'<g transform="translate({_WIDTH * (i % _COLUMNS)} {_HEIGHT * (i // _COLUMNS)})">')
-        parts += _panel(kind, [curve for curve in curves if kind_of(curve.name) == kind], last_step)
+        parts += _panel(kind, [curve for curve in curves if _kind_of(curve.name) == kind], last_step)
         parts.append("</g>")
     return "\n".join([*parts, "</svg>\n"])
 

@@ -1,6 +1,7 @@
 """Each metric's first, best and last value."""
 
 from report._curves import Curve, Point
+from safeio.terminal import aligned
 
 HEADER = ["Metric", "First (step)", "Best (step)", "Last (step)"]
 
@@ -26,12 +27,7 @@ def footnote(curves: list[Curve]) -> str:
 
 def as_text(curves: list[Curve]) -> str:
     rows = [HEADER, *([one_line(curve.name), *cells(curve)] for curve in curves)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for name, *values in rows:
-        padded = [value.rjust(width) for value, width in zip(values, widths[1:], strict=True)]
-        lines.append("   ".join([name.ljust(widths[0]), *padded]))
-    return "\n".join([*lines, footnote(curves)]).rstrip()
+    return f"{aligned(rows, gap=3)}\n{footnote(curves)}".rstrip()
 
 
 def one_line(text: str) -> str:

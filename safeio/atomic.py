@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import shutil
 import zlib
@@ -39,6 +40,11 @@ def write_text(path: Path, text: str) -> None:
     aside(path).write_text(text, encoding="utf-8", errors="backslashreplace")
     sync(aside(path))
     aside(path).replace(path)
+
+
+def with_nulls(numbers: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in numbers.items()}
 
 
 def to_json(value: Any) -> str:

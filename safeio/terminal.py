@@ -21,3 +21,10 @@ def say(message: str) -> None:
 def warn(message: str, every_rank: bool = False) -> None:
     if every_rank or os.environ.get("RANK", "0") == "0":
         print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def aligned(cells: list[list[str]], gap: int) -> str:
+    """A table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in cells]
+    return "\n".join((" " * gap).join(line) for line in lines)

@@ -20,7 +20,8 @@ _HITS, _TRIES = "token_accuracy (hits)", "token_accuracy (targets)"  # among the
 def can_be_measured(job: Job) -> bool:
     """A reward model has no logits, and those of a user's own last stage are known only if the model declares them."""
     needs = grad.as_objective(job.loss).needs
-    is_our_head = getattr(job.net.stages[-1].fn, "func", None) is model.head
+    last = job.net.stages[-1].fn
+    is_our_head = isinstance(last, partial) and last.func is model.head and last.args == (job.net.arch,)
     return needs == "logits" or (needs == "logprobs" and bool(job.net.logits or is_our_head))
 
 

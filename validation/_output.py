@@ -13,15 +13,15 @@ import torch
 import export
 import hooks
 import prepare
-from files._finding import is_evaluation
+from files._finding import EVALUATION_FILES, is_evaluation
 from hooks import Metrics
 from job import Job
-from safeio.atomic import write_json
+from safeio.atomic import with_nulls, write_json
 from safeio.errors import require
+from safeio.terminal import aligned
 from validation._rows import Shown
 from validation._sets import first_places, groups, held_out
 
-_FILES = ("evaluation.json", "metrics.jsonl", "conversations.jsonl")
 _SIGNS_OF_A_RUN = ("launch.json", "checkpoints", export.STAMP, "info.json")
 
 
@@ -30,7 +30,7 @@ def check_folder(out: Path) -> None:
     is_a_run = any((out / name).exists() for name in _SIGNS_OF_A_RUN)
     advice = f"give the evaluation its own --out, such as {out / 'evaluation'}"
     require(not is_a_run, f"{out} belongs to a training run, whose records must stay as they are; {advice}")
-    for path in (out / name for name in _FILES):
+    for path in (out / name for name in EVALUATION_FILES):
         is_free = is_evaluation(out) or not os.path.lexists(path)
         require(is_free, f"{path} is in the way, and no evaluation wrote it; choose another --out")
 
@@ -39,18 +39,13 @@ def _by_falling_loss(rows: list[Shown]) -> list[Shown]:
     return sorted(rows, key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"])
 
 
-def _finite(numbers: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
-    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in numbers.items()}
-
-
 def write(job: Job, statistics: dict[str, Any], metrics: Metrics, losses: dict[str, list[Shown]]) -> None:
     record = {
         "puretune_evaluation": 1,  # the format's version; it also marks the folder
         "config": json.loads(json.dumps(asdict(job.config), default=str)),
         "data": statistics,
-        "metrics": _finite(metrics),
-        "rows": {name: list(map(_finite, _by_falling_loss(rows))) for name, rows in losses.items()},
+        "metrics": with_nulls(metrics),
+        "rows": {name: list(map(with_nulls, _by_falling_loss(rows))) for name, rows in losses.items()},
     }
     write_json(job.out / "evaluation.json", record)
 
@@ -60,12 +55,6 @@ def with_perplexity(event: hooks.Event) -> Metrics:
     names = [name for name in event.metrics if name.endswith("/loss")]
     losses = torch.tensor([event.metrics[name] for name in names], dtype=torch.float64)
     return dict(zip([name.removesuffix("loss") + "perplexity" for name in names], losses.exp().tolist(), strict=True))
-
-
-def _aligned(cells: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in cells]
-    return "\n".join("  ".join(line) for line in lines)
 
 
 def table(job: Job, metrics: Metrics) -> str:
@@ -85,7 +74,7 @@ def table(job: Job, metrics: Metrics) -> str:
     for name in names:
         values = [metrics.get(f"{prefix}/{name}") for prefix in titles]
         cells.append([name, *("-" if value is None else f"{value:.4f}" for value in values)])
-    return _aligned(cells)
+    return aligned(cells, gap=2)
 
 
 def preview(job: Job) -> str:

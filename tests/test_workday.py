@@ -1,0 +1,71 @@
+"""Where the features meet: adapters, 4 bits, evaluation, ranking and exporting again."""
+
+import json
+from pathlib import Path
+
+import kit
+import pytest
+
+import ckpt
+import evaluate
+import job
+import train
+from recipes import _episodes
+from safeio import UserError
+
+
+@pytest.fixture
+def in_four_bits(flags):
+    base = kit.save_model("llama", Path("base").resolve(), hidden_size=64, intermediate_size=64)
+    return [*flags, "--model.source", base, "--model.quantize", "nf4", "--lora.rank", 2]
+
+
+def test_a_runs_config_scores_its_own_results_as_the_run_did(in_four_bits):
+    kit.run(*in_four_bits, "--out", "first")
+    kit.run(*in_four_bits, "--lora.adapter", "first/adapter")
+    for result in ("export", "adapter", "checkpoints/best"):
+        config = train.parse(["--config", "run/config.toml", "--model.source", f"run/{result}", "--out", "scores"])
+        assert evaluate.alone(config)["val/loss"] == pytest.approx(kit.curve("run", "val/loss")[3], rel=1e-5)
+    with pytest.raises(UserError, match=r"give its adapter to --lora\.adapter"):
+        kit.run(*in_four_bits, "--model.source", "run/checkpoints/best", "--out", "next")
+    assert not Path("next").exists()
+
+
+def test_ranking_an_accuracy_upside_down_is_warned_of(flags, capsys):
+    kit.run(*flags, "--ckpt.metric", "val:accuracy", "--dryrun", hooks=[lambda event: None])
+    assert "the lowest val:accuracy will count as the best" in capsys.readouterr().err
+
+
+def test_a_sets_reward_does_not_compare_once_another_set_takes_some_of_the_replies():
+    one, two = {"sums": "a"}, {"sums": "a", "more": "b"}
+    assert ckpt._measured_on("val/sums/loss", one) == ckpt._measured_on("val/sums/loss", two)
+    assert ckpt._measured_on("val/sums/reward", one) != ckpt._measured_on("val/sums/reward", two)
+
+
+def test_a_model_with_our_head_and_no_arch_validates(flags):
+    kit.run(*flags, model=lambda *given: job.decoder(*given)._replace(arch=None))
+    assert kit.curve("run", "val/loss") and not kit.curve("run", "val/token_accuracy")
+
+
+def test_exporting_again_keeps_edits_and_brings_the_adapter_along(flags, capsys):
+    flags += ["--lora.rank", 2]
+    kit.run(*flags)
+    Path("run/export/chat_template.jinja").write_text("mine")
+    stamp = Path("run/adapter/puretune.json")
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"step": 2}))
+    kit.run(*flags)
+    assert json.loads(stamp.read_text())["step"] == 3 and "had been edited" in capsys.readouterr().err
+    assert [path.read_text() for path in Path("run/export").glob("*.edited-*")] == ["mine"]
+
+
+def test_an_evaluation_in_a_data_folder_hides_only_its_own_files(flags):
+    Path("rows").mkdir()
+    Path("rows/data.json").write_text(json.dumps(kit.chat_rows(3)))
+    evaluate.alone(train.parse(list(map(str, [*flags, "--out", "rows"]))))
+    assert len(train.plan(train.parse(list(map(str, [*flags, "--data.train", "rows"])))).sets["train"].members) == 3
+
+
+def test_copies_of_a_row_in_one_step_sample_differently(flags):
+    row = train.plan(train.parse(list(map(str, flags)))).load_step(1)[0][0]
+    seeds = _episodes.row_seeds(0, 1, "train", [row] * 3)
+    assert len(set(map(tuple, seeds))) == 3 and seeds[0] == _episodes.row_seed(0, 1, "train", row)
