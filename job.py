@@ -97,7 +97,8 @@ class Job(NamedTuple):
         budget = self.config.micro_tokens or parallel.usual_micro_tokens(device, self.dtype)
         lag = 0 if grad.as_objective(self.loss).needs == "scores" else 1
         reach = self.net.arch.reach if self.net.arch else None
-        batches = pack.deal(rows, budget, rank, ranks, lockstep=self.config.shard, lag=lag, reach=reach)
+        shared_cost = self.net.arch.shared_cost_with_remat() if self.net.arch and self.config.remat else 0.0
+        batches = pack.deal(rows, budget, rank, ranks, self.config.shard, lag, reach, shared_cost)
         return [pack.to_device(batch, device) for batch in batches]
 
     def load_step(self, step: int) -> tuple[list[pack.Row], list[grad.Batch]]:

@@ -286,21 +286,23 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return moved
 
 
-def _costs(rows: list[Row], inputs_of: _Inputs) -> tuple[list[float], list[float]]:
+def _costs(rows: list[Row], inputs_of: _Inputs, shared_cost: float) -> tuple[list[float], list[float]]:
     """For each row: the tokens that it costs alone, and how many of them it saves by following the row before."""
     alone, saved, previous = [], [], _NO_TOKENS
     for row in rows:
         inputs = sorted(inputs_of(row), key=_sort_key)
-        savings = [(1 - _SHARED_TOKEN_COST) * _shared(a, b) for a, b in pairwise([previous, *inputs])]
+        savings = [(1 - shared_cost) * _shared(a, b) for a, b in pairwise([previous, *inputs])]
         alone.append(sum(map(len, inputs)) - sum(savings[1:]))
         saved.append(savings[0])
         previous = inputs[-1]
     return alone, saved
 
 
-def _split(rows: list[Row], inputs_of: _Inputs, limit: int | None = None, parts: int | None = None) -> list[list[Row]]:
+def _split(
+    rows: list[Row], inputs_of: _Inputs, shared_cost: float, limit: int | None = None, parts: int | None = None
+) -> list[list[Row]]:
     """Cut sorted rows into even runs: `parts` at most, or as few as keep each run's cost within `limit`."""
-    alone, saved = _costs(rows, inputs_of)
+    alone, saved = _costs(rows, inputs_of, shared_cost)
     cost_up_to = list(accumulate(cost - saving for cost, saving in zip(alone, saved, strict=True)))
 
     def cut(most: float) -> list[list[Row]]:
@@ -329,16 +331,19 @@ def deal(
     lockstep: bool = False,
     lag: int = 1,
     reach: Reach | None = None,
+    shared_cost: float = 0.0,
 ) -> list[Batch]:
     """This rank's micro-batches of a step. Every rank works out the same deal, so none has to ask another.
 
     Each rank gets at least one micro-batch and, in `lockstep`, as many as any other; fillers make up the number.
+    `shared_cost` is the memory that a shared token takes in each sequence, as a share of a computed one's.
     """
     numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
     numbered.sort(key=lambda row: (row.pictures, _sort_key(row.sequences[0].ids)))
     picture_ids = _picture.first_ids(row.pictures for row in rows)
     inputs_of = partial(_inputs, lag=lag, reach=reach, picture_ids=picture_ids)
-    hands = [_split(hand, inputs_of, limit=micro_tokens) for hand in _split(numbered, inputs_of, parts=ranks)]
+    by_rank = _split(numbered, inputs_of, _SHARED_TOKEN_COST, parts=ranks)
+    hands = [_split(hand, inputs_of, max(shared_cost, _SHARED_TOKEN_COST), limit=micro_tokens) for hand in by_rank]
     mine = [pack(run, lag=lag, reach=reach) for run in hands[rank]] if rank < len(hands) else []
 
     wanted = max(map(len, hands)) if lockstep else 1

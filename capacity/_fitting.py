@@ -4,8 +4,6 @@ import bisect
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 import ckpt
 import parallel
 from capacity._need import need
@@ -67,6 +65,9 @@ def with_micro_tokens(job: Job, optimizer: Optimizer, has_feed: bool) -> Job:
 
 def fitted(job: Job, optimizer: Optimizer, has_feed: bool) -> Job:
     """The job with what was left to the machine filled in, alike on all ranks."""
-    job = with_micro_tokens(with_precision(job), optimizer, has_feed)
-    choices = parallel.collect(job.world, job.config.micro_tokens)
-    return with_options(job, micro_tokens=min(choices, key=lambda tokens: tokens or torch.inf))
+    job = with_precision(job)
+    choices = parallel.collect(job.world, with_micro_tokens(job, optimizer, has_feed).config.micro_tokens)
+    tokens = min(filter(None, choices), default=None)
+    if tokens != job.config.micro_tokens:
+        say(f"By the count of memory, a micro-batch has up to {tokens:,} tokens; --micro-tokens sets another.")
+    return with_options(job, micro_tokens=tokens)

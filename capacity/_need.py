@@ -1,6 +1,7 @@
 """The memory that a job needs on each device: its state, and a real step's peak on the meta device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -110,7 +111,10 @@ def _hardest_batches(job: Job) -> list[Batch]:
         pack.pack([pack.Row([pack.Tokens(np.full(n + 1, i), np.ones(n + 1, bool)) for i, n in enumerate(sizes)])])
     ]
     if in_a_step > budget:
-        dealt = batches if hasattr(config, "sample") else pack.deal(rows, budget, lag=0)
+        alone = job._replace(
+            world=parallel.World(0, 1, torch.device("cpu")), config=replace(config, micro_tokens=budget)
+        )
+        dealt = batches if hasattr(config, "sample") else alone.deal(rows)
         batches.append(max(dealt, key=lambda batch: (len(batch["tokens"]), len(batch["run_keys"]))))
     return batches
 

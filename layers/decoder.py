@@ -155,3 +155,12 @@ class Arch:
     def reach(self, length: int) -> int:
         """Sequences may share a prefix if their lengths have the same reach. For most kinds of RoPE it is always 0."""
         return max((rope.reach(length) for rope in self._ropes), default=0)
+
+    def shared_cost_with_remat(self) -> float:
+        """A shared token's memory over a computed one's. Without --remat it is slight: attention keeps no copies.
+
+        While one block is pulled back, a shared token has keys and values, their gradients, and those for each head.
+        """
+        shared = (6 * self.kv_heads + 2 * self.heads) * self.head_size
+        computed = (len(self.blocks) + 6) * self.width + 2 * self.mlp_width  # each block's input, and one block's all
+        return min(shared / computed, 1.0)

@@ -6,12 +6,14 @@ import shlex
 from pathlib import Path
 
 import kit
+import numpy as np
 import pytest
 import torch
 
 import capacity
 import ckpt
 import optim
+import pack
 import states
 import train
 
@@ -125,3 +127,13 @@ def test_short_rows_that_fill_a_micro_batch_are_counted(long_rows):
     job = train.plan(train.parse(list(map(str, flags))))
     optimizer = optim.adamw(job.config.optim)
     assert capacity.need(job, optimizer).step >= capacity.need(job, optimizer, job.load_step(1)[1]).step
+
+
+def test_with_remat_the_budget_counts_what_a_shared_prefix_costs(long_rows):
+    rows = [{"text": "red cat runs " * 50 + str(i)} for i in range(64)]
+    flags = [*long_rows, "--data.train", kit.write_rows("shared.jsonl", rows), "--micro-tokens", 1024, "--remat"]
+    job = train.plan(train.parse(list(map(str, flags))))
+    optimizer, batches = optim.adamw(job.config.optim), job.load_step(1)[1]
+    unshared = pack.pack([pack.Row([pack.Tokens(np.full(257, i), np.ones(257, bool))]) for i in range(4)])
+    assert capacity.need(job, optimizer, batches[:1]).step < capacity.need(job, optimizer, [unshared]).step
+    assert len(batches[0]["rows"]) > 8
