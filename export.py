@@ -159,6 +159,7 @@ def _keep_edits(folder: Path, draft: Path) -> None:
 def _giving_way(folder: Path, offered: Mapping[str, bytes]) -> dict[str, bytes]:
     """Where the user has a file of the same name, or has edited ours, ours goes beside it as puretune.NAME."""
     taken = {name for name in offered if os.path.lexists(folder / name)} - set(_unedited(folder))
+    taken -= {name for name in taken if (folder / name).is_file() and (folder / name).read_bytes() == offered[name]}
     return {f"puretune.{name}" if name in taken else name: content for name, content in offered.items()}
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import kit
 import pytest
@@ -7,6 +8,9 @@ import torch
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so --dtype auto means float32 on every CPU
 torch.set_num_threads(1)
+# Under nohup, or in a shell's background, these are ignored, and processes that the tests signal would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

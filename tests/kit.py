@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import kit_fork
 import tokenizers
 import torch
 from kit_families import NEWER
@@ -140,9 +141,17 @@ def command(*flags, script="train.py", ranks=1, launcher=()):
     return [sys.executable, *launcher, str(ROOT / script), *map(str, flags)]
 
 
-def cli(*flags, status=0, env=(), **how):
+def cli(*flags, status=0, env=(), script="train.py", ranks=1, launcher=()):
+    """In processes of its own. A new Python, or torchrun itself, is started only where that could matter."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | dict(env)
-    done = subprocess.run(command(*flags, **how), capture_output=True, text=True, timeout=300, env=environment)
+    if env or launcher or (ranks > 1 and status != 0):
+        words = command(*flags, script=script, ranks=ranks, launcher=launcher)
+        done = subprocess.run(words, capture_output=True, text=True, timeout=300, env=environment)
+    else:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        group |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+        each = [environment | group | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks)]
+        done = kit_fork.run([str(ROOT / script), *map(str, flags)], each if ranks > 1 else [environment], timeout=300)
     assert status is None or done.returncode == status, done.stdout + done.stderr
     return done
 

@@ -130,7 +130,7 @@ def test_short_rows_that_fill_a_micro_batch_are_counted(long_rows):
 
 
 def test_with_remat_the_budget_counts_what_a_shared_prefix_costs(long_rows):
-    rows = [{"text": "red cat runs " * 50 + str(i)} for i in range(64)]
+    rows = [{"question": "red cat runs " * 50, "answer": str(i)} for i in range(64)]
     flags = [*long_rows, "--data.train", kit.write_rows("shared.jsonl", rows), "--micro-tokens", 1024, "--remat"]
     job = train.plan(train.parse(list(map(str, flags))))
     optimizer, batches = optim.adamw(job.config.optim), job.load_step(1)[1]

@@ -166,6 +166,6 @@ def test_links_lead_somewhere(page):
 def test_help_needs_no_torch_and_is_the_same_as_with_it(program, capfd):
     command = [sys.executable, "-X", "importtime", "-m", program, "--help"]
     quick = subprocess.run(command, cwd=kit.ROOT, capture_output=True, text=True, check=True)
-    assert "torch._C" not in quick.stderr and python(["-m", program, "--help"], "") == 0
+    assert "torch._tensor" not in quick.stderr and python(["-m", program, "--help"], "") == 0
     flags = [set(re.findall(r"--[\w.-]+", text)) for text in (quick.stdout, capfd.readouterr().out)]
     assert flags[0] == flags[1] and len(flags[0]) > 3

@@ -164,7 +164,7 @@ def test_half_of_llama_3_8b_on_the_meta_device_stays_within_its_counts(bench):
     config = workloads.MODELS["Llama-3-8B"] | {"num_hidden_layers": 16}
     ours = {shape: simulate.ours(config, shape, lora=True, remat=False) for shape in workloads.SHAPES}
     theirs = simulate.theirs(config, "even", lora=True, remat=False)
-    assert ours["even"].flops == pytest.approx(theirs.flops, rel=0.02)
+    assert 0.97 < ours["even"].flops / theirs.flops < 1  # our last block works on the targets alone
     ratios = simulate.ratios(config, ours, theirs)
     assert all(ratio <= most for ratio, most in zip(ratios.values(), [1.15, 1.15, 0.5, 0.35, 1.02], strict=True)), (
         ratios

@@ -115,9 +115,8 @@ def test_a_dry_run_loads_no_weights_and_its_config_starts_the_same_run(flags, mo
     assert not rows_read
     assert sorted(os.listdir("run")) == ["config.toml", "data.json", "launch.json", "preview.jsonl"]
     printed = capsys.readouterr().out
-    assert (
-        re.search(r"assistant\n⟦[^⟧]+<\|im_end\|>⟧", printed) and "Steps: 3" in printed and "training state" in printed
-    )
+    assert re.search(r"assistant\n⟦[^⟧]+<\|im_end\|>⟧", printed)
+    assert "Steps: 3" in printed and "GB on each device" in printed
     assert "dryrun" not in tomllib.loads(Path("run/config.toml").read_text())
     kit.run("--config", "run/config.toml")
     kit.run(*flags, "--out", "direct")

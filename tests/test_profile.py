@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hooks
 import profile
+from layers import varlen
 
 
 def spans(out="run"):
@@ -114,15 +115,15 @@ def test_the_order_of_the_cuda_calls(monkeypatch):
 def test_the_speed_monitor_counts_the_work_really_done(options, flags, models, monkeypatch):
     """torch counts the matrix products. For attention, count the query and key pairs that each call leaves unmasked."""
     flags += ["--model.source", models("qwen2"), "--batch-size", 1, "--max-steps", 2]  # one of its layers has a window
-    attention, attend = [], torch.nn.functional.scaled_dot_product_attention
+    attention, attend = [], varlen._fused_tile
 
-    def counting(q, k, v, mask, **others):
-        seen = torch.ones(q.shape[2], k.shape[2]).tril() if mask is None else mask
-        products = 2 + 4 * q.requires_grad  # each of the two forward ones has two gradients
-        attention.append(products * 2 * q.shape[1] * q.shape[3] * int(seen.sum()))
-        return attend(q, k, v, mask, **others)
+    def counting(scoring, mask, q, *others):
+        product = 2 * q.shape[1] * q.shape[3] * int(mask.isfinite().sum())
+        attention.append(2 * product)
+        out, pullback = attend(scoring, mask, q, *others)
+        return out, lambda *given: attention.append(4 * product) or pullback(*given)  # each product has two gradients
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    monkeypatch.setattr(varlen, "_fused_tile", counting)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **options: 2 * a[0] * a[1] * b[1]}
     counter = FlopCounterMode(display=False, custom_mapping=in_place)
     count = [

@@ -2,9 +2,7 @@
 
 import importlib
 import json
-import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import datasets
@@ -461,12 +459,7 @@ def test_a_recipe_is_the_same_run_on_three_sharded_ranks(recipe, setups):
     kit.write_rows("one.jsonl", kit.lines(source)[:1])
     flags = [*setups[recipe], *EXTRAS[recipe], "--optim.lr", 1e-3, "--data.val", source, "one=one.jsonl"]
     flags += ["--log.conversations", 4, "--micro-tokens", 60, "--data.no-cache"]
-    command = kit.command(*flags, "--shard", ranks=3)
-    at = command.index(str(kit.ROOT / "train.py"))
-    command[at : at + 1] = ["-m", f"recipes.{recipe}"]
-    environment = os.environ | {"PYTHONPATH": str(kit.ROOT)}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
-    assert done.returncode == 0, done.stderr
+    kit.cli(*flags, "--shard", script=f"recipes/{recipe}.py", ranks=3)
     run(recipe, *flags, "--out", "alone")
     for ours, alone in zip(kit.lines("run/metrics.jsonl"), kit.lines("alone/metrics.jsonl"), strict=True):
         names = [name for name in alone if name.split("/")[-1] in ("loss", "grad_norm", "reward", "margin", "kl")]

@@ -151,7 +151,7 @@ def test_hooks_see_the_gradient_that_is_applied_and_their_metrics_reach_the_cons
 
     kit.run(*flags, "--optim.clip", 0, hooks=[norm])
     assert kit.curve("run", "train/my_norm") == pytest.approx(kit.curve("run", "train/grad_norm"), rel=1e-4)
-    assert not any(event.grads for event in events) and capsys.readouterr().out.count("my_norm") == 3
+    assert not any(event.grads for event in events) and capsys.readouterr().out.count("  my_norm") == 3
 
 
 def test_a_folder_does_not_resume_under_another_loss(flags):
