@@ -237,17 +237,19 @@ def train(
     runs._check_source(config.model)
     failed_writes = ckpt.explaining_failed_writes(out, partial(ckpt.what_is_safe, out / "checkpoints"))
     with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes:
+        is_own_loss = not isinstance(loss, grad.Objective)
         if not config.dryrun:
-            is_own_loss = not isinstance(loss, grad.Objective)
             parallel.on_leader(world, partial(runs.keep_base, config.model.source, out, is_own_loss))
-        job = plan(config, model, encode, loss, world)
+        plan_for = partial(plan, build=model, encode=encode, loss=loss, world=world)
+        job, holds_more = plan_for(config), bool(feed) or is_own_loss
         evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and loss is grad.token_loss))
         if config.dryrun:
             runs.dry_run(job)
-            capacity.describe(job, optimizer, bool(feed), lambda other: plan(other, model, encode, loss, world))
+            capacity.describe(job, optimizer, holds_more, plan_for)
             return None
         with runs.claim(job) as job, launch.advise_on_memory():
-            return _run(capacity.fitted(job, optimizer, bool(feed)), own_hooks, optimizer, feed)
+            job = capacity.fitted(job, optimizer, holds_more, is_our_model=model is decoder)
+            return _run(job, own_hooks, optimizer, feed)
 
 
 def _run(

@@ -71,12 +71,12 @@ def _summary(needed: Need, job: Job) -> str:
     return f"Memory: {needed.total / 1e9:.2f} GB on each device ({parts}; {setting})"
 
 
-def describe(job: Job, optimizer: Optimizer, has_feed: bool, plan: Plan) -> None:
+def describe(job: Job, optimizer: Optimizer, holds_more: bool, plan: Plan) -> None:
     """`plan` makes the job of another config."""
     config, room = job.config, device_bytes(job.world.device, job.config.memory_gb)
     if config.dtype == "auto":
         job = with_precision(job._replace(world=job.world._replace(size=1)))._replace(world=job.world)
-    job = with_micro_tokens(job, optimizer, has_feed)
+    job = with_micro_tokens(job, optimizer, holds_more)
     usual = parallel.usual_micro_tokens(job.world.device, job.dtype)
     job = with_options(job, micro_tokens=job.config.micro_tokens or usual)
     try:
@@ -85,7 +85,7 @@ def describe(job: Job, optimizer: Optimizer, has_feed: bool, plan: Plan) -> None
         say(f"Memory: not counted, because this model does not run on the meta device: {error!r:.200}")
         return
     say(_summary(needed, job))
-    if has_feed or job.net.tower:
+    if holds_more or job.net.tower:
         say("  Not counted: a teacher, reward or reference model, the sampler's cache, and a tower's activations.")
     if fits(needed.total, room):
         say(f"  It fits in {room / 1e9:.2f} GB.")

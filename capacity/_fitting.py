@@ -50,23 +50,25 @@ def largest_that_fits(job: Job, optimizer: Optimizer, most: int) -> int:
     return choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=does_fit)]
 
 
-def with_micro_tokens(job: Job, optimizer: Optimizer, has_feed: bool) -> Job:
-    """On a GPU, the largest micro-batch that fits. The count sees neither a feed's own models nor an image tower."""
+def with_micro_tokens(job: Job, optimizer: Optimizer, holds_more: bool) -> Job:
+    """On a GPU, the largest micro-batch that fits. `holds_more`: a feed or a loss may hold a model of its own."""
     is_countable = job.net.arch and (job.world.device.type == "cuda" or job.config.memory_gb)
     if job.config.micro_tokens or not is_countable:
         return job
-    is_all_seen = job.world.device.type == "cuda" and not has_feed and not job.net.tower
+    is_all_seen = job.world.device.type == "cuda" and not holds_more and not job.net.tower
     most = MICRO_TOKENS[0] if is_all_seen else parallel.usual_micro_tokens(job.world.device, job.dtype)
     try:
         return with_options(job, micro_tokens=largest_that_fits(job, optimizer, most))
-    except Exception:  # a stage of the user's own may need real numbers
+    except Exception:  # a part of the user's own may need real numbers
         return job
 
 
-def fitted(job: Job, optimizer: Optimizer, has_feed: bool) -> Job:
+def fitted(job: Job, optimizer: Optimizer, holds_more: bool, is_our_model: bool) -> Job:
     """The job with what was left to the machine filled in, alike on all ranks."""
     job = with_precision(job)
-    choices = parallel.collect(job.world, with_micro_tokens(job, optimizer, has_feed).config.micro_tokens)
+    if not is_our_model:  # a user's stage might keep a meta tensor from the count
+        return job
+    choices = parallel.collect(job.world, with_micro_tokens(job, optimizer, holds_more).config.micro_tokens)
     tokens = min(filter(None, choices), default=None)
     if tokens != job.config.micro_tokens:
         say(f"By the count of memory, a micro-batch has up to {tokens:,} tokens; --micro-tokens sets another.")

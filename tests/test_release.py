@@ -5,7 +5,6 @@ import importlib
 import inspect
 import io
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -114,8 +113,7 @@ def test_the_released_examples_run_unchanged_on_todays_code(name, release, flags
     rows = [{"prompt": word, "completion": "cat", "chosen": "cat", "rejected": "dog"} for word in kit.WORDS[:6]]
     flags += ["--data.train", kit.write_rows("rows.jsonl", rows), "--data.val"]
     flags += ["--hooks", "examples/early_stop.py:hook", "examples/tao_status.py:hook"]
-    environment = os.environ | {"PYTHONPATH": str(kit.ROOT)}
-    subprocess.run([sys.executable, f"examples/{name}", *map(str, flags)], env=environment, check=True)
+    kit.cli(*flags, script=Path("examples", name).resolve())
     assert list(kit.curve("run")) == [1, 2] and kit.weights("run")
 
 

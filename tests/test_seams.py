@@ -1,9 +1,6 @@
 """A new objective, weight or architecture needs no patch: each seam, used as a researcher would."""
 
-import os
 import re
-import subprocess
-import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -33,10 +30,7 @@ def run_snippet(name, flags):
     code = snippets()[name]
     assert len(code.splitlines()) < 30
     Path(name).write_text(code)
-    environment = os.environ | {"PYTHONPATH": str(kit.ROOT)}
-    done = subprocess.run([sys.executable, name, *map(str, flags)], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return kit.cli(*flags, script=Path(name).resolve()).stdout
 
 
 def test_the_manuals_feed(flags):
