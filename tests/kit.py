@@ -144,7 +144,7 @@ def command(*flags, script="train.py", ranks=1, launcher=()):
 def cli(*flags, status=0, env=(), script="train.py", ranks=1, launcher=()):
     """In processes of its own. A new Python, or torchrun itself, is started only where that could matter."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | dict(env)
-    if env or launcher or (ranks > 1 and status != 0):
+    if env or launcher or status not in ((0, 1, 2) if ranks == 1 else (0,)):
         words = command(*flags, script=script, ranks=ranks, launcher=launcher)
         done = subprocess.run(words, capture_output=True, text=True, timeout=300, env=environment)
     else:
