@@ -11,6 +11,7 @@ if __name__ == "__main__":
     quick_help.if_asked()
 
 import json
+import math
 import re
 import sys
 from datetime import date
@@ -31,6 +32,7 @@ import states
 import train
 from grad import Params
 from hf import _mxfp4
+from hf._four_bits import library as _four_bits_library
 from hf._peft import is_adapter
 from job import Job, plan
 from pack import Row
@@ -130,6 +132,21 @@ def _four_bits(job: Job) -> Any:
     )
 
 
+def _plain_four_bit_linear(layer: Any, x: Tensor) -> Tensor:
+    """A 4-bit layer's product, with its weight looked up in bitsandbytes' table.
+
+    With AVX-512, that library's CPU kernels go wrong where a row is no whole number of blocks, or round to bfloat16.
+    """
+    state, codes = layer.weight.quant_state, layer.weight.data.view(torch.uint8).flatten()
+    scales = state.absmax
+    if state.nested:
+        scales = _four_bits_library().dequantize_blockwise(scales, state.state2) + state.offset
+    count = math.prod(state.shape)
+    numbers = state.code[torch.stack([codes >> 4, codes & 15], 1).flatten()[:count].long()]
+    weight = (numbers * scales.repeat_interleave(state.blocksize)[:count]).view(state.shape)
+    return F.linear(x, weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+
+
 def _load_reference(job: Job, folder: Path) -> Any:
     """With its plain kernels, which alone have every family's mathematics."""
     transformers, config = _transformers(), read_json(folder / "config.json")
@@ -142,8 +159,10 @@ def _load_reference(job: Job, folder: Path) -> Any:
         options["quantization_config"] = _four_bits(job)
     module = auto.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, **options)
     for layer in module.modules():
-        if hasattr(layer, "compute_type_is_set"):  # a 4-bit layer, whose checkpoint may name another type
-            layer.compute_dtype = job.dtype
+        if type(layer).__name__ == "Linear4bit":
+            layer.compute_dtype = job.dtype  # its checkpoint may name another
+            if job.world.device.type == "cpu":
+                layer.forward = partial(_plain_four_bit_linear, layer)
     return module
 
 

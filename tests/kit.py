@@ -8,6 +8,7 @@ import random
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import kit_fork
@@ -102,7 +103,28 @@ def reference(folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     if config.model_type in NEWER:  # only the plain kernels have caps on scores, and take experts of any size
         options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
+    model = auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear4bit":
+            layer.forward = partial(_four_bit_linear, layer)
+    return model
+
+
+def dequantized(codes, state):
+    """By bitsandbytes' plain code. With AVX-512, its native kernel is wrong where a row is no whole number of blocks."""
+    from bitsandbytes import functional
+    from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
+
+    scales = (
+        functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
+    codes = codes.view(torch.uint8).flatten()
+    return _dequantize_4bit_compute(codes, scales, state.code, state.blocksize, state.shape, torch.float32)
+
+
+def _four_bit_linear(layer, x):
+    """The layer's own `forward` would also repack it for a bfloat16 kernel, on a CPU that has one."""
+    return torch.nn.functional.linear(x, dequantized(layer.weight.data, layer.weight.quant_state), layer.bias)
 
 
 def chat_rows(count, seed=0):

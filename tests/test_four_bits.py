@@ -35,7 +35,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 
 def round_trip(weight):
-    return functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4"))
+    return kit.dequantized(*functional.quantize_4bit(weight, quant_type="nf4"))
 
 
 @pytest.mark.parametrize("shape", [(7, 50), (9, 128), (3, 5, 22)])
@@ -56,7 +56,8 @@ def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_5"])
-def test_loss_and_gradient_agree_with_transformers(family, flags, models):
+def test_loss_and_gradient_agree_with_transformers(family, flags, models, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # a layer would then repack itself
     flags += [*QLORA, "--model.source", models(family), "--lora.also-train", "*ln_*" if family == "gpt2" else "*norm*"]
     checks = verify._compare(train.parse([str(flag) for flag in flags]))
     assert all(check.difference <= check.limit for check in checks), checks
@@ -102,7 +103,7 @@ def test_a_quantized_checkpoint_loads_as_it_is(family, settings, flags, models):
 
 
 def test_anyones_adapter_goes_on_over_a_quantized_checkpoint(flags, models):
-    folder = save_in_four_bits(models())
+    folder = save_in_four_bits(models(), bnb_4bit_use_double_quant=True)
     theirs = save_adapter(kit.reference(folder))
     job = plan(*flags[2:], "--lora.adapter", "theirs")
     assert_same_logits(theirs, job.net)
