@@ -5,7 +5,8 @@ import pkgutil
 from typing import Any
 
 import families
-from families import _rope, only, setting, supported
+from _internal.config_json import rope_settings
+from families import only, setting, supported
 from layers.attention import Attention
 from layers.decoder import Arch
 from layers.mlp import ACTIVATIONS
@@ -24,7 +25,7 @@ _FIXED = {
 
 def rope(config: dict[str, Any]) -> dict[str, Any]:
     """The RoPE settings, whether they are laid out for transformers 4 or 5."""
-    return _rope.settings(config)
+    return rope_settings(config)
 
 
 def model_types() -> list[str]:

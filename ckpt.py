@@ -22,14 +22,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from safeio.atomic import aside, crc32, remove_folder, sync, write_json
+from _internal.folder.ownership import is_checkpoint as is_checkpoint
+from _internal.folder.paths import find as find
+from _internal.folder.paths import link
+from _internal.scores import comparable_metrics
+from safeio.atomic import crc32, remove_folder, sync, write_json
 from safeio.errors import UserError, WriteError, require
 
 FORMAT_VERSION = 2
 FILE_BYTES = 2**29
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
-# 1 where higher is better, and -1 where lower is. Other metrics have no best value.
-_DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
 _INFO_TYPES: dict[str, Any] = {
     "step": int,
     "epoch": int,
@@ -197,10 +199,6 @@ def read_info(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return any(folder.glob("state-*.safetensors"))
-
-
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with a checkpoint, if anything. Each rank checks its share of the files."""
     info = read_info(folder)
@@ -216,12 +214,6 @@ def tensors(folder: Path, prefix: str = "") -> dict[str, Stored]:
     names = read_info(folder).get("files", {})
     found = index(folder / name for name in names if name.endswith(".safetensors"))
     return {name.removeprefix(prefix): where for name, where in found.items() if name.startswith(prefix)}
-
-
-def find(root: Path) -> dict[int, Path]:
-    """The checkpoints under `root` by step, oldest first."""
-    names = (re.fullmatch(r"step_(\d+)", path.name) for path in root.glob("step_*") if path.is_dir())
-    return dict(sorted((int(name[1]), root / name[0]) for name in names if name))
 
 
 def infos(root: Path) -> dict[int, dict[str, Any]]:
@@ -264,42 +256,10 @@ def metric_name(metric: str) -> str:
     return metric.replace(":", "/", 1)
 
 
-def _kind_of(name: str) -> str:
-    """What a metric measures, whatever its split, set or reward function: val/gsm/loss is a loss."""
-    parts = name.split("/")[1:]
-    return "reward" if "reward" in parts[:-1] else parts[-1]
-
-
 def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
     """Higher is better; None is unranked."""
     value = metrics.get(metric_name(config.metric or ""))
     return None if value is None or not math.isfinite(value) else value if config.higher_is_better else -value
-
-
-def _validation_sets(identity: dict[str, Any]) -> dict[str, str]:
-    """Each one's fingerprint, by its name."""
-    matches = (re.fullmatch(r"data \((.+)\)", key) for key in identity)
-    return {match[1]: identity[match[0]] for match in matches if match and match[1] != "train"}
-
-
-def _measured_on(name: str, sets: dict[str, str]) -> list[str]:
-    """What a metric's value depends on besides the weights: its own validation set, or all of them together.
-
-    The sets share out the replies that are generated, so a set's reward depends on the others too.
-    """
-    if name.startswith("train/"):
-        return []
-    its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
-    is_its_own = its_set in sets and _kind_of(name) != "reward"
-    return [its_set, sets[its_set]] if is_its_own else sorted(sets.values())
-
-
-def _scores(config: CkptConfig, sound: dict[int, dict[str, Any]]) -> dict[int, float | None]:
-    """By step. A score from other validation data than the newest checkpoint's does not compare, so it is unranked."""
-    name = metric_name(config.metric or "")
-    grounds = {step: _measured_on(name, _validation_sets(info["identity"])) for step, info in sound.items()}
-    comparable = {step for step in sound if grounds[step] == grounds[max(sound)]}
-    return {step: score(config, sound[step]["metrics"]) if step in comparable else None for step in sound}
 
 
 def ranking(scores: dict[int, float | None]) -> list[int]:
@@ -312,26 +272,20 @@ def to_keep(scores: dict[int, float | None], k: int | None) -> set[int]:
     return set(ranking(scores)[: None if k == -1 else k]) | set(sorted(scores)[-1:])
 
 
-def _link(path: Path, target: str) -> None:
-    if path.is_symlink() or not path.exists():
-        aside(path).unlink(missing_ok=True)
-        aside(path).symlink_to(target)
-        aside(path).replace(path)
-
-
 def tidy(root: Path, config: CkptConfig) -> None:
     """Link `best` and the epochs, then prune.
 
     A checkpoint is left alone if it holds a file that we did not write, or if a link best_until_N names it.
     """
     sound = infos(root)
-    scores = _scores(config, sound)
+    comparable = comparable_metrics(metric_name(config.metric or ""), sound)
+    scores = {step: score(config, metrics) for step, metrics in comparable.items()}
     kept = to_keep(scores, config.keep_top_k)
     links = {f"epoch_{sound[step]['epoch']}": step for step in kept if sound[step].get("ends_epoch")}
     if kept:
         links["best"] = min(kept, key=ranking(scores).index)
     for name, step in links.items():
-        _link(root / name, f"step_{step}")
+        link(root / name, f"step_{step}")
     former_bests = {path.resolve().name for path in root.glob("best_until_*")}
     for step in sound.keys() - kept:
         folder = root / f"step_{step}"

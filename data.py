@@ -20,11 +20,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from tyro.conf import Suppress
 
+from _internal.picture import Picture, Pictures, digests
 from pack import Row, Tokens
-from safeio.atomic import atomic_folder, crc32, lock
-from safeio.errors import UserError, require
-from safeio.terminal import warn
-from vision._picture import Picture, Pictures, digests
+from safeio import UserError, atomic_folder, crc32, lock, require, warn
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 2

@@ -7,7 +7,6 @@ A reply's randomness is one number for each token, drawn from its own seed, so i
 Shapes: S slots, R the longest reply, V vocabulary.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,10 +22,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 import grad
 import hf
 import pack
+from _internal.memory import free_bytes
+from _internal.picture import Pictures, lead, placed
 from grad import Batch, Params, Stage, Transport
 from model import BlockFunction
 from safeio.errors import require
-from vision._picture import Pictures, lead, placed
 
 _PROMPT_TOKENS = 2048  # computed in one pass
 _BURST = {"cuda": 16}  # tokens between two looks at which replies have ended; each look waits for the device
@@ -290,13 +290,6 @@ def _plain_passes(
         replies[request.number] = reply
 
 
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4  # the system counts its caches as used
-
-
 def _unpacking(transport: Transport) -> Transport:
     """For weights that have been gathered once and for all, but for the packed ones, which no rank has to send."""
 
@@ -320,7 +313,7 @@ def _open(
     smallest = min(names, key=lambda name: params[name].numel())
     probe = transport.gather({smallest: params[smallest]})()[smallest]  # shows what the stages compute with
     copied = [name for name in names if transport.sharded or params[name].dtype != probe.dtype]
-    fits = sum(params[name].numel() for name in copied) * probe.itemsize < _free_bytes(probe.device) / 2
+    fits = sum(params[name].numel() for name in copied) * probe.itemsize < free_bytes(probe.device) / 2
     if agree(fits) if transport.sharded else fits:
         params = params | {name: transport.gather({name: params[name]})()[name] for name in copied}
         transport = _unpacking(transport)

@@ -1,4 +1,4 @@
-"""Validation, between a run's steps or on its own. validation/ has the parts.
+"""Validation, between a run's steps or on its own. _internal/validation/ has the parts.
 
 python evaluate.py --model.source MODEL --data.val [NAME=]FILE ... [train.py's flags]
 """
@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
 from tqdm import tqdm
 
 import ckpt
@@ -28,67 +29,82 @@ import loggers
 import options
 import parallel
 import prepare
-import runs
+import rollout
 import states
+from _internal.adapters import peft_folder
+from _internal.opening import opened
+from _internal.plan.values import Program
+from _internal.scores import DIRECTIONS, kind_of
+from _internal.validation import accuracy, breakdown, output, replies
+from _internal.validation import sets as validation
+from _internal.validation.breakdown import Shown as Shown
 from export import read_stamp
-from grad import Params
-from hf import _peft
+from grad import Batch, Params
 from hf.opening import open_adapter
 from hooks import STEP_METRICS, Dispatcher, Event, Hook, Metrics
-from job import BuildModel, Job, decoder, plan
+from job import BuildModel, Job, decoder
 from options import ValConfig as ValConfig
-from recipes._rewards import may_log_metrics
-from safeio.errors import exit_on_user_error, require
-from safeio.terminal import say, warn
-from validation import _accuracy, _output, _replies, _rows, _sets
-from validation._rows import Shown as Shown
-from validation._rows import by_source as by_source
-from validation._rows import conversations as conversations
-from validation._rows import table as table
+from pack import Row
+from safeio import exit_on_user_error, require, say, warn
 
 
-def _known_metrics(job: Job, reward_names: list[str]) -> list[str]:
+def _known_metrics(program: Program, sets: dict[str, data.Dataset], reward_names: list[str]) -> list[str]:
     """All that the run itself logs, as --ckpt.metric spells it."""
-    objective, sets = grad.as_objective(job.loss), _sets.held_out(job)
-    own = ["loss", *(objective.metrics or ())]
-    validated = [*own, *_replies.reward_metrics(reward_names)]
-    if _accuracy.can_be_measured(job):
+    own = ["loss", *(program.objective.metrics or ())]
+    validated = [*own, *replies.reward_metrics(reward_names)]
+    if accuracy.can_be_measured(program):
         validated.append("token_accuracy")
     trained = [*own, *STEP_METRICS]
-    if _rows.can_be_taken_apart(objective):
-        trained += [f"{name}/loss" for name in data.files_by_source(job.sets["train"])]
-    groups = ["val:"] if sets else []
-    groups += [f"val:{name}/" for name in sets if name != "val"]
-    return [group + name for group in groups for name in validated] + [
-        f"train:{name}" for name in dict.fromkeys(trained)
-    ]
+    if breakdown.can_be_taken_apart(program.objective):
+        trained += [f"{name}/loss" for name in data.files_by_source(sets["train"])]
+    groups = ["val:"] if len(sets) > 1 else []
+    groups += [f"val:{name}/" for name in sets if name not in ("train", "val")]
+    known = [group + name for group in groups for name in validated] + [f"train:{name}" for name in trained]
+    return list(dict.fromkeys(known))
 
 
 def check(job: Job, has_hooks: bool) -> None:
-    """Refuse, at the start, options that could never have an effect."""
-    val, metric, objective = job.config.val, job.config.ckpt.metric, grad.as_objective(job.loss)
-    sets = _sets.held_out(job)
+    """Refuse, at the start, options that could never have an effect. `has_hooks`: any metric may still appear."""
+    val, metric, objective, sets = job.config.val, job.config.ckpt.metric, grad.as_objective(job.loss), job.held_out
     require(sets or not val.generate, "--val.generate needs --data.val or --data.val-fraction")
     require(job.net.arch or not val.generate, "--val.generate needs model.py's decoder, which has a KV cache")
     require(objective.needs != "scores" or not val.generate, "--val.generate: a reward model writes no replies")
     require(val.generate or not val.reward, "--val.reward scores generated replies, so it needs --val.generate N")
-    rewards = _replies.load_rewards(job)
+    rewards = rollout.load_rewards(val.reward, "--val.reward")
     if not metric or val.only:
         return
 
-    known = _known_metrics(job, list(rewards))
+    known = _known_metrics(job.program, job.sets, list(rewards))
     if metric not in known:
-        is_open_ended = has_hooks or objective.metrics is None or may_log_metrics(rewards)  # they may add any name
+        is_open_ended = has_hooks or objective.metrics is None or any(one.logs_metrics for one in rewards.values())
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
-    direction = ckpt._DIRECTIONS.get(ckpt._kind_of(ckpt.metric_name(metric)))
-    if direction == 1 and not job.config.ckpt.higher_is_better:
+    if DIRECTIONS.get(kind_of(ckpt.metric_name(metric))) == 1 and not job.config.ckpt.higher_is_better:
         warn(f"the lowest {metric} will count as the best; add --ckpt.higher-is-better for the highest")
 
 
-def validate(job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed = feeds.unchanged) -> Metrics:
-    """Total loss over total count, each row once. The rows that are shown are the sets' first, taken in turn."""
-    return _sets.run(job, params, emit, feed).metrics
+def validate(
+    job: Job, params: Params, emit: Dispatcher, feed: feeds.Feed = feeds.unchanged, step: int | None = None
+) -> Metrics:
+    """Total loss over total count, each row once. `step` is that of the weights; None: that of the last event."""
+    return validation.validate(job, params, emit.now.step if step is None else step, emit, feed).metrics
+
+
+def table(job: Job, step: int, split: str, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]) -> list[Shown]:
+    """What the feed wants shown of a batch, or else its rows. Every rank must call it."""
+    return breakdown.at_step(step, split, breakdown.table(job.program, job.tokenizer, fed, batches, values))
+
+
+def conversations(
+    job: Job, step: int, split: str, rows: list[Row], batches: list[Batch], logprobs: list[Tensor]
+) -> list[Shown]:
+    """Each row as the template rendered it, with its own loss. Every rank must call it."""
+    return table(job, step, split, feeds.Fed(rows, {}), batches, logprobs)
+
+
+def by_source(job: Job, batches: list[Batch], values: list[Tensor]) -> Metrics:
+    """NAME/loss for each source of a mixture that has a row in this step. Every rank must call it."""
+    return breakdown.by_source(job.program, job.sets["train"], batches, values)
 
 
 # On its own
@@ -109,21 +125,16 @@ def _without_what_is_merged(config: options.Config) -> options.Config:
     folder = Path(config.model.source).expanduser()
     stamp = read_stamp(folder)
     identity = (stamp or ckpt.read_info(folder)).get("identity", {})
-    if config.lora.adapter and identity.get("--lora.adapter") == _peft.digest(open_adapter(config.lora.adapter)):
+    if config.lora.adapter and identity.get("--lora.adapter") == peft_folder.digest(open_adapter(config.lora.adapter)):
         say(f"{folder} was trained from --lora.adapter, so that is not applied again.")
         config = replace(config, lora=replace(config.lora, adapter=None))
-    if config.model.quantize and stamp.get("was_in_four_bits") and not _peft.is_adapter(folder):
+    if config.model.quantize and stamp.get("was_in_four_bits") and not peft_folder.is_adapter(folder):
         say(f"{folder} was merged into 4-bit weights, so it is not rounded again.")
         config = replace(config, model=replace(config.model, quantize=None))
     return config
 
 
-def _replying_to_all(job: Job) -> Job:
-    count = sum(len(dataset.members) for dataset in _sets.held_out(job).values())
-    return job._replace(config=replace(job.config, val=replace(job.config.val, generate=count)))
-
-
-def _progress(job: Job) -> Hook:
+def _progress(reply_count: int) -> Hook:
     bar = tqdm(desc="evaluating", unit=" batches", delay=2, leave=False, disable=None)
 
     def advance(event: Event) -> None:
@@ -131,27 +142,24 @@ def _progress(job: Job) -> Hook:
         bar.update()
         if event.batch_index == event.batch_count:
             bar.close()
-            if job.config.val.generate:
-                say(f"Generating replies to {job.config.val.generate:,} row(s)")
+            if reply_count:
+                say(f"Generating replies to {reply_count:,} row(s)")
 
     return hooks.on(post_validation_step=advance)
 
 
-def _built_in_hooks(job: Job) -> list[Hook]:
-    found = [hooks.on(post_validation=_output.with_perplexity)] if job.loss is grad.token_loss else []
+def _evaluate(job: Job, own_hooks: list[Hook], build_feed: feeds.BuildFeed | None) -> validation.Validated:
+    config, objective = job.config, grad.as_objective(job.loss)
+    built_in = [hooks.on(post_validation=output.with_perplexity)] if objective.is_cross_entropy else []
     if job.world.rank == 0:
-        found += [_progress(job), loggers.jsonl(job.out), hooks.on(conversations=loggers.console())]
-        found += [loggers.wandb(job.out, job.config.log.wandb)] if job.config.log.wandb else []
-    return found
-
-
-def _evaluate(job: Job, own_hooks: list[Hook], build_feed: feeds.BuildFeed | None) -> _sets.Validated:
+        built_in += [_progress(config.val.generate), loggers.jsonl(job.out), hooks.on(conversations=loggers.console())]
+        built_in += [loggers.wandb(job.out, config.log.wandb)] if config.log.wandb else []
     feed = build_feed(job) if build_feed else feeds.unchanged
     params = states.load_weights(job.net, job.net.shapes, job.world, job.dtype)
-    first = Event("pre_training", 0, 1, job.world.rank, state=states.TrainState(0, params, {}), config=job.config)
-    with hooks.running([*_built_in_hooks(job), *own_hooks], first) as emit:
+    first = Event("pre_training", 0, 1, job.world.rank, state=states.TrainState(0, params, {}), config=config)
+    with hooks.running([*built_in, *own_hooks], first) as emit:
         with parallel.failing_together(job.world, last_act=lambda: None):
-            validated = _sets.run(job, params, emit, feed)
+            validated = validation.validate(job, params, 0, emit, feed)
         emit.update(outcome="completed", metrics=validated.metrics)
     return validated
 
@@ -167,30 +175,26 @@ def alone(
 ) -> Metrics:
     """Validate the model as it is, with the parts that `train.train` takes. Return the metrics; none in a dry run."""
     config = _without_what_is_merged(_without_training(config))
-    launch.configure_process(config)
-    own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
-    out = options.run_folder(config)
-    _output.check_folder(out)
-    failed_writes = ckpt.explaining_failed_writes(out, lambda: "The evaluation is not saved.")
-    with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes, ExitStack() as stack:
-        job = plan(config, model, encode, loss, world, trains=False)
-        if config.val.reward and not config.val.generate:
-            job = _replying_to_all(job)
+    with opened(config, hooks, model, encode, loss) as (job, own_hooks), ExitStack() as stack:
+        sets, val = job.held_out, config.val
+        if val.reward and not val.generate:
+            val = replace(val, generate=sum(len(dataset.members) for dataset in sets.values()))
+            job = job._replace(config=replace(job.config, val=val))
         check(job, has_hooks=bool(own_hooks))
-        statistics = prepare.statistics(_sets.held_out(job))
+        statistics = prepare.statistics(sets)
         say(f"Model: {' with '.join(filter(None, [config.model.source, config.lora.adapter]))}")
         say(prepare.describe(statistics))
         if config.dryrun:
-            say(_output.preview(job))
+            say(output.preview(sets, job.tokenizer, config.data.preview))
             return {}
 
-        parallel.on_leader(world, lambda: stack.enter_context(runs._locked(job.out)))
-        parallel.on_leader(world, partial(_output.write, job, statistics, {}, {}))  # it marks the folder as ours
-        with launch.advise_on_memory():
-            metrics, losses = _evaluate(job, own_hooks, feed)
-        parallel.on_leader(world, partial(_output.write, job, statistics, metrics, losses))
-    say(f"\n{_output.table(job, metrics)}\n{_output.worst(losses, config.val.worst)}")
-    say(f"The figures, and each row's, are in {job.out / 'evaluation.json'}")
+        write = partial(output.write, job.folder.evaluation, job.config, statistics)
+        parallel.on_leader(job.world, lambda: stack.enter_context(job.folder.locked()))
+        parallel.on_leader(job.world, partial(write, {}, {}))  # it marks the folder as ours
+        metrics, losses = _evaluate(job, own_hooks, feed)
+        parallel.on_leader(job.world, partial(write, metrics, losses))
+    say(f"\n{output.table(sets, val, metrics)}\n{output.worst(losses, val.worst)}")
+    say(f"The figures, and each row's, are in {job.folder.evaluation}")
     return metrics
 
 
@@ -201,10 +205,14 @@ class _Config(options.Config):
     It takes train.py's flags and config files; those that only concern training have no effect.
     """
 
+    build: str | None = None
+    """FILE.py:NAME, the function that builds a model with weights or stages of your own, as `train` takes it."""
+
 
 def main() -> None:
     with exit_on_user_error():
-        alone(options.parse(_Config, ["--val.only", *sys.argv[1:]]))
+        config = options.parse(_Config, ["--val.only", *sys.argv[1:]])
+        alone(config, model=launch.load_function(config.build, "--build") if config.build else decoder)
 
 
 if __name__ == "__main__":

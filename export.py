@@ -14,7 +14,6 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,9 +26,11 @@ import arch
 import ckpt
 import hf
 import vocab
-from hf import _peft, _peft_writing
-from hf.opening import STAMP as STAMP
-from hf.opening import read_stamp as read_stamp
+from _internal.adapters import peft_folder, writing
+from _internal.folder.ownership import as_written, unedited
+from _internal.folder.ownership import check_replaceable as check_replaceable
+from _internal.folder.ownership import read_stamp as read_stamp
+from _internal.folder.paths import STAMP as STAMP
 from hf.source import architecture
 from safeio.atomic import atomic_folder, crc32, recover, to_json, write_json
 from safeio.errors import UserError, exit_on_user_error, require
@@ -40,9 +41,7 @@ from safeio.text import read_json
 def _has_one_rope(config: dict[str, Any]) -> bool:
     if config.get("model_type") in ("llama", "mistral", "qwen2", "qwen3"):
         return True
-    stated = (
-        config.get("rope_parameters") or {}
-    )  # where it is not stated, the other families have defaults of their own
+    stated = config.get("rope_parameters") or {}  # the other families have defaults of their own
     return (
         config.get("model_type") in arch.model_types()
         and "rope_theta" in stated
@@ -109,14 +108,13 @@ def write_weights(
 
 
 def _write_adapter(checkpoint: hf.Source, folder: Path) -> None:
-    weights, settings = _peft_writing.contents(checkpoint, partial(_cast, dtype=torch.float32))
-    save_file(weights, folder / _peft.WEIGHTS, {"format": "pt"})
-    write_json(folder / _peft.CONFIG, settings)
-
-
-def check_replaceable(folder: Path) -> None:
-    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    require(is_free or (folder / STAMP).exists(), f"{folder} is in the way, and puretune did not write it")
+    assert checkpoint.folder
+    weights, settings = writing.contents(
+        checkpoint.folder, checkpoint.read, checkpoint.json("config.json")["model_type"]
+    )
+    weights = {name: _cast(name, weight, torch.float32) for name, weight in weights.items()}
+    save_file(weights, folder / peft_folder.WEIGHTS, {"format": "pt"})
+    write_json(folder / peft_folder.CONFIG, settings)
 
 
 def damage(folder: Path) -> str | None:
@@ -136,20 +134,9 @@ def damage(folder: Path) -> str | None:
     return None
 
 
-def _as_written(folder: Path, kind: str) -> dict[str, bool]:
-    """For the "offered" or the "small" files of an earlier export: is each still as it was written?"""
-    listed = read_stamp(folder).get(kind)
-    checksums = listed.items() if isinstance(listed, dict) else ()
-    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
-
-
-def _unedited(folder: Path) -> list[str]:
-    return [name for name, is_same in _as_written(folder, "offered").items() if is_same]
-
-
 def _keep_edits(folder: Path, draft: Path) -> None:
     """Ours take the place of files that the user has edited, and theirs go beside them."""
-    for name, is_same in (_as_written(folder, "small") | _as_written(folder, "offered")).items():
+    for name, is_same in (as_written(folder, "small") | as_written(folder, "offered")).items():
         if not is_same and (draft / name).exists() and crc32(draft / name) != crc32(folder / name):
             kept = f"{name}.edited-{crc32(folder / name):08x}"
             shutil.copy(folder / name, draft / kept)
@@ -158,7 +145,7 @@ def _keep_edits(folder: Path, draft: Path) -> None:
 
 def _giving_way(folder: Path, offered: Mapping[str, bytes]) -> dict[str, bytes]:
     """Where the user has a file of the same name, or has edited ours, ours goes beside it as puretune.NAME."""
-    taken = {name for name in offered if os.path.lexists(folder / name)} - set(_unedited(folder))
+    taken = {name for name in offered if os.path.lexists(folder / name)} - set(unedited(folder))
     taken -= {name for name in taken if (folder / name).is_file() and (folder / name).read_bytes() == offered[name]}
     return {f"puretune.{name}" if name in taken else name: content for name, content in offered.items()}
 
@@ -183,7 +170,7 @@ def _replacing(
         write_json(draft / STAMP, stamp | {"files": needed, "offered": checksums, "small": small})
         if folder.exists():
             old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
-            ours = [*read_stamp(folder).get("files", old_weights), *_unedited(folder), *os.listdir(draft)]
+            ours = [*read_stamp(folder).get("files", old_weights), *unedited(folder), *os.listdir(draft)]
 
             def left_behind(at: str, names: list[str]) -> list[str]:
                 return ours if Path(at) == folder else []
@@ -241,7 +228,7 @@ def export(
     stamp = {**_stamp(source), **notes}
     dtype = dtype or source.dtype
     files = _files(source, dtype)
-    if _peft_writing.is_possible(checkpoint):
+    if writing.is_possible(checkpoint):
         tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
         with _replacing(adapter_out, stamp, tokenizer_files, more_files) as draft:
             _write_adapter(source, draft)
@@ -262,7 +249,7 @@ def copy_exactly(checkpoint: hf.Source, out: Path, notes: dict[str, Any]) -> Non
 
 
 def _merge_adapter(adapter: Path, out: Path, dtype: str | None) -> None:
-    base = Path(_peft.read(str(adapter), adapter).base).expanduser()
+    base = Path(peft_folder.read(str(adapter), adapter).base).expanduser()
     require(out not in (adapter.resolve(), base.resolve()), f"--out {out} would replace the adapter or its base")
     recover(out)
     check_replaceable(out)
@@ -283,7 +270,7 @@ def main(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"
         dtype: The type of the exported weights. None: the source's.
     """
     out = out.resolve()
-    if _peft.is_adapter(model):
+    if peft_folder.is_adapter(model):
         with ckpt.explaining_failed_writes(out, lambda: "The adapter, and any earlier export, are untouched."):
             _merge_adapter(model, out, dtype)
         say(f"Wrote {out}")

@@ -56,10 +56,16 @@ class Objective:
     # Each target's log-probability (N), the score at each marked token (N), or each target's logits (N, V).
     needs: Literal["logprobs", "scores", "logits"] = "logprobs"
     is_sum: bool = False  # each target adds a term of its own, so the loss can be given a chunk of them at a time
-    updates: int = 1  # on each step's rows; from the second on, batch["first_values"] has the values of the first
+    # On each step's rows. From the second on, batch["first_values"] has the values of the first; in place of logits,
+    # each target's log-probability.
+    updates: int = 1
     metrics: tuple[str, ...] | None = None  # all that it and its feed log, if known: --ckpt.metric is checked by it
     ranked_by: str = "loss"  # the default for --ckpt.metric val:NAME; any but the loss is better when higher
     by_row: Callable[[Tensor, Batch], dict[str, Tensor]] | None = None  # a row's columns in the conversation tables
+    is_cross_entropy: bool = False  # so exp(loss) is a perplexity
+    holds_a_model: bool = False  # the loss itself may open --model.source, and keep it in memory
+    replies: int = 0  # its feed samples this many for each row; the memory estimate needs to know
+    reply_tokens: int = 0  # and each is at most this long
 
     def __post_init__(self) -> None:
         if self.needs == "logits" and not self.is_sum:
@@ -73,15 +79,18 @@ def _cross_entropy(logprobs: Tensor, batch: Batch) -> tuple[Tensor, Any, Sums]:
     return -logprobs.sum(), len(logprobs), {}
 
 
-token_loss = Objective("sft", _cross_entropy, is_sum=True, metrics=())
+token_loss = Objective("sft", _cross_entropy, is_sum=True, metrics=(), is_cross_entropy=True)
 
 
 def as_objective(loss: Loss) -> Objective:
-    """A bare function is an objective that needs all log-probabilities at once, and goes by its own name."""
+    """A bare function is an objective that needs all log-probabilities at once, and goes by its own name.
+
+    With no feed to rely on, it may well hold a reference of its own.
+    """
     if isinstance(loss, Objective):
         return loss
     function = loss.func if isinstance(loss, partial) else loss
-    return Objective(getattr(function, "__name__", type(function).__name__), loss)
+    return Objective(getattr(function, "__name__", type(function).__name__), loss, holds_a_model=True)
 
 
 def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
@@ -133,7 +142,7 @@ def compose(stages: Sequence[Stage], params: Params, batch: Batch) -> Carry:
 
 
 def _staged(batch: Batch) -> Batch:
-    """Tell the stages that at most one plain pullback follows, which lets them take shortcuts."""
+    """Tell the stages that at most one first derivative follows, so they may use pullbacks written by hand."""
     return batch | {"staged": True}
 
 
@@ -164,9 +173,14 @@ def _only_chunk(batch: Batch) -> Batch:
     return batch | {key: batch[key][rows] for key in batch.get("per_target", ())}
 
 
-def _kept(objective: Objective, values: Tensor, terms: Tensor) -> Tensor:
+def _kept(objective: Objective, values: Tensor, terms: Tensor, chunk: Batch, with_logprobs: bool = False) -> Tensor:
     """What is remembered of each target. Logits are too large, so there it is minus its term of the loss."""
-    return -terms.detach() if objective.needs == "logits" else values
+    if objective.needs != "logits":
+        return values
+    if not with_logprobs:
+        return -terms.detach()
+    surprisals = torch.nn.functional.cross_entropy(values, _only_chunk(chunk)["labels"], reduction="none")
+    return -torch.stack([terms.detach(), surprisals], 1)
 
 
 def _take_means(carry: Carry) -> tuple[Carry, dict[str, Tensor]]:
@@ -192,7 +206,7 @@ def _up_to_last(stages: Sequence[Stage], supply: Iterator[Params], batch: Batch)
 
 @torch.no_grad()
 def forward(stages: Sequence[Stage], params: Params, batch: Batch, transport: Transport = ONE_PROCESS) -> Tensor:
-    """The last stage's output."""
+    """The last stage's output: usually each target's log-probability, but logits if that stage gives those."""
     batch, supply = _staged(batch), gathered(stages, params, transport)
     carry, _ = _take_means(_up_to_last(stages, supply, batch))
     return _apply(stages[-1], next(supply), carry, batch)
@@ -220,7 +234,7 @@ def value(
             values = last.fn(weights, piece, chunk) if objective.is_sum else _apply(last, weights, piece, chunk)
             result = objective(values, _only_chunk(chunk))
             sums = add_loss(sums, result, batch["weight"])
-            kept.append(_kept(objective, values, result[0]))
+            kept.append(_kept(objective, values, result[0], chunk))
         totals = _add_sums(totals, _add_means(sums, means))
         outputs.append(torch.cat(kept))
     return totals, outputs
@@ -327,6 +341,7 @@ def _pull_last(
     batch: Batch,
     objective: Objective,
     grads: Params,
+    with_logprobs: bool,
 ) -> tuple[Tensor, Sums, Carry]:
     """The last stage and the loss: its values, its sums and its carry's cotangent. Its gradients go into `grads`.
 
@@ -350,7 +365,7 @@ def _pull_last(
             cotangent = cotangents[chunk["chunk"]]
         to_weights, to_piece = pullback(cotangent)
         _add(grads, to_weights)
-        kept.append(_kept(objective, values, result[0]))
+        kept.append(_kept(objective, values, result[0], chunk, with_logprobs))
         to_pieces.append(to_piece)
 
     to_carry = _joined(to_pieces)
@@ -383,10 +398,13 @@ def value_and_grad(
     remat: bool = False,
     transport: Transport = ONE_PROCESS,
     span: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+    with_logprobs: bool = False,
 ) -> tuple[Sums, list[Tensor], Params]:
     """Return this process's sums, each micro-batch's last-stage values, and the gradient of the summed loss.
 
     The gradient covers the weights named in `trained` and is reduced over processes; nothing is divided yet.
+    In place of logits, a target's value is minus its term of the loss; `with_logprobs` puts its log-probability beside
+    that, in a second column.
     """
     objective, buckets = as_objective(loss), _buckets(stages, trained)
     lowest = min(i for i, bucket in enumerate(buckets) if bucket)  # no gradient is needed below this stage
@@ -410,7 +428,9 @@ def value_and_grad(
                 carry, tape[i] = _tape(stages[i], next(supply), trained, carry, batch, remat, copies[i])
 
         with span("backward"):
-            values, sums, cotangent = _pull_last(stages[last], next(supply), trained, carry, batch, objective, unsent)
+            values, sums, cotangent = _pull_last(
+                stages[last], next(supply), trained, carry, batch, objective, unsent, with_logprobs
+            )
             totals = _add_sums(totals, sums)
             outputs.append(values)
             for i in range(last, lowest - 1, -1):

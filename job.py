@@ -1,9 +1,8 @@
 """From a config to a job: the model and the data, opened and checked against each other. No weight is loaded."""
 
-import math
 import os
 import re
-import shlex
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import date
@@ -24,26 +23,34 @@ import pack
 import parallel
 import prepare
 import records
-from hf import _starting
-from hf._learning import learning
-from hf._padding import padding
+from _internal.folder.paths import RunFolder
+from _internal.images.marking import picture_wrapper
+from _internal.images.processing import with_image_settings
+from _internal.images.tower import with_tower
+from _internal.memory import device_bytes
+from _internal.plan import checks
+from _internal.plan.learning import learning
+from _internal.plan.padding import padding
+from _internal.plan.values import Archive, Manifest, Program, Schedule
+from _internal.scores import data_key
+from _internal.traits import traits_of
+from _internal.weight_names import SCORE
 from hf.opening import open_adapter
 from model import Arch, as_under_autocast
 from options import Config
 from options import demo as demo
-from safeio.errors import require
-from safeio.terminal import say, warn
-from safeio.text import read_text
-from template import Chat, decode
-from vision._processing import with_image_settings
-from vision._reading import picture_wrapper
-from vision._tower import with_tower
+from safeio import read_text, require, say, warn
+from template import Chat
 
 BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
 
 
 class Job(NamedTuple):
-    """What is settled before the first step. Functions at the top take it apart, and pass on what is used."""
+    """What is settled before the first step.
+
+    Functions at the top take it apart. What they pass on is a group of the config, or one of `program`, `schedule`,
+    `folder` and `archive`. Those four are for the trainer's own use, and may change in the next release.
+    """
 
     config: Config  # with its folder, date, length and metric filled in
     world: parallel.World
@@ -76,40 +83,81 @@ class Job(NamedTuple):
         return self.config.max_steps or self.config.epochs * self.steps_per_epoch
 
     @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.out)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.total_steps, self.steps_per_epoch, self.config.optim, self.config.val, self.config.ckpt)
+
+    @property
+    def program(self) -> Program:
+        config, device = self.config, self.world.device
+        return Program(
+            self.net,
+            self.trained,
+            grad.as_objective(self.loss),
+            config.lora,
+            self.world,
+            self.dtype,
+            micro_tokens=config.micro_tokens or parallel.usual_micro_tokens(device, self.dtype),
+            remat=config.remat,
+            shard=config.shard,
+            compile=config.compile,
+            memory=device_bytes(device, config.memory_gb),
+        )
+
+    @property
+    def archive(self) -> Archive:
+        rows = self.config.data
+        has_template = bool(self.source.template or rows.template or rows.train_on == "all" or has_chats(self))
+        manifest = Manifest(self.identity, self.program, self.source, self.tokenizer, has_template, rows.date)
+        return Archive(self.world, self.folder, self.config.ckpt, self.schedule, manifest)
+
+    @property
+    def held_out(self) -> dict[str, data.Dataset]:
+        return {name: dataset for name, dataset in self.sets.items() if name != "train"}
+
+    @property
     def checkpoint_bytes(self) -> int:
-        return 12 * self.size(self.trained)  # float32 weights and AdamW's two moments
+        return self.archive.manifest.checkpoint_bytes
 
     def size(self, weights: Iterable[str]) -> int:
-        return sum(math.prod(self.net.shapes[name]) for name in weights)
+        return self.program.size(weights)
 
     def epoch_of(self, step: int) -> int:
-        return max(math.ceil(step / self.steps_per_epoch), 1)
+        return self.schedule.epoch_of(step)
 
     def is_due(self, step: int, every_steps: int, every_epochs: int | None = 0) -> bool:
-        """Is this step one of every N, the end of every Nth epoch, or the last? An interval of 0 is never due."""
-        epochs = int(not every_steps) if every_epochs is None else every_epochs
-        intervals = (every_steps, epochs * self.steps_per_epoch, self.total_steps)
-        return any(interval and step % interval == 0 for interval in intervals)
+        return self.schedule.is_due(step, every_steps, every_epochs)
 
     def deal(self, rows: list[pack.Row]) -> list[grad.Batch]:
         """This rank's micro-batches of some rows, on its device."""
-        rank, ranks, device, *_ = self.world
-        budget = self.config.micro_tokens or parallel.usual_micro_tokens(device, self.dtype)
-        lag = 0 if grad.as_objective(self.loss).needs == "scores" else 1
-        reach = self.net.arch.reach if self.net.arch else None
-        shared_cost = self.net.arch.shared_cost_with_remat() if self.net.arch and self.config.remat else 0.0
-        batches = pack.deal(rows, budget, rank, ranks, self.config.shard, lag, reach, shared_cost)
-        return [pack.to_device(batch, device) for batch in batches]
+        return self.program.deal(rows)
 
     def load_step(self, step: int) -> tuple[list[pack.Row], list[grad.Batch]]:
         rows = rows_at(self, step)
         return rows, self.deal(rows)
 
 
-def rows_at(job: Job, step: int) -> list[pack.Row]:
-    """The training rows of a step, on all ranks together."""
+def rows_at(job: Job, step: int, round: int = 0) -> list[pack.Row]:
+    """The training rows of a step, on all ranks together.
+
+    A feed that wants more rows asks for round 1, 2 and so on. Each round goes through the data in an order of its own,
+    so its rows follow from the seed, the step and the round alone, and may include some of another round's.
+    """
     seed = job.config.seed if job.config.data.shuffle else None
+    if round:
+        seed = zlib.crc32(f"{job.config.seed} {round}".encode())
     return data.batch_at(job.sets["train"], job.config.batch_size, seed, step)
+
+
+def has_chats(job: Job) -> bool:
+    return checks.has_chats(job.sets["train"])
+
+
+def _max_logits(device: torch.device) -> int:
+    return 2**28 if device.type == "cuda" else 2**25
 
 
 def decoder(
@@ -123,15 +171,14 @@ def decoder(
     dropouts = arch.dropouts(source.json("config.json"))
     if dropouts:
         say(f"The model's config asks for dropout ({', '.join(dropouts)}); puretune trains without it.")
-    max_logits = 2**28 if device.type == "cuda" else 2**25
     return hf.decoder(
         source,
         config.lora,
         config.seed,
         fresh=fresh,
-        score=score,
+        score=score or source.for_scores,
         balance=config.model.balance_loss,
-        max_logits=max_logits,
+        max_logits=_max_logits(device),
         compile=config.compile,
     )
 
@@ -150,27 +197,31 @@ def _resolve(config: Config, objective: grad.Objective) -> Config:
     return replace(config, out=str(out), compile=compile, data=replace(config.data, date=day), ckpt=ranking)
 
 
-def _open_source(config: hf.ModelConfig, seed: int, out: Path, download_weights: bool) -> hf.Source:
-    """A run that began from a checkpoint has its own copy of it; see `runs.keep_base`."""
-    stamp = export.read_stamp(out / "base")
-    if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.source)):
-        copy = hf.open_source(replace(config, source=str(out / "base")))
-        return copy._replace(dtype=stamp["source_dtype"], dtypes=stamp.get("source_dtypes", {}))
-    return hf.open_source(config, seed, download_weights)
-
-
 def _open_model(config: Config) -> tuple[Config, hf.Source, str | None]:
     """The config with what its adapter brings, the model as the flags change it, and the chat template."""
-    adapter = open_adapter(config.lora.adapter) if config.lora.adapter else None
-    if adapter:
-        model, lora = _starting.with_settings_of(adapter, config.model, config.lora)
+    if config.lora.adapter:
+        model, lora = checks.with_settings_of(open_adapter(config.lora.adapter), config.model, config.lora)
         config = replace(config, model=model, lora=lora)
     template = read_text(config.data.template) if config.data.template else None
-    source = _open_source(config.model, config.seed, Path(config.out or ""), download_weights=not config.dryrun)
-    source = _starting.prepared(source, config.model, config.lora, adapter, template)
+    open_source = partial(hf.open_source, lora=config.lora, template=template)
+    copy = RunFolder(Path(config.out or "")).base  # a run that began from a checkpoint has one; see `runs.keep_base`
+    stamp = export.read_stamp(copy)
+    if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.model.source)):
+        source = open_source(replace(config.model, source=str(copy)))
+        source = source._replace(dtype=stamp["source_dtype"], dtypes=stamp.get("source_dtypes", {}))
+    else:
+        source = open_source(config.model, config.seed, download_weights=not config.dryrun)
     template = source.template if template is None else template
     require(template is None or template.strip(), "the chat template is empty; see --data.template")
     return config, with_image_settings(source, config.data.image_tiles, config.data.image_pixels), template
+
+
+def _build(build: Callable[[hf.Source], hf.Model], source: hf.Source, needs: str) -> hf.Model:
+    """For an objective that needs scores, a head of one row takes the place of the language model's."""
+    net = build(source._replace(for_scores=needs == "scores" and SCORE in source.shapes))
+    if needs == "scores" and traits_of(net.stages[-1].fn).head == "logprobs":
+        return build(source._replace(for_scores=True))
+    return net
 
 
 def _max_len(wanted: int | None, decoder: Arch | None) -> int:
@@ -183,62 +234,40 @@ def _max_len(wanted: int | None, decoder: Arch | None) -> int:
     return wanted or min(2048, decoder.context)
 
 
-def has_chats(job: Job) -> bool:
-    """Plain text is trained from its second token on, and a chat is not."""
-    return not all(data.row(job.sets["train"], i).sequences[0].trained[1:].all() for i in (0, -1))
-
-
-def _check_ids(sets: Iterable[data.Dataset], rows: int) -> None:
-    highest = max(int(dataset.arrays["ids"].max()) for dataset in sets)
-    require(highest < rows, f"the data has the token id {highest}, but the model has only {rows} rows")
-
-
-def _knows_token(read: hf.Read, head: str, token: int) -> bool:
-    """A row of the head that was never trained is still near zero, or a twin of the unused rows around it."""
-    row, near = read(head, slice(token, token + 1)), read(head, slice(max(token - 2, 0), token + 3))
-    return bool(row.norm() >= 1e-3 * near.norm() and (torch.cosine_similarity(row, near) > 0.999).sum() <= 1)
-
-
-def _check_tokens(job: Job, vocabulary: int) -> None:
-    chat = job.tokenizer
-    if chat.tokenizer.get_vocab_size() > vocabulary:
-        _check_ids(job.sets.values(), vocabulary)
-    head, stop = job.net.stages[-1].names.get("head.weight"), chat.stops[0]
-    if head is None or not job.trained or head in job.trained or not job.source.shapes or not has_chats(job):
-        return
-    if stop in job.source.trained_tokens:
-        return
-    if stop not in hf.stop_ids(job.source) or not _knows_token(job.net.read, head, stop):
-        text = decode(chat, [stop])
-        warn(
-            f"the model may never have learned the stop token {text}, and its head is frozen. Train that token's rows "
-            f"with --model.add-tokens {shlex.quote(text)}, and name the template's other markers there too."
-        )
-
-
-def _check_new_tokens(job: Job) -> None:
-    ids, id_of = job.sets["train"].arrays["ids"], job.tokenizer.tokenizer.token_to_id
-    unseen = [text for text in job.config.model.add_tokens if id_of(text) not in ids]
-    if unseen:
-        warn(f"--model.add-tokens: no training row has {shlex.join(unseen)}")
-
-
-def _with_larger_chunks(net: hf.Model, trained: list[str]) -> hf.Model:
+def _with_larger_chunks(net: hf.Model, trained: list[str], device: torch.device) -> hf.Model:
     """For each chunk, a trained head makes a gradient of its own full size.
 
     A very large vocabulary leaves room for few targets in a chunk, and that gradient then costs as much as they do.
     """
     last = net.stages[-1]
-    if net.arch and last.names.get("head.weight") in trained and 0 < last.chunk < 256:
+    if not net.arch or traits_of(last.fn).head != "logprobs" or last.names["head.weight"] not in trained:
+        return net
+    if last.chunk == _max_logits(device) // net.arch.vocab < 256:  # a size that the user has chosen stays
         return net._replace(stages=[*net.stages[:-1], last._replace(chunk=512)])
     return net
 
 
+def _with_precision(net: hf.Model, trained: list[str]) -> hf.Model:
+    """As under autocast, unless a function of the user's own may count on one dtype for everything."""
+    functions = [stage.fn for stage in net.stages] + ([net.logits] if net.logits else [])
+    is_chosen = any(stage.exact for stage in net.stages)
+    if not is_chosen and all(traits_of(function).mixes_dtypes for function in functions):
+        return net._replace(stages=as_under_autocast(net.stages, trained))
+    return net
+
+
 def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
+    newer_flags = {
+        "--model.train-tower": config.model.train_tower,
+        "--model.quantize": config.model.quantize,
+        "--model.add-tokens": list(config.model.add_tokens),
+        "--lora.adapter": source.adapter and source.adapter.digest,
+        "--lora.also-train": sorted(config.lora.also_train),
+    }
     return {
         "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
         "objective": objective,
-        **{f"data ({name})": prepare.fingerprint(dataset) for name, dataset in sets.items()},
+        **{data_key(name): prepare.fingerprint(dataset) for name, dataset in sets.items()},
         "--batch-size": config.batch_size,
         "--seed": config.seed,
         "--data.shuffle": config.data.shuffle,
@@ -246,7 +275,7 @@ def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], 
         "--lora.alpha / rank": config.lora.scale,
         "--lora.targets": sorted(config.lora.targets),
         "--model.freeze": sorted(config.model.freeze),
-        **_starting.identity(source, config.model, config.lora),
+        **{flag: value for flag, value in newer_flags.items() if value},  # so that runs from before them resume
     }
 
 
@@ -262,11 +291,8 @@ def plan(
     objective = grad.as_objective(loss)
     config, world = _resolve(config, objective), world or parallel.find_world()
     config, source, template = _open_model(config)
-    is_all_ours = build is decoder  # a stage of the user's own may count on one dtype for everything
-    if objective.needs == "scores" and is_all_ours:
-        build = partial(decoder, score=True)
-    net = build(config, source, world.device)
-    _starting.check(net, source, config.model, config.lora)
+    net = _build(lambda source: build(config, source, world.device), source, objective.needs)
+    checks.check_own_model(net, source, config.model, config.lora)
 
     config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, net.arch)))
     chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
@@ -281,13 +307,11 @@ def plan(
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
         net = net._replace(config={**padding(chat, source), **net.config})
-    elif is_all_ours:
-        net = _with_larger_chunks(net, trained)
-    if is_all_ours:
-        net = net._replace(stages=as_under_autocast(net.stages, trained))
-    job = Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective.name))
+    net = _with_precision(_with_larger_chunks(net, trained, world.device), trained)
+
     if net.arch:
-        _check_tokens(job, net.arch.vocab)
-    if trains:
-        _check_new_tokens(job)
-    return job
+        checks.check_ids(sets.values(), chat, net.arch.vocab)
+    if net.arch and trains:
+        checks.check_stop(net, trained, source, chat, sets["train"])
+        checks.check_new_tokens(config.model.add_tokens, chat, sets["train"])
+    return Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective.name))

@@ -18,6 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from _internal import formulas
+from _internal.traits import BUILT_IN, declare
+from _internal.weight_names import adapted_modules, is_lora
 from families import gpt2, llama
 from grad import Batch, Carry, Params, Stage
 from layers.carry import borrowed, own_inputs, passed_on, stream
@@ -85,7 +88,7 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     shapes: Shapes = {}
     projections = set()
 
-    def declare(
+    def name_all(
         modules: Modules, module_names: dict[str, str], prefix: str = "", transposed: bool = False
     ) -> dict[str, str]:
         names = {}
@@ -110,12 +113,12 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
         embeddings["position"] = {"weight": (arch.context, arch.width)}
     if arch.blocks[0].layer_inputs:
         embeddings.update(arch.blocks[0].layer_inputs.first_modules(arch.width))
-    names = [declare(embeddings, usual_names)]
+    names = [name_all(embeddings, usual_names)]
     for i, described in enumerate(arch.blocks):
         modules, its_names = described.modules(arch.width), usual_names | dict(described.names)
-        names.append(declare(modules, its_names, f"{arch.names['block']}.{i}", described.transposed))
+        names.append(name_all(modules, its_names, f"{arch.names['block']}.{i}", described.transposed))
     final_norm = arch.blocks[-1].norm.shapes(arch.width)
-    names.append(declare({"norm": final_norm, "head": table}, usual_names))
+    names.append(name_all({"norm": final_norm, "head": table}, usual_names))
 
     known = ", ".join(sorted(projections))
     require(set(lora.targets) <= projections, f"--lora.targets: this model's projections are {known}")
@@ -125,16 +128,17 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
 def initial(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     """A fresh weight: a function of its name and the seed, so every process draws the same one."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    if "lora_B" in name or name.endswith("bias"):
-        return torch.zeros(shape)
-    if "lora_A" in name:  # as PEFT draws it
+    if adapted_modules([name]):  # an adapter's A, as PEFT draws it
         return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+    if is_lora(name) or name.endswith("bias"):
+        return torch.zeros(shape)
     return torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(shape, generator=generator)
 
 
 # The first stage
 
 
+@declare(BUILT_IN)
 def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
     own_rows = (arch.trained_tokens, p["embed.rows"]) if arch.trained_tokens else None
     x_TD = look_up(p["embed.weight"], batch, arch.padding_id, arch.embed_scale, own_rows)
@@ -149,12 +153,12 @@ def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
 # A block. Its two halves, before and after the mixer, work on each token alone, and can be compiled.
 
 
-def _before(described: Block, lora_scale: float, p: Params, *inputs: Any, **mode: bool) -> Any:
-    return described.before(Weights(p, lora_scale, described.transposed, **mode), *inputs)
+def _before(described: Block, empty: Weights, p: Params, *inputs: Any, **mode: Any) -> Any:
+    return described.before(empty._replace(tensors=p, **mode), *inputs)
 
 
-def _after(described: Block, lora_scale: float, p: Params, *inputs: Tensor, **mode: bool) -> Any:
-    return described.after(Weights(p, lora_scale, described.transposed, **mode), *inputs)
+def _after(described: Block, empty: Weights, p: Params, *inputs: Tensor, **mode: Any) -> Any:
+    return described.after(empty._replace(tensors=p, **mode), *inputs)
 
 
 def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batch) -> list[Tensor]:
@@ -162,7 +166,7 @@ def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batc
 
 
 def _mix(arch: Arch, i: int, after: Any, p: Params, carry: Carry, projected: list[Tensor], batch: Batch) -> Carry:
-    mixed = arch.blocks[i].mixer.packed(Weights(p), projected, batch)
+    mixed = arch.blocks[i].mixer.packed(Weights(p, formulas=arch.formulas), projected, batch)
     inputs = [stream(carry), mixed, *own_inputs(arch.blocks[i], carry)]
     if i == len(arch.blocks) - 1:  # from here on, only the positions that predict a target matter
         inputs = [x.index_select(0, batch["predictors"]) for x in inputs]
@@ -178,6 +182,7 @@ def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Carry, batch: 
     return _mix(arch, i, after, p, x_TD, projected, batch)
 
 
+@declare(BUILT_IN)
 @dataclass(frozen=True, eq=False)
 class BlockFunction:
     """Block i as a stage's function. It can also decode, with a state that its caller keeps."""
@@ -213,8 +218,10 @@ class BlockFunction:
 # The last stage, in three forms
 
 
-def _final_norm(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
-    return _complete(arch).blocks[-1].norm(Weights(p, staged="staged" in batch), "norm", stream(carry))
+def final_hidden(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
+    """Each target's hidden state after the last norm, (N, D): what any head starts from. `p` is the last stage's."""
+    w = Weights(p, staged="staged" in batch, formulas=arch.formulas)
+    return _complete(arch).blocks[-1].norm(w, "norm", stream(carry))
 
 
 def _tempered(x: Tensor, batch: Batch) -> Tensor:
@@ -226,12 +233,13 @@ def _tempered(x: Tensor, batch: Batch) -> Tensor:
 
 def _head_input(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
     """To scale this is to scale the logits, and far less work. Only a cap has to come before the temperature."""
-    x_ND = _final_norm(arch, p, carry, batch)
+    x_ND = final_hidden(arch, p, carry, batch)
     if arch.logit_scale != 1:
         x_ND = x_ND * arch.logit_scale
     return x_ND if arch.logit_cap else _tempered(x_ND, batch)
 
 
+@declare(BUILT_IN._replace(head="logits"))
 def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     w = Weights(p, decoding="longest" in batch)
     x_ND = _head_input(arch, p, x_ND, batch)
@@ -240,22 +248,24 @@ def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
         ids_R = constant(arch.trained_tokens, x_ND.device)
         logits_NV = logits_NV.index_copy(1, ids_R, F.linear(x_ND.to(p["head.rows"].dtype), p["head.rows"]).float())
     if arch.logit_cap:
-        return _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
-    return logits_NV
+        logits_NV = _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
+    return logits_NV[:, : arch.logit_count] if arch.logit_count else logits_NV
 
 
+@declare(BUILT_IN._replace(head="logprobs"))
 def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """The log-probability of each target."""
     labels_N, weight_VD = batch["labels"][batch.get("chunk", slice(None))], p["head.weight"]
-    is_plain = not arch.logit_cap and not arch.trained_tokens
-    if "staged" in batch and is_plain:
+    has_pullback = not arch.logit_cap and not arch.trained_tokens and not arch.logit_count
+    if "staged" in batch and has_pullback and "head" not in (arch.formulas or ()):
         return logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
     return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
 
 
+@declare(BUILT_IN._replace(head="scores"))
 def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     """A reward model's number for each marked token. Its head has one row."""
-    return F.linear(_final_norm(arch, p, x_ND, batch).float(), p["head.weight"].float())[:, 0]
+    return F.linear(final_hidden(arch, p, x_ND, batch).float(), p["head.weight"].float())[:, 0]
 
 
 # The chain
@@ -264,7 +274,7 @@ def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
 def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
     """Compile for any number of tokens. The mixer stays outside, because its plan differs for each batch.
 
-    The compiler is given the plain twins of the rules, and decides for itself what to fuse and what to keep.
+    The compiler is given the plain formulas, and decides for itself what to fuse and what to keep.
     """
     compiled = torch.compile(half, fullgraph=True)
 
@@ -279,9 +289,15 @@ def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _checked(arch: Arch, lora: LoraConfig) -> Arch:
+    """Wherever a formula has been edited, and its hand-written pullback has not, the formula is to be trained."""
+    tiny = LoraConfig(rank=2 if lora.rank else 0)
+    return formulas.checked(arch, lambda arch: (stages(arch, tiny), layout(arch, tiny)[1]))
+
+
 def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool = False) -> list[Stage]:
     """The chain. The head makes at most `max_logits` numbers at a time."""
-    arch = _complete(arch)
+    arch = _checked(_complete(arch), lora)
     first, *middle, last = layout(arch, lora)[0]
     chain = [Stage(partial(embed, arch), first)]
     halves: dict[Block, list[Any]] = {}  # blocks that are alike share theirs, and so are compiled once
@@ -289,7 +305,8 @@ def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool 
     for i, (described, names) in enumerate(zip(arch.blocks, middle, strict=True)):
         compiles = compile and not isinstance(described.mlp, Experts)  # a grouped product compiles in bfloat16 only
         if described not in halves:
-            halves[described] = [partial(half, described, lora.scale) for half in (_before, _after)]
+            empty = Weights({}, lora.scale, described.transposed, formulas=arch.formulas)
+            halves[described] = [partial(half, described, empty) for half in (_before, _after)]
             compiled[described] = [_compile(half) for half in halves[described]] if compiles else []
         fast = partial(block, arch, i, compiled[described]) if compiles else None
         chain.append(Stage(BlockFunction(arch, i, halves[described]), names, compiled=fast))

@@ -12,6 +12,7 @@ if not hasattr(sys.modules.get("profile"), "span"):  # Python's own `profile` ma
     sys.modules.pop("profile", None)
 
 import settings
+from _internal.formats.names import short_name
 from ckpt import CkptConfig
 from data import DataConfig
 from hf import ModelConfig
@@ -19,7 +20,6 @@ from launch import RunConfig
 from loggers import LogConfig
 from model import LoraConfig
 from optim import OptimConfig
-from prepare._entries import short_name
 from profile import ProfileConfig
 from safeio.errors import require
 

@@ -1,6 +1,10 @@
 """Rows to micro-batches: flat runs of tokens with no padding, in which a shared prefix is computed once.
 
 A micro-batch is a dict of the T tokens to compute and the N targets among them. docs/hacking.md lists its keys.
+
+Two arguments recur. `lag` is how many positions before a target the model's output is read: 1 to predict the target,
+and 0 to score it, as a reward model does. `reach` is `Arch.reach`, for models whose RoPE changes with a sequence's
+length: two sequences share a prefix only if it gives their lengths the same number.
 """
 
 import bisect
@@ -14,11 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from _internal.picture import FirstIds, Pictures, first_ids, in_batch, with_own_ids
 from grad import Batch
-from vision import _picture
-from vision._picture import FirstIds, Pictures
 
-_SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
+SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place
 _ID_BITS = 32
 _NO_TOKENS = np.empty(0, np.int64)
@@ -43,7 +46,7 @@ class Row(NamedTuple):
     pictures: Pictures = ()
 
 
-Reach = Callable[[int], int]  # from a sequence's length to a number; only sequences with the same one share a prefix
+Reach = Callable[[int], int]  # from a sequence's length to a number that stands for its RoPE frequencies
 _Inputs = Callable[[Row], list[np.ndarray]]
 
 
@@ -69,7 +72,7 @@ def marked_at_the_end(ids: Sequence[int] | np.ndarray) -> Tokens:
 
 
 def _targets(sequence: Tokens, lag: int) -> np.ndarray:
-    """The targets' positions. Each is read off `lag` positions earlier: 1 to predict it, and 0 to score it."""
+    """The targets' positions."""
     positions = np.flatnonzero(sequence.trained)
     return positions[positions >= lag]
 
@@ -82,7 +85,7 @@ def _inputs(row: Row, lag: int, reach: Reach | None, picture_ids: FirstIds) -> l
     """
     inputs = []
     for sequence in row.sequences:
-        ids = _picture.with_own_ids(sequence.ids, row.pictures, picture_ids)
+        ids = with_own_ids(sequence.ids, row.pictures, picture_ids)
         ids = ids[: _targets(sequence, lag)[-1] - lag + 1]
         inputs.append(ids + (reach(len(sequence.ids)) << _ID_BITS) if reach else ids)
     return inputs
@@ -206,9 +209,9 @@ def _with_numbers(batch: Batch) -> Batch:
 
 
 def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | None = None) -> Batch:
-    """One micro-batch. With a `lag` of 0, targets are scored at their own position, not predicted at the one before."""
+    """One micro-batch. Its loss is multiplied by `weight`."""
     sequences = [sequence for row in rows for sequence in row.sequences]
-    picture_ids = _picture.first_ids(row.pictures for row in rows)
+    picture_ids = first_ids(row.pictures for row in rows)
     tokens, positions, paths = _lay_out([ids for row in rows for ids in _inputs(row, lag, reach, picture_ids)])
 
     predictors, labels, target_sequence = [], [], []
@@ -241,7 +244,7 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
     if picture_ids:
         pictures = [row.pictures for row in rows for _ in row.sequences]
         shown = [(sequence.ids, pictures[i], paths[i].places) for i, sequence in enumerate(sequences)]
-        batch.update(_picture.in_batch(tokens % 2**_ID_BITS, picture_ids, shown))
+        batch.update(in_batch(tokens % 2**_ID_BITS, picture_ids, shown))
     batch.update(_varlen_plan(list(paths.values())))
     batch.update(_attention_plan(list(paths.values()), len(tokens)))
     return _with_numbers(batch)
@@ -340,10 +343,10 @@ def deal(
     """
     numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
     numbered.sort(key=lambda row: (row.pictures, _sort_key(row.sequences[0].ids)))
-    picture_ids = _picture.first_ids(row.pictures for row in rows)
+    picture_ids = first_ids(row.pictures for row in rows)
     inputs_of = partial(_inputs, lag=lag, reach=reach, picture_ids=picture_ids)
-    by_rank = _split(numbered, inputs_of, _SHARED_TOKEN_COST, parts=ranks)
-    hands = [_split(hand, inputs_of, max(shared_cost, _SHARED_TOKEN_COST), limit=micro_tokens) for hand in by_rank]
+    by_rank = _split(numbered, inputs_of, SHARED_TOKEN_COST, parts=ranks)
+    hands = [_split(hand, inputs_of, max(shared_cost, SHARED_TOKEN_COST), limit=micro_tokens) for hand in by_rank]
     mine = [pack(run, lag=lag, reach=reach) for run in hands[rank]] if rank < len(hands) else []
 
     wanted = max(map(len, hands)) if lockstep else 1

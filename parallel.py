@@ -7,7 +7,7 @@ import os
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -179,6 +179,16 @@ def collect(world: World, value: _T) -> list[_T]:
     return values
 
 
+def share(world: World, items: Sequence[_T]) -> Sequence[_T]:
+    """This rank's part of some work that every rank has all of. It may be empty."""
+    return items[len(items) * world.rank // world.size : len(items) * (world.rank + 1) // world.size]
+
+
+def join(world: World, mine: Iterable[_T]) -> list[_T]:
+    """All ranks' items, one rank after another, on every rank. It undoes `share`."""
+    return [item for of_rank in collect(world, list(mine)) for item in of_rank]
+
+
 def on_leader(world: World, action: Callable[[], _T]) -> _T:
     """Rank 0 acts while the others wait; all get its result, or its UserError."""
     result: Any = None
@@ -217,6 +227,16 @@ def _padded(part: Tensor, rows: int) -> Tensor:
     return part if len(part) == rows else F.pad(part, (0, 0) * (part.ndim - 1) + (0, rows - len(part)))
 
 
+def _start(collective: Callable[..., Any], *tensors: Tensor) -> Callable[[], object]:
+    """Returns the wait for it. On the meta device, where capacity/ estimates a step's memory, nothing is sent."""
+    return (lambda: tensors) if tensors[0].is_meta else collective(*tensors, async_op=True).wait
+
+
+def _own_part(world: World, shard: Any) -> Tensor:
+    """On the meta device, a whole weight stands in for a sharded one."""
+    return shard[own_rows(world, len(shard))] if shard.is_meta else shard.to_local()
+
+
 def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Callable[[], Params]:
     """One collective for a stage's weights. Each comes back in memory of its own, which grad.py may free."""
     if not shards:
@@ -227,14 +247,14 @@ def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Cal
     if len(shards) > 1 and (not are_split or max(shard.numel() for shard in shards.values()) > _UNBUCKETED):
         waits = [_all_gather(world, dtype, {name: shard}) for name, shard in shards.items()]
         return lambda: {name: weight for wait in waits for name, weight in wait().items()}
-    parts = [_padded(shard.to_local().to(dtype), -(-len(shard) // world.size)).flatten() for shard in shards.values()]
+    parts = [_padded(_own_part(world, x).to(dtype), -(-len(x) // world.size)).flatten() for x in shards.values()]
     sizes = [len(part) for part in parts]
     bucket = parts[0].new_empty(world.size, sum(sizes))
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-    work = gather(bucket.view(-1), torch.cat(parts), async_op=True)
+    finish = _start(gather, bucket.view(-1), torch.cat(parts))
 
     def wait() -> Params:
-        work.wait()
+        finish()
         wholes = (piece.contiguous().view(-1) for piece in bucket.split(sizes, dim=1))
         return {name: next(wholes)[: shard.numel()].view(shard.shape) for name, shard in shards.items()}
 
@@ -248,10 +268,10 @@ def _reduce_scatter(world: World, grads: Params) -> Callable[[], Params]:
     sizes, bucket = [part.shape[1] for part in parts], torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
     mine = bucket.new_empty(sum(sizes))
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    work = scatter(mine, bucket.view(-1), async_op=True)
+    finish = _start(scatter, mine, bucket.view(-1))
 
     def wait() -> Params:
-        work.wait()
+        finish()
         pieces = (piece.view(-1, *shape[1:]) for piece, shape in zip(mine.split(sizes), shapes.values(), strict=True))
         rows = {name: own_rows(world, shape[0]) for name, shape in shapes.items()}
         return {name: next(pieces)[: own.stop - own.start] for name, own in rows.items()}
@@ -262,10 +282,10 @@ def _reduce_scatter(world: World, grads: Params) -> Callable[[], Params]:
 def _all_reduce(grads: Params) -> Callable[[], Params]:
     shapes, flat = {name: grad.shape for name, grad in grads.items()}, [grad.view(-1) for grad in grads.values()]
     bucket = torch.cat(flat) if len(flat) > 1 else flat[0]
-    work = dist.all_reduce(bucket, async_op=True)
+    finish = _start(dist.all_reduce, bucket)
 
     def wait() -> Params:
-        work.wait()
+        finish()
         pieces = bucket.split([shape.numel() for shape in shapes.values()])
         return {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
 

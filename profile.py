@@ -34,8 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hooks import Event, Hook, Metrics
-from safeio.errors import require
-from safeio.terminal import warn
+from safeio import require, warn
 
 # Dense bfloat16 TFLOP/s. The first entry whose words are all in the device's name applies.
 PEAK_TFLOPS = {

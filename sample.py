@@ -25,11 +25,11 @@ import files
 import grad
 import hf
 import parallel
+from _internal.talk import answers, conversation, questions, speaker
 from data import DataConfig
 from model import logits as logits
 from safeio.errors import exit_on_user_error, require
 from safeio.terminal import say as say
-from talk import _answers, _conversation, _questions, _speaker
 
 
 def logit_stages(net: hf.Model) -> list[grad.Stage]:
@@ -49,7 +49,7 @@ def generate(
     agree: Callable[[bool], bool] = bool,
 ) -> list[list[int]]:
     """Continue each prompt up to, and with, a stop token. `agree` makes ranks that share weights end together."""
-    config, seeds = decoding.SampleConfig(max_new_tokens, temperature), _speaker.seeds(seed, range(len(prompts)))
+    config, seeds = decoding.SampleConfig(max_new_tokens, temperature), speaker.seeds(seed, range(len(prompts)))
     replies = decoding.sample(net, params, prompts, seeds, stops, config, transport, agree)
     return [reply.ids for reply in replies]
 
@@ -71,6 +71,7 @@ def main(
     prompt_field: str | None = None,
     image_folder: str | None = None,
     quantize: Literal["nf4"] | None = None,
+    build: str | None = None,
 ) -> None:
     """Hold a conversation with a model; or, with --prompt or --prompts, have it answer those.
 
@@ -91,6 +92,7 @@ def main(
         prompt_field: The column of --prompts with the user's turn, if its name is not a usual one.
         image_folder: The folder with the pictures that the rows of --prompts name.
         quantize: Keep the blocks' matrices in 4 bits: less memory, and slower. It needs bitsandbytes.
+        build: FILE.py:NAME, the function that builds a model with weights or stages of your own, as `train` takes it.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
@@ -106,20 +108,20 @@ def main(
             return
         sources = [] if prompts is None else files.find([prompts])
         if out:
-            _answers.check(Path(out), sources)
-        opened = _speaker.open_model(hf.ModelConfig(model, quantize=quantize), raw, system)
-        load = partial(_speaker.load, opened, world, dtype, config, seed)
+            answers.check(Path(out), sources)
+        opened = speaker.open_model(hf.ModelConfig(model, quantize=quantize), raw, system, build, world.device)
+        load = partial(speaker.load, opened, world, dtype, config, seed)
         if sources:
             reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder)
-            questions = _questions.read(opened, sources, reading)
-            speaker = load(has_pictures=any(question.pictures for question in questions))
-            _answers.write(speaker, questions, Path(out) if out else None, world)
+            asked = questions.read(opened, sources, reading)
+            loaded = load(has_pictures=any(question.pictures for question in asked))
+            answers.write(loaded, asked, Path(out) if out else None, world)
         elif prompt is not None:
-            ids, pictures = _speaker.prompt_of(opened, [{"role": "user", "content": prompt}], image)
+            ids, pictures = speaker.prompt_of(opened, [{"role": "user", "content": prompt}], image)
             require(0 < len(ids) < opened.context, "--prompt is empty, or longer than the model's context")
-            _speaker.speak(load(has_pictures=bool(image)), ids, pictures, turn=0)
+            speaker.speak(load(has_pictures=bool(image)), ids, pictures, turn=0)
         else:
-            _conversation.hold(load(has_pictures=bool(image)), image)
+            conversation.hold(load(has_pictures=bool(image)), image)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ from typing import Any, Literal, TypeVar
 import tomli_w
 import tyro
 
-from safeio.errors import UserError, require
-from safeio.text import read_text
+from safeio import UserError, read_text, require
 
 _C = TypeVar("_C")
 Table = dict[str, Any]

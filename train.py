@@ -1,6 +1,8 @@
-"""Fine-tune a language model: compose the step, and run the loop. options.py has the flags.
+"""Fine-tune a language model: the step, the loop, and the run around them. options.py has the flags.
 
 python train.py [--config FILE.toml] [flags] [-- key.path=value ...]
+
+examples/minimal.py is the same step and loop with nothing around them, and is the page to read first.
 """
 
 if __name__ == "__main__":
@@ -11,36 +13,35 @@ if __name__ == "__main__":
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import background
-import between
 import capacity
-import ckpt
 import evaluate
 import feeds
 import grad
 import hooks
-import launch
 import loggers
 import options
 import pack
 import parallel
 import profile
-import rescue
 import runs
 import states
+from _internal.opening import opened
+from _internal.plan.values import ENDING, NOTHING, Program
+from _internal.saving.saver import Saver
+from _internal.saving.sigterm import saving_on_sigterm
+from _internal.scores import under
 from data import prefetched
 from grad import Batch, Params
 from hooks import Dispatcher, Event, Hook, Metrics, Request, running
 from job import BuildModel, Job, decoder, plan, rows_at
-from model import flops
-from optim import Optimizer, adamw, learning_rate, scaled_update
+from optim import Optimizer, adamw, scaled_update
 from options import Config
 from prepare import Encode, Reading
 from profile import span
@@ -52,124 +53,168 @@ ModelConfig, LoraConfig, DataConfig = options.ModelConfig, options.LoraConfig, o
 OptimConfig, ValConfig, CkptConfig = options.OptimConfig, options.ValConfig, options.CkptConfig
 LogConfig, ProfileConfig, demo = options.LogConfig, options.ProfileConfig, options.demo
 
+# (state, this rank's micro-batches) -> (the next state, metrics, each micro-batch's values for its targets)
 Step = Callable[[TrainState, list[Batch]], tuple[TrainState, Metrics, list[Tensor]]]
 
 
-def make_step(job: Job, optimizer: Optimizer, frozen: Params) -> Step:
-    config, world, net, objective = job.config, job.world, job.net, grad.as_objective(job.loss)
-    value_and_grad = partial(grad.value_and_grad, remat=config.remat, transport=job.transport, span=span)
-    head_rows = 1 if objective.needs == "scores" else None
-    count_flops = flops(net.arch, config.lora, job.trained, config.remat, head_rows) if net.arch else lambda batch: 0
+# The step
 
-    applied: Params = {}  # the last update's gradients, which hooks may look at
 
-    def update(state: TrainState, batches: list[Batch], lr: float) -> tuple[TrainState, Metrics, list[Tensor]]:
-        params, opt_state = state.params, state.opt_state
-        applied.clear()
-        weights = frozen | capacity.cast_once(job, params, len(batches))
-        sums, values, grads = value_and_grad(net.stages, weights, params.keys(), batches, objective)
-        parallel.add_up(world, [0])  # before any wait on a GPU, so that a dead peer is noticed at once
+def _gradient(
+    program: Program, params: Params, frozen: Params, batches: list[Batch]
+) -> tuple[Metrics, list[Tensor], list[Tensor], Params]:
+    """A pure function: the loss and its metrics, this rank's values and first values, and the loss's gradient.
+
+    The loss and the gradient are sums over all targets on all ranks.
+    """
+    stages, objective = program.net.stages, program.objective
+    weights = frozen | program.cast(params, len(batches))
+    # Of logits, only each target's term of the loss is kept. A later update needs its log-probability too.
+    both = objective.needs == "logits" and objective.updates > 1
+    how: dict[str, Any] = {"remat": program.remat, "transport": program.transport, "span": span, "with_logprobs": both}
+    sums, kept, grads = grad.value_and_grad(stages, weights, params.keys(), batches, objective, **how)
+    values, first_values = ([x[:, 0] for x in kept], [x[:, 1] for x in kept]) if both else (kept, kept)
+    parallel.add_up(program.world, [0])  # before any wait on a GPU, so that a dead peer is noticed at once
+    return parallel.add_up_named(program.world, sums), values, first_values, grads
+
+
+def make_step(
+    job: Job, optimizer: Optimizer, frozen: Params, before_update: Callable[[Params], object] = lambda grads: None
+) -> Step:
+    """The step consumes its state, as JAX does a donated argument: use only the state that it returns.
+
+    `before_update` is given the gradients just before that happens. The optimizer then divides and clips them in place.
+    """
+    program, schedule, seed, clip = job.program, job.schedule, job.config.seed, job.config.optim.clip
+    world, shapes, updates, count_flops = job.world, job.net.shapes, program.objective.updates, program.flops()
+
+    def update(state: TrainState, totals: Metrics, grads: Params, lr: float) -> tuple[TrainState, Metrics]:
+        params, opt_state, count = state.params, state.opt_state, totals["count"] or 1
         with span("update"):
-            totals = parallel.add_up_named(world, sums)
-            count = totals["count"] or 1  # of the whole step's targets, however they were split
             norm = parallel.global_norm(world, grads) / count
             if math.isfinite(norm):
-                clipping = min(config.optim.clip / (norm + 1e-6), 1.0) if config.optim.clip else 1.0
-                applied.update({name: parallel.from_rows(world, grads[name], net.shapes[name]) for name in grads})
-                params, opt_state = scaled_update(optimizer, clipping / count, applied, opt_state, params, lr)
-        return TrainState(state.step, params, opt_state), grad.averages(totals) | {"grad_norm": norm}, values
+                clipping = min(clip / (norm + 1e-6), 1.0) if clip else 1.0
+                grads.update({name: parallel.from_rows(world, grads[name], shapes[name]) for name in grads})
+                before_update(grads)
+                params, opt_state = scaled_update(optimizer, clipping / count, grads, opt_state, params, lr)
+        return TrainState(state.step, params, opt_state), grad.averages(totals) | {"grad_norm": norm}
 
     def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
-        """It consumes `state`, as JAX does a donated argument: use only the state that it returns."""
         number = state.step + 1
-        torch.manual_seed(hash((config.seed, number, world.rank)))  # a resume neither replays nor loses randomness
-        lr = learning_rate(config.optim, job.total_steps, job.steps_per_epoch, number)
-        state, first_metrics, values = update(state, batches, lr)
-        history = [first_metrics]
-        for _ in range(objective.updates - 1):
-            again = [pack.with_values(batch, "first_values", v) for batch, v in zip(batches, values, strict=True)]
-            state, later_metrics, _ = update(state, again, lr)
-            history.append(later_metrics)
-        work = parallel.add_up_named(world, pack.measure(batches * objective.updates, count_flops))
-        metrics = feeds.means(history) | {"lr": lr} | work
-        return state._replace(step=number), _under("train", metrics), values
+        lr = schedule.lr(number)
+        torch.manual_seed(hash((seed, number, world.rank)))  # a resume neither replays nor loses randomness
+        totals, values, first_values, grads = _gradient(program, state.params, frozen, batches)
+        state, metrics = update(state, totals, grads, lr)
+        history = [metrics]
+        while len(history) < updates:  # more updates on the same rows, as in PPO
+            grads.clear()  # their memory is needed for the next
+            again = [pack.with_values(batch, "first_values", x) for batch, x in zip(batches, first_values, strict=True)]
+            totals, _, _, grads = _gradient(program, state.params, frozen, again)
+            state, metrics = update(state, totals, grads, lr)
+            history.append(metrics)
+        work = parallel.add_up_named(world, pack.measure(batches * updates, count_flops))
+        return state._replace(step=number), under("train", feeds.means(history) | {"lr": lr} | work), values
 
     return step
 
 
-def _under(split: str, metrics: Metrics) -> Metrics:
-    return {f"{split}/{name}": value for name, value in metrics.items()}
+# The loop
 
 
-def _train_step(
+def loop(
     job: Job,
     step: Step,
     state: TrainState,
     frozen: Params,
     emit: Dispatcher,
-    feed: feeds.Feed,
-    loaded: Iterator[Any],
-    saver: background.Saver,
+    feed: feeds.Feed | None = None,
+    saver: Saver | None = None,
 ) -> TrainState:
-    """Fetch the next rows, feed them, take the step, and tell the hooks."""
-    log, number = job.config.log, state.step + 1
-    emit.update(step=number, epoch=job.epoch_of(number), is_last=number == job.total_steps)
-    added = emit("pre_training_step")
-    with span(f"step {number}"):
-        began = time.perf_counter()
-        with span("data"):
-            rows, batches = next(loaded)
-        fed, timing = feeds.Fed(rows, {}), {"data_seconds": time.perf_counter() - began}
-        if feed is not feeds.unchanged:
-            torch.manual_seed(hash((job.config.seed, number)))  # alike on all ranks, which must get the same rows
-            with span("feed"), between.saving_on_error(job, emit, saver):
-                fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
-                require(fed.rows, f"the feed has left no row to train on at step {number}")
-                batches = job.deal(fed.rows)
-            timing["feed_seconds"] = time.perf_counter() - began - timing["data_seconds"]
-        state, metrics, values = step(state, batches)
-    timing["step_seconds"] = time.perf_counter() - began
-    metrics |= _under("train", feeds.means([fed.metrics]) | timing) | added
-    metrics |= _under("train", evaluate.by_source(job, batches, values))
-    emit.update(state=state, metrics=metrics)
+    """Train to the last step, or until a hook asks to stop; then export.
 
-    places = [{"file": row.file, "line": row.line} for row in rows]
-    metrics = metrics | emit("post_training_step", metrics, rows=places)
-    emit.now.grads.clear()
-    emit.update(metrics=metrics)
-    if job.is_due(number, log.every_steps):
-        emit("metrics", metrics)
-    if log.conversations and (number == 1 or job.is_due(number, log.conversations_every_steps)):
-        emit("conversations", rows=evaluate.table(job, number, "train", fed, batches, values)[: log.conversations])
-    if number % job.steps_per_epoch == 0:
-        emit("epoch_end", metrics)
-    return state
-
-
-def loop(
-    job: Job, step: Step, state: TrainState, frozen: Params, emit: Dispatcher, feed: feeds.Feed = feeds.unchanged
-) -> TrainState:
-    """Train to the last step, or until a hook asks to stop; then export."""
-    numbers = range(state.step + 1, job.total_steps + 1)
-    load = job.load_step if feed is feeds.unchanged else lambda number: (rows_at(job, number), [])
-    loaded = map(load, numbers) if job.config.deterministic else prefetched(load, numbers)
-
+    After a step it validates and saves, each at most once. Hooks may ask for either, also while the other is done.
+    """
+    schedule, saver = job.schedule, saver or Saver(job.archive, emit, state, emit.now.metrics)
+    take_step = _stepping(job, step, frozen, emit, feed, saver, first=state.step + 1)
     # The state that we start from needs no save, and no validation if its checkpoint has one.
-    was_validated = any(name.startswith("val/") for name in emit.now.metrics)
-    done = Request.SAVE | Request.VALIDATE if was_validated else Request.SAVE
+    is_validated = any(name.startswith("val/") for name in saver.last_finished()[1])
+    done = postponed = Request.SAVE | Request.VALIDATE if is_validated else Request.SAVE
+    asked = NOTHING
     emit.update(step=state.step, state=state)
-    with background.saver(job, emit) as saver:
-        asked = between.serve(job, frozen | state.params, emit, feed, saver, done)
-        emit.requests |= asked & done  # so these wait for the end of the first step
-        while state.step < job.total_steps and not asked & between.ENDING:
-            state = _train_step(job, step, state, frozen, emit, feed, loaded, saver)
-            asked = between.serve(job, frozen | state.params, emit, feed, saver, done=Request(0))
+    with saver:
+        while True:
+            saver.finish_if_written()
+            asked |= emit.take_requests(partial(parallel.add_up, job.world))
+            due = schedule.due(state.step, asked) & ~done
+            is_ending = state.step >= schedule.total_steps or bool(asked & ENDING)
+            if Request.VALIDATE in due:
+                with span("validation"), saver.saving_on_error():
+                    scores = evaluate.validate(job, frozen | state.params, emit, feed or feeds.unchanged, state.step)
+                saver.add_scores(scores, is_saved=Request.SAVE in done)
+                done |= Request.VALIDATE
+            elif Request.SAVE in due:
+                saver.save(at_once=is_ending)
+                done |= Request.SAVE
+            elif is_ending:
+                break
+            else:
+                state = take_step(state)
+                asked, done, postponed = asked & postponed, NOTHING, NOTHING
 
-    completed = state.step >= job.total_steps
-    if state.step and (completed or Request.SUSPEND not in asked):
+    is_complete = state.step >= schedule.total_steps
+    if state.step and (is_complete or Request.SUSPEND not in asked):
         emit.update(path=runs.export_model(job, state.step))
-    emit.update(outcome="completed" if completed else "stopped")
+    emit.update(outcome="completed" if is_complete else "stopped")
     return state
+
+
+def _stepping(
+    job: Job, step: Step, frozen: Params, emit: Dispatcher, feed: feeds.Feed | None, saver: Saver, first: int
+) -> Callable[[TrainState], TrainState]:
+    """What takes the steps from `first` on: it fetches the rows, feeds them, takes the step, and tells the hooks."""
+    config, schedule, log = job.config, job.schedule, job.config.log
+    load = (lambda number: (rows_at(job, number), [])) if feed else job.load_step  # a feed's rows are dealt later
+    numbers = range(first, schedule.total_steps + 1)
+    loaded = map(load, numbers) if config.deterministic else prefetched(load, numbers)
+
+    def take_step(state: TrainState) -> TrainState:
+        number = state.step + 1
+        emit.update(**schedule.place(number))
+        added = emit("pre_training_step")
+        with span(f"step {number}"):
+            began = time.perf_counter()
+            with span("data"):
+                rows, batches = next(loaded)
+            fed, timing = feeds.Fed(rows, {}), {"data_seconds": time.perf_counter() - began}
+            if feed:
+                torch.manual_seed(hash((config.seed, number)))  # alike on all ranks, which must get the same rows
+                with span("feed"), saver.saving_on_error():
+                    fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
+                    require(fed.rows, f"the feed has left no row to train on at step {number}")
+                    batches = job.deal(fed.rows)
+                timing["feed_seconds"] = time.perf_counter() - began - timing["data_seconds"]
+            state, metrics, values = step(state, batches)
+        timing["step_seconds"] = time.perf_counter() - began
+        metrics |= under("train", feeds.means([fed.metrics]) | timing) | added
+        metrics |= under("train", evaluate.by_source(job, batches, values))
+        saver.note(state, metrics)  # already now, in case a hook takes long
+
+        places = [{"file": row.file, "line": row.line} for row in rows]
+        metrics = metrics | emit("post_training_step", metrics, rows=places)
+        emit.now.grads.clear()  # a hook may have kept the event
+        saver.note(state, metrics)
+        if schedule.is_due(number, log.every_steps):
+            emit("metrics", metrics)
+        if log.conversations and (number == 1 or schedule.is_due(number, log.conversations_every_steps)):
+            emit("conversations", rows=evaluate.table(job, number, "train", fed, batches, values)[: log.conversations])
+        if number % schedule.steps_per_epoch == 0:
+            emit("epoch_end", metrics)
+        return state
+
+    return take_step
+
+
+# The run
 
 
 def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
@@ -203,17 +248,6 @@ def first_event(job: Job, state: TrainState, metrics: Metrics) -> Event:
     )
 
 
-def _watched(optimizer: Optimizer, emit: Dispatcher, before_update: Callable[[], None]) -> Optimizer:
-    """The optimizer, leaving the gradients where the hooks will find them."""
-
-    def update(grads: Params, state: Params, params: Params, lr: float, grad_scale: float = 1) -> tuple[Params, Params]:
-        before_update()
-        emit.update(grads=grads)
-        return scaled_update(optimizer, grad_scale, grads, state, params, lr)
-
-    return Optimizer(optimizer.init, update)
-
-
 def train(
     config: Config,
     hooks: Sequence[Hook] = (),
@@ -231,24 +265,17 @@ def train(
     if config.val.only:
         evaluate.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed)
         return None
-    launch.configure_process(config)
-    own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
-    optimizer, out = optimizer or adamw(config.optim), options.run_folder(config)
-    runs._check_source(config.model)
-    failed_writes = ckpt.explaining_failed_writes(out, partial(ckpt.what_is_safe, out / "checkpoints"))
-    with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes:
-        is_own_loss = not isinstance(loss, grad.Objective)
-        if not config.dryrun:
-            parallel.on_leader(world, partial(runs.keep_base, config.model.source, out, is_own_loss))
-        plan_for = partial(plan, build=model, encode=encode, loss=loss, world=world)
-        job, holds_more = plan_for(config), bool(feed) or is_own_loss
-        evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and loss is grad.token_loss))
+    optimizer, objective = optimizer or adamw(config.optim), grad.as_objective(loss)
+    may_hold_a_model = feed is not None or objective.holds_a_model
+    with opened(config, hooks, model, encode, loss) as (job, own_hooks):
+        evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and not objective.metrics))
         if config.dryrun:
             runs.dry_run(job)
-            capacity.describe(job, optimizer, holds_more, plan_for)
+            plan_for = partial(plan, build=model, encode=encode, loss=loss, world=job.world)
+            capacity.describe(job, optimizer, may_hold_a_model, plan_for)
             return None
-        with runs.claim(job) as job, launch.advise_on_memory():
-            job = capacity.fitted(job, optimizer, holds_more, is_our_model=model is decoder)
+        with runs.claim(job) as job:
+            job = capacity.fitted(job, optimizer, may_hold_a_model, job.program.runs_on_meta)
             return _run(job, own_hooks, optimizer, feed)
 
 
@@ -258,15 +285,20 @@ def _run(
     resume = states.latest(job)
     if not runs.begin(job, resume):
         return None
-    feed = build_feed(job) if build_feed else feeds.unchanged
+    feed = build_feed(job) if build_feed else None
     state, frozen, metrics = states.load(job, optimizer, resume)
     all_hooks = [*built_in_hooks(job, state.step + 1), *own_hooks]
     with running(all_hooks, first_event(job, state, metrics)) as emit:
         if resume:
             emit("checkpoint_loaded", metrics, path=resume)
-        with rescue.on_sigterm(job, lambda: emit.now) as before_update:
-            step = make_step(job, _watched(optimizer, emit, before_update), frozen)
-            state = loop(job, step, state, frozen, emit, feed)
+        saver = Saver(job.archive, emit, state, metrics)
+        with saving_on_sigterm(job.archive, saver.last_finished) as release_state:
+
+            def before_update(grads: Params) -> None:
+                release_state()  # it waits if that thread is saving the state
+                emit.update(grads=grads)
+
+            state = loop(job, make_step(job, optimizer, frozen, before_update), state, frozen, emit, feed, saver)
     runs.summarize(job, state.step)
     return state
 

@@ -14,9 +14,9 @@ import json
 import math
 import re
 import sys
+from dataclasses import replace
 from datetime import date
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,23 +26,23 @@ from torch import Tensor
 import ckpt
 import data
 import grad
+import hf
 import launch
 import rows
 import states
 import train
+from _internal.adapters.peft_folder import is_adapter
+from _internal.images import comparing
+from _internal.images.processing import Processor
+from _internal.plan.values import Program
+from _internal.quantized import four_bits, mxfp4
+from _internal.templates.sandbox import with_parts
+from _internal.weight_names import adapted_modules, is_lora, lora_names
 from grad import Params
-from hf import _mxfp4
-from hf._four_bits import library as _four_bits_library
-from hf._peft import is_adapter
-from job import Job, plan
+from job import plan
 from pack import Row
-from safeio.errors import UserError, require
-from safeio.terminal import say
-from safeio.text import read_json
+from safeio import UserError, read_json, require, say
 from template import decode
-from template._chat import _with_parts
-from vision import _comparing
-from vision._processing import Processor
 
 _ROWS = 4
 # For the loss and for the gradient. In bfloat16 both sides round, and each in its own places.
@@ -69,34 +69,34 @@ def _render(tokenizer: Any, variables: dict[str, Any], messages: list[rows.Messa
     return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
 
 
-def _renderings(job: Job, tokenizer: Any, processor: Processor, row: Row) -> list[list[int]]:
+def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, row: Row) -> list[list[int]]:
     """transformers' ids for the conversation up to each reply, since a template may hide earlier reasoning."""
-    config, record = job.config.data, json.loads(row.record)
+    record = json.loads(row.record)
     today = date.fromisoformat(config.date or "")
-    variables = {"chat_template": job.tokenizer.template, "strftime_now": today.strftime, **config.template_vars}
+    variables = {"chat_template": processor.chat.template, "strftime_now": today.strftime, **config.template_vars}
     render: Any = partial(_render, tokenizer, variables)
     if processor.is_tiled:  # SmolVLM's templates are written for lists of parts
-        render = partial(_with_parts, render)
+        render = partial(with_parts, render)
     said: rows.Conversation | str = ""
     if row.pictures:
-        said, render = _comparing.conversation(processor, row, config.fields, render)
+        said, render = comparing.conversation(processor, row, config.fields, render)
     elif record:
         said = rows.parse(record, config.fields)
     if isinstance(said, str):
-        texts = [decode(job.tokenizer, sequence.ids.tolist()) for sequence in row.sequences]
+        texts = [decode(processor.chat, sequence.ids.tolist()) for sequence in row.sequences]
     else:
         ends = [i + 1 for i, message in enumerate(said.messages) if i and message["role"] == "assistant"]
         texts = [render(said.messages[:end], said.tools) for end in {*ends, len(said.messages)}]
     found = tokenizer(texts, add_special_tokens=False)["input_ids"]
-    return [_comparing.with_picture_tokens(processor, ids, row.pictures) for ids in found] if row.pictures else found
+    return [comparing.with_picture_tokens(processor, ids, row.pictures) for ids in found] if row.pictures else found
 
 
-def _check_ids(job: Job, processor: Processor, chosen: list[Row]) -> _Check:
+def _check_ids(config: data.DataConfig, processor: Processor, chosen: list[Row]) -> _Check:
     """Each of our sequences has to be the start of one of transformers'. It may have been cut."""
-    tokenizer = _transformers().AutoTokenizer.from_pretrained(job.source.folder, trust_remote_code=False)
+    tokenizer = _transformers().AutoTokenizer.from_pretrained(processor.source.folder, trust_remote_code=False)
     total, agreed = 0, 0
     for row in chosen:
-        renderings = _renderings(job, tokenizer, processor, row)
+        renderings = _renderings(config, tokenizer, processor, row)
         for ids in (sequence.ids.tolist() for sequence in row.sequences):
             total += len(ids)
             if any(theirs[: len(ids)] == ids for theirs in renderings):
@@ -106,28 +106,27 @@ def _check_ids(job: Job, processor: Processor, chosen: list[Row]) -> _Check:
     return _Check("token ids", total, agreed, 1 - agreed / total, 0)
 
 
-def _ours(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
+def _ours(program: Program, chosen: list[Row]) -> tuple[float, Params, Params]:
     """The mean loss and its gradient, as a training step computes them; and the adapters that were used."""
-    params = states.load_weights(job.net, job.net.shapes, job.world, job.dtype)
-    adapters = {name: weight for name, weight in params.items() if ".lora_" in name}
-    torch.manual_seed(job.config.seed)
-    for name in adapters:
-        if ".lora_B" in name:  # at its initial 0, A would have no gradient to compare
-            adapters[name].normal_(std=0.01)
-    options: dict[str, Any] = {"remat": job.config.remat, "transport": job.transport}
-    sums, _, grads = grad.value_and_grad(job.net.stages, params, job.trained, job.deal(chosen), **options)
+    net = program.net
+    params = states.load_weights(net, net.shapes, program.world, program.dtype)
+    adapters = {name: weight for name, weight in params.items() if is_lora(name)}
+    for _, up in map(lora_names, adapted_modules(adapters)):
+        adapters[up].normal_(std=0.01)  # at its initial 0, A would have no gradient to compare
+    options: dict[str, Any] = {"remat": program.remat, "transport": program.transport}
+    sums, _, grads = grad.value_and_grad(net.stages, params, program.trained, program.deal(chosen), **options)
     return float(sums["loss"] / sums["count"]), {name: g.cpu() / sums["count"] for name, g in grads.items()}, adapters
 
 
-def _four_bits(job: Job) -> Any:
+def _four_bits(program: Program, source: hf.Source) -> Any:
     """transformers would quantize every linear layer, and so has to be told which ones we leave."""
-    shapes = {**job.source.shapes, **job.net.shapes}
-    packed = {*job.source.packed, *job.net.packed}
+    shapes = {**source.shapes, **program.net.shapes}
+    packed = {*source.packed, *program.net.packed}
     whole = {name.removesuffix(".weight") for name in shapes if name not in packed}
     return _transformers().BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=job.dtype,
+        bnb_4bit_compute_dtype=program.dtype,
         llm_int8_skip_modules=["lm_head", *(f".*{re.escape(name)}$" for name in whole)],
     )
 
@@ -140,28 +139,29 @@ def _plain_four_bit_linear(layer: Any, x: Tensor) -> Tensor:
     state, codes = layer.weight.quant_state, layer.weight.data.view(torch.uint8).flatten()
     scales = state.absmax
     if state.nested:
-        scales = _four_bits_library().dequantize_blockwise(scales, state.state2) + state.offset
+        scales = four_bits.library().dequantize_blockwise(scales, state.state2) + state.offset
     count = math.prod(state.shape)
     numbers = state.code[torch.stack([codes >> 4, codes & 15], 1).flatten()[:count].long()]
     weight = (numbers * scales.repeat_interleave(state.blocksize)[:count]).view(state.shape)
     return F.linear(x, weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
 
 
-def _load_reference(job: Job, folder: Path) -> Any:
+def _load_reference(program: Program, source: hf.Source) -> Any:
     """With its plain kernels, which alone have every family's mathematics."""
-    transformers, config = _transformers(), read_json(folder / "config.json")
+    assert source.folder
+    transformers, config = _transformers(), read_json(source.folder / "config.json")
     has_tower = "text_config" in config or "vision_config" in config
     auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": job.dtype}
-    if _mxfp4.is_used(config):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": program.dtype}
+    if mxfp4.is_used(config):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    elif job.source.packed and not config.get("quantization_config"):
-        options["quantization_config"] = _four_bits(job)
-    module = auto.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, **options)
+    elif source.packed and not config.get("quantization_config"):
+        options["quantization_config"] = _four_bits(program, source)
+    module = auto.from_pretrained(source.folder, use_safetensors=True, trust_remote_code=False, **options)
     for layer in module.modules():
         if type(layer).__name__ == "Linear4bit":
-            layer.compute_dtype = job.dtype  # its checkpoint may name another
-            if job.world.device.type == "cpu":
+            layer.compute_dtype = program.dtype  # its checkpoint may name another
+            if program.world.device.type == "cpu":
                 layer.forward = partial(_plain_four_bit_linear, layer)
     return module
 
@@ -170,14 +170,13 @@ def _adapted(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tenso
     return output + scale * F.linear(F.linear(inputs[0], down), up)
 
 
-def _theirs(job: Job, processor: Processor, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
-    assert job.source.folder
-    module, device = _load_reference(job, job.source.folder), job.world.device
+def _theirs(program: Program, processor: Processor, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
+    module, device = _load_reference(program, processor.source), program.world.device
     module.to(device).eval().requires_grad_(False)
-    for layer in [name.removesuffix(".lora_A.weight") for name in adapters if ".lora_A" in name]:
-        down, up = adapters[f"{layer}.lora_A.weight"], adapters[f"{layer}.lora_B.weight"]
-        module.get_submodule(layer).register_forward_hook(partial(_adapted, down, up, job.config.lora.scale))
-    learning = {name: adapters[name] if name in adapters else module.get_parameter(name) for name in job.trained}
+    for layer in adapted_modules(adapters):
+        down, up = (adapters[name] for name in lora_names(layer))
+        module.get_submodule(layer).register_forward_hook(partial(_adapted, down, up, program.lora.scale))
+    learning = {name: adapters[name] if name in adapters else module.get_parameter(name) for name in program.trained}
     for weight in learning.values():
         weight.requires_grad_()
 
@@ -185,7 +184,7 @@ def _theirs(job: Job, processor: Processor, chosen: list[Row], adapters: Params)
     sequences = [(sequence, row.pictures) for row in chosen for sequence in row.sequences]
     count, total = sum(int(sequence.trained[1:].sum()) for sequence, _ in sequences), 0.0
     for sequence, pictures in sorted(sequences, key=lambda pair: len(pair[0].ids)):
-        seen = {name: x.to(device) for name, x in _comparing.model_inputs(processor, sequence.ids, pictures).items()}
+        seen = {name: x.to(device) for name, x in comparing.model_inputs(processor, sequence.ids, pictures).items()}
         ids = torch.tensor(sequence.ids, dtype=torch.long, device=device)
         is_target = torch.tensor(sequence.trained[1:], device=device)
         logits = module(input_ids=ids[None], use_cache=False, **seen).logits[0, :-1][is_target]
@@ -206,6 +205,7 @@ def _compare(config: train.Config) -> list[_Check]:
     is_changed = config.lora.adapter or config.model.add_tokens
     require(not is_changed, "verify.py takes neither --lora.adapter nor --model.add-tokens; verify the run's export")
     launch.configure_process(config)
+    config = replace(config, data=replace(config.data, date=config.data.date or str(date.today())))  # for both sides
     job = plan(config)
     require(job.world.size == 1, "verify.py runs in one process")
     is_loadable = job.source.folder and not ckpt.is_checkpoint(job.source.folder) and not is_adapter(job.source.folder)
@@ -215,12 +215,13 @@ def _compare(config: train.Config) -> list[_Check]:
     unpacked = job.source.packed.keys() & job.trained
     require(not unpacked, "transformers cannot train a 4-bit matrix; verify.py needs --lora.rank, and them all frozen")
     chosen = data.batch_at(job.sets["train"], _ROWS, None, 1)
-    say(f"{len(chosen)} rows, in {str(job.dtype).removeprefix('torch.')} on {job.world.device}")
+    say(f"{len(chosen)} rows, in {job.program.dtype_name} on {job.world.device}")
 
     processor = Processor(job.source, job.tokenizer)  # used only for rows with pictures
-    ids = _check_ids(job, processor, chosen)
-    our_loss, ours, adapters = _ours(job, chosen)
-    their_loss, theirs = _theirs(job, processor, chosen, adapters)
+    ids = _check_ids(config.data, processor, chosen)
+    torch.manual_seed(config.seed)
+    our_loss, ours, adapters = _ours(job.program, chosen)
+    their_loss, theirs = _theirs(job.program, processor, chosen, adapters)
     our_norm, their_norm = (_norm([g.float().norm() for g in grads.values()]) for grads in (ours, theirs))
     gaps = {name: (ours[name] - theirs[name]).norm() for name in ours}
     loss_limit, gradient_limit = _TOLERANCES[job.dtype]

@@ -86,7 +86,7 @@ def distance(ours: Params, exact: Params) -> float:
 
 
 def plain_gradients(net: hf.Model, weights: Params) -> Params:
-    """By autograd alone, in float32: no rule, no flash."""
+    """By autograd alone, in float32: no hand-written pullback, and no flash."""
     batch = batch_of("GRPO", 2 * SHRINK)
     return torch.func.grad(lambda weights: -grad.compose(net.stages, weights, batch).sum())(weights)
 

@@ -28,7 +28,13 @@ import train
 from hooks import Event, Hook
 
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink"}
-PHASES = {"tidy": "pruning", "_save_parts": "saving", "export": "export", "_write_records": "start", "_purge": "start"}
+PHASES = {
+    "tidy": "pruning",
+    "write_checkpoint": "saving",
+    "export": "export",
+    "_write_records": "start",
+    "_purge": "start",
+}
 
 
 def start(work: Path, out: Path, kill_at: int = 0, hooks: tuple[Hook, ...] = ()) -> int:

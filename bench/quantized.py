@@ -21,7 +21,7 @@ import arch
 import export
 import hf
 import model
-import states
+from capacity._need import placeholders
 from hf._quantizing import quantized
 from hooks import Event
 
@@ -81,7 +81,7 @@ def count(config: dict[str, Any], quantize: bool) -> harness.Result:
     shapes = model.layout(arch.from_config(config), model.LoraConfig())[1]
     source = scratch._replace(files={"config.json": json.dumps(config).encode()}, shapes=shapes)
     net = hf.decoder(quantized(source) if quantize else source, LORA)
-    held = states._placeholders(net, net.shapes, torch.bfloat16)
+    held = placeholders(net, net.shapes, torch.bfloat16)
     in_blocks = [held[name] for name in shapes if ".layers." in name]
     blocks, in_bfloat16 = sum(weight.nbytes for weight in in_blocks), sum(2 * weight.numel() for weight in in_blocks)
     others = sum(held[name].nbytes for name in shapes) - blocks

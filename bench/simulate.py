@@ -25,6 +25,7 @@ import optim
 import pack
 import states
 import train
+from _internal.weight_names import is_lora
 from capacity._counting import tensors_in
 
 _META, _ATEN = torch.device("meta"), torch.ops.aten
@@ -100,7 +101,7 @@ def ours(config: dict[str, Any], shape: str, lora: bool, remat: bool, shards: in
     """With `shards`, one card's part of a step in which each card has these rows."""
     decoder, adapters = arch.from_config(config), model.LoraConfig(16 * lora)
     stages, shapes = model.stages(decoder, adapters, max_logits=2**28), model.layout(decoder, adapters)[1]
-    trained = [name for name in shapes if not lora or ".lora_" in name]
+    trained = [name for name in shapes if not lora or is_lora(name)]
     weights = {name: torch.empty(size, device=_META, dtype=torch.bfloat16) for name, size in shapes.items()}
     weights |= {name: weights[name].float() for name in trained}
     own = {name: weight.new_empty(weight.numel() // shards) for name, weight in weights.items()}
@@ -139,7 +140,7 @@ def _on_a_node(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> h
     """8 cards, by docs/scaling.md's traffic: LoRA replicated, and all weights under --shard."""
     counts, adapters = ours(config, shape, lora, remat, 1 if lora else 8), model.LoraConfig(16 * lora)
     shapes = model.layout(arch.from_config(config), adapters)[1]
-    trained = sum(torch.Size(size).numel() for name, size in shapes.items() if not lora or ".lora_" in name)
+    trained = sum(torch.Size(size).numel() for name, size in shapes.items() if not lora or is_lora(name))
     talking = 8 * trained * 7 / 8 / LINK_BYTES
     hidden, exposed = max(counts.seconds, talking), counts.seconds + talking
     return {
@@ -182,7 +183,7 @@ def _resident(field: str) -> int:
 
 
 def check(flags: list[str]) -> None:
-    """The growth of this process over three real steps, against the count for the same micro-batches."""
+    """The growth of this process over three real steps, against the estimate for the same micro-batches."""
     config = train.parse(["--data.train", *flags])
     launch.configure_process(config)
     job, optimizer = train.plan(config), optim.adamw(config.optim)

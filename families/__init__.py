@@ -3,47 +3,16 @@
 Here is what they share: settings are read with their types checked, and whatever is not implemented is refused.
 """
 
-import math
-from typing import Any
-
+from _internal.config_json import Config, only, setting, supported
 from safeio.errors import require
 
-Config = dict[str, Any]  # a config.json
 MAX_LAYERS = 1024
-_REQUIRED: Any = object()
-
-
-def supported(condition: object, what: str) -> None:
-    advice = "examples/any_model.py trains any transformers model"
-    require(condition, f"the model's config.json has {what}, which model.py does not implement; {advice}")
-
-
-def setting(config: Config, key: str, kind: type, default: Any = _REQUIRED, least: float = 1) -> Any:
-    """A setting of this type; a number is finite and at least `least`. A null counts as missing."""
-    value = config.get(key)
-    if value is None:
-        require(default is not _REQUIRED, f"the model's config.json lacks {key}")
-        return default
-    if kind is float:
-        fits, wanted = type(value) in (int, float) and 0 <= value < math.inf, "a number of 0 or more"
-    elif kind is int:
-        fits, wanted = type(value) is int and least <= value < 2**31, f"a whole number from {least} to 2**31"
-    else:
-        fits, wanted = type(value) is kind, f"a {kind.__name__}"
-    require(fits, f"the model's config.json: {key} should be {wanted}, not {value!r:.80}")
-    return value
 
 
 def layer_count(config: Config, key: str = "num_hidden_layers") -> int:
     count = setting(config, key, int)
     require(count <= MAX_LAYERS, f"the model's config.json: {key} is {count:,}, and the limit is {MAX_LAYERS:,}")
     return count
-
-
-def only(config: Config, **implemented: Any) -> None:
-    """Refuse these settings at any other value."""
-    for key, value in implemented.items():
-        supported(config.get(key) in (None, value), f"{key} = {config.get(key)}")
 
 
 def layer_types(config: Config, period: int, local: str = "sliding_attention") -> list[str]:

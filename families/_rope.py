@@ -1,13 +1,13 @@
-"""RoPE's settings, as transformers 4 and 5 lay them out, to a `Rope`."""
+"""RoPE's settings to a `Rope`."""
 
 import math
 from dataclasses import replace
 
-from families import Config, only, setting, supported
+from _internal.config_json import ORIGINAL_CONTEXT
+from families import Config, setting, supported
 from layers.rope import Dynamic, Llama3, LongRope, Rope, Scaling, Stretched, Yarn
 from safeio.errors import require
 
-_ORIGINAL = "original_max_position_embeddings"
 _KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -19,45 +19,10 @@ _KEYS = {
 }
 
 
-def _with_type(given: Config) -> Config:
-    given = dict(given)
-    return {"rope_type": given.pop("type", "default"), **given}
-
-
-def settings(config: Config) -> Config:
-    """For a model with one RoPE. As in transformers, `rope_scaling` comes first."""
-    parameters, scaling = setting(config, "rope_parameters", dict, {}), setting(config, "rope_scaling", dict, {})
-    found = _with_type({"rope_theta": config.get("rope_theta", 10000.0), **(scaling or parameters)})
-    base = parameters.get("rope_theta", found["rope_theta"])
-    require(
-        base == found["rope_theta"],
-        f"the model's config.json has rope_theta = {base} in rope_parameters, but beside rope_scaling transformers "
-        f"takes {found['rope_theta']}; move the scaling into rope_parameters",
-    )
-    if config.get("partial_rotary_factor") is not None:
-        found.setdefault("partial_rotary_factor", config["partial_rotary_factor"])
-    if config.get(_ORIGINAL) is not None and found["rope_type"] != "default":
-        found[_ORIGINAL] = config[_ORIGINAL]
-    return found
-
-
-def layer_settings(config: Config, kind: str, base: float) -> Config:
-    """For a model with a RoPE for each kind of layer. `rope_scaling` is for full attention alone."""
-    by_kind = setting(config, "rope_parameters", dict, {})
-    for key in by_kind:
-        supported(key in ("full_attention", "sliding_attention"), f"the RoPE setting {key}, for no kind of layer")
-    only(config, partial_rotary_factor=1)
-    found = {"rope_theta": base, **setting(by_kind, kind, dict, {})}
-    if kind == "full_attention":
-        found.update(setting(config, "rope_scaling", dict, {}))
-    only(found, truncate=True)  # transformers does not read it here
-    return _with_type(found)
-
-
 def read(given: Config, head_size: int, context: int, may_be_partial: bool = False) -> Rope:
     kind = setting(given, "rope_type", str)
     supported(kind in _KEYS, f"RoPE of type {kind!r}")
-    for key in given.keys() - {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL, *_KEYS[kind]}:
+    for key in given.keys() - {"rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT, *_KEYS[kind]}:
         supported(False, f"the RoPE setting {key} = {given[key]}")
     base, share = float(setting(given, "rope_theta", float)), setting(given, "partial_rotary_factor", float, 1)
     is_allowed = share == 1 or (0 < share < 1 and (may_be_partial or kind == "proportional"))
@@ -96,7 +61,7 @@ def _scaling(given: Config, kind: str, waves: int, context: int) -> Scaling:
         return Stretched((setting(given, "factor", float),) * waves)
     if kind == "dynamic":
         return Dynamic(setting(given, "factor", float), context)
-    original = setting(given, _ORIGINAL, float, context)
+    original = setting(given, ORIGINAL_CONTEXT, float, context)
     factor = setting(given, "factor", float, context / original)
     if kind == "llama3":
         low, high = setting(given, "low_freq_factor", float), setting(given, "high_freq_factor", float)

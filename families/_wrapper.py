@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from _internal.weight_names import TEXT_PREFIX
 from families import Config, setting, supported
 from layers.decoder import Arch
 
-PREFIX = "model.language_model."
-
 
 def text_decoder(
-    config: Config, describe: Callable[[Config], Arch], towers: tuple[str, ...], kind: str = "", prefix: str = PREFIX
+    config: Config,
+    describe: Callable[[Config], Arch],
+    towers: tuple[str, ...],
+    kind: str = "",
+    prefix: str = TEXT_PREFIX,
 ) -> Arch:
     """`describe` reads the text's settings, whose model_type is `kind`. `towers` are patterns for the other tensors."""
     text = setting(config, "text_config", dict)

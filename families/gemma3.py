@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from _internal.weight_names import TEXT_PREFIX
 from families import Config, _wrapper, gemma3_text, only
 from layers.decoder import Arch
 
 _TOWERS = ("vision_tower.*", "multi_modal_projector.*", "model.vision_tower.*", "model.multi_modal_projector.*")
-_PUBLISHED_NAMES = ((_wrapper.PREFIX, "language_model.model."), ("lm_head", "language_model.lm_head"))
+_PUBLISHED_NAMES = ((TEXT_PREFIX, "language_model.model."), ("lm_head", "language_model.lm_head"))
 
 
 def describe(config: Config) -> Arch:

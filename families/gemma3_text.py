@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from _internal.config_json import layer_rope_settings
 from families import Config, _rope, gemma2, layer_types, llama, only, setting
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
@@ -13,9 +14,9 @@ _DEFAULTS = {**gemma2.DEFAULTS, "vocab_size": 262208, "max_position_embeddings":
 
 def _block(config: Config, arch: Arch, i: int) -> Block:
     if arch.windows[i]:
-        given = _rope.layer_settings(config, "sliding_attention", config.get("rope_local_base_freq", 1e4))
+        given = layer_rope_settings(config, "sliding_attention", config.get("rope_local_base_freq", 1e4))
     else:
-        given = _rope.layer_settings(config, "full_attention", config.get("rope_theta", 1e6))
+        given = layer_rope_settings(config, "full_attention", config.get("rope_theta", 1e6))
     norm = Norm(arch.eps, plus_one=True)
     attention = replace(
         llama.attention(arch, i),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from _internal.config_json import layer_rope_settings
 from families import Config, _rope, expert_counts, gemma2, layer_types, llama, only, setting, supported
 from layers.decoder import Arch, Block
 from layers.experts import ExpertsBesideMlp
@@ -64,7 +65,7 @@ def _block(config: Config, kinds: list[str], first_borrower: int, arch: Arch, i:
     kind, norm, borrows = kinds[i], Norm(arch.eps), i >= first_borrower
     lends = not borrows and kind not in kinds[i + 1 : first_borrower] and kind in kinds[first_borrower:]
     kv_heads, head_size = _heads(config, arch, i)
-    rope = _rope.read(_rope.layer_settings(config, kind, 1e4), head_size, arch.context)
+    rope = _rope.read(layer_rope_settings(config, kind, 1e4), head_size, arch.context)
     attention = replace(llama.attention(arch, i), kv_heads=kv_heads, head_size=head_size, rope=rope)
     attention = replace(attention, qk_norm=norm, value_eps=arch.eps, scale=1.0)
     if borrows:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from _internal.config_json import rope_settings
 from families import Config, _rope, layer_count, setting, supported
 from layers.attention import Attention
 from layers.decoder import Arch, Block
@@ -71,7 +72,7 @@ def sizes(config: Config) -> Arch:
 def plain(config: Config) -> Arch:
     """The same, with one RoPE for every layer."""
     arch = sizes(config)
-    rope = _rope.read(_rope.settings(config), arch.head_size, arch.context)
+    rope = _rope.read(rope_settings(config), arch.head_size, arch.context)
     arch, scaling = replace(arch, rope_base=rope.base), rope.scaling
     if isinstance(scaling, Llama3):
         return replace(arch, rope_llama3=(scaling.factor, scaling.low, scaling.high, scaling.context))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from _internal.config_json import layer_rope_settings
 from families import Config, _rope, layer_types, llama, olmo2, windows_of
 from layers.decoder import Arch, Block
 
@@ -12,9 +13,9 @@ _BASE = 500000.0
 
 def _block(config: Config, arch: Arch, i: int) -> Block:
     if arch.windows[i]:  # transformers does not give these layers a rope_theta that stands outside rope_parameters
-        given = _rope.layer_settings(config, "sliding_attention", _BASE)
+        given = layer_rope_settings(config, "sliding_attention", _BASE)
     else:
-        given = _rope.layer_settings(config, "full_attention", config.get("rope_theta", _BASE))
+        given = layer_rope_settings(config, "full_attention", config.get("rope_theta", _BASE))
     rope = _rope.read(given, arch.head_size, arch.context)
     return olmo2.block(replace(arch, rope_base=rope.base, rope_scaling=rope.scaling), i)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from _internal.config_json import rope_settings
 from families import Config, _rope, llama, mistral
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
@@ -18,7 +19,7 @@ _DEFAULTS = {
 
 
 def _block(config: Config, arch: Arch, i: int) -> Block:
-    given = _rope.settings(config)
+    given = rope_settings(config)
     if given["rope_type"] in ("su", "yarn"):  # what the first releases called it
         given["rope_type"] = "longrope"
     rope = _rope.read(given, arch.head_size, arch.context, may_be_partial=True)

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+from _internal.config_json import rope_settings
+from _internal.weight_names import TEXT_PREFIX
 from families import Config, _rope, _wrapper, llama, qwen2
 from layers.decoder import Arch, Block
 from layers.rope import Rope
 
 _DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
-_PUBLISHED_NAMES = ((_wrapper.PREFIX, "model."), ("model.visual.", "visual."))
+_PUBLISHED_NAMES = ((TEXT_PREFIX, "model."), ("model.visual.", "visual."))
 
 
 def block(rope: Rope, arch: Arch, i: int) -> Block:
@@ -18,7 +20,7 @@ def block(rope: Rope, arch: Arch, i: int) -> Block:
 def _text(config: Config) -> Arch:
     config = qwen2.DEFAULTS | _DEFAULTS | config
     arch = llama.sizes(config)
-    rope = _rope.read_with_axes(_rope.settings(config), arch.head_size, arch.context, [16, 24, 24], interleaved=False)
+    rope = _rope.read_with_axes(rope_settings(config), arch.head_size, arch.context, [16, 24, 24], interleaved=False)
     return replace(arch, windows=qwen2.windows(config), biased=("q", "k", "v"), block=partial(block, rope))
 
 

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from families import Config, _rope, _wrapper, layer_types, llama, only, setting
+from _internal.config_json import rope_settings
+from _internal.weight_names import TEXT_PREFIX
+from families import Config, _rope, layer_types, llama, only, setting
 from layers.decoder import Arch, Block
 from layers.delta import GatedDelta
 from layers.mlp import Mlp
@@ -44,7 +46,7 @@ def _block(config: Config, kinds: list[str], arch: Arch, i: int) -> Block:
     norm, mlp = Norm(arch.eps, plus_one=True), Mlp(arch.mlp_width, arch.activation)
     if kinds[i] == "linear_attention":
         return Block(_delta(config, arch), mlp, norm, names=(("o", "linear_attn.out_proj"),))
-    given, sections = _rope.settings(config), [11, 11, 10]
+    given, sections = rope_settings(config), [11, 11, 10]
     rope = _rope.read_with_axes(given, arch.head_size, arch.context, sections, interleaved=True, may_be_partial=True)
     return Block(replace(llama.attention(arch, i), rope=rope, qk_norm=norm, gated=True), mlp, norm)
 
@@ -59,5 +61,5 @@ def describe(config: Config) -> Arch:
         block=partial(_block, config, kinds),
         names=NAMES,
         carried=("mtp.*",),  # a head that predicts further tokens
-        aliases=(("model.", _wrapper.PREFIX),),
+        aliases=(("model.", TEXT_PREFIX),),
     )

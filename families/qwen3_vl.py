@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from _internal.config_json import rope_settings
 from families import Config, _rope, _wrapper, llama, qwen2_5_vl
 from layers.decoder import Arch
 
@@ -13,7 +14,7 @@ def _text(config: Config) -> Arch:
     config = _DEFAULTS | config
     llama.refuse_other_layer_types(config, "full_attention")
     arch = llama.sizes(config)
-    rope = _rope.read_with_axes(_rope.settings(config), arch.head_size, arch.context, [24, 20, 20], interleaved=True)
+    rope = _rope.read_with_axes(rope_settings(config), arch.head_size, arch.context, [24, 20, 20], interleaved=True)
     return replace(arch, biased=llama.attention_biases(config), qk_norm=True, block=partial(qwen2_5_vl.block, rope))
 
 

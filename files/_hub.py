@@ -9,40 +9,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from _internal.formats.names import File, as_text
+from _internal.hub import explain, status
 from files import _splits
-from files._names import File, as_text
-from safeio.atomic import lock, write_json
-from safeio.errors import UserError, require
-from safeio.terminal import say, warn
-from safeio.text import read_json, read_text
+from safeio import UserError, lock, read_json, read_text, require, say, warn, write_json
 
 _ONE_FILE = re.compile(r"hf://datasets/([^/@:]+/[^/@:]+)(?:@([^/:]+))?/(.+)")
 _BY_NAME = re.compile(r"hf://datasets/([^/@:]+/[^/@:]+)(?:@([^/:]+))?((?::[^/:]+){0,2})/?")
 _FORMS = (
     "hf://datasets/OWNER/NAME[@REVISION][:SUBSET][:SPLIT], or hf://datasets/OWNER/NAME[@REVISION]/PATH for one file"
 )
-
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _explain(error: BaseException, repo: str) -> str:
-    from huggingface_hub import errors
-
-    answer = error if _status(error) else error.__cause__  # a download wraps the hub's answer in an error of its own
-    sign_in = "set HF_TOKEN to a token of that account, or run `hf auth login`"
-    if isinstance(answer, errors.GatedRepoError):
-        return f"this dataset is gated. Ask for access at https://huggingface.co/datasets/{repo}, and then {sign_in}."
-    if isinstance(answer, errors.RevisionNotFoundError):
-        return "the dataset has no such branch, tag or commit"
-    if isinstance(answer, errors.RemoteEntryNotFoundError):
-        return "the dataset has no such file; a subset or a split follows a colon, as in NAME:SUBSET:SPLIT"
-    if isinstance(answer, errors.RepositoryNotFoundError) or _status(answer) in (401, 403):
-        return f"the hub shows no such dataset. If it is private, get access to it, and then {sign_in}."
-    if isinstance(error, errors.HFValidationError):
-        return str(error)
-    return f"it is not in the cache, and cannot be downloaded: {error}"
 
 
 @contextmanager
@@ -52,7 +28,7 @@ def _explaining(address: str, repo: str) -> Iterator[None]:
     except UserError as error:
         raise UserError(f"{address}: {as_text(str(error))}") from error
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise UserError(f"{address}: {_explain(error, repo)}") from error
+        raise UserError(f"{address}: {explain(error, repo, 'dataset')}") from error
 
 
 def _listing(repo: str, revision: str | None) -> tuple[str, list[str]]:
@@ -64,7 +40,7 @@ def _listing(repo: str, revision: str | None) -> tuple[str, list[str]]:
         commit = str(hub.dataset_info(repo, revision=revision, timeout=10).sha)
         paths = sorted(hub.list_repo_files(repo, revision=commit, repo_type="dataset"))
     except Exception as error:
-        is_refused = _status(error) in (401, 403, 404)
+        is_refused = status(error) in (401, 403, 404)
         if is_refused or not kept.exists():
             raise
         warn(f"the hub cannot be reached, so {repo} is read from the cache")

@@ -6,9 +6,8 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
 
-from files._names import DATA_SUFFIXES, JSON_SUFFIXES, suffix
-from safeio.errors import UserError, require
-from safeio.terminal import warn
+from _internal.formats.names import DATA_SUFFIXES, JSON_SUFFIXES, suffix
+from safeio import UserError, require, warn
 
 Subset = dict[str, Any]  # an entry of `configs` in the card
 

@@ -10,15 +10,15 @@ from torch import Tensor
 import ckpt
 import model
 import vocab
-from families._wrapper import PREFIX as TEXT_PREFIX
-from hf import _changes, _peft, storage
+from _internal.adapters import peft_folder
+from _internal.adapters.peft_folder import Adapter
+from _internal.weight_names import SCORE, TEXT_PREFIX, lora_names
+from hf import _changes, storage
 from hf._changes import Changes
-from hf._peft import Adapter
 from hf.fingerprints import fingerprint
-from hf.network import SCORE, score_config
+from hf.network import score_config
 from hf.source import SMALL_FILES, Continued, Source, architecture, find_template, with_settings
-from safeio.errors import require
-from safeio.text import read_json
+from safeio import read_json, require
 
 _Rows = Callable[[slice], Tensor]
 
@@ -74,7 +74,7 @@ def _for_both_tables(adapter: Adapter, embedding: str, head: str) -> tuple[Adapt
         first, second = (partial(ckpt.read, table) for table in tables)
         are_one = tables[0].shape == tables[1].shape and storage.are_equal(first, second, tables[0].shape[0])
     conflict = "trainable_token_indices on a tied model whose head and embedding it also changes apart"
-    require(are_one or not rows, f"{adapter.folder / _peft.CONFIG} has {conflict}, which is not implemented")
+    require(are_one or not rows, f"{adapter.folder / peft_folder.CONFIG} has {conflict}, which is not implemented")
     return adapter._replace(whole=whole, rows=rows), are_one
 
 
@@ -161,7 +161,7 @@ def merged(base: Source, adapter: Adapter) -> Source:
     return source._replace(
         address=adapter.address,
         folder=adapter.folder,
-        known_as=lambda: f"{fingerprint(base)}+{_peft.digest(adapter)}",
+        known_as=lambda: f"{fingerprint(base)}+{peft_folder.digest(adapter)}",
     )
 
 
@@ -187,11 +187,11 @@ def continued(base: Source, adapter: Adapter) -> Source:
 
     halves = {}
     for name, low_rank in changes.low_rank.items():
-        module = name.removesuffix(".weight")
-        halves.update({f"{module}.lora_A.weight": low_rank.down, f"{module}.lora_B.weight": low_rank.up})
+        down, up = lora_names(name.removesuffix(".weight"))
+        halves.update({down: low_rank.down, up: low_rank.up})
     source = _changes.applied(source, shapes, stored_as, changes._replace(low_rank={}))
     return source._replace(
         known_as=partial(fingerprint, base),
         trained_tokens=tuple(sorted(tokens)),
-        adapter=Continued(halves, tuple(sorted(whole)), _peft.digest(adapter)),
+        adapter=Continued(halves, tuple(sorted(whole)), peft_folder.digest(adapter)),
     )

@@ -7,40 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import ckpt
+from _internal.adapters.peft_folder import LowRank, TokenRows
+from _internal.quantized.four_bits import Packable
 from hf import storage
-from hf._four_bits import Factors, Packable
 from hf.source import Read, Source
 from model import Shapes
-
-
-class LowRank(NamedTuple):
-    """LoRA's two matrices."""
-
-    down: ckpt.Stored
-    up: ckpt.Stored
-    scale: float
-    transposed: bool  # the weight is stored as (inputs, outputs)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        outputs, inputs = self.up.shape[0], self.down.shape[1]
-        return (inputs, outputs) if self.transposed else (outputs, inputs)
-
-    def read(self, rows: slice) -> Tensor:
-        down, up = ckpt.read(self.down), ckpt.read(self.up)
-        return self.scale * (down.T[rows] @ up.T if self.transposed else up[rows] @ down)
-
-    def factors(self) -> Factors:
-        down, up = ckpt.read(self.down), self.scale * ckpt.read(self.up)
-        return (down.T, up.T) if self.transposed else (up, down)
-
-
-class TokenRows(NamedTuple):
-    """Some rows of an embedding or a head."""
-
-    ids: tuple[int, ...]
-    read: Callable[[], Tensor]
 
 
 class Changes(NamedTuple):

@@ -4,35 +4,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hf import _peft
+from _internal.adapters import peft_folder
+from _internal.hub import explain
 from hf.source import SMALL_FILES, weight_files
 from safeio.errors import UserError
 
 
-def _explain(error: BaseException, repo: str) -> str:
-    from huggingface_hub import errors
-
-    refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__  # a download wraps its own
-    status = refusal.response.status_code if isinstance(refusal, errors.HfHubHTTPError) else None
-    token = "set HF_TOKEN to a token of that account, or run `hf auth login`"
-    if isinstance(refusal, errors.GatedRepoError):
-        return f"this model is gated. Accept its licence at https://huggingface.co/{repo}, and then {token}."
-    if isinstance(refusal, errors.RepositoryNotFoundError) or status in (401, 403):
-        return (
-            "there is no such folder, and the hub shows no such model. If it is private or gated, get access to it "
-            f"(a gated model's page asks you to accept its licence), and then {token}."
-        )
-    if status or isinstance(error, errors.HFValidationError):
-        return f"there is no such folder, and the hub does not give it: {str(error).splitlines()[0]}"
-    return (
-        f"it is not in the cache, and the hub cannot be reached: {error}\nWith no network, "
-        "`python train.py --config examples/scratch.toml` trains a small model from random weights."
-    )
-
-
 def _needed(folder: Path, weights: bool) -> list[Path]:
-    if _peft.is_adapter(folder):
-        return [folder / _peft.WEIGHTS]
+    if peft_folder.is_adapter(folder):
+        return [folder / peft_folder.WEIGHTS]
     needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
     return needed + weight_files(folder) if weights else needed
 
@@ -41,7 +21,7 @@ def download(address: str, weights: bool, flag: str = "--model.source") -> Path:
     import huggingface_hub as hub
 
     repo, _, revision = address.partition("@")
-    patterns = [*SMALL_FILES, "*chat_template*", _peft.CONFIG, _peft.WEIGHTS]
+    patterns = [*SMALL_FILES, "*chat_template*", peft_folder.CONFIG, peft_folder.WEIGHTS]
     if weights:
         patterns += ["model*.safetensors", "*.index.json"]
     fetch = partial(hub.snapshot_download, repo, revision=revision or None, allow_patterns=patterns)
@@ -53,4 +33,4 @@ def download(address: str, weights: bool, flag: str = "--model.source") -> Path:
         hub.model_info(repo, revision=revision or None, timeout=10)
         return Path(fetch())
     except Exception as error:  # the HTTP library's errors as well as the client's
-        raise UserError(f"{flag} {address}: {_explain(error, repo)}") from error
+        raise UserError(f"{flag} {address}: {explain(error, repo, 'model')}") from error

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import vocab
+from _internal.adapters.peft_folder import TokenRows
 from hf import _changes, storage
 from hf.fingerprints import fingerprint
 from hf.source import Source, architecture, with_settings
@@ -35,7 +36,7 @@ def with_tokens(source: Source, tokens: Sequence[str], template: str) -> Source:
     for name in shapes:
         table = str(stored_as.get(name, name))
         if source.shapes.get(table) == (arch.vocab, arch.width):
-            rows[name] = _changes.TokenRows(ids, cache(partial(_means, source, table, starts)))
+            rows[name] = TokenRows(ids, cache(partial(_means, source, table, starts)))
 
     grown = _changes.applied(source, {name: shapes[name] for name in rows}, stored_as, _changes.Changes(rows=rows))
     return with_settings(grown._replace(files=files), vocab_size=size)._replace(

@@ -14,14 +14,15 @@ from torch import Tensor
 import arch
 import ckpt
 import model
+from _internal.quantized import four_bits
+from _internal.weight_names import SCORE as SCORE
+from _internal.weight_names import is_lora
 from grad import Batch, Carry, Params, Stage
-from hf import _four_bits, storage
+from hf import storage
 from hf.source import Read, Source
 from layers.experts import Experts
-from safeio.errors import require
-from safeio.terminal import say
+from safeio import require, say
 
-SCORE = "score.weight"
 _RECOMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # old files store them, and nothing reads them
 
 
@@ -40,7 +41,7 @@ class Model(NamedTuple):
     logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
     tower: tuple[str, ...] = ()  # the weights that see pictures: trained only if asked, and then under LoRA too
-    packed: Mapping[str, _four_bits.Packable] = {}  # the weights that are loaded in four bits
+    packed: Mapping[str, four_bits.Packable] = {}  # the weights that are loaded in four bits
 
 
 def logit_stage(net: Model) -> Stage:
@@ -48,11 +49,6 @@ def logit_stage(net: Model) -> Stage:
     function = net.logits or (net.arch and partial(model.logits, net.arch))
     assert function, "this model declares no logits"
     return net.stages[-1]._replace(fn=function, compiled=None)
-
-
-def _are_equal(source: Source, a: str, b: str) -> bool:
-    are_alike = source.shapes[a] == source.shapes[b]
-    return are_alike and storage.are_equal(partial(source.read, a), partial(source.read, b), source.shapes[a][0])
 
 
 def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> tuple[str, ...]:
@@ -66,14 +62,19 @@ def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs
         require(found == shape, f"{source.folder}: {name} has the shape {found}, where config.json implies {shape}")
     for name in sorted(source.shapes.keys() - expected.keys()):
         if name in ("lm_head.weight", "language_model.lm_head.weight"):
+            head, table, shape = partial(source.read, name), partial(source.read, embedding), source.shapes[name]
             require(
-                not needs_head or _are_equal(source, name, embedding),
+                not needs_head or (shape == source.shapes[embedding] and storage.are_equal(head, table, shape[0])),
                 f"{source.folder}: config.json ties {name} to the embedding, but they differ; "
                 "set tie_word_embeddings to false there to use both",
             )
         else:
-            unused = f"{source.folder} has the tensor {name}, which its config.json gives no use for"
-            require(name.endswith(_RECOMPUTED), unused)
+            require(
+                name.endswith(_RECOMPUTED),
+                f"{source.folder} has the tensor {name}, which its config.json gives no use for. If it is a weight of "
+                "your own, name the function that builds your model: --build FILE.py:NAME for sample.py and "
+                "evaluate.py, or train.train's `model`",
+            )
 
 
 def score_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -96,17 +97,17 @@ def _with_adapters_of(
     for name in halves:
         advice = "As --model.source it is merged, and can then be trained"
         require(name in shapes, f"--lora.adapter has {name}, but only the blocks' projections are adapted. {advice}.")
-    shapes = {name: shape for name, shape in shapes.items() if ".lora_" not in name or name in halves}
+    shapes = {name: shape for name, shape in shapes.items() if not is_lora(name) or name in halves}
     kept = [{local: name for local, name in stage.names.items() if name in shapes} for stage in stages]
     return [stage._replace(names=names) for stage, names in zip(stages, kept, strict=True)], shapes
 
 
-def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, _four_bits.Packable]:
+def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, four_bits.Packable]:
     found = {}
     for name, shape in shapes.items():
         pieces = [source.packed[piece] for piece in storage.pieces_of(name, stored_as) if piece in source.packed]
         if len(pieces) == len(storage.pieces_of(name, stored_as)):
-            found[name] = pieces[0] if pieces[0].shape == shape else _four_bits.joined(pieces, shape)
+            found[name] = pieces[0] if pieces[0].shape == shape else four_bits.joined(pieces, shape)
     return {name: packable for name, packable in found.items() if packable}
 
 
@@ -138,6 +139,7 @@ def decoder(
     halves = source.adapter.halves if source.adapter and lora.rank else {}
     lora = replace(lora, targets=()) if halves else lora
     stages = model.stages(architecture, lora, **options)
+    architecture = stages[1].fn.arch  # type: ignore[attr-defined]  # it now knows which formulas to train
     shapes = model.layout(architecture, lora)[1]
     if halves:
         stages, shapes = _with_adapters_of(halves, stages, shapes)
@@ -151,7 +153,7 @@ def decoder(
     missing = fresh.keys() - source.shapes.keys()
 
     token_rows = {name for stage in stages for local, name in stage.names.items() if local.endswith(".rows")}
-    not_stored = {*missing, *token_rows, *(name for name in shapes if ".lora_" in name)}
+    not_stored = {*missing, *token_rows, *(name for name in shapes if is_lora(name))}
     loaded = {name: shape for name, shape in shapes.items() if name not in not_stored}
     stored_as = storage.find(loaded, source.shapes, architecture.aliases)
     expected = storage.stored_shapes(loaded, stored_as)
@@ -171,7 +173,7 @@ def decoder(
             return torch.cat([read(table, slice(i, i + 1)) for i in source.trained_tokens])[rows]
         if name in halves:
             return ckpt.read(halves[name], rows)
-        if ".lora_" in name:
+        if is_lora(name):
             return model.initial(name, shapes[name], seed)[rows]
         return storage.joined(source.read, shapes, stored_as, name, rows)
 

@@ -13,16 +13,18 @@ from torch import Tensor
 import arch
 import ckpt
 import model
+from _internal.adapters import peft_folder
+from _internal.adapters.peft_folder import LowRank, TokenRows
+from _internal.folder.ownership import read_stamp as read_stamp
+from _internal.folder.paths import STAMP as STAMP
+from _internal.quantized import bnb
+from _internal.weight_names import adapted_modules, is_lora, lora_names
 from families import MAX_LAYERS
-from hf import _adapted, _bitsandbytes, _changes, _hub, _peft, storage
+from hf import _adapted, _changes, _hub, _new_tokens, storage
 from hf._quantizing import quantized
 from hf.fingerprints import fingerprint_like
 from hf.source import Source, find_template, from_folder, small_files
-from safeio.errors import UserError, require
-from safeio.terminal import warn
-from safeio.text import read_json
-
-STAMP = "puretune.json"  # marks a folder as ours to replace, and says which step it holds
+from safeio import read_json, require, say, warn
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,14 @@ def _trained(folder: Path, info: dict[str, Any]) -> _changes.Changes:
     stored = ckpt.tensors(folder, "params/")
     transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
     whole, low_rank, rows = {}, {}, {}
+    for module in adapted_modules(stored):
+        down, up = (stored[name] for name in lora_names(module))
+        low_rank[f"{module}.weight"] = LowRank(down, up, info["lora_scale"], transposed)
     for name, tensor in stored.items():
-        if name.endswith(".lora_A.weight"):
-            up = stored[name.replace(".lora_A.", ".lora_B.")]
-            low_rank[name.replace(".lora_A.", ".")] = _changes.LowRank(tensor, up, info["lora_scale"], transposed)
-        elif name.endswith(".rows") and info.get("trained_tokens"):
-            own = _changes.TokenRows(tuple(info["trained_tokens"]), cache(partial(ckpt.read, tensor)))
+        if name.endswith(".rows") and info.get("trained_tokens"):
+            own = TokenRows(tuple(info["trained_tokens"]), cache(partial(ckpt.read, tensor)))
             rows[name.removesuffix("rows") + "weight"] = own
-        elif ".lora_" not in name:
+        elif not is_lora(name):
             whole[name] = partial(ckpt.read, tensor)
     return _changes.Changes(whole, low_rank, rows)
 
@@ -80,7 +82,7 @@ def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
     changes, stored_as = _trained(folder, info), info.get("stored_as", {})
     everything = info["shapes"] | info.get("carried", {})
     merged_in = {name.removesuffix("weight") + "rows" for name in changes.rows}
-    merged_in.update(name for name in everything if ".lora_" in name)
+    merged_in.update(name for name in everything if is_lora(name))
     shapes = {name: tuple(shape) for name, shape in everything.items() if name not in merged_in}
     return Source(
         str(folder.resolve()),
@@ -139,31 +141,21 @@ def _find(name: str, download_weights: bool, flag: str) -> tuple[str, Path]:
     return f"{name.partition('@')[0]}@{folder.name}", folder
 
 
-def read_stamp(folder: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
-    try:
-        stamp = read_json(folder / STAMP)
-    except UserError:
-        return {}
-    kinds = {"step": int, "identity": dict, "files": list}
-    return stamp if all(isinstance(stamp.get(key), kind) for key, kind in kinds.items()) else {}
+def open_adapter(name: str) -> peft_folder.Adapter:
+    return peft_folder.read(*_find(name, False, "--lora.adapter"))
 
 
-def open_adapter(name: str) -> _peft.Adapter:
-    return _peft.read(*_find(name, False, "--lora.adapter"))
-
-
-def base_of(adapter: _peft.Adapter) -> str:
+def base_of(adapter: peft_folder.Adapter) -> str:
     is_gone = Path(adapter.base).is_absolute() and not Path(adapter.base).exists()
     require(
         adapter.base not in ("", "scratch") and not is_gone,
-        f"{adapter.folder / _peft.CONFIG}: there is no model {adapter.base!r}. "
+        f"{adapter.folder / peft_folder.CONFIG}: there is no model {adapter.base!r}. "
         "Correct its base_model_name_or_path, or give the adapter to --lora.adapter and its base to --model.source.",
     )
     return adapter.base
 
 
-def check_base(adapter: _peft.Adapter, base: Source) -> None:
+def check_base(adapter: peft_folder.Adapter, base: Source) -> None:
     """One of our own adapters knows what it was trained on."""
     then = read_stamp(adapter.folder).get("identity", {})
     if then.get("--model.quantize") and not base.packed:
@@ -172,9 +164,12 @@ def check_base(adapter: _peft.Adapter, base: Source) -> None:
         warn(f"{adapter.address} was trained on another model than {base.address} is now")
 
 
-def _from_adapter(adapter: _peft.Adapter, config: ModelConfig, download_weights: bool) -> Source:
-    address, folder = _find(base_of(adapter), download_weights, f"{adapter.folder / _peft.CONFIG} names the base")
-    require(not _peft.is_adapter(folder), f"the base of {adapter.address} is an adapter too; export.py merges that one")
+def _from_adapter(adapter: peft_folder.Adapter, config: ModelConfig, download_weights: bool) -> Source:
+    address, folder = _find(base_of(adapter), download_weights, f"{adapter.folder / peft_folder.CONFIG} names the base")
+    require(
+        not peft_folder.is_adapter(folder),
+        f"the base of {adapter.address} is an adapter too; export.py merges that one",
+    )
     base = _from_whole(address, folder, config, download_weights)
     check_base(adapter, base)
     return _adapted.merged(base, adapter)
@@ -187,22 +182,59 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
         source = from_checkpoint(folder.resolve())
     else:
         source = from_folder(address, folder, download_weights or Path(address).is_absolute())
-    if (folder / _peft.CONFIG).exists():
+    if (folder / peft_folder.CONFIG).exists():
         warn(f"{folder} holds a whole model and an adapter. The adapter is left out, unless --lora.adapter names it.")
     if config.quantize and read_stamp(folder).get("was_in_four_bits"):
         warn(
             f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes most of the adapter; "
             "give that to --lora.adapter instead."
         )
-    will_be_packed = not source.shapes and _bitsandbytes.is_used(read_json(folder / "config.json"))  # in a dry run
+    will_be_packed = not source.shapes and bnb.is_used(read_json(folder / "config.json"))  # in a dry run
     return quantized(source) if config.quantize or will_be_packed else source
 
 
-def open_source(config: ModelConfig, seed: int = 0, download_weights: bool = True) -> Source:
-    """Find the model and read its small files. No weight is loaded. Beneath an adapter, the base is quantized."""
+def _continued(base: Source, adapter: peft_folder.Adapter) -> Source:
+    require(
+        not peft_folder.is_adapter(base.folder), "--lora.adapter needs a whole model as --model.source, not an adapter"
+    )
+    check_base(adapter, base)
+    if adapter.settings.get("lora_dropout"):
+        say("The adapter's config asks for lora_dropout; puretune trains without it.")
+    source = _adapted.continued(base, adapter)
+    if source.adapter and source.adapter.whole:
+        whole = source.adapter.whole
+        say(f"The adapter has {len(whole)} whole weight(s), such as {whole[0]}. They go on training too.")
+    return source
+
+
+def _open(config: ModelConfig, seed: int, download_weights: bool) -> Source:
     if config.source == "scratch":
         return _from_scratch(config, seed)
     address, folder = _find(config.source, download_weights, "--model.source")
-    if _peft.is_adapter(folder):
-        return _from_adapter(_peft.read(address, folder), config, download_weights)
+    if peft_folder.is_adapter(folder):
+        return _from_adapter(peft_folder.read(address, folder), config, download_weights)
     return _from_whole(address, folder, config, download_weights)
+
+
+def open_source(
+    config: ModelConfig,
+    seed: int = 0,
+    download_weights: bool = True,
+    *,
+    lora: model.LoraConfig | None = None,
+    template: str | None = None,
+) -> Source:
+    """Find the model and read its small files. No weight is loaded. Beneath an adapter, the base is quantized.
+
+    Given a run's `lora`, it is the model that the run starts from: with --lora.adapter, and with --model.add-tokens.
+    New tokens are special if the chat template writes them; `template` is the run's, if it is not the model's own.
+    """
+    source = _open(config, seed, download_weights)
+    if lora is None:
+        return source
+    if lora.adapter:
+        source = _continued(source, open_adapter(lora.adapter))
+    if config.add_tokens:
+        source = _new_tokens.with_tokens(source, config.add_tokens, template or source.template or "")
+    trains_every_row = not lora.rank and not config.freeze
+    return source._replace(trained_tokens=()) if trains_every_row else source

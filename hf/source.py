@@ -14,9 +14,8 @@ import arch
 import ckpt
 import model
 import vocab
-from hf import _bitsandbytes, _four_bits, _mxfp4
-from safeio.errors import UserError, require
-from safeio.text import read_json, read_text
+from _internal.quantized import bnb, four_bits, mxfp4
+from safeio import UserError, read_json, read_text, require
 from template import Chat
 
 Read = Callable[[str, slice], Tensor]  # (a weight's name, its rows) -> those rows, in float32
@@ -57,10 +56,11 @@ class Source(NamedTuple):
     read: Read
     dtype: str
     dtypes: Mapping[str, str] = {}  # the tensors that keep a type of their own, in every export
-    packed: Mapping[str, _four_bits.Packable] = {}  # the tensors that can stay in four bits; `read` unpacks them
+    packed: Mapping[str, four_bits.Packable] = {}  # the tensors that can stay in four bits; `read` unpacks them
     trained_tokens: tuple[int, ...] = ()  # their rows learn, even in a table that is frozen
     adapter: Continued | None = None
     known_as: Callable[[], str] | None = None  # its fingerprint, if it is not what `folder` alone holds
+    for_scores: bool = False  # the run's objective needs scores, so `job.decoder` gives it a reward model's head
 
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.files.get(name, b"{}"))
@@ -151,14 +151,14 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
     require(not (missing and needs_weights), f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
     config = read_json(folder / "config.json")
     stored = {} if missing else _with_usual_names(ckpt.index(paths), config)
-    packed: dict[str, _mxfp4.Packed] = {}
-    in_four_bits: dict[str, _four_bits.Packable] = {}
-    if _mxfp4.is_used(config):
-        stored, packed = _mxfp4.set_apart(stored)
-    elif _bitsandbytes.is_used(config):
-        _four_bits.library()
-        stored, in_four_bits = _bitsandbytes.set_apart(stored, transposed=config.get("model_type") == "gpt2")
-    if _mxfp4.is_used(config) or _bitsandbytes.is_used(config):  # from here on, it is as if it had never been packed
+    packed: dict[str, mxfp4.Packed] = {}
+    in_four_bits: dict[str, four_bits.Packable] = {}
+    if mxfp4.is_used(config):
+        stored, packed = mxfp4.set_apart(stored)
+    elif bnb.is_used(config):
+        four_bits.library()
+        stored, in_four_bits = bnb.set_apart(stored, transposed=config.get("model_type") == "gpt2")
+    if mxfp4.is_used(config) or bnb.is_used(config):  # from here on, it is as if it had never been packed
         del config["quantization_config"]
         files["config.json"] = json.dumps(config).encode()
 
@@ -170,7 +170,7 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
 
     def read(name: str, rows: slice) -> Tensor:
         if name in in_four_bits:
-            return _four_bits.read(in_four_bits[name], rows)
+            return four_bits.read(in_four_bits[name], rows)
         return packed[name].read(rows) if name in packed else ckpt.read(stored[name], rows)
 
     shapes = {name: where.shape for name, where in stored.items()}

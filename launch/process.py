@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from launch.options import RunConfig
-from safeio.errors import UserError
-from safeio.terminal import say, warn
+from safeio import UserError, say, warn
 
 
 def _tune_allocator(save_memory: bool) -> None:

@@ -75,7 +75,7 @@ class Attention:
             made["v"] = F.rms_norm(made["v"], (self.head_size,), eps=self.value_eps)
         turned = [self._normed(w, f"{name}_norm", made[name]) for name in "qk" if name in made]
         if self.rope:
-            turned = self.rope.rotate(angles_TK, *turned, staged=w.staged)
+            turned = self.rope.rotate(angles_TK, *turned, staged=w.by_hand("rope"))
         return turned + [made[name] for name in ("v", "gate") if name in made]
 
     def _gate(self, mixed: Tensor, projected: list[Tensor]) -> Tensor:
@@ -92,14 +92,14 @@ class Attention:
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
         q_THK, k_THK, v_THK = projected[:3]
-        if "staged" not in batch:
+        if "staged" not in batch or "attention" in (w.formulas or ()):
             return self._gate(self._in_padded_groups(w, q_THK, k_THK, v_THK, batch), projected)
-        rule = partial(varlen.attend, self.kernel(q_THK.device, q_THK.dtype), self.scoring, batch)
-        (mixed_THK,) = by_rule(rule, q_THK, k_THK, v_THK, *self._sinks(w))
+        attend = partial(varlen.attend, self.kernel(q_THK.device, q_THK.dtype), self.scoring, batch)
+        (mixed_THK,) = by_rule(attend, q_THK, k_THK, v_THK, *self._sinks(w))
         return self._gate(mixed_THK.flatten(1), projected)
 
     def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
-        """The plain twin of varlen.py: one call for each group of sequences, which has a copy of each one's prefix."""
+        """One call of the formula for each group of sequences, which has a copy of each one's prefix."""
         groups = batch["groups"]
         query_counts = [sequences * queries for sequences, queries, _, _ in groups]
         key_counts = [sequences * keys for sequences, _, keys, _ in groups]
@@ -115,21 +115,20 @@ class Attention:
     def _attend(
         self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
     ) -> Tensor:
-        """Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ..."""
+        """The formula. Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ...
+
+        While varlen.py gives the same numbers, that trains in its place, with no padding.
+        """
         length = k_SHLK.shape[2]
-        is_unusual = self.cap or self.sinks
-        if positions_SQ is None and (is_unusual or (self.window and self.window < length)):
+        if positions_SQ is None:
             positions_SQ = torch.arange(length, device=q_SHQK.device)[None]
-        mask = None if positions_SQ is None else self._mask(positions_SQ, length)
-        if is_unusual and mask is not None:
+        mask = self._mask(positions_SQ, length)
+        if self.cap or self.sinks:
             return self._spelled_out(w, q_SHQK, k_SHLK, v_SHLK, mask)
-        if q_SHQK.is_cuda and (mask is not None or q_SHQK.dtype == torch.float32):
-            # Flash attention takes neither; the memory-efficient kernel does, but wants a key head for each query head.
+        if q_SHQK.is_cuda:  # the kernel that takes a mask wants a key head for each query head
             k_SHLK, v_SHLK = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k_SHLK, v_SHLK))
         grouped = q_SHQK.shape[1] != k_SHLK.shape[1]
-        return F.scaled_dot_product_attention(
-            q_SHQK, k_SHLK, v_SHLK, mask, is_causal=mask is None, scale=self.scale, enable_gqa=grouped
-        )
+        return F.scaled_dot_product_attention(q_SHQK, k_SHLK, v_SHLK, mask, scale=self.scale, enable_gqa=grouped)
 
     def _sinks(self, w: Weights) -> list[Tensor]:
         return [w.tensors["attention.sinks"]] if self.sinks else []
@@ -141,9 +140,7 @@ class Attention:
 
     def _mask(self, positions_SQ: Tensor, length: int) -> Tensor:
         """Which keys each query sees: (S, 1, Q, L)."""
-        keys_L, queries_S1Q1 = torch.arange(length, device=positions_SQ.device), positions_SQ[:, None, :, None]
-        seen = keys_L <= queries_S1Q1
-        return seen & (keys_L > queries_S1Q1 - self.window) if self.window else seen
+        return self.scoring.sees(positions_SQ[:, None, :, None], torch.arange(length, device=positions_SQ.device))
 
     def finish(self, w: Weights, mixed: Tensor) -> Tensor:
         return w.linear("o", mixed)

@@ -142,6 +142,9 @@ class Arch:
     buffers: tuple[str, ...] = ()  # patterns for the weights that are never trained
     carried: tuple[str, ...] = ()  # patterns for a checkpoint's tensors that text does not use, such as a tower's
     aliases: tuple[tuple[str, str], ...] = ()  # (a part of a weight's name, what some checkpoints have in its place)
+    logit_count: int | None = None  # `model.logits` gives only this many, and leaves out the vocabulary's padding
+    # The hand-written pullbacks that give way to their formulas; see layers/pullbacks.py. None: not yet checked.
+    formulas: frozenset[str] | None = field(default=None, compare=False)
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -153,7 +156,10 @@ class Arch:
         return {mixer.rope for mixer in mixers if isinstance(mixer, Attention) and mixer.rope}
 
     def reach(self, length: int) -> int:
-        """Sequences may share a prefix if their lengths have the same reach. For most kinds of RoPE it is always 0."""
+        """A number that stands for the RoPE frequencies of a sequence of this length; for most models, always 0.
+
+        Dynamic RoPE and LongRoPE change them as a sequence grows, so only sequences of equal reach may share a prefix.
+        """
         return max((rope.reach(length) for rope in self._ropes), default=0)
 
     def shared_cost_with_remat(self) -> float:

@@ -1,4 +1,4 @@
-"""Rules for log softmax(x W^T)[label]. Both turn the logits into exponentials in place, and make nothing else as large.
+"""log softmax(x W^T)[label], with its pullback. The logits become exponentials in place, and nothing else is as large.
 
 Shapes: N targets, V vocabulary, D width.
 """
@@ -66,7 +66,7 @@ def _row_sums(x_NV: Tensor) -> Tensor:
 def logprobs(x_ND: Tensor, weight_VD: Tensor, labels_N: Tensor, block_size: int) -> Tensor:
     is_trained = needs_gradient(weight_VD)
     if weight_VD.itemsize == 2:
-        rule = partial(_in_half_precision, labels_N, is_trained)
+        function = partial(_in_half_precision, labels_N, is_trained)
     else:
-        rule = partial(_in_blocks, labels_N, block_size, is_trained)
-    return by_rule(rule, x_ND.to(weight_VD.dtype), weight_VD)[0]
+        function = partial(_in_blocks, labels_N, block_size, is_trained)
+    return by_rule(function, x_ND.to(weight_VD.dtype), weight_VD)[0]

@@ -42,7 +42,7 @@ class Norm:
         is_widened = self.plus_one or (x.is_cpu and x.itemsize == 2)  # in bfloat16, 1 + weight loses a small weight
         dtype = torch.float32 if is_widened else x.dtype
         gain = 1 + weight.float() if self.plus_one else weight.to(dtype)
-        if w.staged and x.is_cpu:
+        if w.by_hand("norm") and x.is_cpu:
             (y,) = by_rule(partial(_rms_norm_on_cpu, self.eps, needs_gradient(gain)), x.to(dtype), gain)
         elif x.is_meta:  # it lacks a GPU's fused RMSNorm; this kernel reads, writes and keeps as much
             y = F.layer_norm(x.to(dtype), x.shape[-1:], gain)

@@ -1,4 +1,4 @@
-"""Rules for projections, with or without LoRA: y = x W^T + bias + scale (x A^T) B^T.
+"""Projections and their pullbacks, with or without LoRA: y = x W^T + bias + scale (x A^T) B^T.
 
 Each sum is made inside a matrix product, so none costs a pass over memory of its own.
 """

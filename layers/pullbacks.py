@@ -1,8 +1,11 @@
 """Pullbacks written by hand, where autograd's would keep too much or pass over memory too often.
 
-A rule is a plain function in the form of `jax.vjp`: from tensors to a list of outputs and a pullback. What the pullback
-closes over is all that is kept. Rules serve only a batch that is "staged", which gets one first derivative and no
-other transform. Each has a plain twin, which serves all other batches and is what the tests hold it to.
+Each stands in for a plain formula that lies beside its use, under `Weights.by_hand`. Whenever a model is built, the two
+are compared on a tiny input (_internal/formulas.py). If they differ, as after an edit, the run says so and trains the
+formula. The formula also serves `--compile`, and any batch that is not "staged" and so may get a second derivative.
+
+One is written as a "rule": a function in the form of `jax.vjp`, from tensors to a list of outputs and their pullback.
+What the pullback closes over is all that is kept.
 """
 
 from collections.abc import Callable, Sequence

@@ -138,7 +138,7 @@ class Rope:
 
 
 def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pulled:
-    """The rule makes no rolled copy, and its pullback is a turn the other way."""
+    """Unlike the formula, this makes no rolled copy, and its pullback is a turn the other way."""
 
     def turn(x: Tensor, direction: int) -> Tensor:
         y = x * cos_T1K

@@ -28,13 +28,18 @@ class Scoring(NamedTuple):
     window: int | None = None
     cap: float | None = None
 
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The mask: does a query see a key? Both are positions."""
+        is_earlier = keys <= queries
+        return is_earlier & (keys > queries - self.window) if self.window else is_earlier
+
 
 # (scoring, batch, q, gathered k, gathered v, any sinks) -> the output, and a pullback that is given k and v again
 Kernel = Callable[..., tuple[Tensor, Callable[..., Any]]]
 
 
 def attend(kernel: Kernel, scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Pulled:
-    """The rule."""
+    """Attention with its pullback, by either kernel."""
     places_L = batch["run_keys"]
     is_shared = len(places_L) > len(k)
 
@@ -113,17 +118,10 @@ def _cut(x_1HTK: Tensor, tokens: slice) -> Tensor:
     return x_1HTK.narrow(2, tokens.start, tokens.stop - tokens.start)  # one operator, where indexing is three
 
 
-def _mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-    """What is added to the scores of the largest tile. Any other's is the bottom right corner of it."""
-    unseen = like.new_full((queries, keys), -torch.inf)
-    later = unseen.triu(keys - queries + 1)
-    return later + unseen.tril(keys - queries - window) if window else later
-
-
 def spelled_out(
     scoring: Scoring, mask: Tensor, q_SHqK: Tensor, k_SGlK: Tensor, v_SGlK: Tensor, *sinks: Tensor
 ) -> Tensor:
-    """Attention as its formula has it. The heads that share keys share a product."""
+    """For what no fused kernel takes, such as a cap or sinks. The heads that share keys share a product."""
     keys, by_key_head = k_SGlK.shape[2], (*k_SGlK.shape[:2], -1)
     scores = (scoring.scale * q_SHqK).reshape(*by_key_head, q_SHqK.shape[3]) @ k_SGlK.mT
     scores_SHql = scores.view(*q_SHqK.shape[:3], keys).float()
@@ -167,7 +165,9 @@ def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *
     tiles = list(_tiles(batch, size, scoring.window))
     attend_tile = _fused_tile if q.is_cpu and not scoring.cap and not sinks else _plain_tile
     q_1HTK, k_1GLK, v_1GLK = by_head(q, k, v)
-    mask = _mask(size, max(keys for _, keys in batch["run_sizes"]), scoring.window, q_1HTK)
+    # What is added to the scores of the largest tile. Any other's is the bottom right corner of it.
+    places = torch.arange(max(keys for _, keys in batch["run_sizes"]), device=q.device)
+    mask = torch.where(scoring.sees(places[-size:, None], places), 0.0, -torch.inf).to(dtype)
     outputs, pullbacks = [], []
     for rows, keys in tiles:
         corner = mask[rows.start - rows.stop :, keys.start - keys.stop :]

@@ -35,7 +35,11 @@ class Weights(NamedTuple):
     lora_scale: float = 1.0
     transposed: bool = False  # matrices are stored as (inputs, outputs)
     decoding: bool = False
-    staged: bool = False  # rules may be used; see pullbacks.py
+    staged: bool = False  # at most one first derivative is taken, so pullbacks written by hand may be used
+    formulas: frozenset[str] | None = None  # but not these; see pullbacks.py
+
+    def by_hand(self, pullback: str) -> bool:
+        return self.staged and pullback not in (self.formulas or ())
 
     def _projection(self, name: str) -> Projection:
         weight = self.tensors[f"{name}.weight"]
@@ -44,7 +48,7 @@ class Weights(NamedTuple):
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         weight, bias, a, b = self._projection(name)
-        if self.staged and a is not None:
+        if a is not None and self.by_hand("projections"):
             return self.linears([name], x)[0]
         x = x.to(weight.dtype)
         if self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
@@ -57,18 +61,18 @@ class Weights(NamedTuple):
     def linears(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
         """Several projections of one input."""
         x = x.to(self.tensors[f"{names[0]}.weight"].dtype)
-        if not self.staged:
+        if not self.by_hand("projections"):
             return [self.linear(name, x) for name in names]
         each = [self._projection(name) for name in names]
-        rule = partial(projections.several, self.lora_scale, [_needs(projection) for projection in each])
-        return by_rule(rule, x, *(tensor for projection in each for tensor in projection))
+        function = partial(projections.several, self.lora_scale, [_needs(projection) for projection in each])
+        return by_rule(function, x, *(tensor for projection in each for tensor in projection))
 
     def gated_linear(self, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-        if not self.staged or activation not in projections.PULLBACKS:
+        if not self.by_hand("gated") or activation not in projections.PULLBACKS:
             return self.linear(name, activation(gate) * up)
         projection = self._projection(name)
-        rule = partial(projections.gated, activation, self.lora_scale, _needs(projection))
-        return by_rule(rule, gate, up, *projection)[0]
+        function = partial(projections.gated, activation, self.lora_scale, _needs(projection))
+        return by_rule(function, gate, up, *projection)[0]
 
 
 def _needs(projection: Projection) -> Projection:

@@ -5,13 +5,12 @@ from typing import Any
 
 import chat
 import rows
+from _internal.rows.pairs import read_pair, side_columns
+from _internal.rows.shapes import columns_of
 from data import DataConfig
 from pack import Tokens, marked_at_the_end
-from prepare._advice import with_advice
-from prepare._reading import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong
+from prepare._drafts import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong, with_advice
 from prepare._replies import stop_notes
-from rows._pairs import read_pair, side_columns
-from rows._shapes import columns_of
 from safeio.errors import UserError
 from template import Chat
 

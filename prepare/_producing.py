@@ -9,11 +9,10 @@ from tqdm import tqdm
 
 import chat
 import files
+from _internal.formats.detecting import PlainText, records
 from data import DataConfig, Prepared
-from files._reading import PlainText, records
-from prepare._reading import Draft, Reading
-from safeio.errors import UserError, require
-from safeio.terminal import printable
+from prepare._drafts import Draft, Reading
+from safeio import UserError, printable, require
 from template import Chat
 
 Report = dict[str, Any]  # for each note: how many rows it is true of, and the first of them

@@ -2,14 +2,13 @@
 
 from typing import Any
 
+from _internal.chat.marking import left_out
+from _internal.chat.plain import with_bos
+from _internal.chat.replies import rendered_prompt, without_reasoning_fields
+from _internal.rows.prompts import has_prompt, read_prompt
 from chat import Marked
-from chat._marking import left_out
-from chat._plain import with_bos
-from chat._rendered import rendered_prompt
-from chat._replies import without_reasoning_fields
 from data import DataConfig
-from prepare._reading import TOO_LONG, Draft, Reading, is_overlong
-from rows._prompts import has_prompt, read_prompt
+from prepare._drafts import TOO_LONG, Draft, Reading, is_overlong
 from template import Chat
 
 _EMPTY = "have an empty prompt"

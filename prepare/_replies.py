@@ -8,13 +8,22 @@ from typing import Any
 import numpy as np
 
 import chat
-from chat._plain import streamed_windows
+from _internal.chat.plain import streamed_windows
+from _internal.rows.pairs import side_columns
+from _internal.rows.shapes import columns_of, is_wanted, read_row
 from data import DataConfig
 from pack import Tokens
-from prepare._advice import PAIRS_FIT, PROMPTS_FIT, with_advice
-from prepare._reading import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong
-from rows._pairs import side_columns
-from rows._shapes import columns_of, is_wanted, read_row
+from prepare._drafts import (
+    NO_TARGET,
+    PAIRS_FIT,
+    PROMPTS_FIT,
+    TOO_LONG,
+    Draft,
+    Reading,
+    cut_to,
+    is_overlong,
+    with_advice,
+)
 from safeio.errors import UserError, require
 from safeio.text import read_pieces
 from template import Chat
@@ -89,7 +98,10 @@ def _checked(sequence: Any) -> Tokens:
     except (TypeError, ValueError):
         raise UserError("encode should return a list of Tokens(ids, trained)") from None
     same_shape = ids.ndim == 1 and ids.shape == trained.shape
-    require(same_shape, f"encode gave ids of shape {ids.shape} and a mask of shape {trained.shape}, not two flat twins")
+    require(
+        same_shape,
+        f"encode gave ids of shape {ids.shape} and a mask of shape {trained.shape}; both should be flat, and as long",
+    )
     if len(ids):
         are_ids = ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < 2**31
         require(are_ids, "encode gave ids that are not all whole numbers from 0 up")

@@ -1,8 +1,11 @@
 """The training and validation sets that a config names, from the cache where all that decides them is unchanged."""
 
+import bisect
 import hashlib
 import inspect
+import re
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +15,45 @@ import tokenizers
 
 import data
 import files
-from data import DataConfig, Dataset
-from files._finding import looks_held_out
-from prepare._entries import named, with_sources
+from _internal.code import code_behind
+from _internal.formats.names import looks_held_out, named, short_name
+from data import DataConfig, Dataset, Source
+from prepare._drafts import Reading, Wrapper
 from prepare._producing import describe, produce
-from prepare._reading import Reading, Wrapper
 from prepare._replies import REPLIES, Encode, own_reading
-from safeio.errors import UserError, require
-from safeio.terminal import warn
+from safeio import UserError, require, warn
 from template import Chat
 
-_CODE = ["files/*.py", "rows/*.py", "template/*.py", "vocab/*.py", "chat/*.py", "prepare/*.py"]
-_CODE += ["data.py", "safeio/text.py"]
+_MAX_UNNAMED = 10  # more entries than this, with no name or repeats, are one source's shards, as a shell lists them
 _OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]
+
+
+def _source_names(entries: tuple[str, ...]) -> list[str]:
+    """Entries that were given the same name share it. Other names that would clash are spelt out."""
+    short, names = {entry: short_name(entry) for entry in entries}, []
+    for entry in entries:
+        is_unique = short[entry] and list(short.values()).count(short[entry]) == 1
+        is_clear = named(entry)[0] or is_unique
+        names.append(short[entry] if is_clear else re.sub(r"[^\w.-]+", "_", entry.removeprefix("hf://datasets/")))
+    return names
+
+
+def _with_sources(dataset: Dataset, config: DataConfig, file_counts: list[int]) -> Dataset:
+    """The training set as a mixture, if it is one. Its stored rows do not depend on the names or the repeats."""
+    is_asked_for = config.repeats or any(named(entry)[0] for entry in config.train)
+    if not is_asked_for and not 1 < len(config.train) <= _MAX_UNNAMED:
+        return dataset
+    file_edges = list(accumulate(file_counts, initial=0))
+    row_edges = [bisect.bisect_left(dataset.arrays["rows"]["file"], edge) for edge in file_edges]
+    repeats = config.repeats or [1.0] * len(config.train)
+    parts = zip(_source_names(config.train), pairwise(file_edges), pairwise(row_edges), repeats, strict=True)
+    sources = [Source(name, range(*files), range(*rows), repeat) for name, files, rows, repeat in parts]
+    mixture = dataset._replace(sources=tuple(sources))
+    for source in sources:
+        if source.stored and not data.rows_of(mixture, source):
+            warn(f"--data.val-fraction holds out every row of {source.name}, so none of it is trained")
+    require(any(data.draws(mixture, source) for source in sources), "--data.repeats leaves nothing to train on")
+    return mixture
 
 
 def _digest(path: Path) -> str:
@@ -34,8 +63,7 @@ def _digest(path: Path) -> str:
 
 def _code_files(reading: Reading) -> list[Path] | None:
     """The source that decides the rows: the data path's and the reading's. None if some of it is in no file."""
-    root = Path(data.__file__).parent
-    paths = [path for pattern in _CODE for path in sorted(root.glob(pattern))]
+    paths = code_behind("prepare", "vocab", but=["pack"])  # an edit to the training code must not tokenize all again
     for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
         if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
             return None
@@ -142,7 +170,7 @@ def load_sets(
         train = load([file for found in by_entry for file in found], config.cache)
         if config.val_fraction:  # before any row is repeated, or its copies would lie on both sides
             train, held_out["val"] = data.split(train, config.val_fraction, seed)
-        train = with_sources(train, config, [len(found) for found in by_entry])
+        train = _with_sources(train, config, [len(found) for found in by_entry])
     cache = config.cache if config.val_cache is None else config.val_cache
     for name, patterns in val_patterns.items():
         held_out[name] = load(files.find(patterns, for_validation=True), cache)

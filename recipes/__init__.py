@@ -1,4 +1,4 @@
 """Objectives on train.py's loop, one in each file: its options, rows, loss and `main`. Copy one to make another.
 
-The files with an underscore are their parts: a reference's log-probabilities, sampled episodes, and rewards.
+They sample and score with rollout/. _reference.py is DPO's cache of the starting model's log-probabilities.
 """

@@ -18,18 +18,21 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
+import arch
 import data
 import grad
-import model
+import hf
 import parallel
 import states
+from _internal.code import code_behind
+from _internal.images.processing import settings_of
+from _internal.picture import digests
+from _internal.plan.values import Program
+from _internal.scores import data_key
 from grad import Batch, Params
 from job import Job, rows_at
 from pack import Row
-from safeio.atomic import lock, write_text
-from safeio.terminal import say, warn
-from vision._picture import digests
-from vision._processing import settings_of
+from safeio import lock, say, warn, write_text
 
 _Batches = list[dict[str, Any]]  # for each batch of a set, its rows' values by `_key`
 _SAVE_SECONDS = 300
@@ -40,17 +43,21 @@ def _key(row: Row) -> str:
     return hashlib.blake2b(content + digests(row.pictures), digest_size=8).hexdigest()
 
 
-def _cache_path(job: Job, set_name: str, reduce: Callable[..., Any]) -> Path | None:
-    config, root = job.config, Path(model.__file__).parent
-    code = [path for folder in ("layers", "families", "vision") for path in sorted(root.glob(f"{folder}/*.py"))]
-    facts = [
-        [job.identity[key] for key in ("model", f"data ({set_name})", "--batch-size", "--seed", "--data.shuffle")],
-        [set_name == "train", str(job.dtype), job.world.device.type, job.net.fresh, settings_of(job.source)],
-        [job.identity.get(flag) for flag in ("--model.quantize", "--model.add-tokens", "--lora.adapter")],
-        [zlib.crc32(path.read_bytes()) for path in [root / "model.py", *code, Path(inspect.getfile(reduce))]],
+def _facts(program: Program, source: hf.Source, identity: dict[str, Any], reduce: Callable[..., Any]) -> list[Any]:
+    """What decides the values, besides the rows."""
+    families = [f"families.{name}" for name in arch.model_types()]  # they are imported by name, when they are needed
+    code = [*code_behind("model", "_internal.images.tower", *families), Path(inspect.getfile(reduce))]
+    flags = "--batch-size", "--seed", "--data.shuffle", "--model.quantize", "--model.add-tokens", "--lora.adapter"
+    return [
+        [identity["model"], *(identity.get(flag) for flag in flags)],
+        [str(program.dtype), program.world.device.type, program.net.fresh, settings_of(source)],
+        [zlib.crc32(path.read_bytes()) for path in code],
     ]
-    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-    return data.cache_folder(config.data) / "references" / f"{name}.json" if config.data.cache else None
+
+
+def _cache_path(config: data.DataConfig, key: list[Any]) -> Path | None:
+    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    return data.cache_folder(config) / "references" / f"{name}.json" if config.cache else None
 
 
 def _read(path: Path | None) -> _Batches:
@@ -70,26 +77,29 @@ def _write(path: Path, batches: _Batches) -> None:
         warn(f"cannot cache the reference's log-probabilities in {path.parent}: {error.strerror}")
 
 
-def _compute(job: Job, params: Params, rows: list[Row], reduce: Callable[[Tensor, Batch], Tensor]) -> dict[str, Any]:
+def _compute(
+    program: Program, params: Params, rows: list[Row], reduce: Callable[[Tensor, Batch], Tensor]
+) -> dict[str, Any]:
     mine: dict[str, Any] = {}
-    for batch in job.deal(rows):
-        values = reduce(grad.forward(job.net.stages, params, batch, job.transport), batch).tolist()
+    for batch in program.deal(rows):
+        values = reduce(grad.forward(program.net.stages, params, batch, program.transport), batch).tolist()
         if batch["weight"]:
             mine.update(zip(map(_key, batch["rows"]), values, strict=True))
-    return {key: value for of_rank in parallel.collect(job.world, mine) for key, value in of_rank.items()}
+    return dict(parallel.join(program.world, mine.items()))
 
 
 def once(
     job: Job, prepare: Callable[[list[Row]], list[Row]], reduce: Callable[[Tensor, Batch], Tensor]
 ) -> Callable[[Row], Any]:
     """A function that looks up a row's value: `reduce(log-probabilities, batch)` of rows that `prepare` has seen to."""
-    world, size = job.world, job.config.batch_size
+    program, world, size = job.program, job.world, job.config.batch_size
+    facts = _facts(program, job.source, job.identity, reduce)
     params = cache(partial(states.load_weights, job.net, job.net.shapes, world, job.dtype))  # only if it comes to that
     table: dict[str, Any] = {}
     for name, dataset in reversed(job.sets.items()):
         count = data.steps_per_epoch(dataset, size)
         count = min(count * data.epochs_for_all_rows(dataset), job.total_steps) if name == "train" else count
-        path = _cache_path(job, name, reduce)
+        path = _cache_path(job.config.data, [facts, job.identity[data_key(name)], name == "train"])
         batches, saved_at = parallel.on_leader(world, partial(_read, path)), time.monotonic()
         numbers = range(len(batches) + 1, count + 1)
         say(f"Reference, {name}: {f'computing {len(numbers)} batch(es)' if numbers else 'cached'}")
@@ -97,7 +107,7 @@ def once(
         for number in tqdm(numbers, "reference", delay=5, leave=False, disable=True if world.rank else None):
             rows = rows_at(job, number) if name == "train" else data.batch_at(dataset, size, None, number)
             rows = [row for row in rows if _key(row) not in known]  # a mixture repeats rows
-            batches.append(_compute(job, params(), prepare(rows), reduce) if rows else {})
+            batches.append(_compute(program, params(), prepare(rows), reduce) if rows else {})
             known.update(batches[-1])
             if path and world.rank == 0 and (number == count or time.monotonic() - saved_at > _SAVE_SECONDS):
                 _write(path, batches)

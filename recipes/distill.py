@@ -13,7 +13,7 @@ if __name__ == "__main__":
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Literal
 
@@ -27,8 +27,11 @@ import hf
 import options
 import pack
 import prepare
+import rollout
 import states
 import train
+from _internal.images.processing import with_image_settings
+from _internal.images.tower import with_tower_like
 from decoding import SampleConfig
 from grad import Batch, Objective, Params, Stage, Sums
 from hooks import Hook
@@ -36,12 +39,8 @@ from job import Job, decoder
 from model import LoraConfig
 from optim import OptimConfig
 from pack import Row
-from recipes import _episodes
-from safeio.errors import UserError, require
-from safeio.terminal import warn
+from safeio import UserError, require, warn
 from template import decode, vocabulary
-from vision._processing import with_image_settings
-from vision._tower import with_tower_like
 
 
 @dataclass(frozen=True)
@@ -116,9 +115,10 @@ class Teacher:
         net, token_count = decoder(config, source, device), check_tokenizers(source, self.source)
         assert net.arch and self.net.arch
         sizes = {net.arch.vocab, self.net.arch.vocab}
-        size, whole = min(token_count, *sizes) if len(sizes) > 1 else None, hf.logit_stage(net)
-        last = whole._replace(chunk=max(whole.chunk // 4, 1))  # the divergence makes several tensors of a chunk's size
-        return net._replace(stages=[*net.stages[:-1], last], logits=lambda *given: whole.fn(*given)[:, :size])
+        if len(sizes) > 1:
+            net = net._replace(arch=replace(net.arch, logit_count=min(token_count, *sizes)))
+        last = hf.logit_stage(net)  # the divergence makes several tensors of a chunk's size, so its chunks are smaller
+        return net._replace(stages=[*net.stages[:-1], last._replace(chunk=max(last.chunk // 4, 1))])
 
     def make_feed(self, job: Job) -> feeds.Feed:
         config, net, world, stop = self.config, self.net, job.world, job.tokenizer.stops[0]
@@ -138,7 +138,12 @@ class Teacher:
             return grad.forward(up_to_the_head, weights, batch, job.transport)
 
         def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
-            rows = _with_samples(config, job, params, rows, step, split)
+            """In a share of the rows, the student's own reply takes the place of the file's."""
+            seeds = rollout.seeds(config.seed, step, split, rows)
+            drawn = [i for i, seed in enumerate(seeds) if np.random.RandomState(seed).rand() < config.distill.on_policy]
+            episodes = rollout.play(job, params, [rows[i] for i in drawn], [seeds[i] for i in drawn], config.sample)
+            sampled = {i: episode.as_row() for i, episode in zip(drawn, episodes, strict=True)}
+            rows = [sampled.get(i, row) for i, row in enumerate(rows)]
             return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), {})
 
         return feed
@@ -148,22 +153,14 @@ class Teacher:
         return divergence(self.config.distill.divergence, logits_NV, teacher_NV), len(logits_NV), {}
 
 
-def _with_samples(config: Config, job: Job, params: Params, rows: list[Row], step: int, split: str) -> list[Row]:
-    """The rows, with the student's own reply in place of the file's in a share of them."""
-    seeds = _episodes.row_seeds(config.seed, step, split, rows)
-    drawn = [i for i, seed in enumerate(seeds) if np.random.RandomState(seed).rand() < config.distill.on_policy]
-    mine = _episodes.share(drawn, job.world)
-    episodes = _episodes.play(job, params, [rows[i] for i in mine], [seeds[i] for i in mine], 1, config.sample)
-    sampled = dict(zip(drawn, map(_episodes.as_row, _episodes.join(episodes, job.world)), strict=True))
-    return [sampled.get(i, row) for i, row in enumerate(rows)]
-
-
 def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     teacher = Teacher(config)
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
     if config.distill.quantize:
         name += f" in {config.distill.quantize}"
-    objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=())
+    objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=("loss",))
+    if config.distill.on_policy:
+        objective = replace(objective, replies=1, reply_tokens=config.sample.max_new_tokens)
     reading = prepare.PROMPTS if config.distill.on_policy == 1 else None  # then the file needs no replies
     return train.train(config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed)
 

@@ -87,7 +87,7 @@ def _pairs_per_chosen_token(rows: list[Row]) -> float:
 def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
     """Give each pair the starting model's log-probabilities of its replies. That model is gone before training."""
     reference = None if config.loss == "simpo" else _reference.once(job, _with_sides, _by_side)
-    held_out = [dataset for name, dataset in job.sets.items() if name != "train" and config.sft_weight]
+    held_out = job.held_out.values() if config.sft_weight else ()
     val_scale = _pairs_per_chosen_token([data.row(rows, i) for rows in held_out for i in range(len(rows.members))])
 
     def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:

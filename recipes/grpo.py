@@ -24,8 +24,8 @@ import feeds
 import grad
 import launch
 import options
-import parallel
 import prepare
+import rollout
 import states
 import train
 from decoding import SampleConfig
@@ -35,11 +35,9 @@ from job import Job
 from loggers import LogConfig
 from optim import OptimConfig
 from pack import Row
-from recipes import _episodes, _rewards
-from recipes._episodes import Episode
-from safeio.errors import require
-from safeio.terminal import warn
-from template import decode
+from rollout import Episode
+from safeio import require, warn
+from template import Chat, decode
 
 _ADVICE = {
     "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
@@ -123,7 +121,7 @@ def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
         }
         share = computed / divisors[config.grpo.loss]
         numbers = {"advantage": sample.advantage, "share": share, "temperature": config.sample.temperature}
-        rows.append(_episodes.as_row(sample.episode)._replace(numbers=numbers))
+        rows.append(sample.episode.as_row()._replace(numbers=numbers))
     return rows
 
 
@@ -161,13 +159,13 @@ def _metrics(groups: list[list[Sample]]) -> dict[str, Any]:
     }
 
 
-def _shown(job: Job, sample: Sample) -> dict[str, Any]:
+def _shown(chat: Chat, sample: Sample) -> dict[str, Any]:
     episode = sample.episode
-    prompt, (context, reply) = _episodes.prompt_of(episode, job.config.data.fields), episode.turns[-1]
+    prompt, (context, reply) = episode.prompt, episode.turns[-1]
     return {
         "file": episode.row.file,
         "line": episode.row.line,
-        "text": decode(job.tokenizer, [*context, *reply.ids]),
+        "text": decode(chat, [*context, *reply.ids]),
         "prompt": prompt if isinstance(prompt, str) else prompt.messages[-1]["content"],
         "reply": "\n".join(str(message.get("content") or "") for message in episode.messages),
         "reward": sample.reward,
@@ -175,15 +173,6 @@ def _shown(job: Job, sample: Sample) -> dict[str, Any]:
         **{f"reward/{name}": value for name, value in sample.rewards.items()},
         **sample.columns,
     }
-
-
-def _score(config: GrpoConfig, rewards: dict[str, Any], episodes: list[Episode], call: _rewards.Call) -> list[Sample]:
-    weights, samples = config.reward_weights or [1.0] * len(rewards), []
-    for i, scores in enumerate(_rewards.score(rewards, episodes, call)):
-        terms = [weight * x for weight, x in zip(weights, scores.values(), strict=True) if x is not None]
-        columns = {name: str(values[i]) for name, values in call.columns.items() if i < len(values)}
-        samples.append(Sample(episodes[i], scores, sum(terms) if terms else None, columns))
-    return samples
 
 
 def _warn_if_nothing_is_learned(step: int, metrics: dict[str, Any], warned: set[str]) -> None:
@@ -194,18 +183,16 @@ def _warn_if_nothing_is_learned(step: int, metrics: dict[str, Any], warned: set[
 
 
 def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Job) -> feeds.Feed:
-    grpo, world, size = config.grpo, job.world, config.grpo.group_size
-    # The reference is the model at step 0: these, and the frozen weights.
-    initial = states.load_weights(job.net, job.trained, world, job.dtype) if grpo.beta else {}
-    column_names = _rewards.column_names(job.sets.values())
+    grpo, size = config.grpo, config.grpo.group_size
+    initial = rollout.reference(job) if grpo.beta else {}
+    score = rollout.scorer(job, rewards, grpo.reward_weights)
     warned: set[str] = set()
 
     def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
-        mine = _episodes.share(rows, world)
-        seeds = _episodes.share(_episodes.row_seeds(config.seed, step, split, rows), world)
-        episodes = _episodes.play(job, params, mine, seeds, size, config.sample, environment, grpo.max_turns)
-        call = _rewards.Call(job, step - (split == "train"), column_names, columns={}, metrics={})
-        samples = _episodes.join(_score(grpo, rewards, episodes, call), world)
+        seeds = rollout.seeds(config.seed, step, split, rows)
+        episodes = rollout.play(job, params, rows, seeds, config.sample, size, environment, grpo.max_turns)
+        scores, logged = score(episodes, step - (split == "train"))
+        samples = [Sample(one, its.by_name, its.total, its.columns) for one, its in zip(episodes, scores, strict=True)]
 
         groups = [with_advantages(samples[start : start + size]) for start in range(0, len(samples), size)]
         samples = [sample for group in groups for sample in group]
@@ -213,13 +200,15 @@ def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Jo
         if grpo.beta:
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", reference)
-        metrics = feeds.means(parallel.collect(world, call.metrics)) | _metrics(groups)
+        metrics = logged | _metrics(groups)
         scored = [sample for sample in samples if sample.reward is not None]
         for name, files in data.files_by_source(job.sets["train"]).items() if split == "train" else ():
             metrics[f"{name}/reward"] = [sample.reward for sample in scored if sample.episode.row.file in files]
         if split == "train" and step <= 3:  # later, groups may tie because all is learned
             _warn_if_nothing_is_learned(step, metrics, warned)
-        return feeds.Fed(trained, metrics, [_shown(job, sample) for sample in samples[: config.log.conversations]])
+        return feeds.Fed(
+            trained, metrics, [_shown(job.tokenizer, sample) for sample in samples[: config.log.conversations]]
+        )
 
     return feed
 
@@ -230,7 +219,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     require(len(grpo.reward_weights) in (0, len(grpo.reward)), "--grpo.reward-weights needs one for each reward")
     require(config.sample.temperature > 0, "--sample.temperature must be above 0, or a group's replies are all alike")
     require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
-    rewards = _rewards.load(grpo.reward)
+    rewards = rollout.load_rewards(grpo.reward, "--grpo.reward")
     environment = launch.load_function(grpo.env, "--grpo.env") if grpo.env else None
     metrics = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "kl"]
     metrics += [f"reward/{name}" for name in rewards]
@@ -239,8 +228,10 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
         partial(loss, grpo),
         is_sum=grpo.loss != "gspo",
         updates=grpo.updates,
-        metrics=None if _rewards.may_log_metrics(rewards) else tuple(metrics),
+        metrics=None if any(reward.logs_metrics for reward in rewards.values()) else tuple(metrics),
         ranked_by="reward",
+        replies=grpo.group_size,
+        reply_tokens=config.sample.max_new_tokens,
     )
     feed = partial(make_feed, config, rewards, environment)
     return train.train(config, hooks, encode=prepare.PROMPTS, loss=objective, feed=feed)

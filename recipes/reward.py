@@ -22,6 +22,7 @@ import prepare
 import train
 from grad import Batch, Objective, Sums
 from hooks import Hook
+from job import decoder
 from optim import OptimConfig
 from safeio.errors import require
 from states import TrainState
@@ -70,7 +71,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         ranked_by="accuracy",
         by_row=partial(by_pair, config.reward),
     )
-    return train.train(config, hooks, encode=prepare.SCORED_PAIRS, loss=objective)
+    return train.train(config, hooks, model=partial(decoder, score=True), encode=prepare.SCORED_PAIRS, loss=objective)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ One rule holds throughout: every value reaches a message, or has a meaning that 
 The readers keep it by taking each key that they use from a `Keys`, and reporting what is left.
 """
 
+from _internal.rows.shapes import Conversation, Fields, is_known, parse, unused_columns
 from files import parse_json
-from rows._shapes import Conversation, Fields, is_known, parse, unused_columns
 from safeio.errors import UserError, require
 from template import Message

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from safeio.errors import UserError, require
-from safeio.terminal import warn
-from template._limits import OverLimit
-from template._sandbox import Message, Render, compile_template
+from _internal.templates.limits import OverLimit
+from _internal.templates.sandbox import Render, compile_template, with_parts
+from _internal.templates.tokenizer import load_tokenizer
+from safeio import UserError, require, warn
 
 # For a base model that has no template. docs/data.md shows it.
 PLAIN_TEMPLATE = """\
@@ -49,16 +49,6 @@ def common_start(a: str, b: str) -> str:
     return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
-def _with_parts(render: Render, messages: list[Message], *rest: Any) -> str:
-    """For the templates, most of them vision models', that take content only as a list of parts."""
-    respelled = []
-    for message in messages:
-        if isinstance(message["content"], str):
-            message = dict(message, content=[{"type": "text", "text": message["content"]}])
-        respelled.append(message)
-    return render(respelled, *rest)
-
-
 def _around_reply(render: Render) -> tuple[str, str, str]:
     """What the template writes after a reply: always; after that, if the conversation ends; and if it goes on."""
     question, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
@@ -79,15 +69,8 @@ def _study(render: Render) -> tuple[Render, str, str, str]:
     except UserError as error:
         if not isinstance(error, OverLimit):
             with suppress(UserError):
-                return partial(_with_parts, render), *_around_reply(partial(_with_parts, render))
+                return partial(with_parts, render), *_around_reply(partial(with_parts, render))
         raise UserError(f"even for a plain question and reply, {error} (see --data.template)") from None
-
-
-def load_tokenizer(tokenizer_json: bytes) -> Tokenizer:
-    try:
-        return Tokenizer.from_buffer(tokenizer_json)
-    except Exception as error:  # the library raises a bare Exception
-        raise UserError(f"cannot read the model's tokenizer.json: {error}") from None
 
 
 def _strip_extras(tokenizer: Tokenizer) -> list[int]:

@@ -1,13 +1,23 @@
+import json
 import os
+import shutil
 import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
 
 import kit
 import pytest
 import torch
+from kit_recipes import REWARDS, pairs, prompts
+
+from _internal import formulas
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so --dtype auto means float32 on every CPU
 torch.set_num_threads(1)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes would compile our source again
+sys.dont_write_bytecode = False
 # Under nohup, or in a shell's background, these are ignored, and processes that the tests signal would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,6 +30,23 @@ def _own_folders(tmp_path, monkeypatch):
     for name in ("XDG_CACHE_HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("HF_HOME", kit.HF_HOME)
+
+
+@pytest.fixture(autouse=True)
+def _formulas_are_checked_once(request, monkeypatch, found={}):  # noqa: B006
+    """For each kind of model, since the suite builds thousands. A test that edits a formula says so with a mark."""
+    check = formulas.checked
+
+    def checked(arch, build):
+        if arch.formulas is not None:
+            return arch
+        key = frozenset(arch.blocks)
+        if key not in found:
+            found[key] = check(arch, build).formulas
+        return replace(arch, formulas=found[key])
+
+    if not request.node.get_closest_marker("edits_a_formula"):
+        monkeypatch.setattr(formulas, "checked", checked)
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +68,37 @@ def flags(models, tmp_path):
     train, val = kit.write_rows(tmp_path / "train.jsonl", 10), kit.write_rows(tmp_path / "val.jsonl", 5, seed=1)
     options = ["--out", "run", "--batch-size", 4, "--optim.lr", 1e-2, "--log.no-tensorboard"]
     return ["--model.source", models(), "--data.train", train, "--data.val", val, *options]
+
+
+@pytest.fixture
+def setups(flags, models):
+    """Each recipe's flags. The model stops at a third of all tokens, so that replies have unlike lengths."""
+    Path("rewards.py").write_text(REWARDS)
+    source = Path(shutil.copytree(models(), "source"))
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, *range(200, 301, 2)]}))
+    files = {
+        make: [
+            "--data.train",
+            kit.write_rows(f"{name}.jsonl", make(8)),
+            "--data.val",
+            kit.write_rows(f"{name}_val.jsonl", make(3, seed=1)),
+        ]
+        for name, make in {"pairs": pairs, "prompts": prompts}.items()
+    }
+    sampling = ["--sample.max-new-tokens", 6]
+    return {
+        "dpo": [*flags, *files[pairs]],
+        "reward": [*flags, *files[pairs]],
+        "grpo": [
+            *flags,
+            *files[prompts],
+            *sampling,
+            "--model.source",
+            source,
+            "--grpo.group-size",
+            4,
+            "--grpo.reward",
+            "rewards.py:length",
+        ],
+        "distill": [*flags, *sampling, "--distill.teacher", models("qwen3")],
+    }

@@ -103,15 +103,15 @@ def reference(folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     if config.model_type in NEWER:  # only the plain kernels have caps on scores, and take experts of any size
         options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
-    for layer in model.modules():
+    loaded = auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
+    for layer in (loaded[0] if options.get("output_loading_info") else loaded).modules():
         if type(layer).__name__ == "Linear4bit":
             layer.forward = partial(_four_bit_linear, layer)
-    return model
+    return loaded
 
 
 def dequantized(codes, state):
-    """By bitsandbytes' plain code. With AVX-512, its native kernel is wrong where a row is no whole number of blocks."""
+    """By bitsandbytes' plain code. With AVX-512, its native kernel is wrong on rows that end within a block."""
     from bitsandbytes import functional
     from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
 

@@ -8,7 +8,6 @@ import kit
 import pytest
 import torch
 
-import background
 import ckpt
 from safeio.errors import WriteError
 
@@ -25,7 +24,7 @@ def slow_disk(monkeypatch):
         return write(*arguments)
 
     monkeypatch.setattr(ckpt, "write", wait_and_write)
-    monkeypatch.setattr(background, "_SMALL_BYTES", 0)
+    monkeypatch.setattr("_internal.saving.saver._SMALL_BYTES", 0)
     return ready
 
 
@@ -70,14 +69,14 @@ def test_a_failed_write_ends_the_run_and_leaves_no_draft(flags, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device", str(folder))
 
     monkeypatch.setattr(ckpt, "write", full)
-    monkeypatch.setattr(background, "_SMALL_BYTES", 0)
+    monkeypatch.setattr("_internal.saving.saver._SMALL_BYTES", 0)
     with pytest.raises(WriteError, match="No space left"):
         kit.run(*flags, "--epochs", 2)
     assert not list(CHECKPOINTS.iterdir())
 
 
 def test_with_no_room_for_a_copy_the_loop_waits(flags, slow_disk, monkeypatch):
-    monkeypatch.setattr("capacity.free_host_bytes", lambda: 10**5)
+    monkeypatch.setattr("_internal.saving.saver.free_host_bytes", lambda: 10**5)
     on_disk = []
     kit.run(
         *flags, "--epochs", 2, hooks=[kit.at(4, lambda: on_disk.extend(ckpt.find(CHECKPOINTS)), "pre_training_step")]
@@ -88,10 +87,11 @@ def test_with_no_room_for_a_copy_the_loop_waits(flags, slow_disk, monkeypatch):
 def test_sharded_ranks_train_while_one_is_still_writing(flags):
     hook = kit.write_hook(
         """
-import background, ckpt
+import ckpt
+from _internal.saving import saver
 go = pathlib.Path("go")
 if event.name == "pre_training":
-    background._SMALL_BYTES, write = 0, ckpt.write
+    saver._SMALL_BYTES, write = 0, ckpt.write
     def late(*arguments):
         while event.rank == 1 and not go.exists():
             time.sleep(0.02)

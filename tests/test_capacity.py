@@ -1,6 +1,7 @@
 """The memory count, and the choices that follow the machine."""
 
 import json
+import random
 import re
 import shlex
 from pathlib import Path
@@ -14,8 +15,10 @@ import capacity
 import ckpt
 import optim
 import pack
+import prepare
 import states
 import train
+from capacity import _hardest
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def test_the_count_agrees_with_the_allocator(long_rows, more):
     assert counted.step == pytest.approx(int(changes.cumsum(0).max()), rel=0.15)
     held = [*state.params.values(), *state.opt_state.values(), *frozen.values()]
     assert counted.weights + counted.optimizer == sum(tensor.nbytes for tensor in held)
-    assert capacity.need(job, optimizer).step >= 0.95 * counted.step
+    assert capacity.need(job, optimizer).step >= counted.step
 
 
 def dry_run(flags, capsys):
@@ -127,7 +130,7 @@ def test_short_rows_that_fill_a_micro_batch_are_counted(long_rows):
     job = train.plan(train.parse(list(map(str, flags))))
     optimizer = optim.adamw(job.config.optim)
     real = capacity.need(job, optimizer, job.load_step(1)[1])
-    assert capacity.need(job, optimizer).step >= 0.98 * real.step  # no strict bound: shared keys vary a little
+    assert capacity.need(job, optimizer).step >= real.step
 
 
 def test_with_remat_the_budget_counts_what_a_shared_prefix_costs(long_rows):
@@ -138,3 +141,44 @@ def test_with_remat_the_budget_counts_what_a_shared_prefix_costs(long_rows):
     unshared = pack.pack([pack.Row([pack.Tokens(np.full(257, i), np.ones(257, bool))]) for i in range(4)])
     assert capacity.need(job, optimizer, batches[:1]).step < capacity.need(job, optimizer, [unshared]).step
     assert len(batches[0]["rows"]) > 8
+
+
+def rows_that_share(rng):
+    """Prompts that begin alike or are the same, replies that do too, and lengths that differ widely."""
+    openings = [" ".join(rng.choices(kit.WORDS, k=rng.choice([0, 3, 40]))) for _ in range(rng.randint(1, 3))]
+
+    def text(longest):
+        return " ".join([rng.choice(openings), *rng.choices(kit.WORDS, k=rng.choice([0, 1, longest]))]) + " cat"
+
+    return [
+        {"prompt": text(20), "completion": text(10), "chosen": text(10), "rejected": text(10) + "s"} for _ in range(24)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_step_needs_more_than_the_hardest(seed, flags, models):
+    rng = random.Random(seed)
+    flags += ["--model.source", models(["llama", "qwen3_5_text", "gpt_oss"][seed % 3]), "--data.val"]
+    flags += ["--data.train", kit.write_rows("rows.jsonl", rows_that_share(rng)), "--data.repeats", rng.choice([1, 2])]
+    flags += ["--batch-size", rng.choice([3, 12, 24]), "--micro-tokens", rng.choice([60, 300, 4096])]
+    flags += ["--data.train-on", rng.choice(["assistant", "all"]), "--dtype", rng.choice(["float32", "bfloat16"])]
+    flags += ["--remat"] * rng.randrange(2) + ["--lora.rank", 2] * rng.randrange(2)
+    job = train.plan(train.parse(list(map(str, flags))), encode=prepare.PAIRS if seed % 4 == 3 else None)
+    optimizer = optim.adamw(job.config.optim)
+    steps = [job.load_step(number)[1] for number in range(1, job.total_steps + 1)]
+    sizes = [lambda batch, key=key: len(batch[key]) for key in ("tokens", "labels", "run_keys", "run_sizes")]
+    hardest = _hardest.batches(
+        _hardest.extremes(job.sets["train"], job.config.batch_size, job.program.objective), job.program
+    )
+    assert len(hardest) >= min(max(map(len, steps)), 2)
+    for size in sizes:
+        assert size(hardest[0]) >= max(size(batch) for batches in steps for batch in batches)
+    fullest = max(steps, key=lambda batches: max(sum(size(batch) for size in sizes) for batch in batches))
+    assert capacity.need(job, optimizer).step >= capacity.need(job, optimizer, fullest).step
+
+
+def test_the_hardest_step_is_near_a_real_one_where_rows_share_little(long_rows):
+    job = train.plan(train.parse(list(map(str, long_rows))))
+    optimizer = optim.adamw(job.config.optim)
+    real = capacity.need(job, optimizer, job.load_step(1)[1])
+    assert real.step < capacity.need(job, optimizer).step < 1.25 * real.step

@@ -101,7 +101,9 @@ def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
 
 def test_the_cache_key_covers_the_code_of_the_whole_data_path():
     covered = set(prepare._sets._code_files(prepare.PAIRS))
-    for name in ("files", "rows", "template", "vocab", "chat", "prepare"):
+    shared = [f"_internal/{name}" for name in ("formats", "rows", "templates", "chat")]
+    covered |= {kit.ROOT / name / "__init__.py" for name in shared}  # these hold only a docstring
+    for name in ("files", "rows", "template", "vocab", "chat", "prepare", *shared):
         assert covered > set((kit.ROOT / name).rglob("*.py")) != set()
     assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio" / "text.py"}
 

@@ -68,7 +68,7 @@ def test_a_prompt_is_computed_once_and_finished_rows_make_room(models, monkeypat
 @pytest.mark.parametrize("has_room", [True, False])
 def test_weights_are_cast_once_where_memory_allows(has_room, models, monkeypatch):
     (net, params), casts = load(models()), []
-    monkeypatch.setattr(decoding, "_free_bytes", lambda device: 2**30 * has_room)
+    monkeypatch.setattr(decoding, "free_bytes", lambda device: 2**30 * has_room)
 
     def gather(weights):
         casts.extend(weights)
@@ -81,7 +81,7 @@ def test_weights_are_cast_once_where_memory_allows(has_room, models, monkeypatch
 @pytest.mark.parametrize("has_room", [True, False])
 def test_packed_weights_are_unpacked_for_each_pass_and_not_kept(has_room, models, monkeypatch):
     (net, params), unpacked, most_alive = load(models()), [], []
-    monkeypatch.setattr(decoding, "_free_bytes", lambda device: 2**30 * has_room)
+    monkeypatch.setattr(decoding, "free_bytes", lambda device: 2**30 * has_room)
 
     class Packed:
         def __init__(self, weight):
@@ -102,7 +102,7 @@ def test_packed_weights_are_unpacked_for_each_pass_and_not_kept(has_room, models
 
 def test_ranks_that_gather_for_every_pass_stay_in_step(flags):
     flags += ["--val.generate", 3, "--val.max-new-tokens", 5, "--val.at-start", "--max-steps", 1, "--optim.lr", 0]
-    hook = kit.write_hook("import decoding\ndecoding._free_bytes = lambda device: 0")
+    hook = kit.write_hook("import decoding\ndecoding.free_bytes = lambda device: 0")
     kit.cli(*flags, "--shard", "--hooks", hook, ranks=2)
     kit.run(*flags, "--out", "alone")
     replies = [[row["reply"] for row in kit.lines(f"{out}/conversations.jsonl")] for out in ("run", "alone")]

@@ -27,7 +27,8 @@ import export
 import states
 import train
 import verify
-from hf import _four_bits
+from _internal.quantized import four_bits
+from capacity._need import frozen_bytes, placeholders
 from safeio import UserError
 
 QLORA = ["--model.quantize", "nf4", "--lora.rank", 2]
@@ -40,19 +41,19 @@ def round_trip(weight):
 
 @pytest.mark.parametrize("shape", [(7, 50), (9, 128), (3, 5, 22)])
 def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch):
-    monkeypatch.setattr(_four_bits, "_PIECE", 120)
+    monkeypatch.setattr(four_bits, "_PIECE", 120)
     weight, sizes = torch.randn(shape), []
 
     def read(rows):
         sizes.append(len(weight[rows]))
         return weight[rows]
 
-    packable = _four_bits.rounding(read, shape, transposed=False)
-    packed = _four_bits.load(packable, WORLD.device)
+    packable = four_bits.rounding(read, shape, transposed=False)
+    packed = four_bits.load(packable, WORLD.device)
     assert torch.equal(packed.to(torch.float32), round_trip(weight)) and packed.nbytes == packable.nbytes
     assert min(sizes) < shape[0] and len(sizes) > 2
     for rows in (slice(1, 2), slice(2, None), slice(2, 2)):
-        assert torch.equal(_four_bits.read(packable, rows), round_trip(weight)[rows])
+        assert torch.equal(four_bits.read(packable, rows), round_trip(weight)[rows])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_5"])
@@ -130,11 +131,11 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
     names = [name for name in job.net.shapes if ".layers." in name and name not in job.trained]
     held = states.load_weights(job.net, names, WORLD, torch.bfloat16)
     assert sum(weight.nbytes for weight in held.values()) < 0.3 * 2 * job.size(names)
-    empty = states._placeholders(job.net, names, torch.bfloat16)
+    empty = placeholders(job.net, names, torch.bfloat16)
     assert [(w.shape, w.nbytes) for w in empty.values()] == [(w.shape, w.nbytes) for w in held.values()]
     assert empty[UP].to(torch.bfloat16).is_meta
 
-    storages, most, unpack = [], [], _four_bits.Packed.to
+    storages, most, unpack = [], [], four_bits.Packed.to
 
     def watched(packed, dtype):
         weight = unpack(packed, dtype)
@@ -143,17 +144,17 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
         most.append(sum(storage.size() > 0 for storage in alive))
         return weight
 
-    monkeypatch.setattr(_four_bits.Packed, "to", watched)
+    monkeypatch.setattr(four_bits.Packed, "to", watched)
     kit.run(*flags, *QLORA, "--model.source", source, "--max-steps", 1, "--val.generate", 1, "--val.max-new-tokens", 2)
     assert 7 <= max(most) <= 3 * 7  # of the 6 blocks: this one, the one that is fetched ahead, and the last
 
 
 def test_a_dry_run_knows_what_is_packed_before_the_weights_are_there(flags, models, monkeypatch):
     folder = save_in_four_bits(models())
-    expected = states._frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2))
+    expected = frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2).program)
     (folder / "model.safetensors").unlink()
     monkeypatch.setattr("hf._hub.download", lambda *given: folder)
-    assert states._frozen_bytes(plan(*flags, "--model.source", "a/b", "--lora.rank", 2, "--dryrun")) == expected
+    assert frozen_bytes(plan(*flags, "--model.source", "a/b", "--lora.rank", 2, "--dryrun").program) == expected
 
 
 def test_full_training_unpacks_a_quantized_checkpoint(flags, models, capsys):

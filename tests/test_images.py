@@ -27,14 +27,14 @@ import job
 import options
 import pack
 import prepare
+import rollout
 import sample
 import states
 import train
 import verify
-from recipes import _episodes
+from _internal.images.processing import Processor
 from safeio import UserError
 from template import decode
-from vision._processing import Processor
 
 # family -> its template among TRL's, and its processor
 FAMILIES = {
@@ -214,7 +214,7 @@ def test_one_picture_is_computed_once_and_two_never_share(seeing):
         assert len(batch["pictures"]) == distinct and len(batch["picture_places"]) == distinct * count
     dealt = [batch for rank in (0, 1) for batch in pack.deal([first, other, same, other], 1000, rank, ranks=2)]
     assert [len(batch["pictures"]) for batch in dealt] == [1, 1]
-    seeds = [_episodes.row_seed(0, 1, "train", row._replace(line=1)) for row in (first, again, other)]
+    seeds = [rollout.seeds(0, 1, "train", [row._replace(line=1)]) for row in (first, again, other)]
     assert seeds[0] == seeds[1] != seeds[2]
 
 
@@ -328,7 +328,7 @@ def test_verify_py_compares_rows_with_pictures(family, seeing, monkeypatch):
     rows = [TWO_TURNS, CHATS[4], {"image": "b.png", "question": "why", "answer": "red"}]
     config = train.parse(flags_for(seeing(family), rows, "--lora.rank", 2, "--model.train-tower"))
     assert [check.difference <= check.limit for check in verify._compare(config)] == [True, True, True]
-    monkeypatch.setattr("vision._tower._embed", lambda text, p, features, batch: text.fn(p, None, batch))
+    monkeypatch.setattr("_internal.images.tower._embed", lambda text, p, features, batch: text.fn(p, None, batch))
     assert [check.difference <= check.limit for check in verify._compare(config)] == [True, False, False]
 
 

@@ -8,8 +8,8 @@ import kit
 import pytest
 from kit_data import Spy, load, make, stored
 
+import _internal.templates.limits
 import chat
-import template._limits
 from safeio import UserError
 from template import encode
 
@@ -69,7 +69,7 @@ DOUBLING = "{% set ns = namespace(s='ab') %}{% for i in range(99) %}{% set ns.s 
     ],
 )
 def test_a_runaway_template_meets_a_limit(runaway, monkeypatch):
-    monkeypatch.setattr(template._limits, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(_internal.templates.limits, "MAX_SECONDS", 0.2)
     with pytest.raises(UserError, match=r"chat template .*the limit of"):
         make(runaway + kit.CHATML)
 

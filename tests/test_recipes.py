@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import shutil
 from pathlib import Path
 
 import datasets
@@ -13,6 +12,7 @@ import torch
 import transformers
 import trl
 import wandb
+from kit_recipes import EXTRAS, REWARDS, pairs, prompts, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,70 +28,6 @@ from safeio import UserError
 
 TIGHT = kit.CHATML.replace("<|im_end|>\\n", "<|im_end|>")  # TRL would also train the newline after a reply
 EXACT = ["--data.no-shuffle", "--optim.lr", 1e-3, "--optim.schedule", "constant", "--optim.clip", 0, "--data.val"]
-REWARDS = """
-def length(reply, row):
-    return len(reply) % 5 * (row["n"] != 1)
-
-def as_trl(completion_ids, n, **others):
-    return [None if i == 2 and ids[0] % 2 else float(sum(ids) % 3 * (i != 1)) for ids, i in zip(completion_ids, n)]
-
-def lonely(reply):
-    return 1
-
-def again(messages, row):
-    return [{"role": "user", "content": "why"}] if len(messages) < 4 else None
-"""
-
-
-def run(recipe, *flags, hooks=()):
-    module = importlib.import_module(f"recipes.{recipe}")
-    return module.run(options.parse(module.Config, [str(flag) for flag in flags]), hooks)
-
-
-def pairs(count, seed=0):
-    chosen, others = kit.chat_rows(count, seed), kit.chat_rows(count, seed + 50)
-    return [
-        {"prompt": row["messages"][:-1], "chosen": row["messages"][-1:], "rejected": other["messages"][-1:]}
-        for row, other in zip(chosen, others, strict=True)
-    ]
-
-
-def prompts(count, seed=0):
-    return [{"prompt": row["messages"][:-1], "n": i} for i, row in enumerate(kit.chat_rows(count, seed))]
-
-
-@pytest.fixture
-def setups(flags, models):
-    """Each recipe's flags. The model stops at a third of all tokens, so that replies have unlike lengths."""
-    Path("rewards.py").write_text(REWARDS)
-    source = Path(shutil.copytree(models(), "source"))
-    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, *range(200, 301, 2)]}))
-    files = {
-        make: [
-            "--data.train",
-            kit.write_rows(f"{name}.jsonl", make(8)),
-            "--data.val",
-            kit.write_rows(f"{name}_val.jsonl", make(3, seed=1)),
-        ]
-        for name, make in {"pairs": pairs, "prompts": prompts}.items()
-    }
-    sampling = ["--sample.max-new-tokens", 6]
-    return {
-        "dpo": [*flags, *files[pairs]],
-        "reward": [*flags, *files[pairs]],
-        "grpo": [
-            *flags,
-            *files[prompts],
-            *sampling,
-            "--model.source",
-            source,
-            "--grpo.group-size",
-            4,
-            "--grpo.reward",
-            "rewards.py:length",
-        ],
-        "distill": [*flags, *sampling, "--distill.teacher", models("qwen3")],
-    }
 
 
 def our_gradients(seen):
@@ -428,14 +364,6 @@ def test_distillation_on_the_files_replies_cuts_padding_and_holds_one_chunk(setu
     run("distill", *flags, "--distill.on-policy", 0.5, "--out", "mixed", "--epochs", 4)
     drawn = [ids for _, replies in sampled for ids in replies]
     assert 10 < len(drawn) < 30 and max(map(max, drawn)) < 301
-
-
-EXTRAS = {
-    "dpo": [],
-    "reward": ["--lora.rank", 2],
-    "grpo": ["--grpo.beta", 0.1, "--grpo.updates", 2, "--grpo.env", "rewards.py:again"],
-    "distill": ["--distill.on-policy", 0.5],
-}
 
 
 @pytest.mark.parametrize("recipe", EXTRAS)

@@ -22,9 +22,9 @@ import hooks
 import job
 import settings
 import train
+from _internal.report.card import model_card
 from hooks import Request
 from recipes import reward
-from report import _card
 from safeio import UserError
 
 CHECKPOINTS = Path("run/checkpoints")
@@ -207,7 +207,7 @@ def test_the_card_links_hub_datasets_and_keeps_what_only_looks_like_a_path(flags
     options = tomllib.loads(settings.to_toml(made.config))
     options["data"]["train"] = ["maths=hf://datasets/some/sums@v1:main:train", "~/mine/rows.jsonl", "../up/more.csv"]
     options["model"]["add_tokens"] = ["/think", "</think>"]
-    card = ModelCard(_card.card(made, options, [], {"step": 3, "identity": made.identity}, 3))
+    card = ModelCard(model_card(made.archive, options, [], {"step": 3, "identity": made.identity}, 3))
     assert card.data.datasets == ["some/sums"] and '"/think"' in card.text and '"</think>"' in card.text
     assert rows_of(card)["Training data"] == ["maths=hf://datasets/some/sums@v1:main:train, rows.jsonl, more.csv"]
 

@@ -388,7 +388,7 @@ def test_terminating_a_forked_child_ends_the_child_alone(flags, monkeypatch):
         time.sleep(1)
         assert child.exitcode == -signal.SIGTERM
 
-    monkeypatch.setattr("rescue._GRACE_SECONDS", 0)
+    monkeypatch.setattr("_internal.saving.sigterm._GRACE_SECONDS", 0)
     assert kit.run(*flags, hooks=[kit.at(1, with_a_time_limit)]).step == 3 and saved() == [3]
 
 

@@ -23,7 +23,8 @@ from safeio import UserError
 
 
 def snippets():
-    return dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", (kit.ROOT / "docs/hacking.md").read_text(), re.DOTALL))
+    manual = "".join((kit.ROOT / f"docs/{page}.md").read_text() for page in ("hacking", "toolkit"))
+    return dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", manual, re.DOTALL))
 
 
 def run_snippet(name, flags):

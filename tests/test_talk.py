@@ -23,8 +23,8 @@ from test_model import edited
 
 import decoding
 import sample
+from _internal.talk import speaker
 from safeio import UserError, printable
-from talk import _answers, _speaker
 
 SYSTEM = {"role": "system", "content": "the dog sleeps"}
 
@@ -85,7 +85,7 @@ def with_byte_fallback():
 def test_only_whole_characters_are_streamed_and_each_as_soon_as_it_is_whole(make):
     tokenizer, text = make(), "a 🦜犬 ö🦜"
     ids = tokenizer.encode(text).ids
-    pieces = list(_speaker.pieces(ids, tokenizer.decode))
+    pieces = list(speaker.pieces(ids, tokenizer.decode))
     assert "".join(pieces) == text and [piece for piece in pieces if piece] == list(text) and len(ids) > len(text)
 
 
@@ -197,7 +197,7 @@ def answers(folder, prompts, **options):
 def test_a_file_of_any_row_shapes_is_answered_in_order_and_in_batches(models, their_reply, monkeypatch):
     batches, sample_all = [], decoding.sample
     monkeypatch.setattr(decoding, "sample", lambda *a, **k: batches.append(len(a[2])) or sample_all(*a, **k))
-    monkeypatch.setattr(_answers, "_BATCH", 3)
+    monkeypatch.setattr("_internal.talk.answers._BATCH", 3)
     found = answers(models(), kit.write_rows("rows.jsonl", ROWS), system="quickly")
     system = {"role": "system", "content": "quickly"}
     asked = [ROWS[0]["messages"], *([system, user(text)] for text in ("the cat", "blue", "seven")), "green cat"]

@@ -6,11 +6,11 @@ from pathlib import Path
 import kit
 import pytest
 
-import ckpt
 import evaluate
 import job
+import rollout
 import train
-from recipes import _episodes
+from _internal.scores import measured_on
 from safeio import UserError
 
 
@@ -38,8 +38,8 @@ def test_ranking_an_accuracy_upside_down_is_warned_of(flags, capsys):
 
 def test_a_sets_reward_does_not_compare_once_another_set_takes_some_of_the_replies():
     one, two = {"sums": "a"}, {"sums": "a", "more": "b"}
-    assert ckpt._measured_on("val/sums/loss", one) == ckpt._measured_on("val/sums/loss", two)
-    assert ckpt._measured_on("val/sums/reward", one) != ckpt._measured_on("val/sums/reward", two)
+    assert measured_on("val/sums/loss", one) == measured_on("val/sums/loss", two)
+    assert measured_on("val/sums/reward", one) != measured_on("val/sums/reward", two)
 
 
 def test_a_model_with_our_head_and_no_arch_validates(flags):
@@ -67,5 +67,5 @@ def test_an_evaluation_in_a_data_folder_hides_only_its_own_files(flags):
 
 def test_copies_of_a_row_in_one_step_sample_differently(flags):
     row = train.plan(train.parse(list(map(str, flags)))).load_step(1)[0][0]
-    seeds = _episodes.row_seeds(0, 1, "train", [row] * 3)
-    assert len(set(map(tuple, seeds))) == 3 and seeds[0] == _episodes.row_seed(0, 1, "train", row)
+    seeds = rollout.seeds(0, 1, "train", [row] * 3)
+    assert len(set(map(tuple, seeds))) == 3 and seeds[0] == rollout.seeds(0, 1, "train", [row])[0]

@@ -5,10 +5,9 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from safeio.atomic import to_json
-from safeio.errors import require
-from template._chat import load_tokenizer
-from vocab._settings import TOKEN_FLAGS, Files, _is_text, settings
+from _internal.templates.tokenizer import load_tokenizer
+from safeio import require, to_json
+from vocab._settings import TOKEN_FLAGS, Files, is_text, settings
 from vocab._tokenizer import whole_tokenizer
 
 
@@ -19,7 +18,7 @@ def with_tokens(files: Files, tokens: Sequence[str], template: str) -> tuple[Fil
     before.no_truncation()
     pieces: dict[Any, list[int]] = {}
     for text in tokens:
-        require(text and _is_text(text), f"--model.add-tokens: {text!r} cannot be a token")
+        require(text and is_text(text), f"--model.add-tokens: {text!r} cannot be a token")
         spelled, known = before.encode(text, add_special_tokens=False).ids, before.token_to_id(text)
         # A vocabulary has spellings of its own: in a byte-level one, "é" names a single byte.
         means_another = known is not None and before.decode([known], skip_special_tokens=False) != text

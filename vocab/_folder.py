@@ -3,9 +3,9 @@
 from datetime import date
 from typing import Any
 
+from _internal.templates.tokenizer import load_tokenizer
 from safeio.atomic import to_json
 from template import Chat, make_chat
-from template._chat import load_tokenizer
 from vocab._settings import Files, check, named_tokens, settings, text_of
 from vocab._tokenizer import self_contained, whole_tokenizer
 

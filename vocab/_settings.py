@@ -19,7 +19,7 @@ def _is_ids(value: Any) -> bool:
     return all(map(_is_id, value)) if isinstance(value, list) else _is_id(value)
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
@@ -29,8 +29,8 @@ def _is_switch(value: Any) -> bool:
 
 def _is_token(value: Any) -> bool:
     if not isinstance(value, dict):
-        return _is_text(value)
-    return _is_text(value.get("content")) and all(_is_switch(value.get(flag, False)) for flag in TOKEN_FLAGS)
+        return is_text(value)
+    return is_text(value.get("content")) and all(_is_switch(value.get(flag, False)) for flag in TOKEN_FLAGS)
 
 
 def _is_tokens(value: Any) -> bool:
@@ -49,11 +49,11 @@ def _is_numbered_tokens(value: Any) -> bool:
 
 
 def _is_named_template(value: Any) -> bool:
-    return isinstance(value, dict) and _is_text(value.get("name")) and _is_text(value.get("template"))
+    return isinstance(value, dict) and is_text(value.get("name")) and is_text(value.get("template"))
 
 
 def _is_template(value: Any) -> bool:
-    return all(map(_is_named_template, value)) if isinstance(value, list) else _is_text(value)
+    return all(map(_is_named_template, value)) if isinstance(value, list) else is_text(value)
 
 
 # For each file: a pattern of keys, the test that their values must pass unless they are null, and what that asks for.
@@ -75,7 +75,7 @@ _RULES: dict[str, list[_Rule]] = {
         *_TOKEN_RULES,
         ("added_tokens_decoder", _is_tokens_by_id, "an object of tokens by their ids"),
         ("legacy|add_prefix_space", _is_switch, "true or false"),
-        ("tokenizer_class", _is_text, "text"),
+        ("tokenizer_class", is_text, "text"),
         ("chat_template", _is_template, "text, or a list of objects with a name and a template"),
     ],
     "tokenizer.json": [

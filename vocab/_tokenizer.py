@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenizers import AddedToken, pre_tokenizers
 
+from _internal.templates.tokenizer import load_tokenizer
 from safeio.atomic import to_json
-from template._chat import load_tokenizer
 from vocab._settings import TOKEN_FLAGS, Files, named_tokens, settings, text_of
 
 Token = dict[str, Any]  # content, and some of TOKEN_FLAGS

@@ -1,0 +1,142 @@
+"""One reply as the model has to write it, and the prompt that it would get at inference.
+
+Text that has been through the template already must not get its stop token, or the whole template, again.
+"""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from rows import Conversation
+from safeio.errors import require
+from template import MARK, Chat, Message, Render, common_start, decode, encode
+
+_CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")
+_TAG_AT_THE_END = re.compile(r"<\|\w+\|?>\Z")
+THINKING_IS_OFF = "have reasoning, which is not trained: the template's prompt closes the reasoning before the reply"
+NO_THOUGHT = "have a reply with no reasoning, which is trained without the <think> that ends the prompt"
+
+
+def shows(text: str, part: str) -> bool:
+    """Is `part` in `text`? Templates trim, and some escape."""
+    if part.strip() in text:
+        return True
+    escaped = json.dumps(part)[1:-1]
+    return escaped in text or "".join(part.split()) in "".join(text.split())
+
+
+def reasoning_and_answer(message: Message) -> tuple[str, str]:
+    """Reasoning is a field, or stands in the content, before </think>."""
+    thought, _, answer = (message["content"] or "").rpartition("</think>")
+    return message.get("reasoning_content") or thought.replace("<think>", ""), answer
+
+
+def without_reasoning_fields(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
+
+
+def _only_the_answer(message: Message) -> Message:
+    message = without_reasoning_fields(message)
+    if "</think>" in (message["content"] or ""):
+        message["content"] = reasoning_and_answer(message)[1].lstrip()
+    return message
+
+
+def _check(reply: str, said: Message) -> None:
+    reasoning, answer = reasoning_and_answer(said)
+    require(shows(reply, answer), "the chat template drops or changes a reply")
+    require(shows(reply, reasoning), "the chat template drops reasoning; see --data.template and --data.no-reasoning")
+    for call in said.get("tool_calls", []):
+        words = [call["function"]["name"], *map(str, call["function"]["arguments"])]
+        shown = all(shows(reply, word) for word in words)
+        require(shown, "the chat template drops a tool call; give one that has tool calls with --data.template")
+
+
+def prompt_and_reply(
+    chat: Chat, messages: list[Message], tools: Any, text: str, said: Message, notes: set[str]
+) -> tuple[str, str]:
+    """The prompt for the last message, and its reply up to the end of the stop token.
+
+    `text` is all of the messages, rendered. `said` is the last one as it was read, before any respelling.
+    """
+    *earlier, last = messages
+    prompt = chat.render(earlier, tools, True)
+    reasoning = reasoning_and_answer(said)[0].strip()
+    if reasoning and _CLOSED_THOUGHT.search(prompt[-100:]):
+        notes.add(THINKING_IS_OFF)
+        said, reasoning = _only_the_answer(said), ""
+        text = chat.render([*earlier, _only_the_answer(last)], tools)
+    thinking = prompt.rstrip().endswith("<think>")
+    if text.startswith(prompt):
+        reply = text[len(prompt) :]
+    else:  # the template opens a finished turn otherwise than one still to be written
+        opening, _, _ = chat.render([*earlier, {"role": "assistant", "content": MARK}], tools).partition(MARK)
+        opening = common_start(opening, text)
+        reply = text[len(opening) :]
+        if thinking and not reasoning:
+            notes.add(NO_THOUGHT)
+            prompt = opening
+    if reasoning and not shows(reply, reasoning) and "</think>" in chat.template:
+        # The template hides reasoning even in the last turn, but the model has to write it.
+        opener = "" if thinking else "<think>\n"
+        reply = f"{opener}{reasoning}\n</think>\n\n{reply.lstrip()}"
+    _check(reply, said)
+    reply = reply.removesuffix(chat.trailer)
+    return prompt, reply.rstrip() if chat.ending else reply
+
+
+def with_stop(chat: Chat, text: str, whole: str) -> str:
+    """Make a prompt and its reply end on a stop token, if the template has not. `whole` is all of the conversation."""
+    if chat.ending and text.endswith(chat.ending):
+        return text
+    texts = [decode(chat, [stop]) for stop in chat.stops]
+    stops = tuple(filter(None, texts))  # a model may list an id that its tokenizer lacks
+    if text.endswith(stops) or (chat.ending and _TAG_AT_THE_END.search(text)):
+        return text  # tool calls may have a stop token of their own
+    stop = next((stop for stop in stops if whole.startswith(text + stop)), stops[0])
+    return text + stop
+
+
+@lru_cache(4)
+def _added_texts(tokenizer: Tokenizer) -> dict[int, str]:
+    return {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items()}
+
+
+def special_stops(chat: Chat) -> tuple[str, ...]:
+    """The stop tokens as text. A model may also stop at an ordinary word, but in a file that is just a word."""
+    added = _added_texts(chat.tokenizer)
+    texts = [added[stop] for stop in chat.stops if stop in added]
+    return (*filter(str.strip, texts), chat.variables["eos_token"])
+
+
+def without_stop(reply: str, stops: tuple[str, ...]) -> str:
+    """A reply without the stop token that the file put after it. The template writes its own."""
+    trimmed = reply.rstrip()
+    return next((trimmed.removesuffix(stop) for stop in stops if trimmed.endswith(stop)), reply)
+
+
+@lru_cache(8)
+def _around_question(render: Render) -> tuple[str, str]:
+    """What the template writes before a lone question, and between it and the reply."""
+    before, _, after = render([{"role": "user", "content": MARK}], None, True).partition(MARK)
+    return before, after
+
+
+def rendered_prompt(chat: Chat, said: Conversation) -> str | None:
+    """The first turn's text, if that is a whole prompt already: it ends as the template's prompts do."""
+    first = said.messages[0]
+    before, after = _around_question(chat.render)
+    text, opener = first["content"], after.strip()
+    if first["role"] != "user" or said.tools or not opener or not text.rstrip().endswith(opener):
+        return None
+    bos = chat.variables.get("bos_token", "")
+    text, opening = text.removeprefix(bos), before.removeprefix(bos)
+    # An opener in plain words, such as "Assistant:", could end any question, so the start must fit as well.
+    has_special_token = any(token in _added_texts(chat.tokenizer) for token in encode(chat, opener))
+    if not has_special_token and not text.startswith(opening):
+        return None
+    text = text.rstrip().removesuffix(opener) + after.lstrip()
+    return bos + text if before.startswith(bos) else text

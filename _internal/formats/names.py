@@ -1,0 +1,58 @@
+"""A data file, and what its name says; and the entries of --data.train and --data.val that name such files."""
+
+import glob
+import os
+import re
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".txt")
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
+
+
+class File(NamedTuple):
+    name: str  # as the user gave it
+    path: Path
+
+
+def suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def as_text(name: str) -> str:
+    """Spell out line breaks, escapes and bytes that are not text, so that a name cannot pass for a message."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0]).strip("'"), name)
+
+
+def named(entry: str) -> tuple[str | None, str]:
+    """NAME=FILE in its two parts. A path may have an = of its own, as in split=train/*.parquet."""
+    match = re.fullmatch(r"([\w.:+-]+)=(.+)", entry)
+    if not match or os.path.exists(entry) or glob.glob(entry):
+        return None, entry
+    return match[1], match[2]
+
+
+def short_name(entry: str) -> str:
+    """The name that an entry was given, or else that of its file, folder or hub dataset."""
+    name, pattern = named(entry)
+    ending = "[.@:]" if pattern.startswith("hf://") else "[.]"
+    return name or re.sub(r"[^\w-]", "", re.split(ending, Path(pattern).name)[0])
+
+
+def searched_folder(pattern: str) -> Path:
+    """The folder that a pattern searches: itself, or what stands before its first wildcard."""
+    path = Path(pattern).expanduser()
+    if path.exists():
+        return path
+    return Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
+
+
+def looks_held_out(file: File, pattern: str) -> bool:
+    """Did a folder or glob sweep up a file that is named like a test or validation split?"""
+    if pattern.startswith("hf://"):
+        return False
+    top = searched_folder(pattern)
+    return file.path.is_relative_to(top) and bool(_HELD_OUT.search(str(file.path.relative_to(top)).lower()))

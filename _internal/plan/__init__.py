@@ -1,0 +1,1 @@
+"""The parts of a `Job`, and the steps by which job.py settles them."""

@@ -1,0 +1,95 @@
+"""The flags, the model and the data against each other: what one implies, and what cannot work together."""
+
+import math
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import ckpt
+import data
+import hf
+from _internal.adapters import peft_folder
+from _internal.adapters.peft_folder import Adapter
+from hf.network import Model
+from hf.opening import ModelConfig, base_of
+from hf.source import Source
+from model import LoraConfig
+from safeio import require, say, warn
+from template import Chat, decode
+
+
+def with_settings_of(adapter: Adapter, config: ModelConfig, lora: LoraConfig) -> tuple[ModelConfig, LoraConfig]:
+    """The options that an adapter brings along. A run's config.toml has them, so they may be given if they agree."""
+    targets = tuple(sorted({name.split(".")[-2] for name in adapter.low_rank}))
+    agreements = {
+        f"--lora.rank {adapter.rank}": lora.rank in (0, adapter.rank),
+        f"--lora.alpha {adapter.alpha:g}": lora.alpha is None or math.isclose(lora.alpha, adapter.alpha, rel_tol=1e-5),
+        f"--lora.targets {' '.join(targets)}": set(lora.targets) in (set(), set(targets)),
+    }
+    for own, agrees in agreements.items():
+        require(agrees, f"--lora.adapter brings its own {own}; leave that flag out")
+    if config.source == ModelConfig.source:
+        config = replace(config, source=base_of(adapter))
+        say(f"The base model is the adapter's own, {config.source}.")
+    return config, replace(lora, rank=adapter.rank, alpha=float(adapter.alpha), targets=targets)
+
+
+def check_own_model(net: Model, source: Source, config: ModelConfig, lora: LoraConfig) -> None:
+    """A model of the user's own may read the source's folder, and then has none of this."""
+    needs = {
+        "4-bit weights": source.packed,
+        "an adapter": source.adapter or peft_folder.is_adapter(source.folder),
+        "--model.add-tokens": config.add_tokens,
+    }
+    for what, is_used in needs.items():
+        require(net.arch or not is_used, f"only the built-in decoder takes {what}")
+    if lora.rank and peft_folder.is_adapter(source.folder):
+        say("PEFT cannot put an adapter on an adapter, so this run writes none. --lora.adapter goes on with the first.")
+
+
+def check_source(config: ModelConfig) -> None:
+    """A checkpoint is merged before a run starts from it, and rounding that would undo most of its adapters."""
+    identity = ckpt.read_info(Path(config.source).expanduser()).get("identity", {})
+    require(
+        not (config.quantize and identity.get("--model.quantize")),
+        f"{config.source} was trained over 4-bit weights. To go on in 4 bits, give its adapter to --lora.adapter: "
+        "the run's adapter/ folder, or the one that export.py writes for this checkpoint.",
+    )
+
+
+def has_chats(dataset: data.Dataset) -> bool:
+    """Plain text is trained from its second token on, and a chat is not."""
+    return not all(data.row(dataset, i).sequences[0].trained[1:].all() for i in (0, -1))
+
+
+def check_ids(sets: Iterable[data.Dataset], chat: Chat, rows: int) -> None:
+    if chat.tokenizer.get_vocab_size() > rows:
+        highest = max(int(dataset.arrays["ids"].max()) for dataset in sets)
+        require(highest < rows, f"the data has the token id {highest}, but the model has only {rows} rows")
+
+
+def _knows_token(read: hf.Read, head: str, token: int) -> bool:
+    """A row of the head that was never trained is still near zero, or the same as the unused rows around it."""
+    row, near = read(head, slice(token, token + 1)), read(head, slice(max(token - 2, 0), token + 3))
+    return bool(row.norm() >= 1e-3 * near.norm() and (torch.cosine_similarity(row, near) > 0.999).sum() <= 1)
+
+
+def check_stop(net: hf.Model, trained: list[str], source: hf.Source, chat: Chat, dataset: data.Dataset) -> None:
+    head, stop = net.stages[-1].names.get("head.weight"), chat.stops[0]
+    if head is None or head in trained or stop in source.trained_tokens or not source.shapes or not has_chats(dataset):
+        return
+    if stop not in hf.stop_ids(source) or not _knows_token(net.read, head, stop):
+        text = decode(chat, [stop])
+        warn(
+            f"the model may never have learned the stop token {text}, and its head is frozen. Train that token's rows "
+            f"with --model.add-tokens {shlex.quote(text)}, and name the template's other markers there too."
+        )
+
+
+def check_new_tokens(tokens: Iterable[str], chat: Chat, dataset: data.Dataset) -> None:
+    unseen = [text for text in tokens if chat.tokenizer.token_to_id(text) not in dataset.arrays["ids"]]
+    if unseen:
+        warn(f"--model.add-tokens: no training row has {shlex.join(unseen)}")

@@ -1,0 +1,1 @@
+"""The shapes of records: chats, pairs, prompts and their parts. rows/ offers them to users."""

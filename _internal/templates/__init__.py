@@ -1,0 +1,1 @@
+"""Running a chat template, which is a stranger's code, within limits."""

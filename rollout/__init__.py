@@ -1,0 +1,11 @@
+"""The toolkit for a feed of your own: sample replies, score them, and ask a model about rows.
+
+A feed runs on every rank, and must return the same rows on each. So each function here is called by all ranks together
+with the same arguments, shares the work out among them, and gives every rank the whole result. docs/toolkit.md is the
+guide, and examples/kto.py, examples/ppo.py and recipes/grpo.py use it.
+"""
+
+from job import rows_at
+from rollout._episodes import Environment, Episode, play, seeds
+from rollout._models import forward, reference
+from rollout._rewards import Reward, Score, load_rewards, scorer
