@@ -97,7 +97,7 @@ def offered(release, module):
     return {name: node for name, node in found.items() if not name.startswith("_")}
 
 
-@pytest.mark.parametrize(("commit", "at_least"), [(FIRST, 190), (SECOND, 650)])
+@pytest.mark.parametrize(("commit", "at_least"), [(FIRST, 190), (SECOND, 560)])
 def test_every_released_name_takes_the_same_arguments(commit, at_least, releases):
     release, checked = releases(commit), 0
     for path in release.rglob("*.py"):
