@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from torch import Tensor
 from tqdm import tqdm
@@ -45,7 +46,7 @@ from hooks import STEP_METRICS, Dispatcher, Event, Hook, Metrics
 from job import BuildModel, Job, decoder
 from options import ValConfig as ValConfig
 from pack import Row
-from safeio import exit_on_user_error, require, say, warn
+from safeio import UserError, exit_on_user_error, require, say, warn
 
 
 def _known_metrics(program: Program, sets: dict[str, data.Dataset], reward_names: list[str]) -> list[str]:
@@ -105,6 +106,12 @@ def conversations(
 def by_source(job: Job, batches: list[Batch], values: list[Tensor]) -> Metrics:
     """NAME/loss for each source of a mixture that has a row in this step. Every rank must call it."""
     return breakdown.by_source(job.program, job.sets["train"], batches, values)
+
+
+def load(*arguments: object, **options: object) -> NoReturn:
+    """Hugging Face's library has this file's name, so a reward that wants that one comes here."""
+    way = 'sys.modules.pop("evaluate", None); sys.path.insert(0, sysconfig.get_path("purelib")); import evaluate'
+    raise UserError(f"`import evaluate` gives puretune's {__file__}. To get Hugging Face's, write: {way}")
 
 
 # On its own
@@ -194,7 +201,7 @@ def alone(
         metrics, losses = _evaluate(job, own_hooks, feed)
         parallel.on_leader(job.world, partial(write, metrics, losses))
     say(f"\n{output.table(sets, val, metrics)}\n{output.worst(losses, val.worst)}")
-    say(f"The figures, and each row's, are in {job.folder.evaluation}")
+    say(f"""The figures{", and each row's," if any(losses.values()) else ""} are in {job.folder.evaluation}""")
     return metrics
 
 

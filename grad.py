@@ -66,6 +66,7 @@ class Objective:
     holds_a_model: bool = False  # the loss itself may open --model.source, and keep it in memory
     replies: int = 0  # its feed samples this many for each row; the memory estimate needs to know
     reply_tokens: int = 0  # and each is at most this long
+    scoring: tuple[str, ...] = ()  # options, such as "grpo.reward", across whose change scores do not compare
 
     def __post_init__(self) -> None:
         if self.needs == "logits" and not self.is_sum:

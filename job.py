@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -30,9 +30,9 @@ from _internal.images.tower import with_tower
 from _internal.memory import device_bytes
 from _internal.plan import checks
 from _internal.plan.learning import learning
-from _internal.plan.padding import padding
+from _internal.plan.padding import check_classifier, padding
 from _internal.plan.values import Archive, Manifest, Program, Schedule
-from _internal.scores import data_key
+from _internal.scores import SCORING, data_key, scoring
 from _internal.traits import traits_of
 from _internal.weight_names import SCORE
 from hf.opening import open_adapter
@@ -256,17 +256,20 @@ def _with_precision(net: hf.Model, trained: list[str]) -> hf.Model:
     return net
 
 
-def _identity(config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: str) -> dict[str, Any]:
+def _identity(
+    config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: grad.Objective
+) -> dict[str, Any]:
     newer_flags = {
         "--model.train-tower": config.model.train_tower,
         "--model.quantize": config.model.quantize,
         "--model.add-tokens": list(config.model.add_tokens),
         "--lora.adapter": source.adapter and source.adapter.digest,
         "--lora.also-train": sorted(config.lora.also_train),
+        SCORING: scoring(asdict(config), objective.scoring),  # like the validation sets, it may change at a resume
     }
     return {
         "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
-        "objective": objective,
+        "objective": objective.name,
         **{data_key(name): prepare.fingerprint(dataset) for name, dataset in sets.items()},
         "--batch-size": config.batch_size,
         "--seed": config.seed,
@@ -311,7 +314,9 @@ def plan(
 
     if net.arch:
         checks.check_ids(sets.values(), chat, net.arch.vocab)
+    if objective.needs == "scores" and trains:
+        check_classifier(source)
     if net.arch and trains:
         checks.check_stop(net, trained, source, chat, sets["train"])
         checks.check_new_tokens(config.model.add_tokens, chat, sets["train"])
-    return Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective.name))
+    return Job(config, world, source, chat, net, trained, loss, sets, _identity(config, source, sets, objective))

@@ -63,7 +63,7 @@ def first_day(out: Path) -> str | None:
 
 
 def validation_changes(out: Path) -> list[dict[str, Any]]:
-    """For each resume that changed the validation sets: `from_step`, and their fingerprints as `was` and `now`."""
+    """For each resume that changed the validation sets or the scoring: `from_step`, and digests as `was` and `now`."""
     return [launch["validation_change"] for launch in _launches(out) if "validation_change" in launch]
 
 

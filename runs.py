@@ -24,7 +24,7 @@ from _internal.report import summary
 from _internal.report.card import model_card
 from _internal.report.curves import read_curves
 from _internal.saving import exporting, resuming
-from _internal.scores import data_key, data_sets, validation_sets
+from _internal.scores import SCORING, data_key, data_sets, scoring, validation_sets
 from data import Dataset
 from hooks import Request
 from job import Job
@@ -40,12 +40,12 @@ _NEW_DATA = (
 
 
 def _differences(then: dict[str, Any], now: dict[str, Any], source: hf.Source) -> dict[str, str]:
-    """What makes another run. Validation data does not, since no weight depends on it."""
+    """What makes another run. Validation data does not, since no weight depends on it; nor do the rewards."""
     then = {"objective": now["objective"]} | then  # format version 1 names none
     if then.get("model") != now["model"]:  # it may be of version 1's kind, and a dry run has none yet
         now = now | {"model": hf.fingerprint_like(then.get("model", ""), source) if source.shapes else then["model"]}
-    held_out = set(map(data_key, validation_sets(then | now)))
-    changed = [key for key in then | now if then.get(key) != now.get(key) and key not in held_out]
+    may_change = {SCORING, *map(data_key, validation_sets(then | now))}
+    changed = [key for key in then | now if then.get(key) != now.get(key) and key not in may_change]
     return {key: f"was {then.get(key)}, now {now.get(key)}" for key in changed}
 
 
@@ -145,7 +145,7 @@ def _check_disk(archive: Archive) -> None:
 def _write_records(
     archive: Archive, config: Config, rows: Dataset, statistics: dict[str, Any], change: dict[str, Any] | None = None
 ) -> None:
-    """`change` is that of the validation sets, if a resume has other ones."""
+    """`change` is that of the validation sets or the scoring, if a resume brings one."""
     _check_disk(archive)
     record = launch.record(archive.world.size, archive.world.device) | ({"validation_change": change} if change else {})
     preview, resumed = prepare.preview(rows, config.data.preview), ownership.has_trained(archive.folder)
@@ -173,11 +173,25 @@ def dry_run(job: Job) -> None:
         say(f"Wrote {records.config_path(job.out)}; pass it to --config to start this run.")
 
 
-def _say_changes(path: Path, config: str) -> None:
-    before = path.read_text().splitlines() if path.exists() else []
-    changed = [line.strip() for line in config.splitlines() if line not in before]
-    if before and changed:
-        say(f"Changed since the last launch: {'; '.join(changed)}")
+def _changed_options(folder: RunFolder, config: Config) -> list[str]:
+    """Each that differs from the last launch that trained. A config that an earlier release wrote lacks newer ones."""
+
+    def flags(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in table.items():
+            flag = prefix + key.replace("_", "-")
+            yield from flags(value, f"{flag}.") if isinstance(value, dict) and prefix == "--" else [(flag, value)]
+
+    was = dict(flags(exporting.trained_options(folder) or {}, "--"))
+    now = dict(flags(tomllib.loads(settings.to_toml(config)), "--"))
+    compared = [flag for flag in now if flag in was or (was and flag.startswith("--custom."))]
+    changed = [flag for flag in compared if was.get(flag) != now[flag] and flag not in ("--format-version", "--out")]
+    return [f"{flag} was {was.get(flag)}, and is now {now[flag]}" for flag in changed]
+
+
+def _validation_change(archive: Archive, saved: dict[str, Any]) -> dict[str, Any] | None:
+    identity, options = archive.manifest.identity, exporting.trained_options(archive.folder)
+    former = scoring(options, archive.manifest.program.objective.scoring) if options else identity.get(SCORING, {})
+    return resuming.validation_change(saved, identity, former) if saved else None
 
 
 def _export(archive: Archive, config: Config, last: int) -> Path:
@@ -199,8 +213,11 @@ def _finish_again(archive: Archive, config: Config, step: int, saved: dict[str, 
     """A finished run trains nothing, but it exports again if the options ask for another export."""
     world, folder = archive.world, archive.folder
     say(f"{folder.root} has already finished, at step {step}. Raise --epochs or --max-steps to go on.")
-    if saved and resuming.validation_change(saved, archive.manifest.identity):
-        say("The validation sets have changed. To score the model on them without training, use evaluate.py.")
+    if change := parallel.on_leader(world, lambda: _validation_change(archive, saved)):
+        say(f"{resuming.describe(change)} To score the model anew without training, use evaluate.py.")
+    changed = parallel.on_leader(world, lambda: _changed_options(folder, config))
+    if lines := "".join(f"\n  {line}" for line in changed if not line.startswith("--ckpt.")):
+        warn(f"nothing was trained, though these options differ. Another --out starts a new run with them.{lines}")
     if parallel.on_leader(world, lambda: exporting.is_outdated(archive, step, has_checkpoint=bool(saved))):
         say("The export options have changed, so it is exported again.")
         _export(archive, config, step)
@@ -223,10 +240,11 @@ def begin(job: Job, resume: Path | None) -> bool:
     statistics = prepare.statistics(job.sets)
     _describe(archive, statistics)
     if resume:
-        _say_changes(records.config_path(job.out), settings.to_toml(config))
+        if changed := _changed_options(folder, config):
+            say(f"Changed since the last launch: {'; '.join(changed)}")
         if saved["total_steps"] != last:
             say(f"The run had {saved['total_steps']} steps; from here the learning rate follows the new schedule.")
-    change = resuming.validation_change(saved, job.identity) if resume else None
+    change = parallel.on_leader(job.world, lambda: _validation_change(archive, saved))
     parallel.on_leader(job.world, lambda: _write_records(archive, config, job.sets["train"], statistics, change))
     if resume and change:
         parallel.on_leader(job.world, lambda: resuming.adopt(resume, config.ckpt, change))

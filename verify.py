@@ -61,7 +61,7 @@ def _transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise UserError("verify.py needs transformers: pip install 'puretune[transformers]'") from None
+        raise UserError("verify.py needs transformers: pip install 'transformers>=5'") from None
     return transformers
 
 

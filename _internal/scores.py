@@ -1,14 +1,24 @@
 """What a metric's name says, and which of a run's scores compare with each other."""
 
+import json
 import re
+import zlib
+from collections.abc import Collection, Iterable
 from typing import Any
 
 # 1 where higher is better, and -1 where lower is. Other metrics have no best value.
 DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
+SCORING = "scoring"  # where a run's identity has `scoring`, unless that is empty or an earlier release wrote it
+_OF_THE_FILES_REPLIES = ("loss", "perplexity", "token_accuracy", "margin")
 
 
 def under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def beside(ours: Collection[str], logged: dict[str, Any]) -> dict[str, Any]:
+    """What a reward has logged, with logged_ before each name that is one of ours, so that both are kept."""
+    return {f"logged_{name}" if name in ours else name: value for name, value in logged.items()}
 
 
 def kind_of(name: str) -> str:
@@ -32,19 +42,41 @@ def validation_sets(identity: dict[str, Any]) -> dict[str, str]:
     return {name: fingerprint for name, fingerprint in data_sets(identity).items() if name != "train"}
 
 
-def measured_on(name: str, sets: dict[str, str]) -> list[str]:
-    """What a metric's value depends on besides the weights: its own validation set, or all of them together.
+def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
+    """A digest of each option that decides how replies are scored, by its flag. `options` is a config as a dict."""
+    keys = ["val.generate", "val.reward", "val.max_new_tokens"] if options.get("val", {}).get("generate") else []
+    digests = {}
+    for key in [*keys, *more]:
+        group, name = key.split(".")
+        value = options.get(group, {}).get(name)
+        digests[f"--{key.replace('_', '-')}"] = f"{zlib.crc32(json.dumps(value).encode()):08x}"
+    return digests
+
+
+def grounds_of(identity: dict[str, Any], if_unknown: dict[str, str]) -> dict[str, str]:
+    """All that scores depend on besides the weights: the validation sets by their names, and `scoring`."""
+    return validation_sets(identity) | identity.get(SCORING, if_unknown)
+
+
+def measured_on(name: str, grounds: dict[str, str]) -> list[str]:
+    """Those of the grounds that one metric depends on: its own validation set, or all of them together.
 
     The sets share out the replies that are generated, so a set's reward depends on the others too.
     """
+    sets = {key: value for key, value in grounds.items() if not key.startswith("--")}
+    flags = sorted(grounds.keys() - sets.keys())
+    if name.startswith("train/") or name.rpartition("/")[2] in _OF_THE_FILES_REPLIES:
+        flags = [flag for flag in flags if not flag.startswith("--val.")]
+    settings = [flag + grounds[flag] for flag in flags]
     if name.startswith("train/"):
-        return []
+        return settings
     its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
     is_its_own = its_set in sets and kind_of(name) != "reward"
-    return [its_set, sets[its_set]] if is_its_own else sorted(sets.values())
+    return settings + ([its_set, sets[its_set]] if is_its_own else sorted(sets.values()))
 
 
 def comparable_metrics(name: str, infos: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
-    """Each checkpoint's metrics, by step; or none, if it has measured `name` on other data than the newest has."""
-    grounds = {step: measured_on(name, validation_sets(info["identity"])) for step, info in infos.items()}
+    """Each checkpoint's metrics, by step; or none, if it has measured `name` on other grounds than the newest has."""
+    newest = infos[max(infos)]["identity"].get(SCORING, {}) if infos else {}
+    grounds = {step: measured_on(name, grounds_of(info["identity"], newest)) for step, info in infos.items()}
     return {step: info["metrics"] if grounds[step] == grounds[max(infos)] else {} for step, info in infos.items()}

@@ -68,6 +68,8 @@ def peer(config: dict[str, Any], lora: bool, remat: bool, device: torch.device, 
         if lora:
             adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
             net = peft.get_peft_model(net, adapters, autocast_adapter_dtype=False)
+            for weight in net.parameters():  # on the meta device, PEFT leaves its own in float32 whatever it is asked
+                weight.data = weight.data.to(dtype)
     if remat:
         net.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
     return net.train()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import files
 import rows
 from _internal.picture import Pictures
-from _internal.rows.pairs import side_columns
+from _internal.rows.pairs import has_sides
 from _internal.rows.prompts import has_prompt
 from _internal.rows.values import Keys
 from data import DataConfig
@@ -84,11 +84,11 @@ def cut_to(max_len: int | None, sequences: Iterable[Tokens]) -> list[Tokens]:
 
 def with_advice(error: UserError, row: Keys, fields: rows.Fields, tried: str) -> UserError:
     """The error, with the command that fits the row if that is not the one that was `tried`: "replies" or "pairs"."""
-    has_reply, has_sides = rows.is_known(fields, row.names), side_columns(row.names, fields) or side_columns(row.names)
-    is_the_right_kind = has_reply if tried == "replies" else has_sides
+    has_reply, is_pair = rows.is_known(fields, row.names), has_sides(fields, row.names) or has_sides(None, row.names)
+    is_the_right_kind = has_reply if tried == "replies" else is_pair
     if is_the_right_kind:
         return error
-    if has_sides:
+    if is_pair:
         return UserError(f"{error}; {PAIRS_FIT}")
     if rows.is_known(None, row.names) and tried == "pairs":
         return UserError(f"{error}; {REPLIES_FIT}")

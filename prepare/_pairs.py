@@ -1,33 +1,39 @@
 """Readings for preferences: a pair's replies for DPO, and its two whole conversations for a reward model."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import chat
-import rows
-from _internal.rows.pairs import read_pair, side_columns
-from _internal.rows.shapes import columns_of
+from _internal.chat.plain import with_bos
+from _internal.rows.pairs import has_sides, pair_columns, plain_pair, read_pair
 from data import DataConfig
 from pack import Tokens, marked_at_the_end
 from prepare._drafts import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong, with_advice
-from prepare._replies import stop_notes
+from prepare._replies import seam_notes, stop_notes
 from safeio.errors import UserError
 from template import Chat
 
+_PLAIN = "have no prompt column, so the words that both sides begin with are the prompt, with no chat template"
 _IDENTICAL = "are pairs whose two sides are identical"
 _IDENTICAL_WHEN_CUT = "are pairs whose two sides are identical when cut to --data.max-len"
 
 
-def _is_known(fields: rows.Fields, columns: Iterable[str]) -> bool:
-    return side_columns(columns, fields) is not None
+def _mark_plain(tokenizer: Chat, shared: str, texts: list[str], notes: set[str]) -> Draft:
+    if texts[0] == texts[1]:
+        return Draft(notes=notes, dropped=_IDENTICAL)
+    start, sides = len(with_bos(tokenizer, shared)), [chat.mark_text(tokenizer, text).text for text in texts]
+    return Draft([chat.Marked(text, [(start, len(text))]) for text in sides], notes | {_PLAIN}, {"chosen_sequences": 1})
 
 
 def _mark(config: DataConfig, tokenizer: Chat, record: Any, train_on: str) -> Draft:
     notes: set[str] = set()
+    row = pair_columns(record, notes)
+    if plain := plain_pair(row, config.fields):
+        row.report("column", notes)
+        return _mark_plain(tokenizer, plain[0], list(plain[1:]), notes)
     try:
-        chosen, rejected, row = read_pair(record, config.fields, notes)
+        chosen, rejected = read_pair(row, config.fields, notes)
     except UserError as error:
-        raise with_advice(error, columns_of(record), config.fields, tried="pairs") from None
+        raise with_advice(error, row, config.fields, tried="pairs") from None
     row.report("column", notes)
     if chosen.messages == rejected.messages:
         return Draft(notes=notes, dropped=_IDENTICAL)
@@ -37,7 +43,7 @@ def _mark(config: DataConfig, tokenizer: Chat, record: Any, train_on: str) -> Dr
             return Draft(notes=notes, dropped=NO_TARGET)
         marked, template_notes = chat.mark(tokenizer, said, train_on, config.reasoning)
         sides.append(marked)
-        notes |= template_notes
+        notes |= template_notes | seam_notes(tokenizer, marked)
     return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])})
 
 
@@ -79,6 +85,6 @@ def _fit_whole(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
 
 
 # The chosen side's sequences, then the rejected side's; numbers["chosen_sequences"] says where they part.
-PAIRS = Reading("pairs", _mark_replies, _fit_replies, _is_known)
+PAIRS = Reading("pairs", _mark_replies, _fit_replies, has_sides)
 # Two sequences, chosen and rejected. Each is a whole rendered chat, with only its last token marked.
-SCORED_PAIRS = Reading("scored pairs", _mark_whole, _fit_whole, _is_known)
+SCORED_PAIRS = Reading("scored pairs", _mark_whole, _fit_whole, has_sides)

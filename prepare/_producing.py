@@ -10,6 +10,7 @@ from tqdm import tqdm
 import chat
 import files
 from _internal.formats.detecting import PlainText, records
+from _internal.formats.tables import NoRow
 from data import DataConfig, Prepared
 from prepare._drafts import Draft, Reading
 from safeio import UserError, printable, require
@@ -34,7 +35,7 @@ def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.
         if isinstance(record, PlainText):
             yield from reading.plain_text(config, tokenizer, record.path)
         else:
-            yield line, record
+            yield line, Draft(dropped=record.reason) if isinstance(record, NoRow) else record
 
 
 def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[_Entry]:

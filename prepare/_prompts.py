@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from _internal.chat.marking import left_out
+from _internal.chat.marking import left_out, stops_inside
 from _internal.chat.plain import with_bos
-from _internal.chat.replies import rendered_prompt, without_reasoning_fields
-from _internal.rows.prompts import has_prompt, read_prompt
+from _internal.chat.prompts import already_rendered, prompt_text
+from _internal.chat.replies import without_reasoning_fields
+from _internal.rows.prompts import ADDED, has_prompt, read_prompt
 from chat import Marked
 from data import DataConfig
 from prepare._drafts import TOO_LONG, Draft, Reading, is_overlong
@@ -15,18 +16,18 @@ _EMPTY = "have an empty prompt"
 
 
 def _mark(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
-    notes: set[str] = set()  # other columns are not reported, since the rewards get them
+    notes: set[str] = set()
     said = read_prompt(record, config.fields, notes)
     if isinstance(said, str):
         return Draft([Marked(with_bos(tokenizer, said), [])], notes) if said.strip() else Draft(dropped=_EMPTY)
     if not any(message["content"].strip() for message in said.messages):
         return Draft(dropped=_EMPTY)
-    if len(said.messages) == 1 and (text := rendered_prompt(tokenizer, said)):
-        return Draft([Marked(text, [])], notes)
+    if text := already_rendered(tokenizer, record, config.fields, said):
+        return Draft([Marked(text, [])], {note for note in notes if not note.endswith(ADDED)})
     messages = [message if config.reasoning else without_reasoning_fields(message) for message in said.messages]
-    text = tokenizer.render(messages, said.tools, True)
-    without_tools = tokenizer.render(messages, None, True) if said.tools else None
-    return Draft([Marked(text, [])], notes | left_out(said, [text], without_tools))
+    text = prompt_text(tokenizer, messages, said.tools)
+    without_tools = prompt_text(tokenizer, messages, None) if said.tools else None
+    return Draft([Marked(text, [])], notes | left_out(said, [text], without_tools) | stops_inside(tokenizer, messages))
 
 
 def _fit(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:

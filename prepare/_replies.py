@@ -9,6 +9,7 @@ import numpy as np
 
 import chat
 from _internal.chat.plain import streamed_windows
+from _internal.chat.replies import joins_its_reply
 from _internal.rows.pairs import side_columns
 from _internal.rows.shapes import columns_of, is_wanted, read_row
 from data import DataConfig
@@ -30,6 +31,10 @@ from template import Chat
 
 Encode = Callable[[Chat, Any], list[Tokens]]  # a user's own: (chat, a record as it is in the file) -> its sequences
 _TEXT_FOR_ENCODE = 2**22  # characters of a plain text file that a user's function gets at once
+_JOINED = (
+    "have a prompt whose last tokens change when the reply follows, so at inference the model meets tokens that it was "
+    "not trained after; use a --data.template whose prompt ends in a special token or in one line break"
+)
 
 
 def _mark(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
@@ -49,7 +54,12 @@ def _mark(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
         return Draft(dropped="are marked as bad or weightless (a label of false, or a weight of 0)")
     row.report("column", notes)
     marked, template_notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
-    return Draft(marked, notes | template_notes)
+    return Draft(marked, notes | template_notes | seam_notes(tokenizer, marked))
+
+
+def seam_notes(tokenizer: Chat, marked: list[chat.Marked]) -> set[str]:
+    joined = any(joins_its_reply(tokenizer, text, start) for text, spans in marked for start, _ in spans if start)
+    return {_JOINED} if joined else set()
 
 
 def stop_notes(tokenizer: Chat, sequences: Iterable[Tokens], max_len: int | None) -> set[str]:

@@ -15,13 +15,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 import arch
 import data
 import grad
-import hf
 import parallel
 import states
 from _internal.code import code_behind
@@ -29,6 +29,7 @@ from _internal.images.processing import settings_of
 from _internal.picture import digests
 from _internal.plan.values import Program
 from _internal.scores import data_key
+from _internal.traits import Traits, traits_of
 from grad import Batch, Params
 from job import Job, rows_at
 from pack import Row
@@ -43,14 +44,23 @@ def _key(row: Row) -> str:
     return hashlib.blake2b(content + digests(row.pictures), digest_size=8).hexdigest()
 
 
-def _facts(program: Program, source: hf.Source, identity: dict[str, Any], reduce: Callable[..., Any]) -> list[Any]:
-    """What decides the values, besides the rows."""
+def _facts(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
+    """All that decides the values' bits, besides the rows. None if some of that is the user's own code."""
+    program, config, device, stages = job.program, job.config, job.world.device, job.net.stages
+    if any(traits_of(stage.fn) == Traits() for stage in stages):
+        return None
     families = [f"families.{name}" for name in arch.model_types()]  # they are imported by name, when they are needed
-    code = [*code_behind("model", "_internal.images.tower", *families), Path(inspect.getfile(reduce))]
+    code = [*code_behind("job", "states", *families), Path(inspect.getfile(reduce))]
     flags = "--batch-size", "--seed", "--data.shuffle", "--model.quantize", "--model.add-tokens", "--lora.adapter"
+    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     return [
-        [identity["model"], *(identity.get(flag) for flag in flags)],
-        [str(program.dtype), program.world.device.type, program.net.fresh, settings_of(source)],
+        [job.identity["model"], *(job.identity.get(flag) for flag in flags), job.net.fresh, settings_of(job.source)],
+        # Which weights learn decides which stay in float32, and which stay in 4 bits.
+        [[stage.names, stage.exact, stage.chunk] for stage in stages],
+        [str(program.dtype), sorted(job.trained), sorted(job.net.packed), config.lora.rank, config.lora.scale],
+        # These decide the shapes of the products, and the kernels, and so the order in which sums are taken.
+        [program.micro_tokens, program.remat, program.shard, job.world.size, config.deterministic],
+        [torch.__version__, chip, torch.get_num_threads()],
         [zlib.crc32(path.read_bytes()) for path in code],
     ]
 
@@ -93,13 +103,13 @@ def once(
 ) -> Callable[[Row], Any]:
     """A function that looks up a row's value: `reduce(log-probabilities, batch)` of rows that `prepare` has seen to."""
     program, world, size = job.program, job.world, job.config.batch_size
-    facts = _facts(program, job.source, job.identity, reduce)
+    facts = _facts(job, reduce)
     params = cache(partial(states.load_weights, job.net, job.net.shapes, world, job.dtype))  # only if it comes to that
     table: dict[str, Any] = {}
     for name, dataset in reversed(job.sets.items()):
         count = data.steps_per_epoch(dataset, size)
         count = min(count * data.epochs_for_all_rows(dataset), job.total_steps) if name == "train" else count
-        path = _cache_path(job.config.data, [facts, job.identity[data_key(name)], name == "train"])
+        path = _cache_path(job.config.data, [facts, job.identity[data_key(name)], name == "train"]) if facts else None
         batches, saved_at = parallel.on_leader(world, partial(_read, path)), time.monotonic()
         numbers = range(len(batches) + 1, count + 1)
         say(f"Reference, {name}: {f'computing {len(numbers)} batch(es)' if numbers else 'cached'}")

@@ -109,6 +109,7 @@ class Teacher:
             raise UserError(str(error).replace("--model.source", "--distill.teacher")) from error
         self.net = hf.decoder(self.source, LoraConfig())
         self.head: Params = {}
+        self.has_warned = False
 
     def student(self, config: options.Config, source: hf.Source, device: torch.device) -> hf.Model:
         """If the two vocabularies are padded differently, the student has no logits for padding, in sampling either."""
@@ -119,6 +120,17 @@ class Teacher:
             net = net._replace(arch=replace(net.arch, logit_count=min(token_count, *sizes)))
         last = hf.logit_stage(net)  # the divergence makes several tensors of a chunk's size, so its chunks are smaller
         return net._replace(stages=[*net.stages[:-1], last._replace(chunk=max(last.chunk // 4, 1))])
+
+    def check_lengths(self, rows: list[Row]) -> None:
+        assert self.net.arch
+        most = self.net.arch.context
+        too_long = [row for row in rows if any(len(ids) - 1 > most for ids, _ in row.sequences)]
+        if too_long and not self.has_warned:
+            problem = f"{too_long[0].file}:{too_long[0].line} is longer than the teacher's context of {most:,} tokens"
+            advice = "lower --data.max-len or --sample.max-new-tokens"
+            require(not self.net.arch.gpt2, f"{problem}; {advice}")  # learned positions simply end
+            warn(f"{problem}, past which it teaches badly; {advice}")
+            self.has_warned = True
 
     def make_feed(self, job: Job) -> feeds.Feed:
         config, net, world, stop = self.config, self.net, job.world, job.tokenizer.stops[0]
@@ -144,6 +156,7 @@ class Teacher:
             episodes = rollout.play(job, params, [rows[i] for i in drawn], [seeds[i] for i in drawn], config.sample)
             sampled = {i: episode.as_row() for i, episode in zip(drawn, episodes, strict=True)}
             rows = [sampled.get(i, row) for i, row in enumerate(rows)]
+            self.check_lengths(rows)
             return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), {})
 
         return feed

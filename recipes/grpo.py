@@ -10,6 +10,7 @@ if __name__ == "__main__":
 
     quick_help.if_asked()
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,9 +29,11 @@ import prepare
 import rollout
 import states
 import train
+from _internal.rows.prompts import question_of
+from _internal.scores import beside
 from decoding import SampleConfig
 from grad import Batch, Objective, Params, Sums
-from hooks import Hook
+from hooks import STEP_METRICS, Hook
 from job import Job
 from loggers import LogConfig
 from optim import OptimConfig
@@ -51,7 +54,8 @@ class GrpoConfig:
     """Group relative policy optimisation. --batch-size counts prompts."""
 
     reward: tuple[str, ...] = ()
-    """Each is FILE.py:NAME, a function (reply, row) or one written for TRL; or a reward model's folder."""
+    """Each is FILE.py:NAME or MODULE:NAME, a function (reply, row) or one written for TRL or verl; or a reward
+    model's folder."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward. None given: all 1."""
     group_size: int = 8
@@ -161,25 +165,32 @@ def _metrics(groups: list[list[Sample]]) -> dict[str, Any]:
 
 def _shown(chat: Chat, sample: Sample) -> dict[str, Any]:
     episode = sample.episode
-    prompt, (context, reply) = episode.prompt, episode.turns[-1]
-    return {
+    context, reply = episode.turns[-1]
+    shown = {
         "file": episode.row.file,
         "line": episode.row.line,
         "text": decode(chat, [*context, *reply.ids]),
-        "prompt": prompt if isinstance(prompt, str) else prompt.messages[-1]["content"],
+        "prompt": question_of(episode.prompt),
         "reply": "\n".join(str(message.get("content") or "") for message in episode.messages),
         "reward": sample.reward,
         "advantage": sample.advantage,
         **{f"reward/{name}": value for name, value in sample.rewards.items()},
-        **sample.columns,
     }
+    return shown | beside({*shown, "step", "split"}, sample.columns)
 
 
-def _warn_if_nothing_is_learned(step: int, metrics: dict[str, Any], warned: set[str]) -> None:
-    for name in _ADVICE.keys() - warned:
-        if all(metrics[name]):
-            warn(f"at step {step}, {_ADVICE[name]}")
-            warned.add(name)
+def _warn_if_nothing_is_learned(step: int, split: str, metrics: dict[str, Any], warned: set[str]) -> None:
+    """Each warning is given once; the one that no reward applies, whenever that begins."""
+    found = {name: f"{name} is None for every sample" for name, x in metrics.items() if "reward/" in name and not x}
+    if not metrics["reward"]:
+        found = {split: f"every reward is None for every {split} sample, so nothing is learned or measured"}
+    else:
+        warned.discard(split)
+    if split == "train" and step <= 3 and metrics["reward"]:  # later, groups may tie because all is learned
+        found |= {name: advice for name, advice in _ADVICE.items() if all(metrics[name])}
+    for name in sorted(found.keys() - warned):
+        warn(f"at step {step}, {found[name]}")
+        warned.add(name)
 
 
 def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Job) -> feeds.Feed:
@@ -200,15 +211,14 @@ def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Jo
         if grpo.beta:
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", reference)
-        metrics = logged | _metrics(groups)
+        metrics = _metrics(groups)
+        _warn_if_nothing_is_learned(step, split, metrics, warned)
         scored = [sample for sample in samples if sample.reward is not None]
         for name, files in data.files_by_source(job.sets["train"]).items() if split == "train" else ():
             metrics[f"{name}/reward"] = [sample.reward for sample in scored if sample.episode.row.file in files]
-        if split == "train" and step <= 3:  # later, groups may tie because all is learned
-            _warn_if_nothing_is_learned(step, metrics, warned)
-        return feeds.Fed(
-            trained, metrics, [_shown(job.tokenizer, sample) for sample in samples[: config.log.conversations]]
-        )
+        metrics |= beside({*metrics, *STEP_METRICS, "kl"}, logged)
+        shown = samples if config.val.only else samples[: config.log.conversations]
+        return feeds.Fed(trained, metrics, [_shown(job.tokenizer, sample) for sample in shown])
 
     return feed
 
@@ -217,6 +227,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     grpo = config.grpo
     require(grpo.reward, "name a reward with --grpo.reward FILE.py:NAME; train.py trains on a file's own replies")
     require(len(grpo.reward_weights) in (0, len(grpo.reward)), "--grpo.reward-weights needs one for each reward")
+    require(all(map(math.isfinite, grpo.reward_weights)), "--grpo.reward-weights must be finite")
     require(config.sample.temperature > 0, "--sample.temperature must be above 0, or a group's replies are all alike")
     require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
     rewards = rollout.load_rewards(grpo.reward, "--grpo.reward")
@@ -232,6 +243,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
         ranked_by="reward",
         replies=grpo.group_size,
         reply_tokens=config.sample.max_new_tokens,
+        scoring=("grpo.reward", "grpo.reward_weights", "grpo.env"),
     )
     feed = partial(make_feed, config, rewards, environment)
     return train.train(config, hooks, encode=prepare.PROMPTS, loss=objective, feed=feed)

@@ -2,7 +2,7 @@
 
     python -m recipes.reward --model.source runs/demo/export --data.train pairs.jsonl --data.val-fraction 0.1
 
-The export loads in AutoModelForSequenceClassification, and --grpo.reward takes it as a reward.
+--grpo.reward takes the export as a reward. So does AutoModelForSequenceClassification, for most families.
 """
 
 if __name__ == "__main__":

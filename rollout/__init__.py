@@ -7,5 +7,6 @@ guide, and examples/kto.py, examples/ppo.py and recipes/grpo.py use it.
 
 from job import rows_at
 from rollout._episodes import Environment, Episode, play, seeds
+from rollout._forms import Reward
 from rollout._models import forward, reference
-from rollout._rewards import Reward, Score, load_rewards, scorer
+from rollout._rewards import Score, load_rewards, scorer

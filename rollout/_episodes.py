@@ -15,17 +15,21 @@ import feeds
 import files
 import parallel
 import prepare
+from _internal.chat.plain import with_bos
+from _internal.chat.prompts import already_rendered
 from _internal.images.marking import continued
 from _internal.images.processing import Processor
 from _internal.images.records import take_pictures
 from _internal.picture import Pictures, digests
+from _internal.rows.prompts import followed_by, prompt_as_text
 from decoding import Reply, SampleConfig
 from grad import Params
 from job import Job
 from pack import Row, Tokens
+from rollout._calls import blaming, call_all
 from rows import Conversation, Fields
 from safeio.errors import UserError, require
-from template import Message, decode, encode
+from template import Chat, Message, decode, encode
 
 Environment = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next
 
@@ -33,6 +37,7 @@ Environment = Callable[[list[Message], Any], list[Message] | None]  # (all turns
 class Episode(NamedTuple):
     row: Row  # the prompt's
     index_in_group: int
+    prompt: Conversation | str  # text, if the file's is plain or has been through a template already
     turns: tuple[tuple[list[int], Reply], ...] = ()  # each reply, after the context that it was sampled in
     messages: tuple[Message, ...] = ()  # all that has followed the prompt
     was_cut: bool = False
@@ -42,11 +47,6 @@ class Episode(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.row.file}:{self.row.line}"
-
-    @property
-    def prompt(self) -> Conversation | str:
-        record, _ = take_pictures(files.parse_json(self.row.record.decode()))
-        return prepare.prompt_of(record, self.fields)
 
     @property
     def sampled_ids(self) -> list[int]:
@@ -79,33 +79,50 @@ def seeds(seed: int, step: int, split: str, rows: list[Row]) -> list[list[int]]:
     return found
 
 
+def _prompt(chat: Chat, row: Row, fields: Fields) -> Conversation | str:
+    try:
+        record, _ = take_pictures(files.parse_json(row.record.decode()))
+        said = prepare.prompt_of(record, fields)
+    except UserError:  # a shape that only the user's own reading knows
+        return decode(chat, feeds.prompt_ids(row))
+    if isinstance(said, Conversation) and not row.pictures and (text := already_rendered(chat, record, fields, said)):
+        return prompt_as_text(record, fields) or text
+    return said
+
+
 def whole_chat(episode: Episode, processor: Processor, opens_reply: bool) -> tuple[list[int], Pictures]:
     """The prompt and all that has followed, rendered anew for the model whose template and processor these are."""
     if episode.row.pictures:
         return continued(processor, episode.row, episode.fields, episode.messages, opens_reply)
     chat, prompt = processor.chat, episode.prompt
     if isinstance(prompt, str):
-        return chat.bos + encode(chat, prompt + episode.last_reply), ()
-    return encode(chat, chat.render([*prompt.messages, *episode.messages], prompt.tools, opens_reply)), ()
+        return encode(chat, with_bos(chat, prompt + episode.last_reply)), ()
+    return encode(chat, chat.render(followed_by(prompt, episode.messages), prompt.tools, opens_reply)), ()
+
+
+def _checked_turns(answer: Any) -> list[Message]:
+    try:
+        shown = repr(answer)
+        json.dumps(answer, default=str, ensure_ascii=False, skipkeys=True).encode()
+    except ValueError as error:  # half of a surrogate pair, or a number of thousands of digits
+        raise UserError(f"an environment's turn cannot be written as text: {error}") from None
+    are_turns = isinstance(answer, list) and all(isinstance(turn, dict) and "role" in turn for turn in answer)
+    require(are_turns, f"an environment returns a list of messages or None, not {shown:.200}")
+    return answer
 
 
 def _answer(episode: Episode, environment: Environment, processor: Processor, max_len: int) -> Episode:
     """Let the environment follow a reply. The template renders all again, as it would at inference."""
     prompt = episode.prompt
     if isinstance(prompt, str):
-        raise UserError(f"{episode.place}: --grpo.env needs a prompt with turns, and this row is plain text")
-    messages = [*prompt.messages, *episode.messages]
-    try:
-        answer = environment(copy.deepcopy(messages), json.loads(episode.row.record))
+        raise UserError(f"{episode.place}: --grpo.env needs a prompt with turns, and this row's is one text")
+    messages, failure = copy.deepcopy(followed_by(prompt, episode.messages)), f"--grpo.env failed on {episode.place}"
+    [answer] = call_all([(failure, partial(environment, messages, json.loads(episode.row.record)))])
+    with blaming(failure):
         if not answer:
             return episode
-        are_turns = isinstance(answer, list) and all(isinstance(turn, dict) and "role" in turn for turn in answer)
-        require(are_turns, f"an environment returns a list of messages or None, not {answer!r:.200}")
-        answered = episode._replace(messages=(*episode.messages, *answer))
+        answered = episode._replace(messages=(*episode.messages, *_checked_turns(answer)))
         context, _ = whole_chat(answered, processor, opens_reply=True)
-    except Exception as error:
-        error.add_note(f"--grpo.env failed on {episode.place}")
-        raise
     if len(context) >= max_len:
         return episode._replace(was_cut=True)
     return answered._replace(context=context)
@@ -124,9 +141,11 @@ def play(
     """`group_size` episodes for each row, one group after another. A row's episodes follow from its seed."""
     chat, data, agree = job.tokenizer, job.config.data, partial(parallel.all_agree, job.world)
     processor, my_seeds = Processor(job.source, chat), parallel.share(job.world, seeds)
+    mine = parallel.share(job.world, rows)
+    firsts = [Episode(row, 0, _prompt(chat, row, data.fields), fields=data.fields) for row in mine]
     episodes = [
-        Episode(row, i, context=feeds.prompt_ids(row), fields=data.fields)
-        for row in parallel.share(job.world, rows)
+        first._replace(index_in_group=i, context=feeds.prompt_ids(first.row))
+        for first in firsts
         for i in range(group_size)
     ]
     for turn in range(max_turns):

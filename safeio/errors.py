@@ -1,8 +1,11 @@
 """The errors that the command line reports as a message, with no traceback."""
 
+import io
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from typing import Any
 
 from safeio.terminal import printable
 
@@ -28,6 +31,13 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+def _show_as_text(show: Callable[..., object], *error: Any) -> None:
+    """A traceback may quote what a model or a server wrote."""
+    with redirect_stderr(io.StringIO()) as shown:
+        show(*error)
+    print(printable(shown.getvalue()), end="", file=sys.stderr)
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     try:
@@ -36,3 +46,6 @@ def exit_on_user_error() -> Iterator[None]:
         message = "\n".join([str(error), *getattr(error, "__notes__", [])])
         print(f"error: {printable(message)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception:
+        sys.excepthook = partial(_show_as_text, sys.excepthook)
+        raise

@@ -254,7 +254,6 @@ def test_a_run_from_an_adapter_notices_a_change_to_it_or_to_its_base(flags, mode
     [
         {"use_dora": True},
         {"peft_type": "IA3"},
-        {"task_type": "SEQ_2_SEQ_LM"},
         {"init_lora_weights": "pissa"},
         {"rank_pattern": {"q_proj": 8}},
         {"alpha_pattern": {"q_proj": 8}},
@@ -272,6 +271,16 @@ def test_a_setting_that_we_lack_is_refused_by_name(setting, models):
     edit("theirs/adapter_config.json", **setting)
     with pytest.raises(UserError, match=rf"\b{next(iter(setting))}\b"):
         hf.open_source(hf.ModelConfig("theirs"))
+
+
+@pytest.mark.parametrize(
+    "label", [{"task_type": "SEQ_2_SEQ_LM"}, {"unsloth_training_method": "lora"}, {"made_by": "a tool"}], ids=str
+)
+def test_a_label_that_changes_no_number_is_no_setting(label, models):
+    save_adapter(kit.reference(models()))
+    before = hf.fingerprint(hf.open_source(hf.ModelConfig("theirs")))
+    edit("theirs/adapter_config.json", **label)
+    assert hf.fingerprint(hf.open_source(hf.ModelConfig("theirs"))) == before
 
 
 def test_an_adapter_comes_from_the_hubs_cache_by_name(flags, models, monkeypatch):

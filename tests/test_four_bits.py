@@ -182,7 +182,7 @@ def test_mistakes_are_named(flags, models, monkeypatch):
         open_net(folder)
 
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(UserError, match=r"puretune\[quantize\]"):
+    with pytest.raises(UserError, match="pip install 'bitsandbytes"):
         plan(*flags, *QLORA)
 
 

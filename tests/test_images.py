@@ -406,7 +406,7 @@ sys.argv[1:] = {flags_for(seeing(), CHATS, "--out", "other")!r}
 train.main()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert kit.weights("run") and done.returncode == 2 and "puretune[images]" in done.stderr
+    assert kit.weights("run") and done.returncode == 2 and "pip install 'transformers>=5.27' pillow" in done.stderr
 
 
 def test_sharding_changes_nothing_even_where_a_rank_has_no_picture(seeing):
@@ -432,3 +432,39 @@ def test_qwen2_5_vl_as_it_is_published(seeing):
     inputs = their_inputs("qwen2_5_vl", folder, CHATS[0])
     assert_close(kit.reference("run/export")(**inputs).logits, kit.reference("nested/export")(**inputs).logits)
     assert "visual.merger.ln_q.weight" in kit.weights("run")
+
+
+def test_sixteen_bits_of_grey_are_read_as_their_high_byte(seeing):
+    deep = np.random.RandomState(0).randint(300, 2**16, (12, 20)).astype(np.uint16)
+    losses = []
+    for pixels in (deep, (deep >> 8).astype(np.uint8), np.full_like(deep, 255, np.uint8)):
+        Image.fromarray(pixels).save("pictures/a.png")
+        kit.run(*flags_for(seeing(), [{"messages": CHATS[0]}], "--out", f"run{len(losses)}"))
+        losses.append(kit.curve(f"run{len(losses)}")[1])
+    assert losses[0] == losses[1] != losses[2]
+
+
+def test_the_forms_in_which_other_trainers_name_a_picture(seeing):
+    marked = [{"role": "user", "content": "<image>why"}, {"role": "assistant", "content": "red cat"}]
+    parts = [{"type": "image_url", "value": "a.png"}, {"type": "text", "value": "why"}]
+    rows = [{"messages": CHATS[0]}, {"messages": [{"role": "user", "content": parts}, marked[1]]}]
+    rows += [{"messages": marked, "images": [{"image": name}]} for name in ("a.png", "file://a.png")]
+    first, *others = planned(seeing(), rows)[1]
+    for row in others:
+        assert row.pictures == first.pictures and np.array_equal(row.sequences[0].ids, first.sequences[0].ids)
+
+
+def test_a_pictures_bytes_win_over_the_name_that_it_once_had(seeing):
+    picture = {"bytes": Path("pictures/tall.png").read_bytes(), "path": "old.png"}
+    row = {"question": "why", "chosen": "a", "rejected": "b", "image": picture, "image_path": "gone/old.png"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "rows.parquet")
+    [[found]] = [row.pictures for row in planned(seeing(), "rows.parquet", reading=prepare.PAIRS)[1]]
+    assert (found.width, found.height) == SIZES["tall.png"]
+
+
+@pytest.mark.parametrize("column", ["decoded_image", "figure", "diagram_file"])
+def test_no_picture_of_a_prompt_goes_unseen(column, seeing, capsys):
+    value = "a.png" if column.endswith("file") else {"bytes": Path("pictures/a.png").read_bytes(), "path": None}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": "why", column: value}]), "rows.parquet")
+    [row] = planned(seeing(), "rows.parquet", reading=prepare.PROMPTS)[1]
+    assert bool(row.pictures) != (f"a picture in the column {column!r}" in capsys.readouterr().err)

@@ -166,9 +166,14 @@ def test_half_of_llama_3_8b_on_the_meta_device_stays_within_its_counts(bench):
     theirs = simulate.theirs(config, "even", lora=True, remat=False)
     assert 0.97 < ours["even"].flops / theirs.flops < 1  # our last block works on the targets alone
     ratios = simulate.ratios(config, ours, theirs)
-    assert all(ratio <= most for ratio, most in zip(ratios.values(), [1.15, 1.15, 0.5, 0.35, 1.02], strict=True)), (
-        ratios
-    )
+    assert all(ratio <= most for ratio, most in zip(ratios.values(), [1.15, 1.15, 0.56, 0.35, 1.02], strict=True))
+
+
+def test_the_peers_adapters_are_counted_in_the_dtype_of_ours(bench):
+    import workloads
+
+    peer = workloads.peer(workloads.SMALL, True, False, torch.device("meta"), torch.bfloat16)
+    assert {weight.dtype for weight in peer.parameters()} == {torch.bfloat16}
 
 
 def test_the_check_for_a_first_gpu_passes_here_without_our_smaller_dependencies():

@@ -34,6 +34,10 @@ FORMS = [
     {"prompt": TRANSCRIPT, "chosen": " Cat", "rejected": " Dog"},
     {"input": {"messages": HISTORY, "tools": []}, "preferred_output": [CAT], "non_preferred_output": [DOG]},
     {"chosen_messages": [*HISTORY, CAT], "rejected_messages": [*HISTORY, DOG]},
+    {"messages": [*HISTORY, CAT], "rejected_response": "Dog"},
+    {"messages": [*HISTORY, CAT], "rejected_messages": [*HISTORY, DOG]},
+    {"history": [["Hi", "Hello"]], "query": "Pet?", "response": "Cat", "rejected_response": "Dog"},
+    {"context": HISTORY, "completions": [{"rank": 1, "completion": [DOG]}, {"rank": 0, "completion": [CAT]}]},
 ]
 
 
@@ -74,6 +78,16 @@ def test_every_form_of_a_pair_reads_alike(record, kind, both):
     [(ids, trained)] = row.sequences
     assert ids.tolist() == reference.apply_chat_template(HISTORY, add_generation_prompt=True, return_dict=False)
     assert not trained.any()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "trained"),
+    [("It is warm.", "It is cold.", [" warm.", " cold."]), ("It is cool.", "It is cold.", [" cool.", " cold."])],
+)
+def test_what_two_plain_texts_share_is_their_prompt(chosen, rejected, trained, tokenizer):
+    pairs = load(tokenizer, [{"chosen": chosen, "rejected": rejected}], prepare.PAIRS)
+    assert shown(tokenizer, pairs) == [f"It is⟦{text}{END}⟧" for text in trained]
+    assert any("no prompt column" in note for note in pairs.report)
 
 
 def test_a_pair_takes_the_system_prompt_tools_input_and_a_named_column(tokenizer):

@@ -16,6 +16,7 @@ from kit_recipes import EXTRAS, REWARDS, pairs, prompts, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import arch
 import ckpt
 import decoding
 import grad
@@ -23,6 +24,7 @@ import launch
 import model as model_file
 import options
 import pack
+from _internal.plan.padding import NO_CLASSIFIER
 from hooks import Request
 from safeio import UserError
 
@@ -295,7 +297,7 @@ def test_the_calculator_example():
 @pytest.mark.parametrize(
     ("body", "error", "cause"),
     [
-        ("[1 / (i != 6) for i in n]", ZeroDivisionError, r"bad failed on prompts.jsonl:7"),
+        ("[1 / (i != 6) for i in n]", ZeroDivisionError, r"bad failed on prompts.jsonl:5, .*:7, "),
         ("[float('nan') if i == 6 else i for i in n]", UserError, r"bad gave nan for prompts.jsonl:7"),
         ("[1.0] * (len(n) - (6 in n))", UserError, r"bad gave 15 values for 16 replies to prompts.jsonl:5"),
     ],
@@ -428,3 +430,45 @@ def test_the_demo_runs_with_its_own_defaults(recipe, models):
     Path("a.toml").write_text("[optim]\nclip = 2\n[data]\ntrain = 'my.jsonl'")
     config = options.parse(importlib.import_module(f"recipes.{recipe}").Config, ["--config", "a.toml"])
     assert config.optim.lr < options.Config().optim.lr and options.run_folder(config) == Path(f"runs/my-{recipe}")
+
+
+FORWARD_OPTIONS = [
+    [],
+    ["--lora.rank", 2],
+    ["--lora.rank", 2, "--model.quantize", "nf4"],
+    ["--lora.rank", 2, "--model.quantize", "nf4", "--lora.also-train", "mlp"],
+    ["--model.freeze", "norm"],
+    ["--model.add-tokens", "zebra"],
+    ["--micro-tokens", 40],
+    ["--remat"],
+    ["--dtype", "float32"],
+    ["--batch-size", 3],
+]
+
+
+def test_a_reference_from_the_cache_has_the_bits_of_a_new_one_whatever_ran_before(setups):
+    base = kit.save_model("llama", Path("base").resolve(), hidden_size=64, intermediate_size=64)
+    flags = [*setups["dpo"], "--model.source", base, "--dtype", "bfloat16", "--max-steps", 1]
+    for i, more in enumerate(FORWARD_OPTIONS):
+        run("dpo", *flags, *more, "--out", f"warm{i}")
+        run("dpo", *flags, *more, "--out", f"cold{i}", "--data.no-cache")
+        for name in ("train/loss", "train/margin", "val/margin"):
+            assert kit.curve(f"warm{i}", name) == kit.curve(f"cold{i}", name), more
+        assert kit.curve(f"warm{i}", "train/margin")[1] == 0, more
+
+
+def test_grpo_without_training_writes_every_samples_figures(setups, capsys):
+    run("grpo", *setups["grpo"], "--val.only", "--log.conversations", 2)
+    found = json.loads(Path("run/evaluation.json").read_text())
+    rows = found["rows"]["val"]
+    assert [row["line"] for row in rows] == [line for line in (1, 2, 3) for _ in range(4)]
+    assert sum(row["reward"] for row in rows) / 12 == pytest.approx(found["metrics"]["val/reward"])
+    assert "and each row's" in capsys.readouterr().out
+
+
+def test_a_reward_model_that_transformers_cannot_load_is_warned_of(setups, models, capsys):
+    theirs = transformers.models.auto.modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    assert set(arch.model_types()) - theirs.keys() == NO_CLASSIFIER
+    for family, is_warned_of in {"llama": False, "granite": True}.items():
+        run("reward", *setups["reward"], "--model.source", models(family), "--dryrun", "--out", family)
+        assert ("will not load in AutoModelForSequenceClassification" in capsys.readouterr().err) == is_warned_of

@@ -237,3 +237,21 @@ def test_a_run_folder_of_format_version_2_resumes():
     sample.main("run/checkpoints/best", "a", max_new_tokens=2)
     assert kit.run("--config", "run/config.toml").step == 4
     assert list(kit.curve("run").values()) == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
+
+
+def test_a_released_run_whose_rows_now_read_differently_is_told_so_and_can_go_on(releases, setups):
+    rows = [row | {"input": "for the reward"} for row in kit.lines("prompts.jsonl")]
+    flags = [*setups["grpo"], "--data.train", kit.write_rows("rows.jsonl", rows)]
+    run_in(releases(SECOND), "recipes/grpo.py", *flags, "--max-steps", 1)
+    refusal = kit.cli(*flags, script="recipes/grpo.py", status=2).stderr
+    assert "may read some of their rows differently" in refusal and "--ckpt.accept-new-data" in refusal
+    assert "scoring" not in kit.cli(*flags, "--ckpt.accept-new-data", script="recipes/grpo.py").stdout
+    assert list(kit.curve("run")) == [1, 2]
+
+
+def test_a_released_runs_scores_are_not_ranked_with_those_of_another_reward(releases, setups):
+    Path("constants.py").write_text("def high(reply, row): return 9\ndef low(reply, row): return 1\n")
+    flags = [*setups["grpo"], "--val.every-steps", 1, "--ckpt.every-steps", 1, "--grpo.reward"]
+    run_in(releases(SECOND), "recipes/grpo.py", *flags, "constants.py:high", "--max-steps", 1)
+    assert "The scoring has changed" in kit.cli(*flags, "constants.py:low", script="recipes/grpo.py").stdout
+    assert [Path("run/checkpoints", link).resolve().name for link in ("best", "best_until_1")] == ["step_2", "step_1"]

@@ -62,4 +62,4 @@ def test_other_token_ids_are_caught_with_their_row(check, monkeypatch):
 def test_a_missing_transformers_is_named(check, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, printed = check()
-    assert status == 2 and "puretune[transformers]" in printed
+    assert status == 2 and "pip install 'transformers>=5'" in printed

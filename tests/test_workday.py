@@ -1,16 +1,19 @@
 """Where the features meet: adapters, 4 bits, evaluation, ranking and exporting again."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import kit
 import pytest
+from kit_recipes import run
 
 import evaluate
 import job
 import rollout
 import train
 from _internal.scores import measured_on
+from hooks import Request
 from safeio import UserError
 
 
@@ -69,3 +72,52 @@ def test_copies_of_a_row_in_one_step_sample_differently(flags):
     row = train.plan(train.parse(list(map(str, flags)))).load_step(1)[0][0]
     seeds = rollout.seeds(0, 1, "train", [row] * 3)
     assert len(set(map(tuple, seeds))) == 3 and seeds[0] == rollout.seeds(0, 1, "train", [row])[0]
+
+
+def test_a_sweep_with_no_folder_of_its_own_is_told_that_nothing_was_trained(flags, capsys):
+    kit.run(*flags)
+    kit.run(*flags)
+    assert "nothing was trained" not in capsys.readouterr().err
+    kit.run(*flags, "--optim.lr", 0.5)
+    printed = capsys.readouterr().err
+    assert "nothing was trained" in printed and "Another --out starts a new run" in printed
+    assert printed.endswith("\n  --optim.lr was 0.01, and is now 0.5\n")
+
+
+CONSTANTS = "def high(reply, row): return 9\ndef low(reply, row): return 1\n"
+GENERATING = ["--val.generate", 1, "--val.max-new-tokens", 2, "--val.reward"]
+BY_REWARD = ["--ckpt.metric", "val:reward", "--ckpt.higher-is-better"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "before", "change", "starts_anew"),
+    [
+        (None, [*BY_REWARD, *GENERATING], ["--val.reward", "constants.py:low"], True),
+        (None, [*BY_REWARD, *GENERATING], ["--val.generate", 2], True),
+        (None, GENERATING, ["--val.reward", "constants.py:low"], False),
+        ("grpo", ["--grpo.reward"], ["--grpo.reward", "constants.py:low"], True),
+        ("grpo", ["--grpo.reward"], ["--grpo.reward-weights", 0.1], True),
+        (
+            "grpo",
+            ["--data.val", "--ckpt.metric", "train:reward", "--grpo.reward"],
+            ["--grpo.reward-weights", 0.1],
+            True,
+        ),
+    ],
+)
+def test_scores_from_before_a_change_of_the_scoring_are_not_ranked(
+    recipe, before, change, starts_anew, setups, flags, capsys
+):
+    Path("constants.py").write_text(CONSTANTS)
+    start = partial(run, recipe, *setups[recipe]) if recipe else partial(kit.run, *flags)
+    common = ["--max-steps", 2, "--val.every-steps", 1, "--ckpt.every-steps", 1, *before, "constants.py:high"]
+    start(*common, hooks=[kit.at(1, Request.SUSPEND)])
+    start(*common, *change)
+    assert f"The scoring has changed: {change[0]}." in capsys.readouterr().out
+    assert Path("run/checkpoints/best_until_1").exists() == starts_anew
+    assert not starts_anew or Path("run/checkpoints/best").resolve().name == "step_2"
+
+
+def test_a_templates_variables_stay_out_of_the_model_card(flags):
+    kit.run(*flags, "--", "data.template_vars.password=sesame")
+    assert "sesame" in Path("run/config.toml").read_text() and "sesame" not in Path("run/export/README.md").read_text()

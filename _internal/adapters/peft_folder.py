@@ -12,14 +12,14 @@ from torch import Tensor
 
 import ckpt
 from _internal.quantized.four_bits import Factors
-from safeio import UserError, read_json, require
+from safeio import UserError, read_json, require, warn
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 ROWS = ".token_adapter.trainable_tokens_delta"  # in spite of its name, it holds the rows themselves
 
 # Settings that change nothing once the tensors are there. Which modules are adapted, we see from those.
 _HARMLESS = {
-    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "fan_in_fan_out", "bias"),
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "fan_in_fan_out", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("megatron_core", "qalora_group_size", "eva_config"),
 }
@@ -36,7 +36,6 @@ _TYPES: dict[str, Any] = {
 }
 _CHOICES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM", "SEQ_CLS", None],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", None],  # the others change the base model
 }
 _HALF = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|embedding_A|embedding_B)")
@@ -112,7 +111,12 @@ def _settings(path: Path) -> dict[str, Any]:
     for key, kind in _TYPES.items():
         require(isinstance(settings.get(key), kind), f"{path}: {key} cannot be {settings.get(key)!r:.80}")
     for key in sorted(settings.keys() - _HARMLESS - _TYPES.keys() - _CHOICES.keys()):
-        require(not settings[key], f"{path} has {key} = {settings[key]!r:.80}, which is not implemented")
+        found = f"{path} has {key} = {settings[key]!r:.80}"
+        if key.startswith("unsloth_") or not settings[key]:
+            continue
+        # Each setting of PEFT's that changes a number is a switch, a number or a table. Text is some tool's label.
+        require(isinstance(settings[key], str), f"{found}, which is not implemented")
+        warn(f"{found}, which is taken for a label, and ignored")
     require(settings["r"] > 0 and 0 < settings["lora_alpha"] < math.inf, f"{path}: r and lora_alpha must be above 0")
     return settings
 

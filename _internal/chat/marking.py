@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterator
 
 from _internal.chat import replies
+from _internal.chat.prompts import rendered_question
 from _internal.chat.tokens import Marked
 from _internal.templates.limits import OverLimit
 from rows import Conversation
@@ -53,6 +54,12 @@ def left_out(said: Conversation, texts: list[str], without_tools: str | None) ->
     return notes
 
 
+def stops_inside(chat: Chat, messages: list[Message]) -> set[str]:
+    if any(stop in message["content"] for stop in replies.special_stops(chat) for message in messages):
+        return {"have a stop token inside a turn; if the text is rendered already, put it in a column `text`"}
+    return set()
+
+
 def _mark_in_dialect(chat: Chat, said: Conversation, dialect: list[Message]) -> tuple[list[Marked], set[str]]:
     whole = chat.render(dialect, said.tools)
     marked = [Marked(whole, [])]
@@ -75,8 +82,10 @@ def _mark_in_dialect(chat: Chat, said: Conversation, dialect: list[Message]) -> 
 
 def _mark_replies(chat: Chat, said: Conversation) -> tuple[list[Marked], set[str]]:
     """The whole conversation's text, then any others that replies need."""
+    first = said.messages[0]
     is_one_exchange = said.trained == [False, True] and said.messages[1].keys() == {"role", "content"}
-    prompt = replies.rendered_prompt(chat, said) if is_one_exchange else None
+    is_lone_question = is_one_exchange and first["role"] == "user" and not said.tools
+    prompt = rendered_question(chat, first["content"]) if is_lone_question else None
     if prompt:
         text = replies.with_stop(chat, prompt + said.messages[1]["content"] + chat.ending, "")
         whole = text + chat.trailer
@@ -90,9 +99,7 @@ def _mark_replies(chat: Chat, said: Conversation) -> tuple[list[Marked], set[str
         except UserError as error:
             refusals.append(error)
             continue
-        if any(stop in message["content"] for stop in replies.special_stops(chat) for message in said.messages):
-            notes.add("have a stop token inside a turn; if the text is rendered already, put it in a column `text`")
-        return marked, notes
+        return marked, notes | stops_inside(chat, said.messages)
     raise refusals[0]
 
 

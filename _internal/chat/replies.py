@@ -10,12 +10,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rows import Conversation
 from safeio.errors import require
-from template import MARK, Chat, Message, Render, common_start, decode, encode
+from template import MARK, Chat, Message, common_start, decode, encode
 
 _CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")
 _TAG_AT_THE_END = re.compile(r"<\|\w+\|?>\Z")
+_NEAR = 16  # characters
 THINKING_IS_OFF = "have reasoning, which is not trained: the template's prompt closes the reasoning before the reply"
 NO_THOUGHT = "have a reply with no reasoning, which is trained without the <think> that ends the prompt"
 
@@ -101,13 +101,13 @@ def with_stop(chat: Chat, text: str, whole: str) -> str:
 
 
 @lru_cache(4)
-def _added_texts(tokenizer: Tokenizer) -> dict[int, str]:
+def added_texts(tokenizer: Tokenizer) -> dict[int, str]:
     return {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items()}
 
 
 def special_stops(chat: Chat) -> tuple[str, ...]:
     """The stop tokens as text. A model may also stop at an ordinary word, but in a file that is just a word."""
-    added = _added_texts(chat.tokenizer)
+    added = added_texts(chat.tokenizer)
     texts = [added[stop] for stop in chat.stops if stop in added]
     return (*filter(str.strip, texts), chat.variables["eos_token"])
 
@@ -118,25 +118,16 @@ def without_stop(reply: str, stops: tuple[str, ...]) -> str:
     return next((trimmed.removesuffix(stop) for stop in stops if trimmed.endswith(stop)), reply)
 
 
-@lru_cache(8)
-def _around_question(render: Render) -> tuple[str, str]:
-    """What the template writes before a lone question, and between it and the reply."""
-    before, _, after = render([{"role": "user", "content": MARK}], None, True).partition(MARK)
-    return before, after
+@lru_cache(1024)
+def _ids_at_the_end(tokenizer: Tokenizer, end: str) -> list[int]:
+    return tokenizer.encode(end).ids
 
 
-def rendered_prompt(chat: Chat, said: Conversation) -> str | None:
-    """The first turn's text, if that is a whole prompt already: it ends as the template's prompts do."""
-    first = said.messages[0]
-    before, after = _around_question(chat.render)
-    text, opener = first["content"], after.strip()
-    if first["role"] != "user" or said.tools or not opener or not text.rstrip().endswith(opener):
-        return None
-    bos = chat.variables.get("bos_token", "")
-    text, opening = text.removeprefix(bos), before.removeprefix(bos)
-    # An opener in plain words, such as "Assistant:", could end any question, so the start must fit as well.
-    has_special_token = any(token in _added_texts(chat.tokenizer) for token in encode(chat, opener))
-    if not has_special_token and not text.startswith(opening):
-        return None
-    text = text.rstrip().removesuffix(opener) + after.lstrip()
-    return bos + text if before.startswith(bos) else text
+def joins_its_reply(chat: Chat, text: str, start: int) -> bool:
+    """Does the prompt `text[:start]` get other ids by itself, as at inference, than before its reply?"""
+
+    def differs(first: int, ids: list[int]) -> bool:
+        return encode(chat, text[first : start + _NEAR])[: len(ids)] != ids
+
+    near = max(start - _NEAR, 0)  # a quick look at the seam settles nearly every row
+    return differs(near, _ids_at_the_end(chat.tokenizer, text[near:start])) and differs(0, encode(chat, text[:start]))

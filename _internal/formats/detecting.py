@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from _internal.formats.json_rows import has_a_row_a_line, json_lines, json_values
 from _internal.formats.names import JSON_SUFFIXES, TABLE_SUFFIXES, File, suffix
-from _internal.formats.tables import Known, arrow_rows, find_header, table
-from safeio import UserError, open_text, read_text, require
+from _internal.formats.tables import Known, NoRow, arrow_rows, find_header, table
+from safeio import UserError, open_text, read_text, require, warn
 
 
 class Document(NamedTuple):
@@ -52,7 +52,7 @@ def _records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
 
 
 def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
-    """As `read`, but plain text is left on the disk."""
+    """As `read`, but plain text is left on the disk, and a line that is `NoRow` is left to the caller."""
     line = 0
     try:
         for line, record in _records(file, known):
@@ -65,4 +65,7 @@ def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
 def read(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     """Yield (line, record). The record is a UserError where one row is broken but the file can be read on."""
     for line, record in records(file, known):
-        yield line, Document(read_text(record.path)) if isinstance(record, PlainText) else record
+        if isinstance(record, NoRow):
+            warn(f"1 row(s) {record.reason}, and were dropped ({file.name}:{line})")
+        else:
+            yield line, Document(read_text(record.path)) if isinstance(record, PlainText) else record

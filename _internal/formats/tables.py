@@ -17,6 +17,8 @@ from safeio import UserError, open_text, require
 
 MAX_COLUMNS = 10_000
 _DELIMITERS = ",;\t|"
+_FENCE = "```"
+_TOTAL = re.compile(r"(grand )?totals?:?( [\d.,]+)?", re.IGNORECASE)
 _QUOTED_CELL = re.compile('"([^"]|"")*"')
 
 Known = Callable[[Iterable[str]], bool]  # do these column names make a shape that we can train on?
@@ -27,6 +29,15 @@ class Header(NamedTuple):
     lines_above: int  # they are a title
     delimiter: str
     width: int
+
+
+class NoRow(NamedTuple):
+    """A line of a table that is not data."""
+
+    reason: str  # completes the sentence "3 row(s) ..."
+
+
+_A_TOTAL = NoRow("are the total under a table")
 
 
 def _header_with(delimiter: str, lines: list[str], known: Known) -> Header | None:
@@ -88,7 +99,30 @@ def _record(cells: list[str], columns: list[str], delimiter: str) -> dict[str, s
     return {column: cell for column, cell in zip(columns, cells, strict=False) if column}
 
 
+def _is_a_total(record: Any) -> bool:
+    filled = [cell.strip() for cell in record.values() if cell.strip()] if isinstance(record, dict) else []
+    return bool(filled and _TOTAL.fullmatch(filled[0])) and not any(map(str.isalpha, "".join(filled[1:])))
+
+
+def _without_a_total(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Only the last row can be a spreadsheet's total."""
+    held = None
+    for line, record in records:
+        if held:
+            is_last = isinstance(record, NoRow)
+            yield (held[0], _A_TOTAL) if is_last else held
+        held = (line, record) if _is_a_total(record) else None
+        if not held:
+            yield line, record
+    if held:
+        yield held[0], _A_TOTAL
+
+
 def table(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
+    return _without_a_total(_rows(stream, file, known))
+
+
+def _rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
     lines = iter(lambda: stream.readline(MAX_ROW_CHARS), "")
     top = list(islice(lines, 20)) or [""]
     title_lines, delimiter, _ = find_header(top, known) or _first_line_as_header(top)
@@ -101,6 +135,9 @@ def table(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]
         for cells in reader:
             if columns is None:
                 columns = _columns(cells, f"{file.name}:{line}")
+            elif "".join(cells).strip() == _FENCE and any(title.startswith(_FENCE) for title in top[:title_lines]):
+                after = NoRow("stand after the Markdown fence around the table")
+                yield from ((number, after) for number, text in enumerate(rest, line + 1) if text.strip())
             elif (record := _record(cells, columns, delimiter)) is not None:
                 yield line, record
             line = title_lines + reader.line_num + 1

@@ -23,6 +23,7 @@ from _internal.images import sources
 from _internal.images.processing import MODEL_TYPES, Processor, model_type, settings_of
 from _internal.images.records import MARK, take_pictures, without_content
 from _internal.picture import Pictures
+from _internal.rows.prompts import followed_by
 from data import DataConfig
 from pack import Row, Tokens
 from prepare import Draft, Reading
@@ -153,7 +154,7 @@ def continued(
     said: Any = prepare.prompt_of(text, fields)
     pictures = tuple(processor.picture(picture.source) for picture in row.pictures)
     unmarked = len(pictures) - sum(message["content"].count(processor.mark) for message in said.messages)
-    turns = [*said.messages, *later]
+    turns = followed_by(said, later)
     rendered = render_with_parts(processor.chat.render, processor.mark, unmarked, turns, said.tools, opens_reply)
     ids = np.array(encode(processor.chat, rendered), np.int32)
     return expanded(processor, Tokens(ids, np.zeros(len(ids), bool)), pictures)[0].ids.tolist(), pictures

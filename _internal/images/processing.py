@@ -135,19 +135,22 @@ class Processor:
     def picture(self, source: str) -> Picture:
         """Read and check all of it, so that a bad one shows before training."""
         content, token = sources.read(source), self.config.image_token_id
-        width, height = sources.decode(content, source).size
+        image = sources.decode(content, source)
+        # A run that was begun when such pictures came out white must notice that its data is no longer the same.
+        digest = sources.digest(content) + (sources.SCALED if sources.SCALED in image.info else "")
+        width, height = image.size
         try:
             ids, columns = self.layout(width, height)
         except ValueError as error:
             raise UserError(f"the model's image processor refuses {sources.name_of(source)}: {error}") from None
-        return Picture(sources.digest(content), width, height, token, ids.count(token), columns, source)
+        return Picture(digest, width, height, token, ids.count(token), columns, source)
 
     def pixels(self, *pictures: Picture) -> dict[str, Tensor]:
         """The tower's arguments."""
         images = []
         for picture in pictures:
             content = sources.read(picture.source)
-            is_the_same = sources.digest(content) == picture.digest
+            is_the_same = picture.digest.startswith(sources.digest(content))
             require(is_the_same, f"{sources.name_of(picture.source)} has changed since the run began")
             images.append(sources.decode(content, picture.source))
         return dict(self._process(images))

@@ -8,10 +8,11 @@ from _internal.rows.values import decoded, has_value, plain
 from safeio.errors import require
 
 MARK = "<image>"  # as LLaVA's files have it
+_STORED = "(a picture)"
 _SPACED_MARK = re.compile(rf"\s*{MARK}\s*")
-_COLUMN = re.compile(r"image(s|_urls?|_paths?|_files?)?")
+_COLUMN = re.compile(r"(decoded_)?image(s|_urls?|_paths?|_files?)?")
 _PART_TYPES = ("image", "image_url", "input_image")
-_PART_KEYS = ("image_url", "image", "url", "path")
+_PART_KEYS = ("image_url", "image", "url", "path", "value")
 
 Given = Any  # a picture as a record gives it: a path, a data URL, bytes, or an object that holds one of those
 
@@ -51,6 +52,17 @@ def _with_marks(value: Any, mark: str) -> Any:
     return mark.join(_SPACED_MARK.split(value)) if isinstance(value, str) else value
 
 
+def unwrapped(given: Given) -> Given:
+    """OpenAI's object has a url, verl's an image, and that of the datasets library bytes, a path, or both."""
+    while isinstance(given, dict):
+        given = next(filter(None, map(given.get, ("bytes", *_PART_KEYS))), None)
+    return given
+
+
+def _is_content(value: Any) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith(("data:image/", _STORED)))
+
+
 def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
     """The record as text with this mark for each picture, and the pictures in their order."""
     columns = {"messages": record} if isinstance(record, list) else record
@@ -70,6 +82,8 @@ def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
     if not lists:
         require(not any(in_parts), "the row has an image part, but no picture: neither in the part nor in `images`")
         return record, []
+    if len(set(map(len, lists))) == 1:  # beside the pictures themselves, names only say where they came from
+        lists = [pictures for pictures in lists if all(_is_content(unwrapped(one)) for one in pictures)] or lists
     require(all(pictures == lists[0] for pictures in lists), "the row has different pictures in two of its columns")
     require(all(lists[0]), "one of the row's pictures is null or empty")
     return _with_marks(text, mark) if any(in_columns) else text, lists[0]
@@ -81,5 +95,4 @@ def without_content(value: Any) -> Any:
         return {key: without_content(item) for key, item in value.items()}
     if isinstance(value, list):
         return [without_content(item) for item in value]
-    is_content = isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:image/"))
-    return "(a picture)" if is_content else value
+    return _STORED if _is_content(value) else value

@@ -7,10 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from _internal.images.records import Given
+import numpy as np
+
+from _internal.images.records import Given, unwrapped
 from safeio.errors import UserError, require
 
-EXTRA = "pictures need transformers and Pillow: pip install 'puretune[images]'"
+EXTRA = "pictures need transformers and Pillow: pip install 'transformers>=5.27' pillow"
+SCALED = "+scaled"  # in the `info` of a picture that had 16 bits
 _MAX_BYTES = 2**27
 _MAX_PIXELS = 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to a program
@@ -18,13 +21,13 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some ot
 
 def source_of(given: Given, folder: str | None) -> str:
     """An absolute path, or a data URL."""
-    if isinstance(given, dict):  # OpenAI's has a url; that of the datasets library has bytes, a path, or both
-        given = given.get("bytes") or given.get("url") or given.get("path")
+    given = unwrapped(given)
     if isinstance(given, bytes):
         return "data:;base64," + base64.b64encode(given).decode()
     require(isinstance(given, str), f"a picture should be a path, a data URL or bytes, not {given!r:.80}")
     if given.startswith("data:"):
         return given
+    given = given.removeprefix("file://")  # as Qwen's tools write a path
     require("://" not in given, f"the image {given:.200} is not fetched; download it into --data.image-folder")
     root = Path(os.path.abspath(os.path.expanduser(folder or ".")))
     path = Path(os.path.abspath(root / given))
@@ -54,6 +57,21 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
+def _with_8_bits(image: Any) -> Any:
+    """On the way to RGB, Pillow turns every value above 255 into white."""
+    from PIL import Image
+
+    if image.mode.startswith("I;16"):
+        scaled = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # as it reads 16-bit colour
+        scaled.info[SCALED] = True
+        return scaled
+    if image.mode in ("I", "F"):
+        least, most = image.getextrema()
+        is_as_bytes = least >= 0 and most <= 255 and (image.mode == "I" or most > 1)
+        require(is_as_bytes, "its 32-bit values do not say what is black and what is white; save it with 8 or 16 bits")
+    return image
+
+
 def decode(content: bytes, source: str) -> Any:
     """All of the picture, turned upright, as Pillow's Image."""
     try:
@@ -65,7 +83,7 @@ def decode(content: bytes, source: str) -> Any:
         width, height = image.size
         require(width * height <= _MAX_PIXELS, f"{width} x {height} is over the limit of {_MAX_PIXELS:,} pixels")
         image.load()
-        return ImageOps.exif_transpose(image)
+        return _with_8_bits(ImageOps.exif_transpose(image))
     except Image.UnidentifiedImageError:
         raise UserError(f"cannot read {name_of(source)}: it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own

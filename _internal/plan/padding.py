@@ -1,9 +1,22 @@
-"""The token that a reward model's export is padded with. We never pad, but those who load it do."""
+"""What transformers needs of a reward model's export: a class, and a token to pad with, though we never pad."""
 
 from typing import Any
 
 from hf.source import Source
+from safeio import warn
 from template import Chat
+
+# The model types for which transformers 5.27 has no class that scores a sequence.
+NO_CLASSIFIER = {"gemma4", "gemma4_text", "granite", "idefics3", "smolvlm"}
+NO_CLASSIFIER |= {"qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "qwen3_5_moe_text"}
+
+
+def check_classifier(source: Source) -> None:
+    if (kind := source.json("config.json").get("model_type")) in NO_CLASSIFIER:
+        warn(
+            f"transformers has no reward model of the type {kind}, so the export will not load in "
+            "AutoModelForSequenceClassification. puretune takes it, as --grpo.reward or --val.reward."
+        )
 
 
 def _pad_id(chat: Chat) -> int:

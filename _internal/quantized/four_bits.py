@@ -24,7 +24,7 @@ def library() -> Any:
     try:
         from bitsandbytes import functional
     except ImportError:
-        raise UserError("4-bit weights need bitsandbytes: pip install 'puretune[quantize]'") from None
+        raise UserError("4-bit weights need bitsandbytes: pip install 'bitsandbytes>=0.50'") from None
     return functional
 
 

@@ -16,9 +16,9 @@ from _internal.scores import data_sets
 from _internal.weight_names import is_lora
 
 _REPOSITORY = r"\w[\w.-]*(?:/[\w.-]+)?"
-# These do not change the model, and [custom] may hold anything, secrets too.
+# These do not change the model; or, like [custom] and a template's variables, may hold anything, secrets too.
 _LEFT_OUT = {"format_version", "out", "custom", "log", "profile", "ckpt", "debugger"}
-_LEFT_OUT |= {"data.cache", "data.val_cache", "data.cache_dir", "data.preview"}
+_LEFT_OUT |= {"data.cache", "data.val_cache", "data.cache_dir", "data.preview", "data.template_vars"}
 _ONLY_FROM_SCRATCH = {"model.scratch_layers", "model.scratch_width"}
 
 

@@ -44,6 +44,12 @@ def _unpacked(text: str, role: str, what: str) -> Any:
     return text
 
 
+def holds_turns(value: Any, what: str) -> bool:
+    """Is this prompt made of turns? It is then whole, and no other column belongs in it."""
+    value = _unpacked(value, "user", what) if isinstance(value, str) else value
+    return _is_turn(value[0] if isinstance(value, list) and value else value)
+
+
 def column_turns(value: Any, role: str, what: str) -> Given:
     """A prompt or a response: turns, one turn, parts, or else the content of a turn by `role`."""
     if isinstance(value, str):
@@ -98,11 +104,15 @@ def history_turns(row: Keys) -> Given:
     return [turn for pair in history for turn in _exchange(*pair)]
 
 
+def input_columns(row: Keys, prompt: str, response: str | None) -> list[str]:
+    names = [name for name in ("input", "context") if name not in (prompt, response) and has_value(row.get(name))]
+    return [] if not names or holds_turns(row.get(prompt), prompt) else names
+
+
 def prompt_turns(row: Keys, prompt: str, response: str | None) -> Given:
-    """The prompt column, with Alpaca's input after it."""
+    """The prompt column. Alpaca's input follows one that is text."""
     turns = column_turns(row.take(prompt), "user", prompt)
-    extras = [name for name in ("input", "context") if name not in (prompt, response) and has_value(row.get(name))]
-    if extras:
+    if extras := input_columns(row, prompt, response):
         values = [turns[-1].get("content"), *map(row.take, extras)]
         texts = [as_text(value, "the prompt or its input") for value in values]
         turns[-1] = dict(turns[-1], content="\n\n".join(filter(str.strip, texts)))

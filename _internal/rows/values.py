@@ -12,6 +12,11 @@ from safeio.errors import UserError, require
 Notes = set[str]  # what the user should know about a row; each completes the sentence "3 row(s) ..."
 MEDIA_ADVICE = "docs/images.md says which models take pictures, and in which forms"
 _MEDIA = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_files?)?")
+_PICTURE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
+# A data URL, a PNG or JPEG in base64, or a file's name.
+_PICTURE_TEXT = re.compile(
+    r"data:image/|iVBORw0KGgo|/9j/|.{1,500}\.(?i:png|jpe?g|webp|gif|bmp|tiff?)(\?\S*|['\"]\])?\Z"
+)
 
 
 @lru_cache(4096)
@@ -65,6 +70,14 @@ def refuse_media(keys: Keys, but: Iterable[str] = ()) -> None:
     media = [name for name in keys.names if _MEDIA.fullmatch(name) and keys.get(name) and name not in but]
     if media:
         raise UserError(f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
+
+
+def holds_a_picture(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(holds_a_picture, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes):
+        return value.startswith(_PICTURE_BYTES)
+    return isinstance(value, str) and bool(_PICTURE_TEXT.match(value))
 
 
 def as_text(value: Any, what: str) -> str:

@@ -1,4 +1,4 @@
-"""Find the checkpoint to go on from, and ready it for other validation data, whose scores may not compare with its."""
+"""Find the checkpoint to go on from, and ready it for other validation data or scoring, if the resume brings any."""
 
 import tempfile
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import ckpt
 import parallel
 from _internal.folder.paths import link
-from _internal.scores import data_key, measured_on, validation_sets
+from _internal.scores import SCORING, data_key, grounds_of, measured_on
 from safeio.atomic import recover
 from safeio.terminal import say, warn
 
@@ -42,31 +42,38 @@ def _has_scores(info: dict[str, Any]) -> bool:
     return any(name.startswith("val/") for name in info.get("metrics", {}))
 
 
-def validation_change(saved: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any] | None:
-    """How the validation sets differ from those of the checkpoint that is resumed, if they do."""
-    was, now = validation_sets(saved["identity"]), validation_sets(identity)
+def validation_change(
+    saved: dict[str, Any], identity: dict[str, Any], former_scoring: dict[str, str]
+) -> dict[str, Any] | None:
+    """How the grounds of the scores differ from those of the checkpoint that is resumed, if they do.
+
+    `former_scoring` stands in for that of a checkpoint that has none.
+    """
+    was, now = grounds_of(saved["identity"], former_scoring), grounds_of(identity, {})
     if was == now:
         return None
     return {"from_step": saved["step"] + _has_scores(saved), "was": was, "now": now}
 
 
-def _describe(change: dict[str, Any]) -> str:
+def _flags(grounds: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in grounds.items() if key.startswith("--")}
+
+
+def describe(change: dict[str, Any]) -> str:
     was, now, parts = change["was"], change["now"], []
-    for name in was | now:
-        if name not in was:
-            parts.append(f"{name} is new")
-        elif name not in now:
-            parts.append(f"{name} is gone")
-        elif was[name] != now[name]:
-            parts.append(f"{name} has other rows")
-    return f"The validation sets have changed: {', '.join(parts)}."
+    changed = [name for name in was | now if was.get(name) != now.get(name)]
+    flags = [name for name in changed if name in _flags(was | now)]
+    for name in [name for name in changed if name not in flags]:
+        parts.append(f"{name} {'is new' if name not in was else 'has other rows' if name in now else 'is gone'}")
+    sentences = [f"The validation sets have changed: {', '.join(parts)}."] if parts else []
+    return " ".join(sentences + ([f"The scoring has changed: {', '.join(flags)}."] if flags else []))
 
 
-def _keep_the_best_so_far(root: Path, config: ckpt.CkptConfig, step: int, now: dict[str, str]) -> None:
-    best, name = ckpt.read_info(root / "best"), ckpt.metric_name(config.metric or "")
-    if not _has_scores(best) or name.startswith("train/"):
+def _keep_the_best_so_far(root: Path, name: str, step: int, change: dict[str, Any]) -> None:
+    best = ckpt.read_info(root / "best")
+    if name not in best.get("metrics", {}):
         return
-    if measured_on(name, validation_sets(best["identity"])) == measured_on(name, now):
+    if measured_on(name, grounds_of(best["identity"], _flags(change["was"]))) == measured_on(name, change["now"]):
         return
     former = root / f"best_until_{step}"
     if not former.exists():  # a launch that saved nothing may have made it, and then moved `best`
@@ -78,12 +85,17 @@ def _keep_the_best_so_far(root: Path, config: ckpt.CkptConfig, step: int, now: d
 
 
 def adopt(resume: Path, config: ckpt.CkptConfig, change: dict[str, Any]) -> None:
-    """Ready the checkpoints for the new sets. This has to come before any pruning."""
-    say(_describe(change))
+    """Ready the checkpoints for the new grounds. This has to come before any pruning."""
+    say(describe(change))
+    root, name, was, now = resume.parent, ckpt.metric_name(config.metric or ""), change["was"], change["now"]
+    for step, info in ckpt.infos(root).items():
+        if SCORING not in info["identity"] and _flags(was) != _flags(now):
+            ckpt.write_info(ckpt.find(root)[step], info | {"identity": info["identity"] | {SCORING: _flags(was)}})
     saved = ckpt.read_info(resume)
-    _keep_the_best_so_far(resume.parent, config, saved["step"], change["now"])
-    if not _has_scores(saved):  # if it gets any now, they will be from the new sets
-        old_keys = {data_key(name) for name in change["was"]}
-        identity = {key: value for key, value in saved["identity"].items() if key not in old_keys}
-        identity |= {data_key(name): fingerprint for name, fingerprint in change["now"].items()}
+    _keep_the_best_so_far(root, name, saved["step"], change)
+    if not _has_scores(saved):  # if it gets any now, they will be on the new grounds
+        identity = {key: value for key, value in saved["identity"].items() if key not in map(data_key, was)}
+        identity |= {data_key(key): value for key, value in now.items() if key not in _flags(now)}
+        if _flags(was) != _flags(now) and name not in saved["metrics"]:
+            identity[SCORING] = _flags(now)
         ckpt.write_info(resume, saved | {"identity": identity})

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import chat
 import files
 import prepare
+from _internal.chat.prompts import already_rendered
 from _internal.images.marking import picture_wrapper
 from _internal.images.records import take_pictures
 from _internal.picture import Pictures
+from _internal.rows.prompts import question_of
 from _internal.talk.speaker import Opened
 from data import DataConfig
 from prepare import Draft, Reading
-from safeio.errors import UserError, require
+from safeio import UserError, require, warn
 from template import Chat
 
 
@@ -24,6 +26,7 @@ class Question(NamedTuple):
     text: str  # of its last turn
     ids: list[int]
     pictures: Pictures
+    notes: frozenset[str]  # each completes the sentence "3 row(s) ..."
 
 
 def _records(file: files.File, config: DataConfig) -> Iterator[tuple[int, Any]]:
@@ -48,8 +51,10 @@ def _mark(model: Opened, config: DataConfig, tokenizer: Chat, record: Any) -> Dr
     draft = prepare.PROMPTS.mark(config, tokenizer, record)
     if draft.dropped or not model.opening or said.messages[0]["role"] == "system":
         return draft
-    with_system = {"messages": model.opening + said.messages, "tools": said.tools}
-    return prepare.PROMPTS.mark(DataConfig(), tokenizer, with_system)
+    if already_rendered(tokenizer, record, config.fields, said):
+        return draft._replace(notes={*draft.notes, "are rendered already, so --system is not added"})
+    with_system = {"prompt": model.opening + said.messages, "tools": said.tools}
+    return prepare.PROMPTS.mark(DataConfig(), tokenizer, with_system)._replace(notes=draft.notes)
 
 
 def _question(model: Opened, reading: Reading, config: DataConfig, file: str, line: int, record: Any) -> Question:
@@ -61,9 +66,8 @@ def _question(model: Opened, reading: Reading, config: DataConfig, file: str, li
     ids = draft.sequences[0].ids.tolist()
     too_long = f"the prompt has {len(ids):,} tokens, which leaves no room in the model's context of {model.context:,}"
     require(len(ids) < model.context, too_long)
-    said = prepare.prompt_of(take_pictures(record)[0], config.fields)
-    text = said if isinstance(said, str) else said.messages[-1]["content"]
-    return Question(file, line, row, text, ids, draft.pictures)
+    text = question_of(prepare.prompt_of(take_pictures(record)[0], config.fields))
+    return Question(file, line, row, text, ids, draft.pictures, frozenset(draft.notes))
 
 
 def read(model: Opened, sources: list[files.File], config: DataConfig) -> list[Question]:
@@ -80,4 +84,7 @@ def read(model: Opened, sources: list[files.File], config: DataConfig) -> list[Q
                 advice = str(error).replace("--data.", "--")  # the same flags, as sample.py spells them
                 raise UserError(f"{file.name}:{line}: {advice}") from error
     require(questions, f"--prompts: there is no row in {', '.join(file.name for file in sources)}")
+    for note in sorted({note for question in questions for note in question.notes}):
+        noted = [question for question in questions if note in question.notes]
+        warn(f"{len(noted)} row(s) {note} (first: {noted[0].file}:{noted[0].line})")
     return questions

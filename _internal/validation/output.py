@@ -23,7 +23,8 @@ from template import Chat
 
 
 def _by_falling_loss(rows: list[Shown]) -> list[Shown]:
-    return sorted(rows, key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"])
+    """Samples have none, and keep their order."""
+    return sorted(rows, key=lambda row: -math.inf if math.isnan(row.get("loss", 0)) else -row.get("loss", 0))
 
 
 def write(
@@ -74,7 +75,8 @@ def preview(sets: dict[str, Dataset], chat: Chat, count: int) -> str:
 
 def worst(losses: dict[str, list[Shown]], count: int) -> str:
     lines = []
-    for name, rows in losses.items():
+    for name, found in losses.items():
+        rows = [row for row in found if "start" in row]
         if rows and count:
             lines.append(f"\nHighest loss in {name}:")
         for row in _by_falling_loss(rows)[:count]:

@@ -7,6 +7,7 @@ from typing import Any
 import feeds
 import rollout
 from _internal.images.records import take_pictures
+from _internal.scores import beside
 from _internal.validation.breakdown import Shown
 from decoding import SampleConfig
 from grad import Params
@@ -15,7 +16,7 @@ from job import Job
 from options import ValConfig
 from pack import Row
 from rows import Fields, parse
-from safeio.errors import UserError
+from safeio import UserError, warn
 from template import decode
 
 
@@ -44,8 +45,11 @@ def answer(job: Job, val: ValConfig, params: Params, rows: list[Row], step: int)
     rewards = rollout.load_rewards(val.reward, "--val.reward")
     scores, logged = rollout.scorer(job, rewards, for_validation=True)(episodes, step)
     for reply, score in zip(replies, scores, strict=True):
-        reply.update(score.columns)
         reply.update(zip(reward_metrics(list(rewards)), [score.total, *score.by_name.values()], strict=False))
+        reply.update(beside({*reply, "step", "split", "file", "line", "text", "loss"}, score.columns))
+    for name in rewards:
+        if all(score.by_name[name] is None for score in scores):
+            warn(f"at step {step}, the reward {name} is None for every reply")
     return replies, logged
 
 

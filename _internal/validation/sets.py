@@ -12,7 +12,7 @@ import data
 import feeds
 import parallel
 from _internal.plan.values import Program
-from _internal.scores import under
+from _internal.scores import beside, under
 from _internal.validation import accuracy, breakdown
 from _internal.validation.breakdown import Shown
 from _internal.validation.replies import answer, mean_rewards, with_replies
@@ -36,7 +36,7 @@ class _Result(NamedTuple):
 
 class Validated(NamedTuple):
     metrics: Metrics
-    losses: dict[str, list[Shown]]  # for each set, its rows' files, lines and losses; kept only under --val.only
+    losses: dict[str, list[Shown]]  # for each set, its rows' places and losses, or its samples; only under --val.only
 
 
 def groups(names: list[str], is_alone: bool) -> dict[str, list[str]]:
@@ -81,9 +81,9 @@ def _start_of_targets(chat: Chat, row: Row) -> str:
 
 
 def _losses(program: Program, chat: Chat, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]) -> list[Shown]:
-    """There are none if the feed has put samples in place of the rows."""
+    """If the feed has put samples in place of the rows, what it shows of those."""
     if fed.shown is not None:
-        return []
+        return list(fed.shown)
     numbers = breakdown.numbers_by_row(program, batches, values)
     places = [{"file": row.file, "line": row.line, "start": _start_of_targets(chat, row)} for row in fed.rows]
     return [place | numbers[slot] for slot, place in enumerate(places) if "loss" in numbers[slot]]
@@ -130,7 +130,8 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     for prefix, names in groups(list(sets), val.only).items():
         metrics |= under(prefix, _means([result for result in results if result.set_name in names]))
         metrics |= under(prefix, mean_rewards([reply for name, reply in replies if name in names]))
-    metrics |= under("val", logged) | added_first | _added_by_hooks(results)
+    ours = {"loss", "perplexity", *(name.removeprefix("val/") for name in metrics)}
+    metrics |= under("val", beside(ours, logged)) | added_first | _added_by_hooks(results)
     metrics |= emit("post_validation", metrics, batch_count=len(work))
     emit("metrics", metrics)
     if shown:
