@@ -41,8 +41,8 @@ class ValConfig:
     max_new_tokens: int = 256
     """The longest reply to generate."""
     reward: tuple[str, ...] = ()
-    """Each scores the generated replies: FILE.py:NAME, a function (reply, row) or one written for TRL; or a reward
-    model's folder. val/reward is their sum."""
+    """Each scores the generated replies: FILE.py:NAME or MODULE:NAME, a function (reply, row) or one written for TRL
+    or verl; or a reward model's folder. val/reward is their sum."""
     only: bool = False
     """Validate the model as it is, and train nothing. This is what evaluate.py does."""
     worst: int = 5

@@ -31,7 +31,7 @@ class RunConfig:
     shard: bool = False
     """Under torchrun, split weights, gradients and optimizer state over the processes."""
     hooks: tuple[str, ...] = ()
-    """Your own hooks, each FILE.py:NAME."""
+    """Your own hooks, each FILE.py:NAME or MODULE:NAME."""
     dryrun: bool = False
     """Check everything and show what would be trained, without loading weights."""
     deterministic: bool = False

@@ -153,7 +153,11 @@ def test_prompts_come_from_any_row_and_leave_its_reply_and_columns_to_the_reward
 @pytest.mark.parametrize(
     ("record", "reading", "command"),
     [
-        *((record, None, "python -m recipes.dpo") for record in FORMS if "Hi" not in record.values()),
+        *(
+            (record, None, "python -m recipes.dpo")
+            for record in FORMS
+            if "Hi" not in record.values() and not record.keys() & {"messages", "response"}
+        ),
         ({"prompt": "Q"}, None, "recipes.grpo"),
         ({"messages": turns("Q")}, None, "recipes.grpo"),
         ({"prompt": "Q"}, prepare.PAIRS, "recipes.grpo"),

@@ -18,7 +18,7 @@ from kit_recipes import prompts, run
 import ckpt
 import decoding
 import launch
-from safeio import RunError, UserError
+from safeio.errors import RunError, UserError
 
 IN_ORDER = ["--data.no-shuffle", "--data.val"]
 
@@ -234,7 +234,7 @@ def test_whatever_a_reward_does_the_step_before_is_saved_and_no_call_is_repeated
 @pytest.mark.parametrize(("deed", "ranks"), [("sys.exit(0)", 1), ("sys.exit(0)", 2), ("raise OSError('\\x1b[2J')", 1)])
 def test_the_command_then_ends_with_status_1_and_text_stays_text(deed, ranks, setups):
     flags = [*setups["grpo"], *IN_ORDER, "--grpo.reward", write("given.py", AT_STEP_2.format("", deed))]
-    done = kit.cli(*flags, script="recipes/grpo.py", status=1, ranks=ranks, env={"REAL": "1"})
+    done = kit.cli(*flags, script="recipes/grpo.py", status=1, ranks=ranks, env={"PYTHONPATH": str(kit.ROOT)})
     assert "given.py:reward failed on prompts.jsonl:7" in done.stderr and "\x1b" not in done.stderr
     assert list(ckpt.find(Path("run/checkpoints"))) == [1]
 

@@ -71,7 +71,7 @@ def describe(change: dict[str, Any]) -> str:
 
 def _keep_the_best_so_far(root: Path, name: str, step: int, change: dict[str, Any]) -> None:
     best = ckpt.read_info(root / "best")
-    if name not in best.get("metrics", {}):
+    if not _has_scores(best) and name not in best.get("metrics", {}):
         return
     if measured_on(name, grounds_of(best["identity"], _flags(change["was"]))) == measured_on(name, change["now"]):
         return
