@@ -49,6 +49,7 @@ def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
     for key in [*keys, *more]:
         group, name = key.split(".")
         value = options.get(group, {}).get(name)
+        value = None if value == "None" else value  # as a config.toml has it
         digests[f"--{key.replace('_', '-')}"] = f"{zlib.crc32(json.dumps(value).encode()):08x}"
     return digests
 

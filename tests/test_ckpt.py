@@ -227,7 +227,7 @@ def test_extending_a_run_keeps_the_users_files_in_the_export_and_says_what_chang
     kit.run(*flags)
     Path("run/export/card.md").write_text("mine")
     kit.run(*flags, "--epochs", 3, "--optim.lr", 0.5, hooks=[kit.at(5, Request.SUSPEND)])
-    assert "epochs = 3; lr = 0.5" in capsys.readouterr().out
+    assert "--epochs was 1, and is now 3; --optim.lr was 0.01, and is now 0.5" in capsys.readouterr().out
     with pytest.raises(UserError, match="already past"):
         kit.run(*flags, "--max-steps", 4)
     kit.run(*flags, "--epochs", 3)
