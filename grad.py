@@ -42,6 +42,8 @@ class Transport(NamedTuple):
     reduce: Callable[[Params], Callable[[], Params]] = lambda grads: lambda: grads
     sharded: bool = False  # gathered weights are copies, to be freed after use; reduce after every micro-batch
     gather_exact: Callable[[Params], Callable[[], Params]] | None = None  # for `Stage.exact`. None: as the others
+    # Once a step, on what `reduce` has given: the sum over the groups of --shard-over
+    reduce_again: Callable[[Params], Callable[[], Params]] | None = None
 
 
 ONE_PROCESS = Transport()
@@ -443,4 +445,7 @@ def value_and_grad(
                     _add(reduced, in_flight())
                     in_flight = transport.reduce({name: unsent.pop(name) for name in buckets[i]})
     _add(reduced, in_flight())
+    if transport.reduce_again:
+        for bucket in filter(None, buckets):
+            reduced |= transport.reduce_again({name: reduced.pop(name) for name in bucket})()
     return totals, outputs, {name: reduced[name] for name in trained}

@@ -105,6 +105,7 @@ class Job(NamedTuple):
             shard=config.shard,
             compile=config.compile,
             memory=device_bytes(device, config.memory_gb),
+            shard_over=config.shard_over,
         )
 
     @property

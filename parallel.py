@@ -29,6 +29,7 @@ _NO_CUDA = (
     "this machine has a GPU, but CUDA cannot start on it. Most often its driver is too old for this build of torch: "
     'update the driver, or install a torch built for an older CUDA. To run on the CPU, set CUDA_VISIBLE_DEVICES="".'
 )
+_ACROSS, _WITHIN = 0, 1  # the dimensions of a mesh that holds several copies of the weights
 _UNBUCKETED = 2**24  # weights larger than this are gathered one by one, which saves copying them out of a bucket
 
 
@@ -36,8 +37,14 @@ class World(NamedTuple):
     rank: int
     size: int
     device: torch.device
-    mesh: Any = None  # the DeviceMesh that weights are split over, under --shard
+    # Under --shard, the DeviceMesh. Weights are split along its last dimension, and repeated along any before that.
+    mesh: Any = None
     host: Any = None  # a gloo group for small messages, which never waits on a GPU
+
+    @property
+    def shards(self) -> int:
+        """How many ranks hold one copy of the weights between them. The first copy is on the first ranks."""
+        return 1 if self.mesh is None else self.mesh.shape[-1]
 
 
 def find_world() -> World:
@@ -83,9 +90,12 @@ def _fresh_store(world: World) -> Any:
 
 
 @contextmanager
-def connect(shard: bool, alone: bool = False) -> Iterator[World]:
+def connect(shard: bool, alone: bool = False, shard_over: int | None = None) -> Iterator[World]:
     """Join the other processes, unless there are none or we are to stay `alone`."""
     world = find_world()
+    replicas, rest = divmod(world.size, shard_over or world.size)
+    is_possible = not rest or world.size == 1  # one process may go on with, or look at, a larger run's options
+    require(is_possible, f"--shard-over {shard_over} does not divide the number of processes, {world.size}")
     on_gpu = world.device.type == "cuda"
     if on_gpu:
         try:
@@ -99,7 +109,8 @@ def connect(shard: bool, alone: bool = False) -> Iterator[World]:
     backend, timeout = ("nccl", None) if on_gpu else ("gloo", _PATIENCE)
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     host = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    mesh = dist.device_mesh.init_device_mesh(world.device.type, (world.size,)) if shard else None
+    layout = (replicas, world.size // replicas) if replicas > 1 else (world.size,)
+    mesh = dist.device_mesh.init_device_mesh(world.device.type, layout) if shard else None
     yield world._replace(mesh=mesh, host=host)
     dist.barrier(host)
     dist.destroy_process_group()  # not after an error: it would wait for peers that are waiting for us
@@ -204,18 +215,19 @@ def on_leader(world: World, action: Callable[[], _T]) -> _T:
 
 def own_rows(world: World, rows: int) -> slice:
     """The part of a weight's first dimension that this rank keeps. The last ranks' may be short, or empty."""
-    each = -(-rows // world.size)
-    return slice(min(world.rank * each, rows), min((world.rank + 1) * each, rows)) if world.mesh else slice(0, rows)
+    each, place = -(-rows // world.shards), world.rank % world.shards
+    return slice(min(place * each, rows), min((place + 1) * each, rows))
 
 
 def from_rows(world: World, part: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Make this rank's rows into the tensor of the given shape that they are a part of."""
     if world.mesh is None:
         return part
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import DTensor, Replicate, Shard
 
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, world.mesh, [Shard(0)], shape=torch.Size(shape), stride=stride)
+    placements = [*[Replicate()] * (world.mesh.ndim - 1), Shard(0)]
+    return DTensor.from_local(part, world.mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
 def to_rows(world: World, tensor: Tensor) -> tuple[Tensor, int] | None:
@@ -227,9 +239,12 @@ def _padded(part: Tensor, rows: int) -> Tensor:
     return part if len(part) == rows else F.pad(part, (0, 0) * (part.ndim - 1) + (0, rows - len(part)))
 
 
-def _start(collective: Callable[..., Any], *tensors: Tensor) -> Callable[[], object]:
+def _start(collective: Callable[..., Any], mesh: Any, along: int, *tensors: Tensor) -> Callable[[], object]:
     """Returns the wait for it. On the meta device, where capacity/ estimates a step's memory, nothing is sent."""
-    return (lambda: tensors) if tensors[0].is_meta else collective(*tensors, async_op=True).wait
+    if tensors[0].is_meta:
+        return lambda: tensors
+    group = mesh.get_group(along) if mesh is not None and mesh.ndim == 2 else None
+    return collective(*tensors, group=group, async_op=True).wait
 
 
 def _own_part(world: World, shard: Any) -> Tensor:
@@ -238,37 +253,40 @@ def _own_part(world: World, shard: Any) -> Tensor:
 
 
 def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Callable[[], Params]:
-    """One collective for a stage's weights. Each comes back in memory of its own, which grad.py may free."""
-    if not shards:
-        return dict
-    are_split = all(isinstance(shard, Tensor) for shard in shards.values())
-    if len(shards) == 1 and not are_split:  # every rank has all of a packed weight
-        return lambda: {name: packed.to(dtype) for name, packed in shards.items()}
-    if len(shards) > 1 and (not are_split or max(shard.numel() for shard in shards.values()) > _UNBUCKETED):
-        waits = [_all_gather(world, dtype, {name: shard}) for name, shard in shards.items()]
-        return lambda: {name: weight for wait in waits for name, weight in wait().items()}
-    parts = [_padded(_own_part(world, x).to(dtype), -(-len(x) // world.size)).flatten() for x in shards.values()]
+    """A stage's weights: a collective for each large one, and one for the rest. Every rank has all of a packed one."""
+    split = {name: shard for name, shard in shards.items() if isinstance(shard, Tensor)}
+    small = {name: shard for name, shard in split.items() if shard.numel() <= _UNBUCKETED}
+    buckets = [small, *({name: shard} for name, shard in split.items() if name not in small)]
+    waits = [_gather_bucket(world, dtype, bucket) for bucket in buckets if bucket]
+    waits.append(_cast(dtype, {name: packed for name, packed in shards.items() if name not in split}))
+    return lambda: {name: weight for wait in waits for name, weight in wait().items()}
+
+
+def _gather_bucket(world: World, dtype: torch.dtype, shards: Params) -> Callable[[], Params]:
+    """Each weight comes back in memory of its own, which grad.py may free."""
+    parts = [_padded(_own_part(world, x).to(dtype), -(-len(x) // world.shards)).flatten() for x in shards.values()]
     sizes = [len(part) for part in parts]
-    bucket = parts[0].new_empty(world.size, sum(sizes))
+    bucket = parts[0].new_empty(world.shards, sum(sizes))
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-    finish = _start(gather, bucket.view(-1), torch.cat(parts))
+    finish = _start(gather, world.mesh, _WITHIN, bucket.view(-1), torch.cat(parts) if len(parts) > 1 else parts[0])
 
     def wait() -> Params:
         finish()
-        wholes = (piece.contiguous().view(-1) for piece in bucket.split(sizes, dim=1))
+        pieces = [piece.clone() for piece in bucket.split(sizes, dim=1)] if len(sizes) > 1 else [bucket]
+        wholes = (piece.view(-1) for piece in pieces)
         return {name: next(wholes)[: shard.numel()].view(shard.shape) for name, shard in shards.items()}
 
     return wait
 
 
 def _reduce_scatter(world: World, grads: Params) -> Callable[[], Params]:
-    """Sum a stage's gradients over the ranks, each of which gets its own rows."""
-    shapes = {name: grad.shape for name, grad in grads.items()}
-    parts = [_padded(grad, -(-len(grad) // world.size) * world.size).view(world.size, -1) for grad in grads.values()]
+    """Sum a stage's gradients over the ranks that share a copy of the weights. Each gets its own rows."""
+    shapes, shards = {name: grad.shape for name, grad in grads.items()}, world.shards
+    parts = [_padded(grad, -(-len(grad) // shards) * shards).view(shards, -1) for grad in grads.values()]
     sizes, bucket = [part.shape[1] for part in parts], torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
     mine = bucket.new_empty(sum(sizes))
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    finish = _start(scatter, mine, bucket.view(-1))
+    finish = _start(scatter, world.mesh, _WITHIN, mine, bucket.view(-1))
 
     def wait() -> Params:
         finish()
@@ -279,10 +297,11 @@ def _reduce_scatter(world: World, grads: Params) -> Callable[[], Params]:
     return wait
 
 
-def _all_reduce(grads: Params) -> Callable[[], Params]:
+def _all_reduce(mesh: Any, grads: Params) -> Callable[[], Params]:
+    """Sum a stage's gradients over the copies of the weights."""
     shapes, flat = {name: grad.shape for name, grad in grads.items()}, [grad.view(-1) for grad in grads.values()]
     bucket = torch.cat(flat) if len(flat) > 1 else flat[0]
-    finish = _start(dist.all_reduce, bucket)
+    finish = _start(dist.all_reduce, mesh, _ACROSS, bucket)
 
     def wait() -> Params:
         finish()
@@ -301,9 +320,10 @@ def transport(world: World, dtype: torch.dtype) -> Transport:
     gather = _cast if world.mesh is None else partial(_all_gather, world)
     gather_exact = None if dtype == torch.float32 else partial(gather, torch.float32)
     alone = Transport(partial(gather, dtype), gather_exact=gather_exact)
+    over_copies = partial(_all_reduce, world.mesh) if world.size > world.shards else None
     if world.mesh is not None:
-        return alone._replace(reduce=partial(_reduce_scatter, world), sharded=True)
-    return alone._replace(reduce=_all_reduce) if world.size > 1 else alone
+        return alone._replace(reduce=partial(_reduce_scatter, world), sharded=True, reduce_again=over_copies)
+    return alone._replace(reduce=over_copies) if over_copies else alone
 
 
 def global_norm(world: World, grads: Params) -> float:
@@ -314,4 +334,5 @@ def global_norm(world: World, grads: Params) -> float:
         square = float(torch.stack(torch._foreach_norm(flat)).square().sum())
     else:
         square = sum(float(grad @ grad) for grad in flat)
-    return (add_up(world, [square])[0] if world.mesh else square) ** 0.5
+    is_of_first_copy = world.rank < world.shards
+    return (add_up(world, [square if is_of_first_copy else 0.0])[0] if world.mesh else square) ** 0.5

@@ -24,6 +24,7 @@ from safeio.terminal import warn
 # What `Weights.by_hand` is asked about -> the formula that its pullback stands in for.
 FORMULAS = {
     "attention": "Attention._attend in layers/attention.py",
+    "delta": "formula in layers/_recurrence.py",
     "rope": "Rope.rotate in layers/rope.py",
     "norm": "Norm in layers/norm.py",
     "projections": "Weights.linear in layers/weights.py",

@@ -35,7 +35,7 @@ def opened(
         return ckpt.what_is_safe(folder.checkpoints) if trains else "The evaluation is not saved."
 
     failed_writes = ckpt.explaining_failed_writes(folder.root, what_is_safe)
-    with parallel.connect(config.shard, alone=config.dryrun) as world, failed_writes:
+    with parallel.connect(config.shard, config.dryrun, config.shard_over) as world, failed_writes:
         if trains and not config.dryrun:
             keep_base = partial(runs.keep_base, config.model.source, folder.root, grad.as_objective(loss).holds_a_model)
             parallel.on_leader(world, keep_base)

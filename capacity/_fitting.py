@@ -63,7 +63,7 @@ def _exact_savings(program: Program, flags: str = "") -> Candidates:
 
 def _on_more_devices(program: Program) -> Candidates:
     for size in (size for size in (2, 4, 8, 16, 32, 64, 128) if size > program.world.size):
-        spread = program._replace(world=program.world._replace(size=size), shard=True, remat=True)
+        spread = program._replace(world=program.world._replace(size=size), shard=True, shard_over=None, remat=True)
         yield f" --shard --remat on {size} devices", spread
 
 

@@ -1,6 +1,7 @@
 """The memory that a program needs on each device: its state, and a real step's peak on the meta device."""
 
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,8 @@ def count(
         counter.look_again()
         return transport.gather(weights)
 
-    transport = parallel.transport(parallel.World(0, shards, _META, mesh=shards > 1 or None), dtype)
+    mesh = SimpleNamespace(shape=(shards,)) if shards > 1 else None
+    transport = parallel.transport(parallel.World(0, shards, _META, mesh), dtype)
     objective = grad.Objective("estimate", any_loss, needs, is_sum=True)
     plain = [stage._replace(compiled=None) for stage in stages]
     watched = transport._replace(gather=gather)

@@ -22,7 +22,7 @@ stop() { signal=${signal:-$1}; scancel --signal=TERM "$SLURM_JOB_ID.0"; }
 trap 'stop USR1' USR1  # the time limit is near
 trap 'signal=TERM; stop TERM' TERM  # cancelled, or preempted; SLURM itself requeues a preempted job
 
-srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$SLURM_GPUS_ON_NODE" --max-restarts=2 \
+srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" --max-restarts=2 \
     --rdzv-backend=c10d --rdzv-endpoint="$head_node:${PORT:-29500}" --rdzv-id="$SLURM_JOB_ID" \
     train.py --out "$out" "$@" &
 step=$!

@@ -41,9 +41,12 @@ class RunConfig:
     custom: Suppress[dict[str, Any]] = field(default_factory=dict)
     memory_gb: float | None = field(default=None, kw_only=True)
     """The memory of each device, for --dryrun and the choice of --micro-tokens. None: this machine's."""
+    shard_over: int | None = field(default=None, kw_only=True)
+    """With --shard: split over groups of N processes, such as one machine's, each with a copy. None: over all."""
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "max_steps", "batch_size", "micro_tokens"):
+        require(self.shard or self.shard_over is None, "--shard-over needs --shard")
+        for name in ("epochs", "max_steps", "batch_size", "micro_tokens", "shard_over"):
             value = getattr(self, name)
             require(value is None or value >= 1, f"--{name.replace('_', '-')} must be at least 1")
         require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")

@@ -23,14 +23,18 @@ def _tune_allocator(save_memory: bool) -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**24 if save_memory else 2**31 - 1)
 
 
+def _tune_gpu_allocator() -> None:
+    """No two micro-batches have the same size, so blocks of fixed sizes would leave ever more gaps."""
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
 def _make_deterministic() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.use_deterministic_algorithms(True, warn_only=True)
-    if (
-        torch.cuda.device_count()
-    ):  # an image tower's fused attention would only warn, and still vary; not layers/varlen.py's
+    if torch.cuda.device_count():  # an image tower's fused attention would only warn, and still vary
         torch.backends.cuda.enable_flash_sdp(False)
         torch.backends.cuda.enable_mem_efficient_sdp(False)
     if "PYTHONHASHSEED" not in os.environ:
@@ -50,6 +54,7 @@ def _wait_for_debugger() -> None:
 def configure_process(config: RunConfig) -> None:
     """Call this before CUDA starts."""
     _tune_allocator(save_memory=config.shard or config.remat)
+    _tune_gpu_allocator()
     torch.manual_seed(config.seed)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and our shapes rarely repeat
     if config.deterministic:

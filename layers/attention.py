@@ -86,9 +86,7 @@ class Attention:
         return varlen.Scoring(self.head_size**-0.5 if self.scale is None else self.scale, self.window, self.cap)
 
     def kernel(self, device: torch.device, dtype: torch.dtype) -> varlen.Kernel:
-        if self.sinks:
-            return varlen.reference
-        return varlen.choose(self.scoring, self.heads, self.kv_heads, self.head_size, device, dtype)
+        return varlen.choose(self.scoring, self.heads, self.kv_heads, self.head_size, device, dtype, self.sinks)
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
         q_THK, k_THK, v_THK = projected[:3]

@@ -4,10 +4,14 @@ Each head keeps a matrix M that maps keys to values. At each token it fades, is 
 
     M = decay * M;    M = M + k^T rate * (v - k M);    output = q M
 
-Shapes: B chunks, C tokens in a chunk, H heads, K key size, U value size, F channels of the convolution, W its width.
+For many tokens, _recurrence.py does that a chunk at a time, by matrix products.
+
+Shapes: B chunks, C tokens in a chunk, H heads, G key heads, K key size, U value size, F channels of the
+convolution, W its width.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,33 +21,11 @@ from einops import rearrange
 from torch import Tensor
 
 from grad import Batch
-from layers import chunks
+from layers import _recurrence, chunks
 from layers.mlp import ACTIVATIONS
 from layers.norm import Norm
+from layers.pullbacks import Pulled, by_rule, needs_gradient
 from layers.weights import Linear, Modules, Weights
-
-
-def _advance(
-    memory_BHKU: Tensor, q_BHCK: Tensor, k_BHCK: Tensor, v_BHCU: Tensor, rate_BHC: Tensor, log_decay_BHC: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A chunk's outputs, and the memory after it, by matrix products.
-
-    Each correction depends linearly on the earlier ones in its chunk, so one triangular system gives them all.
-    """
-    identity_CC = torch.eye(q_BHCK.shape[2], device=q_BHCK.device)
-    log_left_BHC1 = log_decay_BHC.cumsum(-1)[..., None]  # what is left, at each token, of the memory that came in
-    left_BHC1 = log_left_BHC1.exp()
-    between_BHCC = (log_left_BHC1 - log_left_BHC1.mT).tril().exp().tril()  # and of each earlier token's correction
-
-    overlap_BHCC = (k_BHCK @ k_BHCK.mT) * between_BHCC * rate_BHC[..., None]
-    inverse_BHCC = torch.linalg.solve_triangular(overlap_BHCC, identity_CC, upper=False, unitriangular=True)
-    errors_BHCU = torch.addcmul(v_BHCU, -left_BHC1, k_BHCK @ memory_BHKU)
-    corrections_BHCU = (inverse_BHCC * rate_BHC[..., None, :]) @ errors_BHCU
-
-    from_chunk_BHCU = ((q_BHCK @ k_BHCK.mT) * between_BHCC) @ corrections_BHCU
-    outputs_BHCU = torch.addcmul(from_chunk_BHCU, left_BHC1, q_BHCK @ memory_BHKU)
-    added_BHKU = (k_BHCK * between_BHCC[..., -1, :, None]).mT @ corrections_BHCU
-    return outputs_BHCU, torch.addcmul(added_BHKU, left_BHC1[:, :, -1:], memory_BHKU)
 
 
 def _gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
@@ -87,17 +69,15 @@ class GatedDelta:
         rate_TH = w.linear("delta_rate", x_TD).float().sigmoid()
         return [w.linear("delta_qkv", x_TD), rate_TH, log_decay_TH, w.linear("delta_gate", x_TD)]
 
-    def _qkv(self, w: Weights, x_BWF: Tensor) -> list[Tensor]:
-        """Chunks, each after the tokens that precede it, to queries, keys and values: (B, H, C, K), in float32."""
-        kernel_F11W = w.tensors["convolution.weight"][:, None]
+    def _qkv(self, kernel_F1W: Tensor, x_BWF: Tensor) -> list[Tensor]:
+        """Chunks, each after the tokens that precede it, to queries and keys (B, G, C, K) and values, in float32."""
         # As a picture one pixel high, the channels can stay last in memory.
-        y_BF1C = F.conv2d(rearrange(x_BWF, "b w f -> b f 1 w"), kernel_F11W, groups=len(kernel_F11W))
+        y_BF1C = F.conv2d(rearrange(x_BWF, "b w f -> b f 1 w"), kernel_F1W[:, None], groups=len(kernel_F1W))
         q, k, v = ACTIVATIONS[self.activation](rearrange(y_BF1C, "b f 1 c -> b c f")).float().split(self._sizes(), -1)
 
         def with_length(x: Tensor, length: float) -> Tensor:
             x = rearrange(x, "b c (h k) -> b h c k", k=self.key_size).contiguous()
-            x = x * (length * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6))
-            return x if self.heads == self.key_heads else x.repeat_interleave(self.heads // self.key_heads, dim=1)
+            return x * (length * torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + 1e-6))
 
         v = rearrange(v, "b c (h u) -> b h c u", u=self.value_size)
         return [with_length(q, self.key_size**-0.5), with_length(k, 1.0), v]
@@ -108,22 +88,38 @@ class GatedDelta:
     def _tree(self, batch: Batch) -> chunks.Tree:
         return chunks.tree(batch["runs"], self.chunk, self.convolution - 1, batch["tokens"].device)
 
-    def _scan(self, w: Weights, projected: list[Tensor], tree: chunks.Tree) -> tuple[Tensor, list[Tensor]]:
-        """Run down the tree, a depth at a time. Return each token's output, and the memory after each chunk."""
-        x_TF, rate_TH, log_decay_TH, _ = projected
+    def _terms(
+        self, tree: chunks.Tree, x_TF: Tensor, rate_TH: Tensor, log_decay_TH: Tensor, kernel_F1W: Tensor
+    ) -> _recurrence.Terms:
         own_BC = tree.tokens_BW[:, -self.chunk :]
-        inputs = self._qkv(w, _gather(x_TF, tree.tokens_BW))
-        inputs += [_gather(rate_TH, own_BC).mT, _gather(log_decay_TH, own_BC).mT]
-        by_depth = [x.split([len(parents) for parents in tree.parents]) for x in inputs]
-        outputs, memories = [], [rate_TH.new_zeros(1, self.heads, self.key_size, self.value_size)]
-        for parents, *level in zip(tree.parents, *by_depth, strict=True):
-            output, memory = _advance(memories[-1].index_select(0, parents), *level)
-            outputs.append(output.transpose(1, 2))
-            memories.append(memory)
-        return torch.cat(outputs).flatten(0, 1).index_select(0, tree.places_T), memories[1:]
+        rate_BHC, log_decay_BHC = (_gather(x_TH, own_BC).mT.contiguous() for x_TH in (rate_TH, log_decay_TH))
+        q, k, v = self._qkv(kernel_F1W, _gather(x_TF, tree.tokens_BW))
+        return _recurrence.terms_of(q, k, v, rate_BHC, log_decay_BHC)
+
+    def _no_memory(self, tree: chunks.Tree) -> Tensor:
+        return torch.zeros(1, self.heads, self.key_size, self.value_size, device=tree.places_T.device)
+
+    def _by_hand(self, tree: chunks.Tree, trains_kernel: bool, *inputs: Tensor) -> Pulled:
+        """It keeps its inputs, and each chunk's memory and errors. The terms, which are far larger, are made again."""
+        outputs_BHCU, *kept = _recurrence.scan(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
+
+        def pullback(doutputs_BHCU: Tensor) -> list[Tensor | None]:
+            learning, frozen = (inputs, ()) if trains_kernel else (inputs[:-1], inputs[-1:])
+            terms, pull = torch.func.vjp(lambda *given: self._terms(tree, *given, *frozen), *learning)[:2]
+            dterms = _recurrence.pull_scan(tree.parents, terms, doutputs_BHCU.contiguous(), *kept)
+            return [*pull(dterms, retain_graph=False, create_graph=False), *(None for _ in frozen)]
+
+        return [outputs_BHCU], pullback
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
-        return self._gated(w, self._scan(w, projected, self._tree(batch))[0], projected[-1])
+        tree, inputs = self._tree(batch), [*projected[:3], w.tensors["convolution.weight"]]
+        w = w._replace(staged="staged" in batch)
+        if w.by_hand("delta"):
+            (outputs_BHCU,) = by_rule(partial(self._by_hand, tree, needs_gradient(inputs[-1])), *inputs)
+        else:
+            outputs_BHCU, _ = _recurrence.formula(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
+        outputs_THU = outputs_BHCU.transpose(1, 2).flatten(0, 1).index_select(0, tree.places_T)
+        return self._gated(w, outputs_THU, projected[-1])
 
     def finish(self, w: Weights, mixed: Tensor) -> Tensor:
         return w.linear("o", mixed)
@@ -141,14 +137,17 @@ class GatedDelta:
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:
         tree = self._tree(batch)
         last_S = batch["paths"][[end - 1 for end in accumulate(batch["lengths"])]]
-        memories_BHKU = torch.cat(self._scan(w, projected, tree)[1])
-        return [_gather(projected[0], tree.recent_TW[last_S]), memories_BHKU[tree.places_T[last_S] // self.chunk]]
+        terms = self._terms(tree, *[*projected[:3], w.tensors["convolution.weight"]])
+        _, before_BHKU, errors_BHCU = _recurrence.scan(tree.parents, self._no_memory(tree), terms)
+        memory_SHKU = _recurrence.after(terms, before_BHKU, errors_BHCU, tree.places_T[last_S] // self.chunk)
+        return [_gather(projected[0], tree.recent_TW[last_S]), memory_SHKU]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
-        """A new token is a chunk of one."""
         x_SF, rate_SH, log_decay_SH, gate_SF = projected
-        recent_SWF, memory = state
+        recent_SWF, memory_SHKU = state
         seen_SWF = torch.cat([recent_SWF, x_SF[:, None]], 1)
-        q, k, v = self._qkv(w, seen_SWF)
-        outputs_SH1U, memory = _advance(memory, q, k, v, rate_SH[..., None], log_decay_SH[..., None])
-        return self._gated(w, outputs_SH1U[:, :, 0], gate_SF), [seen_SWF[:, 1:], memory]
+        *by_key_head, v_SH1U = self._qkv(w.tensors["convolution.weight"], seen_SWF)
+        q_SH1K, k_SH1K = (x.repeat_interleave(self.heads // self.key_heads, dim=1) for x in by_key_head)
+        memory_SHKU.mul_(log_decay_SH.exp()[..., None, None])
+        memory_SHKU.addcmul_(k_SH1K.mT, rate_SH[..., None, None] * (v_SH1U - k_SH1K @ memory_SHKU))
+        return self._gated(w, (q_SH1K @ memory_SHKU)[:, :, 0], gate_SF), [seen_SWF[:, 1:], memory_SHKU]

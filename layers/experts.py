@@ -5,15 +5,19 @@ Tokens are sorted by expert, so that each of the two projections is one grouped 
 Shapes: E experts, C chosen for each token, R = T * C routes, I an expert's hidden size.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers._products import product
 from layers.mlp import ACTIVATIONS, Mlp
 from layers.norm import Norm
+from layers.pullbacks import Pulled, by_rule, needs_gradient
 from layers.weights import Modules, Weights
 
 _ALIGNMENT = 8  # the grouped product wants rows of whole 16 bytes
@@ -25,8 +29,30 @@ class _Routing(NamedTuple):
     experts_TC: Tensor
 
 
+def _generation(x: Tensor) -> int | None:
+    """A GPU's: 8 for an A100, 9 for an H100, and 10 for a B200."""
+    return torch.cuda.get_device_capability(x.device)[0] if x.is_cuda else None
+
+
+def _grouped_product_waits(weight: Tensor) -> bool:
+    """Without a kernel for it, torch fetches the groups' sizes from the GPU, and makes a product for each."""
+    return weight.is_cuda and (weight.dtype != torch.bfloat16 or _generation(weight) not in (9, 10))
+
+
+def _with_no_gradient_if_idle(w: Weights, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
+    """A B200's kernel may leave the gradient of an expert that has no row unwritten."""
+    if _generation(weight_EAB) != 10 or not needs_gradient(weight_EAB):
+        return weight_EAB
+
+    def same(weight_EAB: Tensor) -> Pulled:
+        return [weight_EAB], lambda dweight_EAB: [dweight_EAB.masked_fill_(is_idle_E11, 0)]
+
+    is_idle_E11 = (ends_E.diff(prepend=ends_E.new_zeros(1)) == 0)[:, None, None]
+    return by_rule(same, weight_EAB)[0] if w.staged else torch.where(is_idle_E11, weight_EAB.detach(), weight_EAB)
+
+
 def _grouped_product(x_RA: Tensor, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
-    """Each expert's run of rows times its matrix. An expert with no row gets a gradient of zeros."""
+    """Each expert's run of rows times its matrix."""
     _, inputs, outputs = weight_EAB.shape
     if x_RA.is_meta and x_RA.dtype != torch.bfloat16:  # its kernel takes no other type; this has the same shapes
         return x_RA @ weight_EAB[0]
@@ -76,10 +102,21 @@ class Experts:
             modules.update(self.shared.modules(width), shared_gate={"weight": (1, width)})
         return modules
 
-    def _project(self, w: Weights, name: str, x_RA: Tensor, expert_R: Tensor, ends_E: Tensor) -> Tensor:
-        weight = w.tensors[f"experts.{name}"]
-        y_RB = _grouped_product(x_RA.to(weight.dtype), weight if self.transposed else weight.mT, ends_E)
+    def _matrices(self, w: Weights, name: str) -> Tensor:
+        return w.tensors[f"experts.{name}"] if self.transposed else w.tensors[f"experts.{name}"].mT
+
+    def _project(self, w: Weights, expert_R: Tensor, ends_E: Tensor, name: str, x_RA: Tensor) -> Tensor:
+        weight_EAB = _with_no_gradient_if_idle(w, self._matrices(w, name), ends_E)
+        y_RB = _grouped_product(x_RA.to(weight_EAB.dtype), weight_EAB, ends_E)
         return y_RB + w.tensors[f"experts.{name}_bias"].index_select(0, expert_R) if self.biased else y_RB
+
+    def _project_by_all(self, w: Weights, name: str, x_ETA: Tensor) -> Tensor:
+        weight_EAB = self._matrices(w, name)
+        y_ETB = torch.bmm(x_ETA.to(weight_EAB.dtype).expand(self.count, -1, -1), weight_EAB)
+        return y_ETB + w.tensors[f"experts.{name}_bias"][:, None] if self.biased else y_ETB
+
+    def _through(self, project: Callable[[str, Tensor], Tensor], x: Tensor) -> Tensor:
+        return project("down_proj", self._activate(project("gate_up_proj", x)))
 
     def _activate(self, both_RI: Tensor) -> Tensor:
         if isinstance(self.activation, ClampedGate):
@@ -96,14 +133,22 @@ class Experts:
 
     def _apply(self, w: Weights, x_TD: Tensor, routing: _Routing) -> tuple[Tensor, dict[str, Tensor]]:
         probabilities_TE, shares_TC, experts_TC = routing
+
+        def weighed(y_TCD: Tensor) -> Tensor:
+            return product(shares_TC[:, None].to(y_TCD.dtype), y_TCD)[:, 0]
+
+        if w.decoding and _grouped_product_waits(w.tensors["experts.down_proj"]):
+            # Decoding is bound by reading the weights, so every expert may as well take every token.
+            y_TED = self._through(partial(self._project_by_all, w), x_TD).transpose(0, 1)
+            return weighed(y_TED.take_along_dim(experts_TC[..., None], 1)), {}
+
         expert_R, route_R = experts_TC.flatten().sort(stable=True)
         each_E = torch.arange(self.count, device=x_TD.device)
         ends_E = torch.searchsorted(expert_R, each_E, right=True, out_int32=True)  # bincount would wait for a GPU
-        x_RD = x_TD.index_select(0, route_R // self.chosen)
-        hidden_RI = self._activate(self._project(w, "gate_up_proj", x_RD, expert_R, ends_E))
-        y_RD = self._project(w, "down_proj", hidden_RI, expert_R, ends_E)
-        y_TCD = y_RD.index_select(0, route_R.argsort()).unflatten(0, (-1, self.chosen))
-        y_TD = (shares_TC[:, None].to(y_TCD.dtype) @ y_TCD)[:, 0]
+        y_RD = self._through(partial(self._project, w, expert_R, ends_E), x_TD.index_select(0, route_R // self.chosen))
+        y_TD = weighed(y_RD.index_select(0, route_R.argsort()).unflatten(0, (-1, self.chosen)))
+        if w.decoding:
+            return y_TD, {}
 
         load_E = ends_E.diff(prepend=ends_E.new_zeros(1)) * (self.count / len(expert_R))
         balance = (load_E * probabilities_TE.mean(0)).sum()  # the Switch Transformer's loss

@@ -16,6 +16,7 @@ from torch import Tensor
 
 import pack
 from grad import Batch
+from layers._products import product
 from layers.pullbacks import Pulled
 from safeio.terminal import warn
 
@@ -77,8 +78,12 @@ def _strictly_deterministic_if_at_all() -> Iterator[None]:
             torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Any]:
-    """Its causal mask ends at the bottom right, so a run's last query sees all of its keys, as we need."""
+def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> tuple[Tensor, Any]:
+    """Its causal mask ends at the bottom right, so a run's last query sees all of its keys, as we need.
+
+    A sink is one more score, with a value of 0. Once the output and the log-sum-exp allow for it, the backward kernel
+    needs to know nothing of it.
+    """
     most_queries, most_keys = map(max, zip(*batch["run_sizes"], strict=True))
     most_queries = max(most_queries, 2)  # a bound of 1 selects a kernel for decoding
     dropout, is_causal = 0.0, True
@@ -91,10 +96,18 @@ def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> tu
         q, k.contiguous(), v.contiguous(), *plan, False, **options
     )
 
-    def pullback(dout: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
+    for sink_H in sinks:
+        out.mul_((logsumexp - sink_H[:, None]).sigmoid().T[..., None])
+        logsumexp = torch.logaddexp(logsumexp, sink_H.float()[:, None])
+
+    def pullback(dout: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         tensors = dout.contiguous(), q, k.contiguous(), v.contiguous(), out, logsumexp
         with _strictly_deterministic_if_at_all():
-            return torch.ops.aten._flash_attention_backward(*tensors, *plan, *random_state, **options)
+            grads = list(torch.ops.aten._flash_attention_backward(*tensors, *plan, *random_state, **options))
+        for sink_H in sinks:
+            along_output_TH = (dout * out).sum(-1, dtype=torch.float32)
+            grads.append(-((sink_H[:, None] - logsumexp).exp() * along_output_TH.T).sum(1))
+        return grads
 
     return out, pullback
 
@@ -123,14 +136,14 @@ def spelled_out(
 ) -> Tensor:
     """For what no fused kernel takes, such as a cap or sinks. The heads that share keys share a product."""
     keys, by_key_head = k_SGlK.shape[2], (*k_SGlK.shape[:2], -1)
-    scores = (scoring.scale * q_SHqK).reshape(*by_key_head, q_SHqK.shape[3]) @ k_SGlK.mT
+    scores = product((scoring.scale * q_SHqK).reshape(*by_key_head, q_SHqK.shape[3]), k_SGlK.mT)
     scores_SHql = scores.view(*q_SHqK.shape[:3], keys).float()
     if scoring.cap:
         scores_SHql = scoring.cap * torch.tanh(scores_SHql / scoring.cap)
     columns = [sink_H.float()[:, None, None].expand(*q_SHqK.shape[:3], 1) for sink_H in sinks]
     scores_SHql = torch.cat([scores_SHql + mask, *columns], -1) if sinks else scores_SHql + mask
     shares_SHql = scores_SHql.softmax(-1)[..., :keys].to(v_SGlK.dtype)
-    return (shares_SHql.reshape(*by_key_head, keys) @ v_SGlK).view(q_SHqK.shape)
+    return product(shares_SHql.reshape(*by_key_head, keys), v_SGlK).view(q_SHqK.shape)
 
 
 def _plain_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor, Any]:
@@ -194,7 +207,13 @@ def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *
 
 
 def difference(
-    scoring: Scoring, heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype
+    scoring: Scoring,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    sinks: bool = False,
 ) -> float:
     """How far flash is from the reference in float32, at worst, in value and gradients, on rows that share prefixes."""
     prompts = [range(150), [*range(140), *range(200, 230)], [*range(3), 300], range(400, 437)]
@@ -203,10 +222,11 @@ def difference(
     generator = torch.Generator().manual_seed(0)
     draw = partial(torch.randn, len(batch["tokens"]), generator=generator)
     tensors = [draw(count, size).to(device, dtype) for count in (heads, kv_heads, kv_heads, heads)]
+    tensors += [torch.linspace(0, 4, heads).to(device, dtype)] * sinks
     scoring = scoring._replace(scale=size**-0.5, window=scoring.window and 32)
 
-    def results(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> list[Any]:
-        outputs, pullback = attend(kernel, scoring, batch, q, k, v)
+    def results(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, dout: Tensor, *sinks: Tensor) -> list[Any]:
+        outputs, pullback = attend(kernel, scoring, batch, q, k, v, *sinks)
         return [*outputs, *pullback(dout)]
 
     pairs = zip(results(flash, *tensors), results(reference, *(x.float() for x in tensors)), strict=True)
@@ -218,14 +238,22 @@ def _has_flash(device: torch.device) -> bool:
 
 
 @cache
-def choose(scoring: Scoring, heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> Kernel:
+def choose(
+    scoring: Scoring,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    sinks: bool = False,
+) -> Kernel:
     """Flash, if it can do this and does it right on this device. The meta device stands for a current GPU."""
     if scoring.cap or dtype not in (torch.bfloat16, torch.float16) or size % 8 or size > 256:
         return reference
     if not _has_flash(device):
         return flash if device.type == "meta" else reference
     try:
-        gap = difference(scoring, heads, kv_heads, size, device, dtype)
+        gap = difference(scoring, heads, kv_heads, size, device, dtype, sinks)
         problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
     except (RuntimeError, TypeError) as error:
         problem = str(error)

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "kit_fork"])
+_FIRST = ["standin"] if "standin" in sys.modules else []
+_CONTEXT.set_forkserver_preload([*_FIRST, "torch", "torch._dynamo", "torch.distributed.tensor", "kit_fork"])
 
 
 def _become(arguments, environment, folder, printed):

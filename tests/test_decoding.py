@@ -119,9 +119,3 @@ def test_a_burst_of_tokens_between_two_looks_changes_nothing(models, monkeypatch
 def test_a_reply_ends_with_the_context(models):
     [reply] = decoding.sample(*load(models("gpt2")), [[5] * 509], [[0]], [], SampleConfig(9))
     assert len(reply.ids) == 3 and not reply.stopped
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_draws_the_same_tokens(models):
-    net, params = load(models("mistral"))
-    assert ids_of(net, {name: weight.cuda() for name, weight in params.items()}) == ids_of(net, params)

@@ -1,4 +1,4 @@
-"""What only a GPU runs: on the meta device for its shapes and counts, and with a stand-in kernel for its numbers."""
+"""The faster kernels against their formulas, and full sizes on the meta device. cuda/ has what needs a device."""
 
 import os
 import subprocess
@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from test_grad import load, random_rows
-from torch.nn.attention.bias import causal_lower_right
 
 import grad
 import model
@@ -24,72 +23,9 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 BFLOAT16 = parallel.transport(parallel.World(0, 1, CPU), torch.bfloat16)
 
 
-def flash_by_its_docs(q, k, v, q_offsets, k_offsets, most_q, most_k, dropout, causal, *, scale, **window):
-    assert q_offsets.dtype == k_offsets.dtype == torch.int32 and q.dtype == torch.bfloat16 and causal and not dropout
-    assert (q_offsets[-1], k_offsets[-1]) == (len(q), len(k))
-    outputs, q_sizes, k_sizes = [], q_offsets.diff().tolist(), k_offsets.diff().tolist()
-    for its_q, its_k, its_v in zip(q.split(q_sizes), k.split(k_sizes), v.split(k_sizes), strict=True):
-        assert len(its_q) <= most_q and len(its_k) <= most_k
-        seen = causal_lower_right(len(its_q), len(its_k))._materialize(CPU)
-        if window:
-            seen = seen.triu(len(its_k) - len(its_q) - window["window_size_left"])
-        heads_first = (x.float().transpose(0, 1) for x in (its_q, its_k, its_v))
-        outputs.append(F.scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs).to(q.dtype)
-
-
-@pytest.fixture
-def a_gpu(monkeypatch):
-    """The CPU gets the two flash operators. `calls` has whether determinism was strict at each backward call."""
-    card = {"calls": [], "error": 1.0}
-
-    def forward(*arguments, **options):
-        out = card["error"] * flash_by_its_docs(*arguments[:-1], **options)
-        return out, *(torch.empty(0) for _ in range(4))
-
-    def backward(dout, q, k, v, out, logsumexp, *plan, **options):
-        card["calls"].append(not torch.is_deterministic_algorithms_warn_only_enabled())
-        pull = torch.func.vjp(lambda *inputs: flash_by_its_docs(*inputs, *plan[:-2], **options), q, k, v)[1]
-        return pull(dout)
-
-    for name, stand_in in [("_flash_attention_forward", forward), ("_flash_attention_backward", backward)]:
-        monkeypatch.setattr(torch.ops.aten, name, stand_in)
-    monkeypatch.setattr(varlen, "_has_flash", lambda device: True)
-    varlen.choose.cache_clear()
-    yield card
-    varlen.choose.cache_clear()
-
-
 def distance(ours, exact):
     flat = [torch.cat([tensors[name].flatten() for name in exact]) for tensors in (ours, exact)]
     return float((flat[0] - flat[1]).norm() / flat[1].norm())
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
-def test_flash_is_one_call_for_each_layer_and_gives_the_gradient(family, models, a_gpu):
-    (net, params), batches = load(models(family)), [pack.pack(random_rows(3))]
-    exact = grad.value_and_grad(net.stages, params, params, batches)[2]
-    assert not a_gpu["calls"]  # float32 takes the reference
-    for _ in range(2):
-        a_gpu["calls"].clear()
-        ours = grad.value_and_grad(net.stages, params, params, batches, transport=BFLOAT16)[2]
-    assert len(a_gpu["calls"]) == 2 and distance(ours, exact) < 0.05
-
-
-def test_a_flash_kernel_that_is_wrong_is_not_used(models, a_gpu, capsys):
-    a_gpu["error"] = 1.1
-    (net, params), batches = load(models()), [pack.pack(random_rows(3))]
-    ours = grad.value_and_grad(net.stages, params, params, batches, transport=BFLOAT16)[2]
-    assert capsys.readouterr().err.count("flash attention is not used") == 1 and len(a_gpu["calls"]) == 1
-    assert distance(ours, grad.value_and_grad(net.stages, params, params, batches)[2]) < 0.05
-
-
-def test_deterministic_is_strict_for_flash_alone(flags, a_gpu):
-    try:
-        kit.run(*flags, "--deterministic", "--dtype", "bfloat16", "--max-steps", 1)
-        assert a_gpu["calls"] and all(a_gpu["calls"]) and torch.is_deterministic_algorithms_warn_only_enabled()
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss"])

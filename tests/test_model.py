@@ -199,30 +199,3 @@ def test_batched_greedy_tokens_equal_transformers(family, models):
     assert sample.generate(*load(models(family)), prompts, [2], 12) == [
         ids[0, len(p) :].tolist() for p, ids in zip(prompts, expected, strict=True)
     ]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("options", [[], ["--remat"], ["--compile"], ["--lora.rank", 4]], ids=str)
-def test_cuda_agrees_with_the_cpu(options, flags):
-    flags += [*options, "--val.generate", 2, "--val.max-new-tokens", 4]
-    kit.cli(*flags, "--out", "cpu", env={"CUDA_VISIBLE_DEVICES": ""})
-    kit.cli(*flags, "--dtype", "float32", "--profile.memory", 2, 2, "--profile.trace", 2, 2)
-    kit.cli(*flags, "--out", "auto")
-    assert kit.curve("run") == pytest.approx(kit.curve("cpu"), rel=1e-3)
-    assert kit.curve("auto") == pytest.approx(kit.curve("cpu"), rel=0.03)
-    assert len(list(Path("run/profile").iterdir())) == 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_micro_batches_never_wait_for_the_device(models):
-    (net, params), device = load(models()), torch.device("cuda")
-    params = {name: weight.to(device) for name, weight in params.items()}
-    rows = [pack.Row([pack.Tokens(IDS[:n], np.arange(n) > 3)]) for n in (9, 30, 70)]
-    batches = [pack.to_device(batch, device) for batch in pack.deal(rows, 40)]
-    grad.value_and_grad(net.stages, params, params, batches)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        grads = grad.value_and_grad(net.stages, params, params, batches)[2]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(gradient.isfinite().all() for gradient in grads.values())

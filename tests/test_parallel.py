@@ -3,15 +3,19 @@
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import kit
 import pytest
 import torch
 from test_grad import load, random_rows
 
+import arch
 import ckpt
 import grad
+import model
 import pack
+import parallel
 
 # Ranks get unlike numbers of micro-batches, and an epoch's last step leaves one of three with no row.
 UNEVEN = ["--epochs", 2, "--micro-tokens", 40, "--val.generate", 3, "--val.max-new-tokens", 4, "--log.conversations", 4]
@@ -29,7 +33,15 @@ def assert_same_run(flags, out="run", **parts):
 
 @pytest.mark.parametrize(
     ("ranks", "options"),
-    [(2, []), (3, ["--remat"]), (2, ["--shard", "--remat"]), (3, ["--shard"]), (3, ["--shard", "--lora.rank", 2])],
+    [
+        (2, []),
+        (3, ["--remat"]),
+        (2, ["--shard", "--remat"]),
+        (3, ["--shard"]),
+        (3, ["--shard", "--lora.rank", 2]),
+        (4, ["--shard", "--shard-over", 2]),
+        (2, ["--shard", "--shard-over", 1]),
+    ],
     ids=str,
 )
 def test_any_number_of_ranks_gives_the_same_run(ranks, options, flags):
@@ -67,6 +79,34 @@ def test_a_signal_to_one_sharded_rank_stops_all_and_any_number_resume(ranks, opt
     assert len(list(Path("run/checkpoints/step_2").glob("state-0000[01]-*"))) == 2
     kit.cli(*flags, *options, ranks=ranks)
     assert_same_run(flags)
+
+
+def test_a_checkpoint_resumes_on_any_layout_and_holds_one_copy(flags):
+    flags += ["--epochs", 2, "--optim.lr", 1e-3, "--optim.schedule", "constant"]
+    layouts = [(4, ["--shard", "--shard-over", 2]), (3, ["--shard"]), (1, []), (4, ["--shard", "--shard-over", 2])]
+    for step, (ranks, options) in enumerate(layouts, 1):
+        kit.cli(*flags, *options, "--max-steps", step, "--val.every-steps", 1, ranks=ranks)
+    assert len(list(Path("run/checkpoints/step_4").glob("state-*"))) == 2
+    assert_same_run([*flags, "--max-steps", 4, "--val.every-steps", 1])
+
+
+def test_shard_over_needs_shard_and_whole_groups(flags):
+    assert "--shard-over needs --shard" in kit.cli(*flags, "--shard-over", 2, status=2).stderr
+    said = kit.cli(*flags, "--shard", "--shard-over", 2, status=2, env={"WORLD_SIZE": "3"}).stderr
+    assert "--shard-over 2 does not divide the number of processes, 3" in said
+
+
+def test_a_block_of_qwen3_8b_is_gathered_in_four_collectives(monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+    decoder = arch.from_config({"model_type": "qwen3", "vocab_size": 8, "num_hidden_layers": 1} | sizes)
+    names, shapes = model.layout(decoder, model.LoraConfig(16))
+    dtypes = {name: torch.float32 if "lora" in name else torch.bfloat16 for name in names[1].values()}
+    block, started = {name: torch.empty(shapes[name], dtype=dtypes[name], device="meta") for name in dtypes}, []
+    monkeypatch.setattr(parallel, "_start", lambda *given: started.append(given) or dict)
+    world = parallel.World(0, 8, torch.device("meta"), SimpleNamespace(shape=(8,)))
+    whole = parallel.transport(world, torch.bfloat16).gather(block)()
+    assert len(block) == 25 and len(started) == 3 + 1  # the MLP's matrices, and the rest
+    assert {name: weight.shape for name, weight in whole.items()} == {name: shapes[name] for name in block}
 
 
 def test_an_exception_on_one_rank_ends_the_job_and_all_hooks_hear_it(flags):

@@ -43,6 +43,7 @@ class Program(NamedTuple):
     shard: bool
     compile: bool
     memory: float  # a device's, in bytes
+    shard_over: int | None = None
 
     @property
     def transport(self) -> grad.Transport:
@@ -54,7 +55,7 @@ class Program(NamedTuple):
 
     @property
     def shards(self) -> int:
-        return self.world.size if self.shard else 1
+        return min(self.shard_over or self.world.size, self.world.size) if self.shard else 1
 
     @property
     def runs_on_meta(self) -> bool:

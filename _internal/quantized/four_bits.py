@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import parallel
 from safeio.errors import UserError
 
-CPU = torch.device("cpu")
 _BLOCK = 64  # bitsandbytes' default. With a float32 scale, a number takes 4.5 bits.
 _PIECE = 2**22  # numbers packed at a time
 
@@ -102,12 +102,16 @@ def load(packable: Packable, device: torch.device) -> Packed:
 
 
 def read(packable: Packable, rows: slice) -> Tensor:
-    """Some rows of what is packed, in float32."""
+    """Some rows of what is packed, in float32, on the CPU.
+
+    They are rounded on the device that this process trains on, since another kernel may round some numbers otherwise.
+    """
     first_row, end_row, _ = rows.indices(packable.shape[0])
+    device = parallel.find_world().device
     if packable.transposed or end_row <= first_row:
-        return load(packable, CPU).to(torch.float32)[rows].contiguous()
+        return load(packable, device).to(torch.float32)[rows].contiguous().cpu()
     first, end = _blocks_around(packable, first_row, end_row)
-    numbers = _unpacked(*packable.blocks(first, end, CPU), packable.kind, torch.float32)
+    numbers = _unpacked(*packable.blocks(first, end, device), packable.kind, torch.float32).cpu()
     row, skipped = math.prod(packable.shape[1:]), first * packable.block
     return numbers[first_row * row - skipped : end_row * row - skipped].view(-1, *packable.shape[1:])
 

@@ -93,7 +93,7 @@ def write_export(archive: Archive, step: int, more_files: Mapping[str, bytes], n
     """Rank 0 streams the export from the checkpoint on disk. Under --shard it holds no more than a rank's share."""
     world, folder, program, source = archive.world, archive.folder, archive.manifest.program, archive.manifest.source
     net = program.net
-    share = 2 * program.size(net.shapes) // world.size if world.mesh else ckpt.FILE_BYTES
+    share = 2 * program.size(net.shapes) // world.shards if world.mesh else ckpt.FILE_BYTES
 
     def read_untrained(name: str, rows: slice) -> Tensor:
         return (net if name in net.shapes else source).read(name, rows)

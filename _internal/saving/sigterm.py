@@ -37,7 +37,7 @@ def _write_part(world: World, state: writing.State, draft: Path) -> None:
 
 def _commit(archive: Archive, step: int, metrics: Metrics, draft: Path) -> None:
     notes, path = list(draft.glob("rank-*.json")), archive.folder.checkpoint(step)
-    if len(notes) < (archive.world.size if archive.world.mesh else 1):
+    if len(notes) < archive.world.shards:
         return
     checksums = {name: checksum for note in notes for name, checksum in json.loads(note.read_text()).items()}
     if not all((draft / name).exists() for name in checksums):
@@ -101,9 +101,7 @@ def saving_on_sigterm(archive: Archive, finished: Finished) -> Iterator[Callable
         signal.set_wakeup_fd(previous)
         watcher.ended.set()
         with suppress(OSError):
-            os.write(
-                to_thread, bytes([signal.SIGTERM])
-            )  # closing would not wake it, if a forked child has the pipe too
+            os.write(to_thread, bytes([signal.SIGTERM]))  # closing would not wake it, if a fork has the pipe too
         thread.join()
         os.close(to_thread)
         os.close(from_signals)

@@ -15,9 +15,7 @@ from safeio.errors import NotFiniteError
 from safeio.terminal import warn
 
 State = Any  # a `states.TrainState`. That file offers these functions to users, so it cannot be imported here.
-Parts = dict[
-    str, tuple[Tensor, int]
-]  # as `ckpt.write` takes them: some rows of each tensor, and the index of the first
+Parts = dict[str, tuple[Tensor, int]]  # as `ckpt.write` takes them: some rows of each tensor, and the first's index
 
 
 def named(state: State) -> dict[str, Tensor]:
@@ -26,11 +24,11 @@ def named(state: State) -> dict[str, Tensor]:
 
 
 def own_parts(world: World, state: State) -> Parts:
-    """What this rank writes: its rows of a sharded tensor, and on rank 0 all the others."""
+    """What this rank writes: its rows of the first copy of a sharded tensor, and on rank 0 all the others."""
     parts = {}
     for name, tensor in named(state).items():
         rows = parallel.to_rows(world, tensor)
-        if rows or world.rank == 0:
+        if world.rank < (world.shards if rows else 1):
             parts[name] = rows or (tensor, 0)
     return parts
 

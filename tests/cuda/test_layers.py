@@ -1,0 +1,124 @@
+"""Each kind of layer on the device: the CPU's float32 gradient, with no more launches or waits than it needs."""
+
+import kit
+import numpy as np
+import pytest
+import torch
+from kit_cuda import ALIGNED, CUDA, KINDS, counted, distance, fresh, gradient, moved, standin
+from test_grad import load, random_rows
+from torch.utils.flop_counter import FlopCounterMode
+
+import grad
+import pack
+from _internal.weight_names import is_lora
+from layers import varlen
+
+GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 8, "sliding_window": 6}
+
+
+@pytest.fixture(scope="module")
+def aligned(tmp_path_factory):
+    made = {}
+
+    def get(family):
+        changes = {"gpt2": {}, "phi3": {}, "gemma4_text": ALIGNED | {"global_head_dim": 24}}.get(family, ALIGNED)
+        if family not in made:
+            made[family] = kit.save_model(family, tmp_path_factory.mktemp(family), **changes)
+        return load(made[family])
+
+    return get
+
+
+def rows_of(count, length):
+    ids = np.random.RandomState(0).randint(301, size=(count, length + 1))
+    return [pack.Row([pack.Tokens(row, np.arange(length + 1) > length // 2)]) for row in ids]
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_each_kind_of_layer_gives_the_cpus_gradient(family, aligned):
+    (net, params), rows = aligned(family), random_rows(3)
+    loss, exact = gradient(net, params, rows)
+    our_loss, ours = gradient(net, moved(params), rows, remat=family in KINDS[::2])
+    assert float(our_loss) == pytest.approx(float(loss), rel=1e-5) and distance(ours, exact) < 1e-4
+    # These weights are large, so bfloat16 is far from float32 on a CPU too.
+    rounding = distance(gradient(net, params, rows, torch.bfloat16)[1], exact)
+    assert distance(gradient(net, moved(params), rows, torch.bfloat16)[1], exact) < 2 * rounding
+
+
+@counted
+@pytest.mark.parametrize("family", KINDS)
+def test_a_micro_batch_never_waits_and_needs_no_triton(family, aligned):
+    net, params = aligned(family)
+    params, rows = moved(params), [*random_rows(3), *rows_of(1, 1)]
+    gradient(net, params, rows, torch.bfloat16)  # the first checks its kernels
+    with standin.counting() as counts:
+        gradient(net, params, rows, torch.bfloat16)
+    assert not counts.waits and not counts.faults
+
+
+@counted
+def test_every_layer_of_gpt_oss_is_one_flash_call_with_its_sinks():
+    (net, params), rows = fresh(GPT_OSS), rows_of(32, 20)
+    sinks = [name for name in params if name.endswith("sinks")]
+    exact, params = gradient(net, params, rows)[1], moved(params)
+    gradient(net, params, rows, torch.bfloat16)
+    with standin.counting() as counts:
+        ours = gradient(net, params, rows, torch.bfloat16)[1]
+    assert counts.launches["_flash_attention_forward"] == counts.launches["_flash_attention_backward"] == 4
+    assert counts.launches.total() < 1000 and distance(ours, {name: exact[name] for name in sinks}) < 0.05
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_flash_with_sinks_agrees_with_the_formula(window):
+    assert varlen.difference(varlen.Scoring(1.0, window), 4, 2, 16, CUDA, torch.bfloat16, sinks=True) < 0.01
+
+
+@counted
+def test_a_flash_kernel_that_is_wrong_is_not_used(aligned, monkeypatch, capsys):
+    flash, (net, params) = varlen.flash, aligned("llama")
+    monkeypatch.setattr(varlen, "flash", lambda *given: (1.1 * flash(*given)[0], flash(*given)[1]))
+    ours = gradient(net, moved(params), random_rows(3), torch.bfloat16)[1]
+    assert capsys.readouterr().err.count("flash attention is not used") == 1
+    assert distance(ours, gradient(net, params, random_rows(3))[1]) < 0.05
+
+
+@counted
+def test_a_step_of_qwen3_5_has_few_launches():
+    config = {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 1}
+    config |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    net, params = fresh(config | {"num_attention_heads": 2, "num_key_value_heads": 1}, rank=2)
+    trained = list(filter(is_lora, params))
+    params = {
+        name: weight.to(CUDA, torch.float32 if name in trained else torch.bfloat16) for name, weight in params.items()
+    }
+    gradient(net, params, rows_of(1, 9), torch.bfloat16, trained)
+    with standin.counting() as counts:
+        gradient(net, params, rows_of(2, 2048), torch.bfloat16, trained)
+    assert counts.launches.total() < 2500 and not counts.waits
+
+
+@pytest.mark.parametrize(("cap", "size"), [(50.0, 16), (None, 512)])
+def test_what_flash_cannot_do_still_skips_what_its_window_hides(cap, size):
+    batch, x = pack.to_device(pack.pack(rows_of(1, 4096)), CUDA), torch.zeros(4096, 1, size, device=CUDA)
+
+    def flops(window):
+        scoring = varlen.Scoring(1.0, window, cap)
+        with FlopCounterMode(display=False) as counter:
+            varlen.attend(varlen.choose(scoring, 1, 1, size, CUDA, torch.bfloat16), scoring, batch, x, x, x)
+        return counter.get_total_flops()
+
+    assert 0 < flops(128) < 0.3 * flops(None)
+
+
+@counted
+@pytest.mark.parametrize("card", ["V100", "A100", "B200"])
+def test_other_cards_give_the_gradient_and_zeros_for_an_idle_expert(card):
+    (net, params), rows = fresh(GPT_OSS | {"num_local_experts": 32, "num_experts_per_tok": 1}), rows_of(2, 5)
+    exact, name = gradient(net, params, rows)[1], "model.layers.0.mlp.experts.down_proj"
+    with standin.playing(card):
+        on_device, batch = moved(params), pack.to_device(pack.pack(rows), CUDA)
+        ours = gradient(net, on_device, rows, torch.bfloat16)[1]
+        rounded = {name: weight.bfloat16() for name, weight in on_device.items()}
+        plain = torch.func.grad(lambda p: grad.compose(net.stages[:2], p, batch)["x"].square().sum())(rounded)
+    assert distance(ours, exact) < 0.3 and plain[name].isfinite().all()
+    assert (ours[name].flatten(1) == 0).all(1).sum() >= 22
