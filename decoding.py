@@ -1,35 +1,38 @@
-"""Sample replies to many prompts at once.
+"""Sample replies to many prompts at once. Three ideas make it fast, and _internal/sampling/ has a file for each part.
 
-A reply that is under way has a slot: one row of every tensor in `_Slots`. Equal prompts are computed once, and copied
-to their slots. A finished reply's slot goes to a waiting one, and there are as many slots as the cache's budget allows.
+A prefix is stored and read once. Attention's keys lie in a pool, where rows share what their prompts share.
+A turn computes only what is new. Within a `session`, a prompt goes on from the longest start of it that is cached.
+A token is one replay. A step has fixed shapes and keeps its lengths on the device, so a GPU runs it as a graph.
+
 A reply's randomness is one number for each token, drawn from its own seed, so it does not depend on its neighbours.
-
-Shapes: S slots, R the longest reply, V vocabulary.
 """
 
+import bisect
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 import grad
 import hf
 import pack
-from _internal.memory import free_bytes
-from _internal.picture import Pictures, lead, placed
-from grad import Batch, Params, Stage, Transport
+from _internal.memory import device_bytes
+from _internal.picture import Pictures
+from _internal.sampling import bursts, prefill, step
+from _internal.sampling.attention import on_device
+from _internal.sampling.cache import Cache, budget
+from _internal.sampling.layout import sort_key
+from _internal.sampling.network import Network, opened
+from _internal.sampling.request import Request, request
+from _internal.sampling.session import Session
+from grad import Params, Transport
 from model import BlockFunction
 from safeio.errors import require
-
-_PROMPT_TOKENS = 2048  # computed in one pass
-_BURST = {"cuda": 16}  # tokens between two looks at which replies have ended; each look waits for the device
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class SampleConfig:
     """Draw only from this many of the likeliest tokens; 0 for all."""
     cache_gb: float | None = None
     """Memory for the replies that are under way at once. None: 2 on a CPU, and a fifth of a GPU's."""
+    stop: tuple[str, ...] = ()
+    """A reply also ends with the token that completes one of these texts."""
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens > 0, "--sample.max-new-tokens must be at least 1")
@@ -53,6 +58,7 @@ class SampleConfig:
         require(0 < self.top_p <= 1, "--sample.top-p must be above 0 and at most 1")
         require(self.top_k >= 0, "--sample.top-k cannot be negative")
         require(self.cache_gb is None or self.cache_gb > 0, "--sample.cache-gb must be above 0")
+        require(all(self.stop), "--sample.stop cannot be empty text")
 
 
 class Reply(NamedTuple):
@@ -65,274 +71,231 @@ class Reply(NamedTuple):
         """The ids without the stop token."""
         return self.ids[:-1] if self.stopped else self.ids
 
-
-class _Prompt(NamedTuple):
-    ids: tuple[int, ...]
-    pictures: Pictures
-
-
-class _Request(NamedTuple):
-    prompt: _Prompt
-    number: int  # its place among the caller's prompts
-    seed: Sequence[int]
-    limit: int  # on its reply's length
+    @property
+    def logprobs(self) -> list[float]:
+        """Each id's, at the temperature, before top-k and top-p. A reply that was made by hand has none."""
+        return []
 
 
-class _Network(NamedTuple):
-    stages: list[Stage]
-    weights: Callable[[], Iterator[Params]]  # each stage's, for one pass
-    dtype: torch.dtype
-    device: torch.device
-    reach: pack.Reach | None = None
+class _Sampled(Reply):
+    """Released code unpacks a Reply, so what more the sampler knows of one is no field."""
+
+    drawn: list[float] = []  # noqa: RUF012
+    ends_on_text = False
+
+    @property
+    def words(self) -> list[int]:
+        return self.ids if self.ends_on_text else super().words
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.drawn
 
 
-class _Slots(NamedTuple):
-    states: list[Any]  # for each stage, its mixer's state; none for a stage without one
-    prompt_lengths_S: Tensor
-    leads_S: Tensor  # how far a token's place is ahead of its coordinates: 0, but after a picture that is a grid
-    made_S: Tensor  # how many tokens each has drawn
-    uniforms_SR: Tensor
-    ids_SR: Tensor
-    entropies_SR: Tensor
+def _reply(asked: Request) -> Reply:
+    ids, entropies, logprobs = map(list, zip(*asked.drawn[: asked.length], strict=True))
+    reply = _Sampled(ids, entropies, stopped=asked.ending is not None)
+    reply.drawn, reply.ends_on_text = logprobs, asked.ending == "text"
+    return reply
 
 
-def _choose(logits_SV: Tensor, uniforms_S: Tensor, config: SampleConfig) -> tuple[Tensor, Tensor]:
-    """A token for each row, where its number in (0, 1] falls in the cumulative distribution; and the entropy."""
-    if not config.temperature:
-        return logits_SV.argmax(-1), torch.zeros_like(uniforms_S)
-    logprobs = (logits_SV / config.temperature).log_softmax(-1)
-    probabilities, ids = logprobs.exp(), None
-    entropies = -(probabilities * logprobs).nansum(-1)
-    if config.top_k or config.top_p < 1:
-        size = logits_SV.shape[1]
-        probabilities, ids = probabilities.topk(min(config.top_k or size, size))
-    cumulative = probabilities.cumsum(-1)
-    if config.top_p < 1:
-        is_kept = cumulative - probabilities < config.top_p * cumulative[:, -1:]
-        cumulative = (probabilities * is_kept).cumsum(-1)
-    places = torch.searchsorted(cumulative, uniforms_S[:, None] * cumulative[:, -1:])
-    places = places.clamp(max=cumulative.shape[1] - 1)
-    return (places if ids is None else ids.gather(1, places))[:, 0], entropies
+@contextmanager
+def session(
+    net: hf.Model,
+    to_text: Callable[[list[int]], str] | None = None,
+    has_turns: bool = False,
+    on_tokens: Callable[[int], object] = int,
+) -> Iterator[hf.Model]:
+    """The model, for calls of `sample` between which the weights do not change. They share the cache.
+
+    `to_text` decodes ids, for `SampleConfig.stop`. `has_turns` says that later prompts will go on from earlier ones.
+    `on_tokens` is told how many more have been drawn.
+    """
+    kept: Session = net.session or Session()
+    if kept.is_open:
+        yield net
+        return
+    kept.is_open, kept.to_text, kept.has_turns, kept.on_tokens = True, to_text, has_turns, on_tokens
+    try:
+        yield net._replace(session=kept)
+    finally:
+        kept.is_open = False
+        kept.forget(memory_too=not kept.lasts)
 
 
-def _uniforms(requests: Sequence[_Request], length: int) -> Tensor:
-    # NumPy keeps RandomState's stream fixed for good, and it is the same on every device.
-    rows = [1 - np.random.RandomState(request.seed).random_sample(length) for request in requests]
-    return torch.tensor(np.stack(rows), dtype=torch.float32)
+# The loop
 
 
-def _draw(slots: _Slots, logits_SV: Tensor, config: SampleConfig) -> None:
-    """Append a token to each slot's reply, in place."""
-    column_S1 = slots.made_S[:, None]
-    ids_S, entropies_S = _choose(logits_SV, slots.uniforms_SR.gather(1, column_S1)[:, 0], config)
-    slots.ids_SR.scatter_(1, column_S1, ids_S[:, None])
-    slots.entropies_SR.scatter_(1, column_S1, entropies_S[:, None])
-    slots.made_S.add_(1)
+class _Call(NamedTuple):
+    session: Session
+    network: Network
+    stops: Collection[int]
+    config: SampleConfig
+
+    @property
+    def drawing(self) -> step.Drawing:
+        return step.Drawing(self.config.temperature, self.config.top_p, self.config.top_k)
+
+    def _ending(self, asked: Request) -> str | None:
+        if asked.drawn[-1][0] in self.stops:
+            return "token"
+        for text in self.config.stop:  # each token has at least a byte of it, and its text may depend on the one before
+            last = [token for token, _, _ in asked.drawn[-len(text.encode()) - 1 :]]
+            if self.session.to_text and text in self.session.to_text(last):
+                return "text"
+        return None
+
+    def record(self, requests: Sequence[Request], drawn: Sequence[Sequence[Sequence[float]]]) -> None:
+        """Add each one's new tokens, as far as the device went on with it. That knows nothing of stop texts."""
+        count = 0
+        for asked, tokens in zip(requests, drawn, strict=True):
+            for token, entropy, logprob in tokens[: asked.left]:
+                asked.drawn.append((int(token), entropy, logprob))
+                if asked.length is None:
+                    count, asked.ending = count + 1, self._ending(asked)
+                    asked.length = len(asked.drawn) if asked.ending or not asked.left else None
+                if int(token) in self.stops:
+                    break
+        self.session.on_tokens(count)
+
+    def draw_next(self, requests: Sequence[Request], logits_SV: torch.Tensor) -> None:
+        uniforms_S = on_device(np.array([asked.uniforms[len(asked.drawn)] for asked in requests]), logits_SV.device)
+        self.record(requests, step.draw(logits_SV, uniforms_S, self.drawing)[1][:, None].tolist())
 
 
-def _as_batch(prompts: Sequence[_Prompt], network: _Network) -> Batch:
-    """A packed batch that asks for the output at each prompt's last token."""
-    rows = []
-    for ids, pictures in prompts:
-        rows.append(pack.Row([pack.marked_at_the_end(ids)], pictures=pictures))
-    return pack.to_device(pack.pack(rows, lag=0, reach=network.reach), network.device)
+def _how_many_fit(call: _Call, cache: Cache, live: list[Request], waiting: list[Request]) -> int:
+    """Whole groups, if any fits. Free memory plays no part, since the size of a batch decides its rounding."""
+
+    def is_too_many(count: int) -> bool:
+        if len(live) + count > (call.network.stages[-1].chunk or np.inf):  # of the logits
+            return True
+        return cache.bytes_for(cache.lay_out(live + waiting[:count])) > budget(cache.device, call.config.cache_gb)
+
+    if not is_too_many(len(waiting)):
+        return len(waiting)
+    count = whole = bisect.bisect_left(range(1, len(waiting)), True, key=is_too_many)
+    while whole and np.array_equal(waiting[whole - 1].prompt_keys, waiting[whole].prompt_keys):
+        whole -= 1
+    return whole if whole or live else max(count, 1)
 
 
-def _rows(slots: _Slots, rows: slice) -> _Slots:
-    """A view of some slots."""
-    return tree_map(lambda tensor: tensor[rows], slots)
+def _admit(call: _Call, cache: Cache, live: list[Request], new: list[Request]) -> None:
+    """Lay the cache out for these rows, compute what it lacks of the new prompts, and draw their first tokens."""
+    sources = cache.sources(new)
+    cache.rearrange(
+        live,
+        new,
+        sources,
+        bursts.batch_size(cache, len(live + new)),
+        budget(cache.device, call.config.cache_gb) * call.session.lasts,
+    )
+    pairs = enumerate(zip(new, sources, strict=True), len(live))
+    works = [prefill.Work(row, asked, source.length, len(asked.prompt)) for row, (asked, source) in pairs]
+    for some in prefill.passes(works):
+        logits_SV = prefill.compute(call.network, cache, some, call.session.firsts)
+        call.draw_next([work.request for work in some], logits_SV)
 
 
-def _empty_slots(network: _Network, count: int, capacity: int, longest_reply: int) -> _Slots:
-    zeros = partial(torch.zeros, device=network.device)
-    states = []
-    for stage in network.stages:
-        if isinstance(stage.fn, BlockFunction):
-            states.append(stage.fn.mixer.empty_state(count, capacity, network.dtype, network.device))
+def _with_a_cache(call: _Call, requests: list[Request], vocab: int, burst: int) -> Iterator[None]:
+    """Finish the requests. It yields whenever some have new tokens."""
+    cache = call.session.cache_for(call.network, max(len(asked.prompt) + asked.limit for asked in requests))
+    cached = {asked: source.length for asked, source in zip(requests, cache.sources(requests), strict=True)}
+    waiting = sorted(requests, key=lambda asked: (-cached[asked], sort_key(asked.prompt_keys)))
+    is_stop_V, under_way, admit_at = np.isin(np.arange(vocab), list(call.stops)), None, 0
+    while (live := [asked for asked in cache.rows if asked.length is None]) or waiting:
+        if waiting and len(live) <= admit_at:
+            count = _how_many_fit(call, cache, live, waiting)
+            admit_at = 3 * (len(live) + count) // 4  # each admission moves the cache, so they are not too many
+            if count:
+                _admit(call, cache, live, waiting[:count])
+                waiting, under_way = waiting[count:], None
         else:
-            states.append(())
-    return _Slots(
-        states=states,
-        prompt_lengths_S=zeros(count, dtype=torch.int64),
-        leads_S=zeros(count, dtype=torch.int64),
-        made_S=zeros(count, dtype=torch.int64),
-        uniforms_SR=zeros(count, longest_reply),
-        ids_SR=zeros(count, longest_reply, dtype=torch.int64),
-        entropies_SR=zeros(count, longest_reply),
+            if not under_way or bursts.batch_size(cache, len(live)) < under_way.size:
+                cache.bring_forward()
+                under_way = bursts.Bursts(call.session, call.network, cache, len(live), is_stop_V, call.drawing)
+            call.record(under_way.requests, under_way.draw(burst))
+        yield
+
+
+def _without_a_cache(call: _Call, requests: list[Request]) -> Iterator[None]:
+    """The same for a chain whose blocks cannot decode, as when a user has wrapped one: all is computed again."""
+    for asked in requests:
+        while asked.length is None:
+            ids = [*asked.prompt, *(token for token, _, _ in asked.drawn)]
+            row = pack.Row([pack.marked_at_the_end(ids)], pictures=asked.pictures)
+            batch = pack.to_device(pack.pack([row], lag=0, reach=asked.reach), call.network.device)
+            carry: Any = None
+            for stage, weights in zip(call.network.stages, call.network.weights(), strict=True):
+                carry = stage.fn(weights, carry, batch)
+            call.draw_next([asked], carry)
+            yield
+
+
+def _spare_bytes(kept: Session, params: Params, config: SampleConfig, device: torch.device) -> float:
+    """Outside a run, most of the memory is ours. But whoever keeps weights in four bits wants them small."""
+    if kept.spare_bytes is not None:
+        return kept.spare_bytes
+    if not all(isinstance(weight, torch.Tensor) for weight in params.values()):
+        return 0
+    held = sum(weight.numel() * weight.itemsize for weight in params.values())
+    return 0.6 * device_bytes(device, None) - held - budget(device, config.cache_gb)
+
+
+def _network(
+    net: hf.Model, params: Params, config: SampleConfig, rows: int, transport: Transport, agree: Callable[[bool], bool]
+) -> Network:
+    """The session's, if it has these weights already."""
+    kept: Session = net.session
+    require(kept.to_text or not config.stop, "to stop at a text, sample within `decoding.session(net, to_text)`")
+    stages = [*net.stages[:-1], hf.logit_stage(net)]
+    if kept.functions != (functions := [net.logits, *(stage.fn for stage in net.stages)]):
+        kept.forget(memory_too=True)
+    if not kept.network or kept.params is not params:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
+        kept.forget(memory_too=False)
+        is_long = rows > 2 and (kept.has_turns or config.max_new_tokens >= 16)
+        spare = partial(_spare_bytes, kept, params, config)
+        kept.network = opened(stages, params, transport, agree, spare, is_long, kept.network)
+        kept.params, kept.functions = params, functions
+    network = kept.network
+    if not network.in_lockstep:
+        return network
+    size = sum(weight.numel() for weight in network.sources.values()) * network.dtype.itemsize
+    kept.warn_once(
+        "lockstep",
+        f"a whole copy of the model does not fit beside the run, so each sampled token gathers {size / 1e9:.3g} GB of "
+        "weights from the other ranks, which is many times slower. To make room, use more processes or a larger "
+        "--shard-over; or leave --shard out, with --lora.rank 16 and --model.quantize nf4.",
     )
 
+    def in_step_with_the_others() -> Iterator[Params]:
+        agree(False)
+        return network.fetched()
 
-def _slot_count(network: _Network, capacity: int, config: SampleConfig) -> int:
-    """This depends on no passing state of the machine, since the size of a batch decides how its sums are rounded."""
-    one = _empty_slots(network._replace(device=torch.device("meta")), 1, capacity, config.max_new_tokens)
-    slot_bytes = sum(tensor.nbytes for tensor in tree_leaves(one))
-    on_gpu = network.device.type == "cuda"
-    default_budget = torch.cuda.get_device_properties(network.device).total_memory / 5 if on_gpu else 2e9
-    count = int((1e9 * config.cache_gb if config.cache_gb else default_budget) // slot_bytes)
-    return max(min(count, network.stages[-1].chunk or count), 1)
+    return network._replace(fetched=in_step_with_the_others)
 
 
-def _prefill(network: _Network, slots: _Slots, requests: list[_Request], capacity: int, config: SampleConfig) -> None:
-    """Fill the slots for these requests, and draw their first tokens."""
-    distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
-    prompt_of_S = torch.tensor([distinct[request.prompt] for request in requests], device=network.device)
-    batch = _as_batch(list(distinct), network)
-    carry: Any = None
-    for stage, weights, room in zip(network.stages, network.weights(), slots.states, strict=True):
-        if isinstance(stage.fn, BlockFunction):
-            carry, state = stage.fn.prefill(weights, carry, batch, capacity)
-            for to_slots, of_prompts in zip(tree_leaves(room), tree_leaves(state), strict=True):
-                to_slots.copy_(of_prompts[prompt_of_S])
-        else:
-            carry = stage.fn(weights, carry, batch)
-    slots.prompt_lengths_S.copy_(torch.tensor([len(request.prompt.ids) for request in requests]))
-    slots.leads_S.copy_(torch.tensor([lead(*prompt) for prompt in distinct], device=network.device)[prompt_of_S])
-    slots.made_S.zero_()
-    slots.uniforms_SR.copy_(_uniforms(requests, config.max_new_tokens))
-    _draw(slots, carry[prompt_of_S], config)
-
-
-def _decode(network: _Network, slots: _Slots, longest: int, config: SampleConfig) -> None:
-    """Run each slot's newest token through the model, and draw the next. No sequence is longer than `longest`."""
-    newest_S = slots.made_S - 1
-    positions_S = slots.prompt_lengths_S + newest_S
-    batch = {
-        "tokens": slots.ids_SR.gather(1, newest_S[:, None])[:, 0],
-        "positions": positions_S,
-        "coordinates": (positions_S - slots.leads_S)[:, None].expand(-1, 3),
-        "longest": longest,
-    }
-    carry: Any = None
-    for stage, weights, room in zip(network.stages, network.weights(), slots.states, strict=True):
-        if isinstance(stage.fn, BlockFunction):
-            carry, state = stage.fn.decode(weights, carry, batch, room)
-            for old, new in zip(tree_leaves(room), tree_leaves(state), strict=True):
-                if new is not old:
-                    old.copy_(new)
-        else:
-            carry = stage.fn(weights, carry, batch)
-    _draw(slots, carry, config)
-
-
-def _admit(waiting: deque[list[_Request]], free: int) -> list[_Request]:
-    """Take whole groups of equal prompts from the queue, while they fit into the free slots and into one pass."""
-    admitted: list[_Request] = []
-    tokens = 0
-    while waiting and len(admitted) + len(waiting[0]) <= free and tokens < _PROMPT_TOKENS:
-        tokens += len(waiting[0][0].prompt.ids)
-        admitted += waiting.popleft()
-    return admitted
-
-
-def _retire(slots: _Slots, live: list[_Request], stops: Collection[int], replies: dict[int, Reply]) -> None:
-    """Move finished replies to `replies`, and the last live ones into their slots, so that `live` has no gaps."""
-    made, ids = slots.made_S[: len(live)].tolist(), slots.ids_SR[: len(live)].cpu().numpy()
-    is_stop = np.isin(ids, list(stops))
-    for slot in reversed(range(len(live))):
-        stop_places = np.flatnonzero(is_stop[slot, : made[slot]])
-        if not len(stop_places) and made[slot] < live[slot].limit:
-            continue
-        length = stop_places[0] + 1 if len(stop_places) else made[slot]
-        entropies = slots.entropies_SR[slot, :length].tolist()
-        replies[live[slot].number] = Reply(ids[slot, :length].tolist(), entropies, stopped=len(stop_places) > 0)
-        last = live.pop()
-        if slot < len(live):
-            live[slot] = last
-            for tensor in tree_leaves(slots):
-                tensor[slot] = tensor[len(live)]
-
-
-def _cached_passes(
-    network: _Network, requests: list[_Request], stops: Collection[int], config: SampleConfig, replies: dict[int, Reply]
-) -> Iterator[None]:
-    """Fill in `replies`. It yields before each pass through the model."""
-    capacity = max(len(request.prompt.ids) + request.limit for request in requests)
-    count = min(_slot_count(network, capacity, config), len(requests))
-    slots = _empty_slots(network, count, capacity, config.max_new_tokens)
-    waiting: deque[list[_Request]] = deque()
-    for _, alike in groupby(sorted(requests), key=lambda request: request.prompt):
-        group = list(alike)
-        waiting.extend(group[start : start + count] for start in range(0, len(group), count))
-
-    live: list[_Request] = []  # slot by slot
-    while waiting or live:
-        admitted = _admit(waiting, count - len(live))
-        if admitted:
-            yield
-            _prefill(network, _rows(slots, slice(len(live), len(live) + len(admitted))), admitted, capacity, config)
-            live += admitted
-        else:
-            in_use = _rows(slots, slice(len(live)))
-            progress = list(zip(live, in_use.made_S.tolist(), strict=True))
-            longest = max(len(request.prompt.ids) + made for request, made in progress)
-            least_room = min(request.limit - made for request, made in progress)
-            for i in range(min(least_room, _BURST.get(network.device.type, 1))):
-                yield
-                _decode(network, in_use, longest + i, config)
-        _retire(slots, live, stops, replies)
-
-
-def _plain_passes(
-    network: _Network, requests: list[_Request], stops: Collection[int], config: SampleConfig, replies: dict[int, Reply]
-) -> Iterator[None]:
-    """The same for a chain whose blocks cannot decode, as when a user has wrapped one: all is computed again."""
-    for request in requests:
-        uniforms = _uniforms([request], request.limit).to(network.device)
-        reply = Reply([], [], stopped=False)
-        while len(reply.ids) < request.limit and not reply.stopped:
-            yield
-            batch = _as_batch([request.prompt._replace(ids=(*request.prompt.ids, *reply.ids))], network)
-            carry: Any = None
-            for stage, weights in zip(network.stages, network.weights(), strict=True):
-                carry = stage.fn(weights, carry, batch)
-            token, entropy = _choose(carry, uniforms[:, len(reply.ids)], config)
-            reply = Reply([*reply.ids, int(token)], [*reply.entropies, float(entropy)], int(token) in stops)
-        replies[request.number] = reply
-
-
-def _unpacking(transport: Transport) -> Transport:
-    """For weights that have been gathered once and for all, but for the packed ones, which no rank has to send."""
-
-    def gather(weights: Params) -> Callable[[], Params]:
-        packed = {name: weight for name, weight in weights.items() if not isinstance(weight, Tensor)}
-        wait = transport.gather(packed) if packed else dict
-        return lambda: weights | wait()
-
-    return Transport(gather)
-
-
-def _open(
-    stages: list[Stage], params: Params, transport: Transport, agree: Callable[[bool], bool]
-) -> tuple[_Network, bool]:
-    """The network, and whether each pass gathers from other ranks. Where memory allows, that is done once instead.
-
-    Packed weights stay packed, and each pass unpacks them a stage at a time.
-    """
-    names = list(dict.fromkeys(name for stage in stages for name in stage.names.values()))
-    names = [name for name in names if isinstance(params[name], Tensor)]
-    smallest = min(names, key=lambda name: params[name].numel())
-    probe = transport.gather({smallest: params[smallest]})()[smallest]  # shows what the stages compute with
-    copied = [name for name in names if transport.sharded or params[name].dtype != probe.dtype]
-    fits = sum(params[name].numel() for name in copied) * probe.itemsize < free_bytes(probe.device) / 2
-    if agree(fits) if transport.sharded else fits:
-        params = params | {name: transport.gather({name: params[name]})()[name] for name in copied}
-        transport = _unpacking(transport)
-    weights = partial(grad.gathered, stages, params, transport)
-    return _Network(stages, weights, probe.dtype, probe.device), transport.sharded
-
-
-def _open_for_logits(
-    net: hf.Model, params: Params, transport: Transport, agree: Callable[[bool], bool]
-) -> tuple[_Network, bool]:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
-    network, in_lockstep = _open([*net.stages[:-1], hf.logit_stage(net)], params, transport, agree)
-    return network._replace(reach=net.arch.reach if net.arch else None), in_lockstep
-
-
-def _request(ids: Sequence[int], pictures: Pictures, number: int, seed: Sequence[int], room: int) -> _Request:
-    found = placed(np.asarray(ids), pictures) if pictures else []
-    shown = tuple(picture for picture, _ in found)  # a row may have more, after its prompt
-    return _Request(_Prompt(tuple(ids), shown), number, seed, limit=max(room, 1))
+def _start(
+    net: hf.Model,
+    network: Network,
+    asked: Sequence[tuple[Sequence[int], Sequence[int], Pictures]],
+    stops: Collection[int],
+    config: SampleConfig,
+    burst: int,
+) -> tuple[list[Request], Iterator[None]]:
+    """A request for each (prompt, seed, pictures), and the work that finishes them."""
+    assert net.arch, "only model.py's decoder can generate"
+    call, reach, requests = (
+        _Call(net.session, network, stops, config),
+        net.arch.reach if net.arch.reach(2**31) else None,
+        [],
+    )
+    for prompt, seed, pictures in asked:
+        room = min(config.max_new_tokens, net.arch.context - len(prompt))
+        requests.append(request(prompt, pictures, seed, room, reach, net.session.firsts))
+    if requests and sum(isinstance(stage.fn, BlockFunction) for stage in net.stages) >= len(net.arch.windows):
+        return requests, _with_a_cache(call, requests, net.arch.vocab, burst)
+    return requests, _without_a_cache(call, requests)
 
 
 @torch.no_grad()
@@ -352,22 +315,14 @@ def sample(
     Ranks that share weights must all call this, each with any prompts or none. `agree` tells if all of them say yes.
     `pictures` has those of each prompt's row.
     """
-    assert net.arch, "only model.py's decoder can generate"
-    network, in_lockstep = _open_for_logits(net, params, transport, agree)
-    requests = []
-    for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
-        room = min(config.max_new_tokens, net.arch.context - len(prompt))
-        requests.append(_request(prompt, pictures[number] if pictures else (), number, seed, room))
-    can_decode = sum(isinstance(stage.fn, BlockFunction) for stage in net.stages) >= len(net.arch.windows)
-
-    replies: dict[int, Reply] = {}
-    if requests:
-        for _ in (_cached_passes if can_decode else _plain_passes)(network, requests, stops, config, replies):
-            if in_lockstep:
-                agree(False)
-    while in_lockstep and not agree(True):  # the others still need our share of the weights
-        deque(network.weights(), maxlen=0)
-    return [replies[number] for number in range(len(requests))]
+    with session(net) as net:
+        network = _network(net, params, config, len(prompts), transport, agree)
+        asked = list(zip(prompts, seeds, pictures or [()] * len(prompts), strict=True))
+        requests, work = _start(net, network, asked, stops, config, burst=config.max_new_tokens)
+        deque(work, maxlen=0)
+        while network.in_lockstep and not agree(True):  # the others still need our share of the weights
+            deque(net.session.network.weights(), maxlen=0)
+    return list(map(_reply, requests))
 
 
 @torch.no_grad()
@@ -382,17 +337,12 @@ def stream(
     pictures: Pictures = (),
 ) -> Iterator[int]:
     """The tokens that `sample` gives for one prompt, each as soon as it is drawn. It is for one process alone."""
-    assert net.arch and not transport.sharded, "only model.py's decoder can stream, with all its weights at hand"
-    network, _ = _open_for_logits(net, params, transport, bool)
-    request = _request(prompt, pictures, 0, seed, room=min(config.max_new_tokens, net.arch.context - len(prompt)))
-    capacity = len(prompt) + request.limit
-    slots = _empty_slots(network, 1, capacity, config.max_new_tokens)
-    for made in range(request.limit):
-        if made:
-            _decode(network, slots, len(prompt) + made, config)
-        else:
-            _prefill(network, slots, [request], capacity, config)
-        token = int(slots.ids_SR[0, made])
-        yield token
-        if token in stops:
-            return
+    assert not transport.sharded, "streaming needs all the weights at hand"
+    with session(net) as net:
+        network = _network(net, params, config, 1, transport, bool)
+        [asked], work = _start(net, network, [(prompt, seed, pictures)], stops, config, burst=1)
+        try:
+            for _ in work:
+                yield asked.drawn[-1][0]
+        finally:
+            asked.length = len(asked.drawn)  # the caller may have stopped listening

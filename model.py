@@ -161,14 +161,16 @@ def _after(described: Block, empty: Weights, p: Params, *inputs: Tensor, **mode:
     return described.after(empty._replace(tensors=p, **mode), *inputs)
 
 
-def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batch) -> list[Tensor]:
-    return before(p, stream(carry), described.mixer.angles(batch)) + borrowed(described, carry)
+def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batch, angles: Any = None) -> list[Tensor]:
+    angles = described.mixer.angles(batch) if angles is None else angles
+    return before(p, stream(carry), angles) + borrowed(described, carry)
 
 
-def _mix(arch: Arch, i: int, after: Any, p: Params, carry: Carry, projected: list[Tensor], batch: Batch) -> Carry:
-    mixed = arch.blocks[i].mixer.packed(Weights(p, formulas=arch.formulas), projected, batch)
+def _finish(
+    arch: Arch, i: int, after: Any, p: Params, carry: Carry, projected: list[Tensor], mixed: Tensor, batch: Batch
+) -> Carry:
     inputs = [stream(carry), mixed, *own_inputs(arch.blocks[i], carry)]
-    if i == len(arch.blocks) - 1:  # from here on, only the positions that predict a target matter
+    if i == len(arch.blocks) - 1 and "predictors" in batch:  # from here on, only those positions matter
         inputs = [x.index_select(0, batch["predictors"]) for x in inputs]
     x_TD, measured = after(p, *inputs)
     return passed_on(arch, i, carry, x_TD, projected, measured)
@@ -179,7 +181,8 @@ def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Carry, batch: 
     arch = _complete(arch)
     before, after = (partial(half, staged=True) if "staged" in batch else half for half in halves)
     projected = _project(arch.blocks[i], before, p, x_TD, batch)
-    return _mix(arch, i, after, p, x_TD, projected, batch)
+    mixed = arch.blocks[i].mixer.packed(Weights(p, formulas=arch.formulas), projected, batch)
+    return _finish(arch, i, after, p, x_TD, projected, mixed, batch)
 
 
 @declare(BUILT_IN)
@@ -198,21 +201,35 @@ class BlockFunction:
     def __call__(self, p: Params, carry: Carry, batch: Batch) -> Carry:
         return block(self.arch, self.i, self.halves, p, carry, batch)
 
+    def mixed_by(
+        self, mix: Callable[[Weights, list[Tensor]], Tensor], p: Params, carry: Carry, batch: Batch, angles: Any = None
+    ) -> Carry:
+        """For sampling: the block with `mix` as its mixer, on a packed batch or on one token of each sequence."""
+        mode = {"staged": True} if "predictors" in batch else {"decoding": True}
+        before, after = (partial(half, **mode) for half in self.halves)
+        projected = _project(self.arch.blocks[self.i], before, p, carry, batch, angles)
+        mixed = mix(Weights(p, formulas=self.arch.formulas), projected)
+        return _finish(self.arch, self.i, after, p, carry, projected, mixed, batch)
+
     def prefill(self, p: Params, carry: Carry, batch: Batch, capacity: int) -> tuple[Carry, Any]:
-        """The same, and the state of each sequence, with room for `capacity` tokens."""
-        (before, after), batch = self.halves, batch | {"staged": True}
-        projected = _project(self.arch.blocks[self.i], before, p, carry, batch)
-        state = self.mixer.remember(Weights(p), projected, batch, capacity)
-        return _mix(self.arch, self.i, after, p, carry, projected, batch), state
+        """The block, and the state of each sequence, with room for `capacity` tokens."""
+        batch, states = batch | {"staged": True}, []
+
+        def mix(w: Weights, projected: list[Tensor]) -> Tensor:
+            states.append(self.mixer.remember(w, projected, batch, capacity))
+            return self.mixer.packed(w, projected, batch)
+
+        return self.mixed_by(mix, p, carry, batch), states[0]
 
     def decode(self, p: Params, carry: Carry, batch: Batch, state: Any) -> tuple[Carry, Any]:
         """One more token of each sequence. It consumes `state`, and returns the next."""
-        described = self.arch.blocks[self.i]
-        before, after = (partial(half, decoding=True) for half in self.halves)
-        projected = _project(described, before, p, carry, batch)
-        mixed, state = self.mixer.decode(Weights(p), projected, batch, state)
-        x_SD, measured = after(p, stream(carry), mixed, *own_inputs(described, carry))
-        return passed_on(self.arch, self.i, carry, x_SD, projected, measured), state
+
+        def mix(w: Weights, projected: list[Tensor]) -> Tensor:
+            nonlocal state
+            mixed, state = self.mixer.decode(w, projected, batch, state)
+            return mixed
+
+        return self.mixed_by(mix, p, carry, batch), state
 
 
 # The last stage, in three forms

@@ -205,6 +205,8 @@ def speed_monitor(config: ProfileConfig, ranks: int, device: torch.device, dtype
         metrics, seconds = event.metrics, event.metrics["train/step_seconds"]
         kinds = ("tokens", "computed_tokens", "trained_tokens")
         speed = {f"{kind}_per_second": metrics[f"train/{kind}"] / seconds for kind in kinds}
+        if "train/sampled_tokens" in metrics:  # most of such a step is sampling, also for rows that are not trained
+            speed["tokens_per_second"] = metrics["train/sampled_tokens"] / seconds
         speed["data_wait_share"] = metrics["train/data_seconds"] / seconds
         speed["peak_memory_gb"] = _peak_memory(device) / 1e9
         if metrics["train/flops"]:

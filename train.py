@@ -257,6 +257,7 @@ def train(
     loss: grad.Loss = grad.token_loss,
     optimizer: Optimizer | None = None,
     feed: feeds.BuildFeed | None = None,
+    held: capacity.Held | None = None,
 ) -> TrainState | None:
     """Run, or resume, the job that `config` describes. docs/hacking.md shows how to pass your own parts.
 
@@ -266,16 +267,16 @@ def train(
         evaluate.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed)
         return None
     optimizer, objective = optimizer or adamw(config.optim), grad.as_objective(loss)
-    may_hold_a_model = feed is not None or objective.holds_a_model
+    may_hold_a_model = held is None and (feed is not None or objective.holds_a_model)
     with opened(config, hooks, model, encode, loss) as (job, own_hooks):
         evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and not objective.metrics))
         if config.dryrun:
             runs.dry_run(job)
             plan_for = partial(plan, build=model, encode=encode, loss=loss, world=job.world)
-            capacity.describe(job, optimizer, may_hold_a_model, plan_for)
+            capacity.describe(job, optimizer, may_hold_a_model, plan_for, held)
             return None
         with runs.claim(job) as job:
-            job = capacity.fitted(job, optimizer, may_hold_a_model, job.program.runs_on_meta)
+            job = capacity.fitted(job, optimizer, may_hold_a_model, job.program.runs_on_meta, held)
             return _run(job, own_hooks, optimizer, feed)
 
 

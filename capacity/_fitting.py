@@ -22,8 +22,12 @@ Estimate = Callable[[Program], Need]  # for the hardest step
 Candidates = Iterator[tuple[str, Program]]  # each with the flags that give it
 
 
+def usable(program: Program) -> float:
+    return _USABLE_SHARE * program.memory
+
+
 def fits(needed: Need, program: Program) -> bool:
-    return needed.total <= _USABLE_SHARE * program.memory
+    return needed.total <= usable(program)
 
 
 def first_dtype(checkpoints: Path, device: torch.device) -> str | None:

@@ -39,6 +39,11 @@ def placeholders(net: hf.Model, names: Iterable[str], dtype: torch.dtype) -> Par
     return states.load_weights(empty, names, parallel.World(0, 1, _META), dtype)
 
 
+def meta_transport(dtype: torch.dtype, shards: int) -> grad.Transport:
+    mesh = SimpleNamespace(shape=(shards,)) if shards > 1 else None
+    return parallel.transport(parallel.World(0, shards, _META, mesh), dtype)
+
+
 def frozen_bytes(program: Program) -> int:
     """What a rank keeps of the weights that are not trained."""
     net = program.net
@@ -67,8 +72,7 @@ def count(
         counter.look_again()
         return transport.gather(weights)
 
-    mesh = SimpleNamespace(shape=(shards,)) if shards > 1 else None
-    transport = parallel.transport(parallel.World(0, shards, _META, mesh), dtype)
+    transport = meta_transport(dtype, shards)
     objective = grad.Objective("estimate", any_loss, needs, is_sum=True)
     plain = [stage._replace(compiled=None) for stage in stages]
     watched = transport._replace(gather=gather)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import capacity
 import chat
 import feeds
 import rollout
@@ -82,7 +83,7 @@ def loss(beta: float, logprobs: Tensor, batch: Batch) -> tuple[Tensor, int, Sums
 def run(config: train.Config) -> None:
     require(config.batch_size > 1, "--batch-size must be at least 2, since the baseline needs another row's reply")
     objective = Objective("kto", partial(loss, config.custom.get("beta", 0.1)), metrics=("accuracy", "kl"))
-    train.train(config, encode=encode, loss=objective, feed=make_feed)
+    train.train(config, encode=encode, loss=objective, feed=make_feed, held=capacity.Held(reference=True))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class Model(NamedTuple):
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
     tower: tuple[str, ...] = ()  # the weights that see pictures: trained only if asked, and then under LoRA too
     packed: Mapping[str, four_bits.Packable] = {}  # the weights that are loaded in four bits
+    session: Any = None  # what the sampler keeps from call to call; see `decoding.session`
 
 
 def logit_stage(net: Model) -> Stage:

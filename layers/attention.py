@@ -1,5 +1,6 @@
 """Causal attention with grouped heads and an optional window: over a packed batch, and for decoding with a cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -78,7 +79,9 @@ class Attention:
             turned = self.rope.rotate(angles_TK, *turned, staged=w.by_hand("rope"))
         return turned + [made[name] for name in ("v", "gate") if name in made]
 
-    def _gate(self, mixed: Tensor, projected: list[Tensor]) -> Tensor:
+    def around(self, w: Weights, projected: list[Tensor], attend: Callable[..., Tensor]) -> Tensor:
+        """`attend(q, k, v, *sinks)`, with its heads joined and gated."""
+        mixed = attend(*projected[:3], *self._sinks(w)).flatten(1)
         return mixed * projected[3].sigmoid().flatten(1) if self.gated else mixed
 
     @property
@@ -89,12 +92,10 @@ class Attention:
         return varlen.choose(self.scoring, self.heads, self.kv_heads, self.head_size, device, dtype, self.sinks)
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
-        q_THK, k_THK, v_THK = projected[:3]
         if "staged" not in batch or "attention" in (w.formulas or ()):
-            return self._gate(self._in_padded_groups(w, q_THK, k_THK, v_THK, batch), projected)
-        attend = partial(varlen.attend, self.kernel(q_THK.device, q_THK.dtype), self.scoring, batch)
-        (mixed_THK,) = by_rule(attend, q_THK, k_THK, v_THK, *self._sinks(w))
-        return self._gate(mixed_THK.flatten(1), projected)
+            return self.around(w, projected, lambda q, k, v, *_: self._in_padded_groups(w, q, k, v, batch))
+        attend = partial(varlen.attend, self.kernel(projected[0].device, projected[0].dtype), self.scoring, batch)
+        return self.around(w, projected, lambda *inputs: by_rule(attend, *inputs)[0])
 
     def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
         """One call of the formula for each group of sequences, which has a copy of each one's prefix."""
@@ -152,7 +153,10 @@ class Attention:
         return 4 * self.heads * self.head_size * pairs
 
     def empty_state(self, sequences: int, capacity: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        """The state of decoding is each sequence's keys and values, with room for more."""
+        """The state of decoding is each sequence's keys and values, with room for more.
+
+        This and the next two serve a subclass, or an edited formula. Otherwise the sampler has a pool of its own.
+        """
         shape = (sequences, self.kv_heads, capacity, self.head_size)
         return [torch.empty(shape, dtype=dtype, device=device) for _ in "kv"]
 
@@ -162,17 +166,10 @@ class Attention:
         return [x_THK[paths_SL].transpose(1, 2) for x_THK in projected[1:3]]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
-        q_SHK, k_SHK, v_SHK = projected[:3]
-        positions_S, length = batch["positions"], batch["longest"]
-        each_S = torch.arange(len(positions_S), device=positions_S.device)
-        keys, values = state
-        keys[each_S, :, positions_S] = k_SHK
-        values[each_S, :, positions_S] = v_SHK
-        k_SHLK, v_SHLK = keys[:, :, :length], values[:, :, :length]
-        mask = self._mask(positions_S[:, None], length)
-        if self.cap or self.sinks:
-            mixed = self._spelled_out(w, q_SHK[:, :, None], k_SHLK, v_SHLK, mask)
-        else:  # the heads that share a key head are passed as its queries, so that its cache is read once
-            queries = q_SHK.unflatten(1, (self.kv_heads, -1))
-            mixed = F.scaled_dot_product_attention(queries, k_SHLK, v_SHLK, mask, scale=self.scale)
-        return self._gate(mixed.flatten(1), projected), [keys, values]
+        positions_S1 = batch["positions"][:, None]
+        for kept_SHLK, new_SHK in zip(state, projected[1:3], strict=True):
+            kept_SHLK.scatter_(2, positions_S1[..., None, None].expand_as(new_SHK[:, :, None]), new_SHK[:, :, None])
+        k_SHLK, v_SHLK = (x[:, :, : batch["longest"]] for x in state)
+        return self.around(
+            w, projected, lambda q, *_: self._attend(w, q[:, :, None], k_SHLK, v_SHLK, positions_S1)
+        ), state

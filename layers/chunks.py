@@ -7,12 +7,14 @@ Shapes: T tokens computed, B chunks, C tokens in a chunk, W tokens that a convol
 """
 
 from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from grad import Batch
 
 Runs = tuple[tuple[int, int, int], ...]  # batch["runs"]: (start, stop, the token before the start, or -1)
 
@@ -72,3 +74,19 @@ def tree(runs: Runs, size: int, history: int, device: torch.device) -> Tree:
     with torch._C._DisableFuncTorch():  # a tensor that is made under a transform belongs to it, and must not be kept
         tokens, recent = tensor(tokens_BW % (count + 1)), tensor(recent_TW % (count + 1))
         return Tree(tokens, tensor(places_T), recent, [tensor(level) for level in parents])
+
+
+def last_tokens(batch: Batch) -> Tensor:
+    """Where each sequence's last token is computed."""
+    ends = torch.tensor(list(accumulate(batch["lengths"]))).to(batch["paths"].device, non_blocking=True)
+    return batch["paths"][ends - 1]
+
+
+def from_the_past(recent_SWF: Tensor, batch: Batch, tokens_B: Tensor, after: int) -> Tensor:
+    """The W inputs that come before each of these tokens, or end with it if `after` is 1, as far as a state has them.
+
+    Those that the batch has itself are zeros.
+    """
+    width = recent_SWF.shape[1]
+    column_BW = batch["offsets"][tokens_B, None] + torch.arange(after, after + width, device=tokens_B.device)
+    return recent_SWF[batch["pasts"][tokens_B, None], column_BW.clamp(max=width - 1)] * (column_BW < width)[..., None]

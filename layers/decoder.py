@@ -20,7 +20,11 @@ from layers.weights import Modules, Weights
 
 
 class Mixer(Protocol):
-    """The part of a block that lets tokens see each other. `project` and `finish` work on each token alone."""
+    """The part of a block that lets tokens see each other. `project` and `finish` work on each token alone.
+
+    One whose state does not grow may also have `extend`, as delta.py's does. The sampler then keeps its state
+    between turns, and captures it in graphs. Its `decode` must leave a row's state alone unless batch["alive"].
+    """
 
     def modules(self, width: int) -> Modules:
         """Its weights. The projection that `finish` applies is called "o"."""

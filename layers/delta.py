@@ -12,7 +12,6 @@ convolution, W its width.
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -31,6 +30,10 @@ from layers.weights import Linear, Modules, Weights
 def _gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
     """Zeros stand for no token: with no rate and no decay, padding leaves the memory as it is."""
     return F.pad(x_TF, (0, 0, 0, 1)).index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
+
+
+def _by_token(x_BHCU: Tensor, tree: chunks.Tree) -> Tensor:
+    return x_BHCU.transpose(1, 2).flatten(0, 1).index_select(0, tree.places_T)
 
 
 @dataclass(frozen=True)
@@ -64,23 +67,27 @@ class GatedDelta:
 
     def project(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
         """The convolution's input, the rate, the logarithm of the decay, and the output's gate."""
-        step_TH = F.softplus(w.linear("delta_decay", x_TD).float() + w.tensors["delta.dt_bias"])
-        log_decay_TH = -w.tensors["delta.A_log"].float().exp() * step_TH
-        rate_TH = w.linear("delta_rate", x_TD).float().sigmoid()
-        return [w.linear("delta_qkv", x_TD), rate_TH, log_decay_TH, w.linear("delta_gate", x_TD)]
+        qkv_TF, gate_TF, rate_TH, step_TH = w.linears(["delta_qkv", "delta_gate", "delta_rate", "delta_decay"], x_TD)
+        log_decay_TH = -w.tensors["delta.A_log"].float().exp() * F.softplus(
+            step_TH + w.tensors["delta.dt_bias"].float()
+        )
+        return [qkv_TF, rate_TH.float().sigmoid(), log_decay_TH, gate_TF]
 
     def _qkv(self, kernel_F1W: Tensor, x_BWF: Tensor) -> list[Tensor]:
         """Chunks, each after the tokens that precede it, to queries and keys (B, G, C, K) and values, in float32."""
         # As a picture one pixel high, the channels can stay last in memory.
         y_BF1C = F.conv2d(rearrange(x_BWF, "b w f -> b f 1 w"), kernel_F1W[:, None], groups=len(kernel_F1W))
-        q, k, v = ACTIVATIONS[self.activation](rearrange(y_BF1C, "b f 1 c -> b c f")).float().split(self._sizes(), -1)
-
-        def with_length(x: Tensor, length: float) -> Tensor:
-            x = rearrange(x, "b c (h k) -> b h c k", k=self.key_size).contiguous()
-            return x * (length * torch.rsqrt(torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + 1e-6))
-
-        v = rearrange(v, "b c (h u) -> b h c u", u=self.value_size)
-        return [with_length(q, self.key_size**-0.5), with_length(k, 1.0), v]
+        y_BCF = ACTIVATIONS[self.activation](rearrange(y_BF1C, "b f 1 c -> b c f")).float()
+        both, v = y_BCF.split([2 * self.key_heads * self.key_size, self.heads * self.value_size], -1)
+        both = rearrange(both, "b c (two h k) -> two b h c k", two=2, k=self.key_size)
+        if both.is_cuda:  # one kernel. It gives the length sqrt(K).
+            q, k = F.rms_norm(both, [self.key_size], eps=1e-6 / self.key_size)
+            q, k = q / self.key_size, k * self.key_size**-0.5
+        else:
+            both = both.contiguous()
+            q, k = both * torch.rsqrt(torch.linalg.vector_norm(both, dim=-1, keepdim=True).square() + 1e-6)
+            q = q * self.key_size**-0.5
+        return [q, k, rearrange(v, "b c (h u) -> b h c u", u=self.value_size)]
 
     def _gated(self, w: Weights, outputs_THU: Tensor, gate_TF: Tensor) -> Tensor:
         return self.norm(w, "delta_norm", outputs_THU.to(gate_TF.dtype)).flatten(1) * F.silu(gate_TF)
@@ -89,11 +96,20 @@ class GatedDelta:
         return chunks.tree(batch["runs"], self.chunk, self.convolution - 1, batch["tokens"].device)
 
     def _terms(
-        self, tree: chunks.Tree, x_TF: Tensor, rate_TH: Tensor, log_decay_TH: Tensor, kernel_F1W: Tensor
+        self,
+        tree: chunks.Tree,
+        x_TF: Tensor,
+        rate_TH: Tensor,
+        log_decay_TH: Tensor,
+        kernel_F1W: Tensor,
+        past_BWF: Tensor | None = None,
     ) -> _recurrence.Terms:
         own_BC = tree.tokens_BW[:, -self.chunk :]
         rate_BHC, log_decay_BHC = (_gather(x_TH, own_BC).mT.contiguous() for x_TH in (rate_TH, log_decay_TH))
-        q, k, v = self._qkv(kernel_F1W, _gather(x_TF, tree.tokens_BW))
+        x_BWF = _gather(x_TF, tree.tokens_BW)
+        if past_BWF is not None:
+            x_BWF[:, : -self.chunk] += past_BWF
+        q, k, v = self._qkv(kernel_F1W, x_BWF)
         return _recurrence.terms_of(q, k, v, rate_BHC, log_decay_BHC)
 
     def _no_memory(self, tree: chunks.Tree) -> Tensor:
@@ -118,8 +134,7 @@ class GatedDelta:
             (outputs_BHCU,) = by_rule(partial(self._by_hand, tree, needs_gradient(inputs[-1])), *inputs)
         else:
             outputs_BHCU, _ = _recurrence.formula(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
-        outputs_THU = outputs_BHCU.transpose(1, 2).flatten(0, 1).index_select(0, tree.places_T)
-        return self._gated(w, outputs_THU, projected[-1])
+        return self._gated(w, _by_token(outputs_BHCU, tree), projected[-1])
 
     def finish(self, w: Weights, mixed: Tensor) -> Tensor:
         return w.linear("o", mixed)
@@ -134,20 +149,36 @@ class GatedDelta:
         recent_SWF = torch.empty(sequences, self.convolution - 1, sum(self._sizes()), dtype=dtype, device=device)
         return [recent_SWF, torch.empty(sequences, self.heads, self.key_size, self.value_size, device=device)]
 
+    def extend(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
+        """`packed` and `remember` at once, for sequences that go on from some rows of a state."""
+        (x_TF, rate_TH, log_decay_TH, gate_TF), (recent_SWF, memory_SHKU) = projected, state
+        tree, last_S = self._tree(batch), chunks.last_tokens(batch)
+        first_B = tree.tokens_BW[:, -self.chunk]
+        past_BWF = chunks.from_the_past(recent_SWF, batch, first_B, 0)
+        terms = self._terms(tree, x_TF, rate_TH, log_decay_TH, w.tensors["convolution.weight"], past_BWF)
+        parents = [batch["pasts"][first_B[: len(tree.parents[0])]], *tree.parents[1:]]
+        outputs_BHCU, before_BHKU, errors_BHCU = _recurrence.scan(parents, memory_SHKU, terms)
+        state = [
+            _gather(x_TF, tree.recent_TW[last_S]) + chunks.from_the_past(recent_SWF, batch, last_S, 1),
+            _recurrence.after(terms, before_BHKU, errors_BHCU, tree.places_T[last_S] // self.chunk),
+        ]
+        return self._gated(w, _by_token(outputs_BHCU, tree), gate_TF), state
+
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:
-        tree = self._tree(batch)
-        last_S = batch["paths"][[end - 1 for end in accumulate(batch["lengths"])]]
-        terms = self._terms(tree, *[*projected[:3], w.tensors["convolution.weight"]])
-        _, before_BHKU, errors_BHCU = _recurrence.scan(tree.parents, self._no_memory(tree), terms)
-        memory_SHKU = _recurrence.after(terms, before_BHKU, errors_BHCU, tree.places_T[last_S] // self.chunk)
-        return [_gather(projected[0], tree.recent_TW[last_S]), memory_SHKU]
+        nothing = [x.zero_() for x in GatedDelta.empty_state(self, 1, 0, projected[0].dtype, projected[0].device)]
+        from_there = {"pasts": torch.zeros_like(batch["positions"]), "offsets": batch["positions"]}
+        return self.extend(w, projected, batch | from_there, nothing)[1]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
-        x_SF, rate_SH, log_decay_SH, gate_SF = projected
-        recent_SWF, memory_SHKU = state
+        (x_SF, rate_SH, log_decay_SH, gate_SF), (recent_SWF, memory_SHKU) = projected, state
         seen_SWF = torch.cat([recent_SWF, x_SF[:, None]], 1)
+        if "alive" in batch:  # the other rows keep their state
+            rate_SH, log_decay_SH = (x * batch["alive"][:, None] for x in (rate_SH, log_decay_SH))
+            torch.where(batch["alive"][:, None, None], seen_SWF[:, 1:], seen_SWF[:, :-1], out=recent_SWF)
+        else:
+            recent_SWF = seen_SWF[:, 1:]
         *by_key_head, v_SH1U = self._qkv(w.tensors["convolution.weight"], seen_SWF)
         q_SH1K, k_SH1K = (x.repeat_interleave(self.heads // self.key_heads, dim=1) for x in by_key_head)
         memory_SHKU.mul_(log_decay_SH.exp()[..., None, None])
         memory_SHKU.addcmul_(k_SH1K.mT, rate_SH[..., None, None] * (v_SH1U - k_SH1K @ memory_SHKU))
-        return self._gated(w, (q_SH1K @ memory_SHKU)[:, :, 0], gate_SF), [seen_SWF[:, 1:], memory_SHKU]
+        return self._gated(w, (q_SH1K @ memory_SHKU)[:, :, 0], gate_SF), [recent_SWF, memory_SHKU]

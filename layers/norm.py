@@ -39,6 +39,9 @@ class Norm:
         weight = w.tensors[f"{name}.weight"]
         if self.centered:
             return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), w.tensors[f"{name}.bias"].to(x.dtype), self.eps)
+        if self.plus_one and w.decoding and not x.is_cpu:  # two kernels, where widening takes five
+            unit = F.rms_norm(x, x.shape[-1:], eps=self.eps)
+            return torch.addcmul(unit, unit, weight.to(x.dtype))
         is_widened = self.plus_one or (x.is_cpu and x.itemsize == 2)  # in bfloat16, 1 + weight loses a small weight
         dtype = torch.float32 if is_widened else x.dtype
         gain = 1 + weight.float() if self.plus_one else weight.to(dtype)

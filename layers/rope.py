@@ -119,8 +119,15 @@ class Rope:
         slowness_K = torch.linspace(0, 1, self.size // 2, device=positions_T1.device).repeat(2)
         return positions_T1 * (frequencies(None) / growth_T1**slowness_K)
 
+    def as_matrices(self, batch: Batch, size: int, dtype: torch.dtype) -> Tensor:
+        """Each token's turn, as (T, K, K). For a few tokens it is made once, and then is one kernel in every layer."""
+        angles_TK = self.angles(batch)
+        return self.rotate(angles_TK, _identity(size, dtype, angles_TK.device).expand(len(angles_TK), -1, -1))[0]
+
     def rotate(self, angles_TK: Tensor, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
-        """Channel k is paired with channel k + K / 2."""
+        """Channel k is paired with channel k + K / 2. In place of the angles, it takes what `as_matrices` gives."""
+        if angles_TK.ndim == 3:
+            return [x @ angles_TK for x in heads_THK]
         sin_left, sin_right = angles_TK.sin().chunk(2, -1)
         waves = [angles_TK.cos(), torch.cat([-sin_left, sin_right], -1)]
         if self.scaling and self.scaling.gain != 1:
@@ -148,6 +155,11 @@ def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pull
 
     sin_halves = signed_sin_T1K.chunk(2, -1)
     return [turn(x, 1) for x in heads_THK], lambda *dys: [turn(dy, -1) for dy in dys]
+
+
+@cache
+def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.eye(size, dtype=dtype, device=device)
 
 
 @cache

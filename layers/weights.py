@@ -51,7 +51,9 @@ class Weights(NamedTuple):
         if a is not None and self.by_hand("projections"):
             return self.linears([name], x)[0]
         x = x.to(weight.dtype)
-        if self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
+        if self.decoding and f"{name}.packed" in self.tensors:  # the sampler has packed it for this CPU
+            y = torch.ops.mkldnn._linear_pointwise(x, self.tensors[f"{name}.packed"], bias, "none", [], "")
+        elif self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
             y = (weight @ x.T).T.contiguous()  # for a few rows, a CPU is far faster this way round
             y = y if bias is None else y + bias
         else:
@@ -61,6 +63,8 @@ class Weights(NamedTuple):
     def linears(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
         """Several projections of one input."""
         x = x.to(self.tensors[f"{names[0]}.weight"].dtype)
+        if self.decoding and f"{'+'.join(names)}.weight" in self.tensors:  # the sampler has joined them
+            return list(self.linear("+".join(names), x).split([len(self.tensors[f"{n}.weight"]) for n in names], -1))
         if not self.by_hand("projections"):
             return [self.linear(name, x) for name in names]
         each = [self._projection(name) for name in names]

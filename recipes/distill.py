@@ -32,6 +32,7 @@ import states
 import train
 from _internal.images.processing import with_image_settings
 from _internal.images.tower import with_tower_like
+from capacity import Held
 from decoding import SampleConfig
 from grad import Batch, Objective, Params, Stage, Sums
 from hooks import Hook
@@ -175,7 +176,10 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     if config.distill.on_policy:
         objective = replace(objective, replies=1, reply_tokens=config.sample.max_new_tokens)
     reading = prepare.PROMPTS if config.distill.on_policy == 1 else None  # then the file needs no replies
-    return train.train(config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed)
+    held = Held(config.sample if config.distill.on_policy else None, teacher=teacher.net)
+    return train.train(
+        config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed, held=held
+    )
 
 
 def main() -> None:

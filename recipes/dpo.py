@@ -25,6 +25,7 @@ import feeds
 import options
 import prepare
 import train
+from capacity import Held
 from grad import Batch, Objective, Params, Sums
 from hooks import Hook
 from job import Job
@@ -137,7 +138,10 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         metrics=("accuracy", "margin"),
         by_row=partial(by_pair, config.dpo),
     )
-    return train.train(config, hooks, encode=prepare.PAIRS, loss=objective, feed=partial(make_feed, config.dpo))
+    nothing = Held()  # the reference is gone before the state is loaded, and is smaller
+    return train.train(
+        config, hooks, encode=prepare.PAIRS, loss=objective, feed=partial(make_feed, config.dpo), held=nothing
+    )
 
 
 def main() -> None:

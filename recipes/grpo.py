@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,7 @@ import states
 import train
 from _internal.rows.prompts import question_of
 from _internal.scores import beside
+from capacity import Held
 from decoding import SampleConfig
 from grad import Batch, Objective, Params, Sums
 from hooks import STEP_METRICS, Hook
@@ -124,7 +126,13 @@ def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
             "gspo": len(samples) * len(sample.episode.sampled_ids),
         }
         share = computed / divisors[config.grpo.loss]
-        numbers = {"advantage": sample.advantage, "share": share, "temperature": config.sample.temperature}
+        numbers: dict[str, Any] = {
+            "advantage": sample.advantage,
+            "share": share,
+            "temperature": config.sample.temperature,
+        }
+        if logprobs := [x for _, reply in sample.episode.turns for x in reply.logprobs]:
+            numbers["sampled"] = np.array(logprobs, np.float32)
         rows.append(sample.episode.as_row()._replace(numbers=numbers))
     return rows
 
@@ -145,6 +153,8 @@ def loss(config: GrpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, 
         gaps_N = batch["reference"] - logprobs_N
         kl_N = (gaps_N.exp() - gaps_N - 1) * log_ratios_N.exp()
         losses_N, metrics = losses_N + config.beta * kl_N, {"kl": kl_N.sum()}
+    if "sampled" in batch and "first_values" not in batch:
+        metrics["logprob_gap"] = (logprobs_N - batch["sampled"]).abs().sum()
     return (batch["share"][rows_N] * losses_N).sum(), len(logprobs_N), metrics
 
 
@@ -216,7 +226,9 @@ def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Jo
         scored = [sample for sample in samples if sample.reward is not None]
         for name, files in data.files_by_source(job.sets["train"]).items() if split == "train" else ():
             metrics[f"{name}/reward"] = [sample.reward for sample in scored if sample.episode.row.file in files]
-        metrics |= beside({*metrics, *STEP_METRICS, "kl"}, logged)
+        if split == "train":
+            metrics["sampled_tokens"] = sum(metrics["reply_tokens"])
+        metrics |= beside({*metrics, *STEP_METRICS, "kl", "logprob_gap"}, logged)
         shown = samples if config.val.only else samples[: config.log.conversations]
         return feeds.Fed(trained, metrics, [_shown(job.tokenizer, sample) for sample in shown])
 
@@ -232,7 +244,17 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
     require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
     rewards = rollout.load_rewards(grpo.reward, "--grpo.reward")
     environment = launch.load_function(grpo.env, "--grpo.env") if grpo.env else None
-    metrics = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "kl"]
+    metrics = [
+        "reward",
+        "accuracy",
+        "reply_tokens",
+        "truncated",
+        "entropy",
+        "tied",
+        "kl",
+        "logprob_gap",
+        "sampled_tokens",
+    ]
     metrics += [f"reward/{name}" for name in rewards]
     objective = Objective(
         f"grpo ({grpo.loss})",
@@ -246,7 +268,8 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
         scoring=("grpo.reward", "grpo.reward_weights", "grpo.env"),
     )
     feed = partial(make_feed, config, rewards, environment)
-    return train.train(config, hooks, encode=prepare.PROMPTS, loss=objective, feed=feed)
+    held = Held(config.sample, bool(environment), reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards))
+    return train.train(config, hooks, encode=prepare.PROMPTS, loss=objective, feed=feed, held=held)
 
 
 def main() -> None:

@@ -9,4 +9,4 @@ from job import rows_at
 from rollout._episodes import Environment, Episode, play, seeds
 from rollout._forms import Reward
 from rollout._models import forward, reference
-from rollout._rewards import Score, load_rewards, scorer
+from rollout._rewards import Score, load_rewards, reward_models, scorer

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 import decoding
 import feeds
@@ -128,6 +129,11 @@ def _answer(episode: Episode, environment: Environment, processor: Processor, ma
     return answered._replace(context=context)
 
 
+def _with_reply(episode: Episode, reply: Reply, text: str) -> Episode:
+    turns, message = (*episode.turns, (episode.context or [], reply)), {"role": "assistant", "content": text}
+    return episode._replace(context=None, turns=turns, messages=(*episode.messages, message), was_cut=not reply.stopped)
+
+
 def play(
     job: Job,
     params: Params,
@@ -148,19 +154,19 @@ def play(
         for first in firsts
         for i in range(group_size)
     ]
-    for turn in range(max_turns):
-        going_on = {i: episode.context for i, episode in enumerate(episodes) if episode.context}
-        if agree(not going_on):
-            break
-        turn_seeds = [[*my_seeds[i // group_size], episodes[i].index_in_group, turn] for i in going_on]
-        contexts, pictures = list(going_on.values()), [episodes[i].row.pictures for i in going_on]
-        replies = decoding.sample(
-            job.net, params, contexts, turn_seeds, chat.stops, config, job.transport, agree, pictures
-        )
-        for i, context, reply in zip(going_on, contexts, replies, strict=True):
-            message = {"role": "assistant", "content": decode(chat, reply.words)}
-            turns, messages = (*episodes[i].turns, (context, reply)), (*episodes[i].messages, message)
-            episodes[i] = episodes[i]._replace(context=None, turns=turns, messages=messages, was_cut=not reply.stopped)
-            if environment and reply.stopped and turn + 1 < max_turns:
-                episodes[i] = _answer(episodes[i], environment, processor, data.max_len or 0)
+    bar = tqdm(desc="sampling", unit=" tokens", delay=3, leave=False, disable=True if job.world.rank else None)
+    with bar, decoding.session(job.net, partial(decode, chat), bool(environment) and max_turns > 1, bar.update) as net:
+        for turn in range(max_turns):
+            going_on = {i: episode.context for i, episode in enumerate(episodes) if episode.context}
+            if agree(not going_on):
+                break
+            turn_seeds = [[*my_seeds[i // group_size], episodes[i].index_in_group, turn] for i in going_on]
+            contexts, pictures = list(going_on.values()), [episodes[i].row.pictures for i in going_on]
+            replies = decoding.sample(
+                net, params, contexts, turn_seeds, chat.stops, config, job.transport, agree, pictures
+            )
+            for i, reply in zip(going_on, replies, strict=True):
+                episodes[i] = _with_reply(episodes[i], reply, decode(chat, reply.words))
+                if environment and reply.stopped and turn + 1 < max_turns:
+                    episodes[i] = _answer(episodes[i], environment, processor, data.max_len or 0)
     return parallel.join(job.world, episodes)

@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import hf
 from _internal.plan.values import Program, Schedule
 from _internal.rows.prompts import prompt_as_text
 from _internal.rows.values import decoded
@@ -40,6 +41,7 @@ class Reward(NamedTuple):
     function: Callable[[list[Episode], Context], Any]  # a number or None for each episode
     is_by_episode: bool = False  # it is given one episode at a time, and gives that one's value alone
     logs_metrics: bool = False  # it may log metrics of any name
+    model: hf.Model | None = None  # if it is one
 
 
 def _columns(episode: Episode) -> dict[str, Any]:

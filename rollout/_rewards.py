@@ -83,7 +83,7 @@ def _from_model(address: str, flag: str) -> Reward:
                 scores[row.slot] = value
         return scores
 
-    return Reward(address, reward)
+    return Reward(address, reward, model=net)
 
 
 def _load(address: str, flag: str) -> tuple[str, Reward]:
@@ -103,6 +103,11 @@ def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
         name, reward = _load(address, flag)
         rewards[f"{name}_{number}" if name in rewards else name] = reward
     return rewards
+
+
+def reward_models(rewards: dict[str, Reward]) -> tuple[hf.Model, ...]:
+    """For `capacity.Held`."""
+    return tuple(reward.model for reward in rewards.values() if reward.model)
 
 
 def _places(episodes: list[Episode]) -> str:

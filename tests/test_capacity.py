@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import kit
+import kit_recipes
 import numpy as np
 import pytest
 import torch
@@ -18,7 +19,7 @@ import pack
 import prepare
 import states
 import train
-from capacity import _hardest
+from capacity import _fitting, _hardest
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +48,69 @@ def test_the_count_agrees_with_the_allocator(long_rows, more):
     optimizer, batches = optim.adamw(job.config.optim), job.load_step(1)[1]
     counted = capacity.need(job, optimizer, batches)
     state, frozen, _ = states.load(job, optimizer, None)
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
-        train.make_step(job, optimizer, frozen)(state, batches)
-    profiler.export_chrome_trace("trace.json")
-    events = [
-        event for event in json.loads(Path("trace.json").read_text())["traceEvents"] if event["name"] == "[memory]"
-    ]
-    changes = torch.tensor([event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])])
-    assert counted.step == pytest.approx(int(changes.cumsum(0).max()), rel=0.15)
+    step = train.make_step(job, optimizer, frozen)
+    assert counted.step == pytest.approx(peak_of(lambda: step(state, batches)), rel=0.15)
     held = [*state.params.values(), *state.opt_state.values(), *frozen.values()]
     assert counted.weights + counted.optimizer == sum(tensor.nbytes for tensor in held)
     assert capacity.need(job, optimizer).step >= counted.step
+
+
+def peak_of(work, files=()):
+    """The most that torch's CPU allocator holds at once during it. It would count these files, if they are mapped."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        work()
+    profiler.export_chrome_trace("trace.json")
+    events = [one for one in json.loads(Path("trace.json").read_text())["traceEvents"] if one["name"] == "[memory]"]
+    events = [one for one in events if abs(one["args"]["Bytes"]) not in {path.stat().st_size for path in files}]
+    return int(
+        torch.tensor([one["args"]["Bytes"] for one in sorted(events, key=lambda one: one["ts"])]).cumsum(0).max()
+    )
+
+
+@pytest.mark.parametrize("case", ["cache", "reference", "teacher", "reward model"])
+def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, capsys):
+    large = kit.save_model("llama", Path("large").resolve(), hidden_size=512, intermediate_size=1024)
+    if case == "reward model":
+        kit_recipes.run("reward", *setups["reward"], "--model.source", large, "--out", "judge", "--max-steps", 1)
+    rows = kit.write_rows("rows.jsonl", [{"prompt": f"{i} " + "red cat " * 150, "n": 0} for i in range(48)])
+    recipe, more, named = {
+        "cache": (
+            "grpo",
+            [
+                "--model.source",
+                wide,
+                "--data.train",
+                rows,
+                "--batch-size",
+                48,
+                "--micro-tokens",
+                64,
+                "--remat",
+                "--lora.rank",
+                1,
+                "--grpo.reward",
+                "same.py:reward",
+            ],
+            "the sampler",
+        ),
+        "reference": ("grpo", ["--model.source", large, "--grpo.beta", 0.1], "reference"),
+        "teacher": ("distill", ["--distill.teacher", large, "--distill.divergence", "jsd"], "teacher"),
+        "reward model": ("grpo", ["--grpo.reward", "judge/export"], "reward models"),
+    }[case]
+    Path("same.py").write_text("def reward(reply, row): return 0")
+    flags, needs, summary = [*setups[recipe], *more, "--data.val", "--max-steps", 1], [], _fitting.summary
+    monkeypatch.setattr(_fitting, "summary", lambda needed, program: needs.append(needed) or summary(needed, program))
+    kit_recipes.run(recipe, *flags, "--dryrun")
+    said = capsys.readouterr().out
+    assert re.search(f"That allows for: .*{named} ", said) and "Not counted" not in said
+
+    def until_the_step_has_ended():
+        with pytest.raises(ZeroDivisionError):
+            kit_recipes.run(recipe, *flags, hooks=[kit.at(1, lambda: 1 / 0)])
+
+    monkeypatch.setattr("ckpt.read", lambda *given, read=ckpt.read: read(*given).clone())  # or it is only mapped
+    peak = peak_of(until_the_step_has_ended, list(Path().rglob("model.safetensors")))
+    assert peak <= needs[0].total < 2 * peak
 
 
 def dry_run(flags, capsys):

@@ -2,10 +2,13 @@
 
 from contextlib import nullcontext
 
+import kit
 import pytest
 import torch
-from kit_cuda import standin
+from kit_cuda import ALIGNED, standin
+from test_grad import load
 
+from _internal.sampling import attention
 from layers import varlen
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
@@ -14,7 +17,21 @@ collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 @pytest.fixture(autouse=True)
 def _no_call_that_fails_on_some_gpu():
     varlen.choose.cache_clear()  # a test may play another card
+    attention.choose.cache_clear()
     with standin.counting() if standin else nullcontext() as counts:
         yield
     torch.use_deterministic_algorithms(False)
     assert not counts or not counts.faults
+
+
+@pytest.fixture(scope="session")
+def aligned(tmp_path_factory):
+    made = {}
+
+    def get(family):
+        changes = {"gpt2": {}, "phi3": {}, "gemma4_text": ALIGNED | {"global_head_dim": 24}}.get(family, ALIGNED)
+        if family not in made:
+            made[family] = kit.save_model(family, tmp_path_factory.mktemp(family), **changes)
+        return load(made[family])
+
+    return get

@@ -1,11 +1,10 @@
 """Each kind of layer on the device: the CPU's float32 gradient, with no more launches or waits than it needs."""
 
-import kit
 import numpy as np
 import pytest
 import torch
-from kit_cuda import ALIGNED, CUDA, KINDS, counted, distance, fresh, gradient, moved, standin
-from test_grad import load, random_rows
+from kit_cuda import CUDA, KINDS, counted, distance, fresh, gradient, moved, standin
+from test_grad import random_rows
 from torch.utils.flop_counter import FlopCounterMode
 
 import grad
@@ -14,19 +13,6 @@ from _internal.weight_names import is_lora
 from layers import varlen
 
 GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 8, "sliding_window": 6}
-
-
-@pytest.fixture(scope="module")
-def aligned(tmp_path_factory):
-    made = {}
-
-    def get(family):
-        changes = {"gpt2": {}, "phi3": {}, "gemma4_text": ALIGNED | {"global_head_dim": 24}}.get(family, ALIGNED)
-        if family not in made:
-            made[family] = kit.save_model(family, tmp_path_factory.mktemp(family), **changes)
-        return load(made[family])
-
-    return get
 
 
 def rows_of(count, length):

@@ -1,0 +1,91 @@
+"""Where sequences' keys lie in a layer's pool. This is all the host's work, and no tensor is touched.
+
+A pool begins with a part of equal size for each row, and goes on with the spans that several rows share. Its last
+place is a spare one, into which rows that have ended may write.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+_MOST_SPANS = 3  # on one row's path. Attention has a part for each, and one for the row's own tokens.
+_LEAST_SAVING = 64  # tokens that a span must save, to be worth such a part
+
+
+class Span(NamedTuple):
+    start: int  # the position of its first token
+    stop: int
+    place: int  # of that token in the pool
+
+
+class Layout(NamedTuple):
+    size: int  # of each row's own part
+    spans: list[tuple[Span, ...]]  # for each row, those that come before its own tokens
+    is_ring: bool = False  # a row keeps only its last `size` tokens, and shares none
+
+    @property
+    def spare_place(self) -> int:
+        ends = (span.place + span.stop - span.start for path in self.spans for span in path)
+        return max(ends, default=self.size * len(self.spans))
+
+    def first_own(self, row: int) -> int:
+        return self.spans[row][-1].stop if self.spans[row] else 0
+
+    def kept(self, length: int) -> np.ndarray:
+        """The positions that are kept of a sequence of this length."""
+        return np.arange(max(length - self.size, 0) if self.is_ring else 0, length)
+
+    def places(self, row: int, positions: np.ndarray) -> np.ndarray:
+        """Rows are counted round, so a bookmark's row is its sequence's unless the layout has one for it."""
+        row %= len(self.spans)
+        found = row * self.size + (positions - self.first_own(row)) % self.size
+        for start, stop, place in self.spans[row]:
+            found = np.where((start <= positions) & (positions < stop), place + positions - start, found)
+        return found
+
+
+def sort_key(ids: np.ndarray) -> bytes:
+    return ids.astype(">u8").tobytes()
+
+
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _spans(common: np.ndarray, least_saving: int) -> list[tuple[Span, ...]]:
+    """For sorted sequences, of which each shares `common` tokens with the next. Places are counted from 0."""
+    paths: list[tuple[Span, ...]] = [()] * (len(common) + 1)
+    place, groups = 0, [(0, len(paths))]
+    while groups:
+        first, end = groups.pop()
+        if end - first > 1:
+            start, stop = paths[first][-1].stop if paths[first] else 0, int(common[first : end - 1].min())
+            if (stop - start) * (end - first - 1) >= least_saving:
+                paths[first:end] = [(*paths[first], Span(start, stop, place))] * (end - first)
+                place += stop - start
+            partings = first + 1 + np.flatnonzero(common[first : end - 1] == stop)
+            groups += pairwise([first, *partings, end])
+    return paths
+
+
+def shared(sequences: Sequence[np.ndarray], rooms: Sequence[int]) -> Layout:
+    """Every token is kept, and a prefix only once. Each sequence gets room for so many more."""
+    order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
+    common = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)])
+    least_saving = _LEAST_SAVING
+    while max(map(len, paths := _spans(common, least_saving))) > _MOST_SPANS:
+        least_saving *= 2
+    draft = Layout(0, [paths[i] for i in np.argsort(order)])
+    size = max(
+        len(ids) + room - draft.first_own(row) for row, (ids, room) in enumerate(zip(sequences, rooms, strict=True))
+    )
+    after_rows = size * len(sequences)
+    return Layout(size, [tuple(span._replace(place=after_rows + span.place) for span in path) for path in draft.spans])
+
+
+def ring(size: int, rows: int) -> Layout:
+    return Layout(size, [()] * rows, is_ring=True)

@@ -1,0 +1,141 @@
+"""The sampler on the device: the full pass's numbers, from graphs, with few kernels and waits."""
+
+import kit
+import kit_recipes
+import pytest
+import torch
+from kit_cuda import KINDS, casting, counted, fresh, moved, standin
+from kit_sampling import assert_as_the_full_pass, converse, full_pass, tree_of_prompts
+
+import decoding
+from _internal.sampling import attention
+from _internal.sampling.session import Session
+from decoding import SampleConfig
+
+BFLOAT16 = casting(torch.bfloat16)
+QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 28}
+QWEN3_5 = {"model_type": "qwen3_5_text", "num_hidden_layers": 32, "linear_num_key_heads": 1}
+QWEN3_5 |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+EXPERTS = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "num_experts": 16, "moe_intermediate_size": 16}
+GROUPS = [[5] * 40 + [i // 4] * 40 for i in range(8)]
+
+
+def sampled(net, params, tokens, transport=BFLOAT16):
+    return decoding.sample(net, params, GROUPS, [[i] for i in range(8)], [], SampleConfig(tokens), transport)
+
+
+def gap(net, params, prompts, replies):
+    pairs = zip(prompts, replies, strict=True)
+    return torch.cat([full_pass(net, params, p, r) - torch.tensor(r.logprobs) for p, r in pairs]).abs().mean()
+
+
+@pytest.mark.parametrize("family", [family for family in KINDS if family != "phi3"])
+def test_each_kind_of_layer_converses_as_the_full_pass(family, aligned, capsys):
+    (net, params), prompts, config = aligned(family), tree_of_prompts(KINDS.index(family)), SampleConfig(7)
+    for turn in converse(net, moved(params), prompts, config, rewritten=KINDS.index(family) % 2 * 3, turns=2):
+        assert_as_the_full_pass(net, params, *turn)
+    ours, on_cpu = (converse(net, p, prompts, config, turns=2, transport=BFLOAT16)[1] for p in (moved(params), params))
+    assert gap(net, params, *ours) < 2.5 * gap(net, params, *on_cpu) and "warning" not in capsys.readouterr().err
+
+
+def test_many_rows_shrink_through_the_sizes_of_batch_as_they_end(aligned):
+    (net, params), prompts = aligned("qwen3_5_moe_text"), [[7] * 30] * 20
+    replies = decoding.sample(net, moved(params), prompts, [[i] for i in range(20)], range(285, 301), SampleConfig(40))
+    assert sum(len(reply.ids) > 17 for reply in replies) in range(1, 17)
+    assert_as_the_full_pass(net, params, prompts, replies)
+
+
+def for_a_token(net, params):
+    """The counts for 16 more tokens, over 16."""
+    net, params, totals = net._replace(session=Session(lasts=True)), moved(params), []
+    sampled(net, params, 18)
+    for tokens in (2, 18):
+        with standin.counting() as counts:
+            sampled(net, params, tokens)
+        totals.append(torch.tensor([counter.total() for counter in counts]))
+    return standin.Counts(*((totals[1] - totals[0]) / 16).tolist())
+
+
+@counted
+@pytest.mark.parametrize(("config", "rank", "kernels"), [(QWEN3, 0, 750), (QWEN3, 2, 1000), (QWEN3_5, 0, 1400)])
+def test_a_token_is_one_replay_of_few_kernels(config, rank, kernels):
+    counts = for_a_token(*fresh(config, rank))
+    assert counts.launches <= 2 and 500 < counts.replayed <= kernels and counts.waits <= 1 / 16 and not counts.faults
+
+
+@counted
+@pytest.mark.parametrize("card", ["A100", "H100"])
+def test_experts_never_wait_for_a_token(card, capsys):
+    net, params = fresh(EXPERTS)
+    with standin.playing(card):
+        counts = for_a_token(net, params)
+        assert gap(net, params, GROUPS, sampled(net, moved(params), 4)) < 0.01
+    assert counts.waits <= 1 / 16 and counts.replayed < 160 and not capsys.readouterr().err
+
+
+@counted
+def test_under_deterministic_no_write_takes_the_kernel_that_sorts_and_copies():
+    net, params = fresh(QWEN3 | {"num_hidden_layers": 2})
+    modes = []
+
+    class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.overloadpacket.__name__ in ("index_put_", "index_copy_", "scatter_"):
+                modes.append(torch.are_deterministic_algorithms_enabled())
+            return operator(*args, **kwargs or {})
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with Watching():
+        sampled(net._replace(session=Session(warned_of={"graphs"})), moved(params), 3)  # as a capture sees them
+    assert modes and not any(modes) and torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, graph = [], torch.cuda.CUDAGraph
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(graph()) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_graph_sees_updated_weights_and_never_writes_into_the_callers(dtype, aligned, captures):
+    net, params = aligned("llama")
+    lasting, on_device, transport = net._replace(session=Session(lasts=True)), moved(params), casting(dtype)
+    for _ in range(2):
+        assert sampled(lasting, on_device, 5, transport) == sampled(net, on_device, 5, transport)
+        torch._foreach_mul_(list(on_device.values()), 1.5)
+    assert len(captures) == 1 + 2
+    before = {name: weight.clone() for name, weight in on_device.items()}
+    assert sampled(lasting, moved(params), 5, transport) == sampled(net, moved(params), 5, transport)
+    assert all(map(torch.equal, on_device.values(), before.values()))
+
+
+@counted
+@pytest.mark.parametrize("fault", ["differs", "raises"])
+def test_a_graph_that_goes_wrong_is_said_and_done_without(fault, aligned, monkeypatch, capsys):
+    net, params = aligned("qwen3_5_moe_text")
+    expected = sampled(net, moved(params), 5)
+    wrong = {"differs": ("replay", lambda self: None), "raises": ("capture_begin", lambda self: torch.empty(-1))}
+    monkeypatch.setattr(torch.cuda.CUDAGraph, *wrong[fault])
+    net = net._replace(session=Session())
+    assert sampled(net, moved(params), 5) == sampled(net, moved(params), 5) == expected
+    assert capsys.readouterr().err.count("sampling goes on without CUDA graphs") == 1
+
+
+@counted
+def test_flash_decoding_that_is_wrong_is_not_used(monkeypatch, capsys):
+    flash, (net, params) = attention.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
+    monkeypatch.setattr(attention, "flash", lambda *given: (flash(*given)[0], flash(*given)[1].flip(0)))
+    assert gap(net, params, GROUPS, sampled(net, moved(params), 4)) < 0.01
+    assert capsys.readouterr().err.count("flash decoding is not used") == 1
+
+
+@pytest.mark.parametrize("more", [[], ["--lora.rank", 2, "--model.quantize", "nf4"]], ids=str)
+def test_grpo_captures_once_for_a_run_and_samples_from_what_it_trains(more, setups, captures, capsys):
+    rows = kit.write_rows("rows.jsonl", [{"prompt": f"why {word}", "n": 0} for word in "abcdefgh"])
+    flags = [*setups["grpo"], *more, "--data.train", rows, "--data.val", "--batch-size", 2, "--dtype", "float32"]
+    kit_recipes.run("grpo", *flags)
+    gaps = kit.curve("run", "train/logprob_gap")
+    assert (
+        len(gaps) == 4 and max(gaps.values()) < 1e-4 and len(captures) == 1 and "graphs" not in capsys.readouterr().err
+    )
