@@ -24,10 +24,10 @@ import pack
 from _internal.memory import device_bytes
 from _internal.picture import Pictures
 from _internal.sampling import bursts, prefill, step
-from _internal.sampling.attention import on_device
 from _internal.sampling.cache import Cache, budget
 from _internal.sampling.layout import sort_key
 from _internal.sampling.network import Network, opened
+from _internal.sampling.pool import on_device
 from _internal.sampling.request import Request, request
 from _internal.sampling.session import Session
 from grad import Params, Transport

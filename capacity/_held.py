@@ -10,7 +10,7 @@ import grad
 import hf
 import pack
 from _internal.plan.values import Program
-from _internal.sampling.cache import STATE, Cache, budget
+from _internal.sampling.cache import STATE, Cache, budget, least_saving
 from _internal.sampling.prefill import TOKENS_IN_A_PASS
 from capacity._counting import LiveBytes
 from capacity._need import Need, meta_transport, placeholders
@@ -79,7 +79,11 @@ def _rows_to_score(tokens: int, longest: int) -> Batch:
 def _sampler(program: Program, most: Sampling) -> Sampler:
     net, reply, prompts = program.net, most.config.max_new_tokens, math.ceil(most.prompts / program.world.size)
     rows, longest = min(prompts * most.replies, net.stages[-1].chunk or 2**30), most.prompt_tokens + reply
-    unshared = most.prompt_tokens if most.has_turns or most.replies == 1 else min(most.prompt_tokens, 64)
+    unshared = (
+        most.prompt_tokens
+        if most.has_turns or most.replies == 1
+        else min(most.prompt_tokens, least_saving(program.world.device) // (most.replies - 1))
+    )
     all_places = prompts * (most.prompt_tokens - unshared) + rows * (unshared + reply)
     wanted = for_one = states = 0
     for store in Cache(net.stages, longest, program.dtype, _META).stores.values():

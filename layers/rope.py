@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -119,20 +120,30 @@ class Rope:
         slowness_K = torch.linspace(0, 1, self.size // 2, device=positions_T1.device).repeat(2)
         return positions_T1 * (frequencies(None) / growth_T1**slowness_K)
 
-    def as_matrices(self, batch: Batch, size: int, dtype: torch.dtype) -> Tensor:
-        """Each token's turn, as (T, K, K). For a few tokens it is made once, and then is one kernel in every layer."""
-        angles_TK = self.angles(batch)
-        return self.rotate(angles_TK, _identity(size, dtype, angles_TK.device).expand(len(angles_TK), -1, -1))[0]
-
-    def rotate(self, angles_TK: Tensor, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
-        """Channel k is paired with channel k + K / 2. In place of the angles, it takes what `as_matrices` gives."""
-        if angles_TK.ndim == 3:
-            return [x @ angles_TK for x in heads_THK]
+    def _waves(self, angles_TK: Tensor, dtype: torch.dtype) -> list[Tensor]:
         sin_left, sin_right = angles_TK.sin().chunk(2, -1)
         waves = [angles_TK.cos(), torch.cat([-sin_left, sin_right], -1)]
         if self.scaling and self.scaling.gain != 1:
             waves = [wave * self.scaling.gain for wave in waves]
-        cos_T1K, signed_sin_T1K = (wave[:, None].to(heads_THK[0].dtype) for wave in waves)
+        return [wave[:, None].to(dtype) for wave in waves]
+
+    def made_once(self, batch: Batch, size: int, dtype: torch.dtype) -> Any:
+        """For a few tokens: what `rotate` takes in place of the angles, so that the layers share the work on those.
+
+        On a GPU that is each token's turn as a matrix, which is then one kernel.
+        """
+        waves = self._waves(self.angles(batch), dtype)
+        if not waves[0].is_cuda:
+            return waves
+        return self.rotate(waves, _identity(size, dtype, waves[0].device).expand(len(waves[0]), -1, -1))[0]
+
+    def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
+        """Channel k is paired with channel k + K / 2."""
+        if isinstance(angles_TK, Tensor) and angles_TK.ndim == 3:
+            return [x @ angles_TK for x in heads_THK]
+        cos_T1K, signed_sin_T1K = (
+            angles_TK if isinstance(angles_TK, list) else self._waves(angles_TK, heads_THK[0].dtype)
+        )
         if staged and self.size == heads_THK[0].shape[-1]:
             return by_rule(partial(_turned, cos_T1K, signed_sin_T1K), *heads_THK)
 

@@ -52,7 +52,7 @@ class Weights(NamedTuple):
             return self.linears([name], x)[0]
         x = x.to(weight.dtype)
         if self.decoding and f"{name}.packed" in self.tensors:  # the sampler has packed it for this CPU
-            y = torch.ops.mkldnn._linear_pointwise(x, self.tensors[f"{name}.packed"], bias, "none", [], "")
+            y = torch.ops.mkl._mkl_linear(x, self.tensors[f"{name}.packed"], weight, bias, len(x))
         elif self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
             y = (weight @ x.T).T.contiguous()  # for a few rows, a CPU is far faster this way round
             y = y if bias is None else y + bias

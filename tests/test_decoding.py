@@ -33,6 +33,11 @@ PROMPTS = [prompt for n in (9, 1, 30, 12, 12) for prompt in [RANDOM.randint(3, 2
 SEEDS = [[7, i] for i in range(len(PROMPTS))]
 
 
+@pytest.fixture(autouse=True)
+def _short_prefixes_are_shared_too(monkeypatch):
+    monkeypatch.setattr("_internal.sampling.cache.least_saving", lambda device: 20)
+
+
 def ids_of(net, params, prompts=PROMPTS, seeds=SEEDS, **options):
     replies = decoding.sample(net, params, prompts, seeds, STOPS, SampleConfig(12, **options))
     return [reply.ids for reply in replies]
@@ -193,20 +198,21 @@ def test_a_prefix_is_stored_once_and_a_window_layer_keeps_only_its_window(models
 
 def test_a_deep_tree_of_prefixes_keeps_those_that_save_most():
     steps = [np.r_[np.arange(70 * depth), 1000] for depth in range(1, 7)]
-    made = layout.shared([*steps, *[np.arange(2000)] * 8], [1] * 14)
+    made = layout.shared([*steps, *[np.arange(2000)] * 8], [1] * 14, least_saving=64)
     assert max(map(len, made.spans)) <= 3 and made.first_own(13) == 2000
     for row, ids in enumerate(steps):
         assert len(set(made.places(row, np.arange(len(ids) + 1)))) == len(ids) + 1
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "phi3"])
-def test_adapters_on_some_projections_are_sampled_from_joined_and_packed_weights(family, models):
+def test_adapters_on_some_projections_are_sampled_from_joined_and_packed_weights(family, models, monkeypatch):
+    monkeypatch.setattr(network, "_WORTH_PACKING", 0)
     lora = model.LoraConfig(2, targets=("qkv_proj",) if family == "phi3" else ("v_proj", "o_proj"))
     net = hf.decoder(hf.open_source(hf.ModelConfig(str(models(family)))), lora)
     params = {name: net.read(name, slice(None)) + 0.1 * ("lora_B" in name) for name in net.shapes}
     with decoding.session(net) as net:
-        replies = decoding.sample(net, params, PROMPTS, SEEDS, [], SampleConfig(16))
-        assert "o.packed" in net.session.network.ready[1]
+        replies = decoding.sample(net, params, PROMPTS, SEEDS, STOPS, SampleConfig(16))
+        assert "o.packed" in net.session.network.ready[1] or not torch.backends.mkl.is_available()
     assert_as_the_full_pass(net, params, PROMPTS, replies)
 
 

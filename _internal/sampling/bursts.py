@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from _internal.sampling import step
-from _internal.sampling.attention import on_device
 from _internal.sampling.cache import Cache
 from _internal.sampling.network import Network
+from _internal.sampling.pool import on_device
 from _internal.sampling.session import Session
 from _internal.sampling.step import Drawing, Inputs
 from _internal.traits import traits_of
@@ -34,7 +34,7 @@ class Bursts:
         self.session, self.network, self.cache, self.how = session, network, cache, how
         self.requests, self.size = cache.rows[:count], batch_size(cache, count)
         self.longest = LONGEST.get(network.device.type, 1)
-        tables, self.bounds = step.plans(network, cache, count, self.size)
+        tables, self.plans = step.planned(network, cache, count, self.size)
         drawn_SB3 = np.zeros((self.size, self.longest, 3), np.float32)
         arrays: Any = (*step.of_requests(self.requests, self.size, self.longest), drawn_SB3, is_stop_V, tables)
         self.inputs = tree_map(partial(on_device, device=network.device), Inputs(*arrays))
@@ -45,7 +45,7 @@ class Bursts:
 
     def _step(self, tokens_so_far: int = 0) -> torch.Tensor:
         longest = max(len(request.prompt) + len(request.drawn) for request in self.requests) + tokens_so_far
-        return step.step(self.network, self.cache, self.inputs, self.bounds, self.how, longest)
+        return step.step(self.network, self.cache, self.inputs, self.plans, self.how, longest)
 
     def _graph(self) -> Any:
         """One that the session has is given our inputs. Otherwise it is captured now."""
@@ -53,7 +53,7 @@ class Bursts:
         read = [*self.network.addresses, *(number for store in stores for number in (store.data_ptr(), len(store)))]
         if read != session.graphs_read or not session.graphs:
             session.graphs, session.graphs_read, session.graph_pool = {}, read, torch.cuda.graph_pool_handle()
-        key = self.how, tuple(self.bounds.items()), tuple(tensor.shape for tensor in tree_leaves(self.inputs))
+        key = self.how, tuple(self.plans.items()), tuple(tensor.shape for tensor in tree_leaves(self.inputs))
         if key not in session.graphs:
             try:
                 session.graphs[key] = (

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from _internal.sampling import attention
 from _internal.sampling import layout as layouts
+from _internal.sampling import pool
 from _internal.sampling.layout import Layout, common_length, sort_key
 from _internal.sampling.request import Request
 from grad import Stage
@@ -25,6 +25,11 @@ STATE = 0  # in place of a window: the mixer has one state for a row, which stan
 
 Window = int | None
 Layouts = dict[Window, Layout]
+
+
+def least_saving(device: torch.device) -> int:
+    """The tokens that a shared span must save. On a CPU, each is a call of its own in every layer."""
+    return 64 if device.type == "cuda" else 512
 
 
 def budget(device: torch.device, cache_gb: float | None) -> float:
@@ -77,7 +82,7 @@ class Cache:
     def lay_out(self, requests: Sequence[Request]) -> Layouts:
         """A window that no sequence will outgrow is no window, and its layers share prefixes too."""
         sequences, rings = [request.keys for request in requests], len(requests) * (1 + self.has_bookmarks)
-        whole = layouts.shared(sequences, [request.left for request in requests])
+        whole = layouts.shared(sequences, [request.left for request in requests], least_saving(self.device))
         longest = max(len(request.prompt) + request.limit for request in requests)
         windows = {store.window for store in self.stores.values()}
         return {w: whole if w is None or w >= longest else layouts.ring(w or 1, rings) for w in windows}
@@ -161,16 +166,16 @@ class Cache:
         """A store with fewer places than `size` grows. A state that has no source starts as zeros."""
         numbers = [i for i, store in self.stores.items() if store.window == window]
         grows, both = size > self.sizes.get(window, 0), self._places(window, new, moves)
-        old, to = attention.on_device(both if grows else both[:, both[0] != both[1]], self.device)
+        old, to = pool.on_device(both if grows else both[:, both[0] != both[1]], self.device)
         fresh = [row for row, source in moves.items() if window == STATE and not source.length and row < len(new.spans)]
-        fresh_rows = attention.on_device(fresh, self.device) if fresh else None
+        fresh_rows = pool.on_device(fresh, self.device) if fresh else None
         if grows:
             self.sizes[window] = int(size * slack)
 
         def moved(tensor: Tensor) -> Tensor:
             target = tensor.new_zeros(self.sizes[window], *tensor.shape[1:]) if grows else tensor
             if len(old):
-                attention.write([target], to, [tensor.index_select(0, old)])
+                pool.write([target], to, [tensor.index_select(0, old)])
             return target if fresh_rows is None else target.index_fill_(0, fresh_rows, 0)
 
         for i in numbers:  # a layer at a time, so that only one exists twice

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 _MOST_SPANS = 3  # on one row's path. Attention has a part for each, and one for the row's own tokens.
-_LEAST_SAVING = 64  # tokens that a span must save, to be worth such a part
 
 
 class Span(NamedTuple):
@@ -32,6 +31,14 @@ class Layout(NamedTuple):
 
     def first_own(self, row: int) -> int:
         return self.spans[row][-1].stop if self.spans[row] else 0
+
+    def readers(self, count: int) -> dict[tuple[Span, int], list[int]]:
+        """For each span and the part of a path that it is, counted from 1: which of the first rows read it."""
+        found: dict[tuple[Span, int], list[int]] = {}
+        for row, path in enumerate(self.spans[:count]):
+            for part, span in enumerate(path, 1):
+                found.setdefault((span, part), []).append(row)
+        return found
 
     def kept(self, length: int) -> np.ndarray:
         """The positions that are kept of a sequence of this length."""
@@ -72,11 +79,10 @@ def _spans(common: np.ndarray, least_saving: int) -> list[tuple[Span, ...]]:
     return paths
 
 
-def shared(sequences: Sequence[np.ndarray], rooms: Sequence[int]) -> Layout:
-    """Every token is kept, and a prefix only once. Each sequence gets room for so many more."""
+def shared(sequences: Sequence[np.ndarray], rooms: Sequence[int], least_saving: int) -> Layout:
+    """Every token is kept, and a prefix only once if that saves enough of them. Each gets room for so many more."""
     order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
     common = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)])
-    least_saving = _LEAST_SAVING
     while max(map(len, paths := _spans(common, least_saving))) > _MOST_SPANS:
         least_saving *= 2
     draft = Layout(0, [paths[i] for i in np.argsort(order)])

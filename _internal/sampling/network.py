@@ -17,6 +17,7 @@ from model import BlockFunction
 
 # Projections of one input, which `Weights.linears` then takes as one. A block has at most one of the first two.
 _JOINED = [("q", "k", "v"), ("q", "k"), ("gate", "up"), ("delta_qkv", "delta_gate", "delta_rate", "delta_decay")]
+_WORTH_PACKING = 2**17  # numbers
 
 
 class Network(NamedTuple):
@@ -82,12 +83,14 @@ def _for_a_gpu(p: Params, groups: list[tuple[str, ...]]) -> Params:
 
 
 def _for_a_cpu(p: Params, groups: list[tuple[str, ...]]) -> Params:
-    """A product with few rows spends half its time on packing the matrix, unless that has been done."""
+    """A product with few rows spends half its time on packing the matrix, unless MKL has done that already."""
     for group in groups:
-        p, name = p | _join(p, group) if len(group) > 1 else dict(p), "+".join(group)
-        p[f"{name}.packed"] = torch.ops.mkldnn._reorder_linear_weight(p[f"{name}.weight"], 32)
-        if len(group) > 1:
-            p[f"{name}.weight"] = p[f"{name}.weight"].to("meta")
+        if sum(p[f"{one}.weight"].numel() for one in group) >= _WORTH_PACKING:
+            p, name = p | _join(p, group) if len(group) > 1 else dict(p), "+".join(group)
+            weight = p[f"{name}.weight"]
+            p[f"{name}.packed"] = torch.ops.mkl._mkl_reorder_linear_weight(weight, 32)
+            if len(group) > 1:  # only its shape is still needed
+                p[f"{name}.weight"] = weight.new_zeros(()).expand_as(weight)
     return p
 
 
@@ -147,7 +150,7 @@ def opened(
     fits = agree(fits) if transport.sharded else fits
     at_hand, in_lockstep = plain if fits else plain - copied, transport.sharded and not fits
 
-    on_gpu, packs = device.type == "cuda", is_long and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    on_gpu, packs = device.type == "cuda", is_long and dtype == torch.float32 and torch.backends.mkl.is_available()
     spare_numbers = 0 if in_lockstep else spare_bytes(device) / dtype.itemsize
     rearranged = _rearranged(stages, params, copied, spare_numbers, on_gpu, packs)
     tied = _fetch(transport, params, {name: name for name in sorted(copied & at_hand) if uses[name] > 1})

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 import pack
 from _internal.picture import FirstIds, coordinates, in_batch
-from _internal.sampling import attention
-from _internal.sampling.attention import on_device
+from _internal.sampling import pool
 from _internal.sampling.cache import STATE, Cache, Store
 from _internal.sampling.layout import Layout, common_length, sort_key
 from _internal.sampling.network import Network
+from _internal.sampling.pool import on_device
 from _internal.sampling.request import ID_BITS, Request
 from grad import Batch
 from layers.weights import Weights
@@ -125,11 +125,11 @@ def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds)
 
     def keep(store: Store, of_sequences: Any) -> None:
         rows, sequences = rows_and_sequences
-        attention.write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(of_sequences)])
+        pool.write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(of_sequences)])
 
     def mix(mixer: Any, store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
         if store.window != STATE:
-            return mixer.around(w, projected, partial(attention.extend, mixer, plans[store.window], store.tensors))
+            return mixer.around(w, projected, partial(pool.extend, mixer, plans[store.window], store.tensors))
         mixed, state = mixer.extend(w, projected, batch, store.tensors)
         keep(store, state)
         return mixed

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from _internal.sampling import attention
-from _internal.sampling.attention import Bounds, Tables
+from _internal.sampling import on_cpu, on_gpu, pool
 from _internal.sampling.cache import STATE, Cache, Store
 from _internal.sampling.network import Network
 from _internal.sampling.request import Request
@@ -61,27 +60,27 @@ class Inputs(NamedTuple):
     uniforms_SB: Tensor
     drawn_SB3: Tensor
     is_stop_V: Tensor
-    tables: dict[Any, Tables]  # for each kind of attention
+    tables: dict[Any, on_gpu.Tables]  # for each kind of attention
 
 
 def _kind(mixer: Attention, store: Store) -> tuple[Any, int, int]:
     return store.window, mixer.heads, mixer.kv_heads
 
 
-def plans(network: Network, cache: Cache, count: int, size: int) -> tuple[dict[Any, Tables], dict[Any, Bounds]]:
-    """For the cache's first `count` rows, in a batch of this size. A GPU's bounds are rounded up, so a few serve."""
-    kernels: dict[Any, set[attention.Kernel]] = {}
+def planned(network: Network, cache: Cache, count: int, size: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """For the cache's first `count` rows, in a batch of this size: what goes to the device, and what stays here."""
+    mixers: dict[Any, set[Attention]] = {}
     for i, store in cache.stores.items():
         if store.window != STATE:
             mixer: Any = network.stages[i].fn.mixer  # type: ignore[attr-defined]
-            kernels.setdefault(_kind(mixer, store), set()).add(attention.choose(mixer, network.device, network.dtype))
+            mixers.setdefault(_kind(mixer, store), set()).add(mixer)
+    if network.device.type != "cuda":
+        return {}, {kind: on_cpu.plan(cache.layouts[kind[0]], count) for kind in mixers}
     tables, bounds = {}, {}
-    for kind, used in kernels.items():
-        tables[kind], exact = attention.plan(cache.layouts[kind[0]], count, size, *kind[1:])
-        own, shared = (
-            1 << int(n - 1).bit_length() if attention.masked in used else 0 for n in (exact.own, exact.shared)
-        )
-        bounds[kind] = exact if attention.by_spans in used else Bounds(own, shared)
+    for kind, alike in mixers.items():
+        tables[kind], bounds[kind] = on_gpu.plan(cache.layouts[kind[0]], count, size, *kind[1:])
+        if all(on_gpu.choose(mixer, network.device, network.dtype) == on_gpu.flash for mixer in alike):
+            bounds[kind] = on_gpu.Bounds()
     return tables, bounds
 
 
@@ -107,24 +106,20 @@ def write_back(old_state: Any, new_state: Any) -> None:
             old.copy_(new)
 
 
-def step(
-    network: Network, cache: Cache, inputs: Inputs, bounds: dict[Any, Bounds], how: Drawing, longest: int
-) -> Tensor:
+def step(network: Network, cache: Cache, inputs: Inputs, plans: dict[Any, Any], how: Drawing, longest: int) -> Tensor:
     """Run each row's newest token through the model, and draw the next. Returns the logits."""
     tokens_S, positions_S, leads_S, left_S, column_S = inputs.rows_5S
     alive_S, size = left_S > 0, len(left_S)
     batch: Batch = {"tokens": tokens_S, "positions": positions_S, "longest": longest, "alive": alive_S}
     batch["coordinates"] = (positions_S - leads_S)[:, None].expand(-1, 3)
-    places = {kind: attention.advance(tables, positions_S, alive_S) for kind, tables in inputs.tables.items()}
-    rotations: dict[Any, Tensor] = {}
-
-    def attend(mixer: Attention, store: Store, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
-        kind, kernel = _kind(mixer, store), attention.choose(mixer, q.device, q.dtype)
-        attention.write(store.tensors, places[kind], [k, v])
-        return attention.attend(kernel, mixer.scoring, inputs.tables[kind], bounds[kind], store.tensors, q, *sinks)
+    if positions_S.is_cuda:
+        attends = {kind: on_gpu.for_a_token(inputs.tables[kind], plans[kind], positions_S, alive_S) for kind in plans}
+    else:
+        attends = {kind: on_cpu.for_a_token(plans[kind], positions_S) for kind in plans}
+    rotations: dict[Any, Any] = {}
 
     def mix(mixer: Attention, store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
-        return mixer.around(w, projected, partial(attend, mixer, store))
+        return mixer.around(w, projected, partial(attends[_kind(mixer, store)], mixer, store.tensors))
 
     carry: Any = None
     for i, (stage, weights) in enumerate(zip(network.stages, network.weights(), strict=True)):
@@ -139,11 +134,11 @@ def step(
         else:
             rope, head_size = key = function.mixer.rope, function.mixer.head_size
             if rope and key not in rotations:
-                rotations[key] = rope.as_matrices(batch, head_size, network.dtype)
+                rotations[key] = rope.made_once(batch, head_size, network.dtype)
             carry = function.mixed_by(partial(mix, function.mixer, store), weights, carry, batch, rotations.get(key))
 
     ids_S, drawn_S3 = draw(carry, inputs.uniforms_SB.gather(1, column_S[:, None])[:, 0], how)
-    attention.write([inputs.drawn_SB3.transpose(0, 1)], column_S[:1], [drawn_S3[None]])
+    pool.write([inputs.drawn_SB3.transpose(0, 1)], column_S[:1], [drawn_S3[None]])
     tokens_S.copy_(ids_S)
     positions_S.add_(alive_S)
     left_S.sub_(1).masked_fill_(inputs.is_stop_V.index_select(0, ids_S), 0)

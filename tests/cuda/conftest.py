@@ -8,7 +8,7 @@ import torch
 from kit_cuda import ALIGNED, standin
 from test_grad import load
 
-from _internal.sampling import attention
+from _internal.sampling import on_gpu
 from layers import varlen
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
@@ -17,7 +17,7 @@ collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 @pytest.fixture(autouse=True)
 def _no_call_that_fails_on_some_gpu():
     varlen.choose.cache_clear()  # a test may play another card
-    attention.choose.cache_clear()
+    on_gpu.choose.cache_clear()
     with standin.counting() if standin else nullcontext() as counts:
         yield
     torch.use_deterministic_algorithms(False)

@@ -8,7 +8,7 @@ from kit_cuda import KINDS, casting, counted, fresh, moved, standin
 from kit_sampling import assert_as_the_full_pass, converse, full_pass, tree_of_prompts
 
 import decoding
-from _internal.sampling import attention
+from _internal.sampling import on_gpu
 from _internal.sampling.session import Session
 from decoding import SampleConfig
 
@@ -35,7 +35,7 @@ def test_each_kind_of_layer_converses_as_the_full_pass(family, aligned, capsys):
     for turn in converse(net, moved(params), prompts, config, rewritten=KINDS.index(family) % 2 * 3, turns=2):
         assert_as_the_full_pass(net, params, *turn)
     ours, on_cpu = (converse(net, p, prompts, config, turns=2, transport=BFLOAT16)[1] for p in (moved(params), params))
-    assert gap(net, params, *ours) < 2.5 * gap(net, params, *on_cpu) and "warning" not in capsys.readouterr().err
+    assert gap(net, params, *ours) < 2.5 * gap(net, params, *on_cpu) and "warning: " not in capsys.readouterr().err
 
 
 def test_many_rows_shrink_through_the_sizes_of_batch_as_they_end(aligned):
@@ -124,8 +124,8 @@ def test_a_graph_that_goes_wrong_is_said_and_done_without(fault, aligned, monkey
 
 @counted
 def test_flash_decoding_that_is_wrong_is_not_used(monkeypatch, capsys):
-    flash, (net, params) = attention.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
-    monkeypatch.setattr(attention, "flash", lambda *given: (flash(*given)[0], flash(*given)[1].flip(0)))
+    flash, (net, params) = on_gpu.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
+    monkeypatch.setattr(on_gpu, "flash", lambda *given: (flash(*given)[0], flash(*given)[1].flip(0)))
     assert gap(net, params, GROUPS, sampled(net, moved(params), 4)) < 0.01
     assert capsys.readouterr().err.count("flash decoding is not used") == 1
 
