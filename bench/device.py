@@ -1,13 +1,15 @@
 """The first thing to run on a GPU. It needs no network, and ends within eight minutes.
 
-python bench/device.py [--no-compile]
+python bench/device.py [--no-compile] [--small]
 
-It checks each CUDA path against its reference, and then times puretune against a transformers loop, on random weights
-at real shapes. On a CPU it does the same at a small size. The exit status is 1 if a check fails.
+It checks each CUDA path against its reference. Then it times the sampler, and a step against a transformers loop, on
+random weights at real shapes. On a CPU, or with --small, the shapes are tiny. The exit status is 1 if a check fails.
 """
 
 import gc
+import itertools
 import json
+import math
 import os
 import sys
 import tempfile
@@ -22,6 +24,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for the check of 
 
 import bare  # noqa: F401
 import harness
+import numpy as np
 import torch
 import torch.distributed as dist
 import workloads
@@ -36,18 +39,26 @@ import optim
 import pack
 import parallel
 import profile
+from _internal.sampling import on_gpu
+from _internal.sampling.session import Session
 from grad import Params
 from hooks import Event
 from layers import head, varlen
 
 DEVICE = parallel.find_world().device
 ON_GPU = DEVICE.type == "cuda"
+IS_FULL = ON_GPU and "--small" not in sys.argv
 DTYPE = parallel.compute_dtype("auto", DEVICE) if ON_GPU else torch.float32
-FULL_SIZE = workloads.MODELS["Qwen3-8B"] if ON_GPU else workloads.SMALL
+FULL_SIZE = workloads.MODELS["Qwen3-8B"] if IS_FULL else workloads.SMALL
 TWO_BLOCKS = FULL_SIZE | {"num_hidden_layers": 2}
 EXPERTS = TWO_BLOCKS | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4}
-EXPERTS["moe_intermediate_size"] = 768 if ON_GPU else 32
-SHRINK = 1 if ON_GPU else 16  # of the rows
+EXPERTS["moe_intermediate_size"] = 768 if IS_FULL else 32
+SINKS = TWO_BLOCKS | {"model_type": "gpt_oss", "num_local_experts": 4, "sliding_window": 32}
+SINKS["intermediate_size"] = EXPERTS["moe_intermediate_size"]  # every token takes all four, whatever the rounding
+DELTA = TWO_BLOCKS | {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+DELTA |= {} if IS_FULL else {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+CAPPED = TWO_BLOCKS | {"model_type": "gemma2", "sliding_window": 32, "query_pre_attn_scalar": 128}
+SHRINK = 1 if IS_FULL else 16  # of the rows
 ROUNDING = 0.03  # how far bfloat16 may be from float32, as a share of a result's norm
 _BEGAN, _SECONDS = time.monotonic(), 8 * 60
 
@@ -99,7 +110,23 @@ def flash_attention() -> float | None:
         return None
     shapes = [(32, 8, 128), (32, 8, 64), (8, 8, 96), (8, 4, 256)]
     scorings = [varlen.Scoring(1.0), varlen.Scoring(1.0, window=32)]
-    return max(varlen.difference(scoring, *shape, DEVICE, DTYPE) for shape in shapes for scoring in scorings)
+    cases = itertools.product(scorings, shapes, [False, True])
+    return max(varlen.difference(scoring, *shape, DEVICE, DTYPE, sinks) for scoring, shape, sinks in cases)
+
+
+def flash_decoding() -> float | None:
+    if not ON_GPU or torch.bfloat16 != DTYPE:
+        return None
+    return max(on_gpu.difference(*shape, DEVICE, DTYPE) for shape in [(32, 8, 128), (8, 8, 64), (16, 4, 256)])
+
+
+def idle_experts() -> float:
+    """The largest gradient of an expert that has had no token."""
+    net, weights, _ = random_model(EXPERTS | {"num_experts_per_tok": 1})
+    batch = pack.to_device(pack.pack([pack.Row([pack.marked_at_the_end([1, 2, 3])])]), DEVICE)
+    grads = grad.value_and_grad(net.stages, weights, weights, [batch], transport=casting(torch.bfloat16))[2]
+    sizes = grads["model.layers.0.mlp.experts.down_proj"].flatten(1).norm(dim=1).nan_to_num(1)
+    return float(sizes.sort().values[-3])  # two tokens are computed
 
 
 def the_head() -> float:
@@ -130,20 +157,26 @@ def determinism() -> float:
         torch.use_deterministic_algorithms(False)
 
 
-def the_sampler() -> float:
-    """The entropies that decoding with a cache reports, against one pass over the finished rows."""
-    net, weights, _ = random_model(TWO_BLOCKS)
-    weights["lm_head.weight"] *= 200 / FULL_SIZE["hidden_size"] ** 0.5  # or every entropy would be the same
-    prompts, config = [list(range(1, length)) for length in (5, 9, 40)], decoding.SampleConfig(24)
-    replies = decoding.sample(net, weights, prompts, [[0], [1], [2]], [], config, casting(DTYPE))
-    exact = []
-    for prompt, reply in zip(prompts, replies, strict=True):
-        ids = torch.tensor(prompt + reply.ids)
-        row = pack.Row([pack.Tokens(ids.numpy(), (torch.arange(len(ids)) >= len(prompt)).numpy())])
-        stages = [*net.stages[:-1], hf.logit_stage(net)]
-        logits = grad.forward(stages, weights, pack.to_device(pack.pack([row]), DEVICE))
-        exact.append(torch.special.entr(logits.softmax(1)).sum(1).cpu())
-    return distance({"": torch.tensor([reply.entropies for reply in replies])}, {"": torch.stack(exact)})
+def the_sampler(config: dict[str, Any], lora: bool = False) -> float:
+    """Log-probabilities from two turns on the cache, and again after an update, against passes over the finished rows.
+
+    It is infinite if a graph was refused.
+    """
+    net, weights, trained = random_model(config, lora)
+    net, ours, exact = net._replace(session=Session(lasts=True)), [], []
+    for _ in range(2):
+        prompts = [[*range(1, 100), *range(own, 2 * own)] for own in (3, 80, 80, 80)]
+        with decoding.session(net, has_turns=True) as within:
+            for _ in range(2):
+                seeds, settings = [[i] for i in range(len(prompts))], decoding.SampleConfig(20)
+                replies = decoding.sample(within, weights, prompts, seeds, [], settings, casting(DTYPE))
+                prompts = [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]
+                rows = [pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) >= len(ids) - 20)]) for ids in prompts]
+                batch = pack.to_device(pack.pack(rows), DEVICE)
+                exact += grad.forward(net.stages, weights, batch, casting(torch.float32)).tolist()
+                ours += [logprob for reply in replies for logprob in reply.logprobs]
+        torch._foreach_mul_([weights[name] for name in trained], 1.1)
+    return math.inf if net.session.warned_of else float(np.abs(np.subtract(ours, exact)).mean())
 
 
 def profiler_windows() -> float:
@@ -184,7 +217,16 @@ CHECKS: dict[str, tuple[Callable[[], float | None], float]] = {
     "step in float32, by the reference attention": (partial(whole_step, TWO_BLOCKS, torch.float32), 1e-4),
     "step in bfloat16": (partial(whole_step, TWO_BLOCKS, torch.bfloat16), ROUNDING),
     "experts in bfloat16": (partial(whole_step, EXPERTS, torch.bfloat16), 0.2),  # rounding sends a few tokens elsewhere
-    "sampler": (the_sampler, ROUNDING),
+    "idle experts": (idle_experts, 0),
+    "sinks in bfloat16": (partial(whole_step, SINKS, torch.bfloat16), 2 * ROUNDING),
+    "delta rule in float32": (partial(whole_step, DELTA, torch.float32), 1e-3),
+    "flash decoding": (flash_decoding, 0.02),
+    # For these, the distance is the mean between log-probabilities.
+    "sampler": (partial(the_sampler, TWO_BLOCKS), 0.1),
+    "sampler with LoRA": (partial(the_sampler, TWO_BLOCKS, lora=True), 0.1),
+    "sampler with the delta rule": (partial(the_sampler, DELTA), 0.1),
+    "sampler with sinks and a window": (partial(the_sampler, SINKS), 0.1),
+    "sampler with capped scores": (partial(the_sampler, CAPPED), 0.1),
     "determinism": (determinism, 0),
     "profiler windows": (profiler_windows, 0),
     "one-rank collectives": (collectives, ROUNDING),
@@ -288,6 +330,19 @@ def compare(name: str, config: dict[str, Any], lora: bool, shape: str) -> harnes
     return row
 
 
+def sampling(rows: int, lora: bool) -> harness.Result:
+    """Groups of up to 8 on prompts of 256 tokens, as in GRPO. The first call, which captures, is not timed."""
+    net, weights, _ = random_model(workloads.QWEN3_1_7B if IS_FULL else workloads.SMALL, lora)
+    net, config = net._replace(session=Session(lasts=True)), decoding.SampleConfig(1024 // SHRINK)
+    prompts, seeds = [[1 + i // 8] * (256 // SHRINK) for i in range(rows)], [[i] for i in range(rows)]
+    decoding.sample(net, weights, prompts, seeds, [], config, casting(DTYPE))
+    began = time.perf_counter()
+    decoding.sample(net, weights, prompts, seeds, [], config, casting(DTYPE))
+    token = (time.perf_counter() - began) / config.max_new_tokens
+    row = {"sampling": "Qwen3-1.7B" if IS_FULL else "small", "LoRA": lora, "rows": rows}
+    return row | {"ms a token": f"{1e3 * token:.2f}", "tokens/s": f"{rows / token:,.0f}"}
+
+
 def _seconds_left() -> float:
     return _SECONDS - (time.monotonic() - _BEGAN)
 
@@ -296,10 +351,13 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU, at a small size'}; torch {torch.__version__}\n")
     results = [run_check(name) for name in CHECKS if name != "--compile" or "--no-compile" not in sys.argv]
     harness.table(results)
+    print()
+    harness.table([sampling(rows, lora) for rows, lora in [(64, False), (64, True), (1, False)]])
+    _clean_up()
     cases = [("Qwen3-8B", True, "even"), ("Llama-3.2-1B", False, "even"), ("Qwen3-8B", True, "GRPO")]
     cases += [("Llama-3.2-1B", True, "even"), ("Llama-3.2-1B", False, "tool calls"), ("Qwen3-8B", True, "mixed")]
     rows = []
-    for name, lora, shape in cases if ON_GPU else [("small", *case[1:]) for case in cases[:3]]:
+    for name, lora, shape in cases if IS_FULL else [("small", *case[1:]) for case in cases[:3]]:
         if _seconds_left() > 60:
             rows.append(compare(name, workloads.MODELS.get(name, workloads.SMALL), lora, shape))
             _clean_up()

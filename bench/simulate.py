@@ -2,20 +2,24 @@
 
 python bench/simulate.py                         # Llama-3-8B with LoRA, and the four ratios that we hold it to
 python bench/simulate.py --all                   # every model, way of training and shape of rows
+python bench/simulate.py --grpo                  # a GRPO step of Qwen3-1.7B: 64 replies of 1,024 tokens
 python bench/simulate.py --check FILE [flags]    # the memory count against a real run on this CPU
 
-Bytes, FLOPs and launches are counted. Seconds are a model, from the rates below: no GPU has been measured.
+Bytes, FLOPs and launches are counted. Seconds are a model, from the rates in counting.py: no GPU has been measured.
 """
 
 import argparse
 import itertools
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import counting
 import harness
 import torch
 import workloads
+from counting import LINK_BYTES, PEAK_FLOPS, Counter, size_of
 
 import arch
 import capacity
@@ -26,61 +30,9 @@ import pack
 import states
 import train
 from _internal.weight_names import is_lora
-from capacity._counting import tensors_in
 
 _META, _ATEN = torch.device("meta"), torch.ops.aten
-PEAK_FLOPS = 989e12  # an H100 SXM's in bfloat16, by its data sheet
-# Assumed rates, a second: large products, FlashAttention 2, memory, launches from Python, and NVLink from each card.
-PRODUCT_FLOPS, ATTENTION_FLOPS, MEMORY_BYTES, LAUNCHES, LINK_BYTES = 700e12, 330e12, 3e12, 50e3, 370e9
-_FREE = {
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "new_empty",
-    "_unsafe_view",
-    "set_",
-    "_sparse_coo_tensor_with_dims_and_tensors",
-}
-_LOOKING_UP = {"embedding", "index_select", "index", "gather", "nll_loss_forward"}  # they read only what they return
-_WRITING_INTO = {"index_add_", "scatter_", "index_put_"}  # they touch only as much as they are given
-_ATTENTION_PRODUCTS = {"_flash_attention_forward": 2, "_flash_attention_backward": 5}
-
-
-def _size(tensors: list[torch.Tensor]) -> int:
-    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)  # one may be expanded
-
-
-class Counter(capacity.LiveBytes):
-    """`pairs` is how many (query, key) pairs an attention call has; the meta device cannot tell."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.pairs = self.flops = self.moved = self.launches = 0
-        self.busy_seconds = 0.0
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(operator, types, args, kwargs)
-        name, inputs, outputs = operator.overloadpacket.__name__, tensors_in(args), tensors_in(result)
-        if operator.is_view or name in _FREE or not any(tensor.is_meta for tensor in inputs + outputs):
-            return result
-        moved, flops, rate = _size(inputs) + _size(outputs), 0, PRODUCT_FLOPS
-        if name in _LOOKING_UP:
-            moved = 2 * _size(outputs)
-        elif name in _WRITING_INTO:
-            moved = 3 * _size(inputs[1:])
-        elif name == "_fused_adamw_":  # it writes the weights and moments back, and the gradients if it scales them
-            moved += _size(tensors_in(args[:4])) - (0 if kwargs.get("grad_scale") is not None else _size(args[1]))
-        elif name.startswith("_foreach") and operator._schema.is_mutable:
-            moved += _size(args[0])
-        elif name in ("mm", "addmm", "addmm_", "bmm"):
-            flops = 2 * outputs[0].numel() * inputs[-1].shape[-2]
-        elif name in _ATTENTION_PRODUCTS:
-            flops, rate = 2 * _ATTENTION_PRODUCTS[name] * self.pairs * inputs[0][0].numel(), ATTENTION_FLOPS
-        self.launches += 1
-        self.flops += flops
-        self.moved += 0 if flops else moved
-        self.busy_seconds += max(flops / rate, moved / MEMORY_BYTES)
-        return result
+_TOKEN_KERNELS = 750
 
 
 class Counts(NamedTuple):
@@ -89,15 +41,14 @@ class Counts(NamedTuple):
     flops: int
     moved: int  # bytes, outside matrix products and attention
     launches: int
-    seconds: float  # modelled: the host and the device work side by side, and the slower one sets the pace
+    seconds: float  # modelled: see counting.py
 
 
 def _counts(state: list[torch.Tensor], counter: Counter) -> Counts:
-    seconds = max(counter.busy_seconds, counter.launches / LAUNCHES)
-    return Counts(_size(state), counter.peak, counter.flops, counter.moved, counter.launches, seconds)
+    return Counts(size_of(state), counter.peak, counter.flops, counter.moved, len(counter.ends), counter.seconds)
 
 
-def ours(config: dict[str, Any], shape: str, lora: bool, remat: bool, shards: int = 1) -> Counts:
+def ours(config: dict[str, Any], shape: workloads.Shape, lora: bool, remat: bool, shards: int = 1) -> Counts:
     """With `shards`, one card's part of a step in which each card has these rows."""
     decoder, adapters = arch.from_config(config), model.LoraConfig(16 * lora)
     stages, shapes = model.stages(decoder, adapters, max_logits=2**28), model.layout(decoder, adapters)[1]
@@ -110,7 +61,7 @@ def ours(config: dict[str, Any], shape: str, lora: bool, remat: bool, shards: in
     moments = optimizer.init(params)
     batch = pack.to_device(pack.pack(workloads.rows(shape, decoder.vocab)), _META)
     with Counter() as counter:
-        counter.pairs = batch["pairs"]
+        counter.run_sizes = batch["run_sizes"]
         options: dict[str, Any] = {"dtype": torch.bfloat16, "remat": remat, "shards": shards}
         grads = capacity.count(model.as_under_autocast(stages, trained), weights, trained, [batch], counter, **options)
         torch._foreach_norm(list(grads.values()))
@@ -126,7 +77,7 @@ def theirs(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> Count
     batches = workloads.peer_batches(workloads.rows(shape, config["vocab_size"]), 4096, _META)
     with Counter() as counter:
         for batch in batches:
-            counter.pairs = sum(length * (length + 1) // 2 for length in batch["lengths"])
+            counter.run_sizes = [(length, length) for length in batch["lengths"]]
             workloads.peer_loss(net, batch).backward()
         grads = [weight.grad for weight in params]
         torch._foreach_norm(grads)
@@ -178,6 +129,30 @@ def ratios(config: dict[str, Any], us: dict[str, Counts], peer: Counts) -> dict[
     }
 
 
+def grpo_step(prompts: int = 8, group: int = 8, prompt_tokens: int = 256, reply_tokens: int = 1024) -> harness.Result:
+    """Full training, with replies that all have the greatest length.
+
+    The meta device has no graphs and no cache, so a token is put together by hand. It has the kernels that the tests
+    allow it, each of at least KERNEL_SECONDS; and beside those it reads the weights, the cache and the logits.
+    """
+    config, rows = workloads.QWEN3_1_7B, prompts * group
+    decoder = arch.from_config(config)
+    weight_bytes = 2 * sum(map(math.prod, model.layout(decoder, model.LoraConfig())[1].values()))
+    key_bytes = 4 * len(decoder.blocks) * decoder.kv_heads * decoder.head_size
+    cache_bytes = key_bytes * (prompts * prompt_tokens + rows * reply_tokens / 2)  # on average
+    read = weight_bytes + cache_bytes + 12 * 4 * rows * decoder.vocab  # drawing passes over the logits 12 times
+    token = _TOKEN_KERNELS * counting.KERNEL_SECONDS + read / counting.MEMORY_BYTES
+
+    # Two groups are about the largest micro-batch. Each is counted with an update of its own.
+    micro_batch = ours(config, [(prompt_tokens, [reply_tokens] * group)] * 2, lora=False, remat=False)
+    seconds = {"sampling": reply_tokens * token, "training": prompts / 2 * micro_batch.seconds}
+    seconds["prompts, and copying the weights"] = weight_bytes * (
+        prompts * prompt_tokens / counting.PRODUCT_FLOPS + 5 / counting.MEMORY_BYTES
+    )
+    times = {f"s: {name}": f"{value:.2f}" for name, value in (seconds | {"all": sum(seconds.values())}).items()}
+    return {"ms a token": f"{1e3 * token:.1f}", **times}
+
+
 def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -204,7 +179,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--check", nargs=argparse.REMAINDER)
+    parser.add_argument("--grpo", action="store_true")
     args = parser.parse_args()
+    if args.grpo:
+        print("A model of an H100, not a measurement.\n")
+        return harness.table([grpo_step()])
     if args.check:
         return check(args.check)
     print("Counted on the meta device: puretune / transformers. Times and MFU are a model of an H100.\n")

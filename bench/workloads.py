@@ -20,6 +20,25 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "rope_theta": 1e6},
     "Llama-3.2-1B": _LLAMA | dict(zip(_SIZES, (2048, 8192, 16), strict=True)) | {"tie_word_embeddings": True},
 }
+_QWEN3 = MODELS["Qwen3-8B"]
+MODELS["Qwen3.5-4B"] = dict(zip(_SIZES, (2560, 9216, 32), strict=True)) | {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
+}
+MODELS["gpt-oss-20b"] = dict(zip(_SIZES, (2880, 2880, 24), strict=True)) | {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+}
+MODELS["Qwen3-30B-A3B"] = _QWEN3 | dict(zip(_SIZES, (2048, 6144, 48), strict=True))
+MODELS["Qwen3-30B-A3B"] |= {"model_type": "qwen3_moe", "num_key_value_heads": 4, "norm_topk_prob": True}
+MODELS["Qwen3-30B-A3B"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+QWEN3_1_7B = _QWEN3 | dict(zip(_SIZES, (2048, 6144, 28), strict=True))
+QWEN3_1_7B |= {"num_attention_heads": 16, "tie_word_embeddings": True}
 SMALL = MODELS["Qwen3-8B"] | dict(zip(_SIZES, (64, 128, 2), strict=True))
 SMALL |= {"vocab_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
@@ -32,10 +51,13 @@ SHAPES: dict[str, list[tuple[int, list[int]]]] = {
 }
 
 
-def rows(shape: str, vocab: int, shrink: int = 1) -> list[pack.Row]:
+Shape = str | list[tuple[int, list[int]]]
+
+
+def rows(shape: Shape, vocab: int, shrink: int = 1) -> list[pack.Row]:
     """Random tokens. The second half of a row is trained, or all that follows a shared prefix."""
     generator, made = np.random.default_rng(0), list[pack.Row]()
-    for shared, lengths in SHAPES[shape]:
+    for shared, lengths in SHAPES[shape] if isinstance(shape, str) else shape:
         prefix = generator.integers(vocab, size=shared // shrink)
         for length in lengths:
             own = generator.integers(vocab, size=max(length // shrink, 1) + 1)  # the last is only a target
@@ -47,11 +69,13 @@ def rows(shape: str, vocab: int, shrink: int = 1) -> list[pack.Row]:
 
 
 def _padding_free(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given: Any) -> tuple[Tensor, None]:
-    """What transformers does with flash_attention_2, on the copy of that kernel that PyTorch has."""
+    """What transformers does with flash_attention_2, on the copy of that kernel that PyTorch has. Sinks are free."""
     q, k, v = (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))  # under autocast, RoPE leaves float32
     offsets, longest = given["cu_seq_lens_q"], given["max_length_q"]
     plan = offsets, offsets, longest, longest, 0.0, True, False
-    return torch.ops.aten._flash_attention_forward(q, k, v, *plan, scale=given["scaling"])[0][None], None
+    window = given.get("sliding_window")
+    options = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return torch.ops.aten._flash_attention_forward(q, k, v, *plan, scale=given["scaling"], **options)[0][None], None
 
 
 def peer(config: dict[str, Any], lora: bool, remat: bool, device: torch.device, dtype: torch.dtype) -> Any:
@@ -66,7 +90,8 @@ def peer(config: dict[str, Any], lora: bool, remat: bool, device: torch.device, 
         settings = transformers.AutoConfig.for_model(**config)
         net = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention, dtype=dtype)
         if lora:
-            adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+            linears = {name.split(".")[-1] for name, one in net.named_modules() if isinstance(one, torch.nn.Linear)}
+            adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules=sorted(linears - {"lm_head"}))
             net = peft.get_peft_model(net, adapters, autocast_adapter_dtype=False)
             for weight in net.parameters():  # on the meta device, PEFT leaves its own in float32 whatever it is asked
                 weight.data = weight.data.to(dtype)

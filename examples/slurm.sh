@@ -1,6 +1,6 @@
 #!/bin/bash
 # Train on several nodes; save when cancelled or preempted; near the time limit, save and go back into the queue.
-#   sbatch examples/slurm.sh --data.train my.jsonl --model.source Qwen/Qwen3-8B --shard
+#   sbatch examples/slurm.sh --data.train my.jsonl --model.source Qwen/Qwen3-8B --shard --shard-over 8
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

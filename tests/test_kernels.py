@@ -89,7 +89,7 @@ def test_adamw_scales_the_gradient_as_it_applies_it():
 def bench(monkeypatch):
     monkeypatch.syspath_prepend(kit.ROOT / "bench")
     yield
-    for name in ("harness", "workloads", "simulate"):
+    for name in ("harness", "workloads", "counting", "simulate"):
         sys.modules.pop(name, None)
 
 
@@ -103,6 +103,17 @@ def test_half_of_llama_3_8b_on_the_meta_device_stays_within_its_counts(bench):
     assert 0.97 < ours["even"].flops / theirs.flops < 1  # our last block works on the targets alone
     ratios = simulate.ratios(config, ours, theirs)
     assert all(ratio <= most for ratio, most in zip(ratios.values(), [1.15, 1.15, 0.56, 0.35, 1.02], strict=True))
+
+
+def test_the_activations_of_qwen3_5_4b_stay_under_25_gb(bench):
+    import simulate
+    import workloads
+
+    config = workloads.MODELS["Qwen3.5-4B"]
+    four, eight = (
+        simulate.ours(config | {"num_hidden_layers": n}, "even", lora=True, remat=False).peak for n in (4, 8)
+    )
+    assert four + 7 * (eight - four) < 25e9
 
 
 def test_the_peers_adapters_are_counted_in_the_dtype_of_ours(bench):
