@@ -104,18 +104,18 @@ def session(
     net: hf.Model,
     to_text: Callable[[list[int]], str] | None = None,
     has_turns: bool = False,
-    on_tokens: Callable[[int], object] = int,
+    on_progress: Callable[[int], object] = int,
 ) -> Iterator[hf.Model]:
     """The model, for calls of `sample` between which the weights do not change. They share the cache.
 
     `to_text` decodes ids, for `SampleConfig.stop`. `has_turns` says that later prompts will go on from earlier ones.
-    `on_tokens` is told how many more have been drawn.
+    `on_progress` is told how many more of the tokens that the replies may have are drawn, or no longer needed.
     """
     kept: Session = net.session or Session()
     if kept.is_open:
         yield net
         return
-    kept.is_open, kept.to_text, kept.has_turns, kept.on_tokens = True, to_text, has_turns, on_tokens
+    kept.is_open, kept.to_text, kept.has_turns, kept.on_progress = True, to_text, has_turns, on_progress
     try:
         yield net._replace(session=kept)
     finally:
@@ -147,16 +147,16 @@ class _Call(NamedTuple):
 
     def record(self, requests: Sequence[Request], drawn: Sequence[Sequence[Sequence[float]]]) -> None:
         """Add each one's new tokens, as far as the device went on with it. That knows nothing of stop texts."""
-        count = 0
+        left_before = sum(asked.left for asked in requests)
         for asked, tokens in zip(requests, drawn, strict=True):
             for token, entropy, logprob in tokens[: asked.left]:
                 asked.drawn.append((int(token), entropy, logprob))
                 if asked.length is None:
-                    count, asked.ending = count + 1, self._ending(asked)
+                    asked.ending = self._ending(asked)
                     asked.length = len(asked.drawn) if asked.ending or not asked.left else None
                 if int(token) in self.stops:
                     break
-        self.session.on_tokens(count)
+        self.session.on_progress(left_before - sum(asked.left for asked in requests))
 
     def draw_next(self, requests: Sequence[Request], logits_SV: torch.Tensor) -> None:
         uniforms_S = on_device(np.array([asked.uniforms[len(asked.drawn)] for asked in requests]), logits_SV.device)
@@ -232,13 +232,14 @@ def _without_a_cache(call: _Call, requests: list[Request]) -> Iterator[None]:
 
 
 def _spare_bytes(kept: Session, params: Params, config: SampleConfig, device: torch.device) -> float:
-    """Outside a run, most of the memory is ours. But whoever keeps weights in four bits wants them small."""
+    """If no run has said, a cautious share. Whoever keeps weights in four bits wants them small."""
     if kept.spare_bytes is not None:
         return kept.spare_bytes
     if not all(isinstance(weight, torch.Tensor) for weight in params.values()):
         return 0
     held = sum(weight.numel() * weight.itemsize for weight in params.values())
-    return 0.6 * device_bytes(device, None) - held - budget(device, config.cache_gb)
+    memory = device_bytes(device, None)
+    return min(memory / 8, 0.6 * memory - held - budget(device, config.cache_gb))
 
 
 def _network(

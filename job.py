@@ -32,6 +32,7 @@ from _internal.plan import checks
 from _internal.plan.learning import learning
 from _internal.plan.padding import check_classifier, padding
 from _internal.plan.values import Archive, Manifest, Program, Schedule
+from _internal.sampling.session import Session
 from _internal.scores import SCORING, data_key, scoring
 from _internal.traits import traits_of
 from _internal.weight_names import SCORE
@@ -311,7 +312,7 @@ def plan(
         net = net._replace(stages=[*net.stages[:-1], hf.logit_stage(net)])
     elif objective.needs == "scores":
         net = net._replace(config={**padding(chat, source), **net.config})
-    net = _with_precision(_with_larger_chunks(net, trained, world.device), trained)
+    net = _with_precision(_with_larger_chunks(net, trained, world.device), trained)._replace(session=Session())
 
     if net.arch:
         checks.check_ids(sets.values(), chat, net.arch.vocab)

@@ -1,8 +1,10 @@
 """How much memory a process may use."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -35,6 +37,12 @@ def free_host_bytes() -> int:
     """This process's share of the memory that is free now. Files that the system has cached count as free."""
     available = 1024 * _figure(Path("/proc/meminfo"), "MemAvailable:")
     return min([available, *(limit - used for limit, used in _caps())]) // _processes_here()
+
+
+def give_back_freed_blocks() -> None:
+    """glibc keeps them for the next step, and they count as ours until then."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -154,12 +154,20 @@ def play(
         for first in firsts
         for i in range(group_size)
     ]
-    bar = tqdm(desc="sampling", unit=" tokens", delay=3, leave=False, disable=True if job.world.rank else None)
+    bar = tqdm(
+        desc="sampling",
+        total=0,
+        bar_format="{l_bar}{bar}| {elapsed}",
+        delay=1,
+        leave=False,
+        disable=True if job.world.rank else None,
+    )
     with bar, decoding.session(job.net, partial(decode, chat), bool(environment) and max_turns > 1, bar.update) as net:
         for turn in range(max_turns):
             going_on = {i: episode.context for i, episode in enumerate(episodes) if episode.context}
             if agree(not going_on):
                 break
+            bar.total = bar.n + len(going_on) * config.max_new_tokens
             turn_seeds = [[*my_seeds[i // group_size], episodes[i].index_in_group, turn] for i in going_on]
             contexts, pictures = list(going_on.values()), [episodes[i].row.pictures for i in going_on]
             replies = decoding.sample(

@@ -1,7 +1,9 @@
 """The four recipes: losses and raw gradients against TRL's trainers, and all that they inherit from the loop."""
 
 import importlib
+import io
 import json
+import re
 from pathlib import Path
 
 import datasets
@@ -15,6 +17,7 @@ import wandb
 from kit_recipes import EXTRAS, REWARDS, pairs, prompts, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
+from tqdm import tqdm
 
 import arch
 import ckpt
@@ -472,3 +475,26 @@ def test_a_reward_model_that_transformers_cannot_load_is_warned_of(setups, model
     for family, is_warned_of in {"llama": False, "granite": True}.items():
         run("reward", *setups["reward"], "--model.source", models(family), "--dryrun", "--out", family)
         assert ("will not load in AutoModelForSequenceClassification" in capsys.readouterr().err) == is_warned_of
+
+
+def test_grpo_stops_at_a_text_counts_what_it_samples_and_logs_the_gap(setups, capsys):
+    flags = [*setups["grpo"], "--model.source", setups["dpo"][1], "--sample.max-new-tokens", 30, "--grpo.updates", 2]
+    run("grpo", *flags, "--sample.stop", "a", "e", "--sample.temperature", 0.8, "--log.conversations", 99)
+    replies = [row["reply"] for row in kit.lines("run/conversations.jsonl")]
+    stopped = [reply for reply in replies if {"a", "e"} & set(reply)]
+    assert len(stopped) > 5 and all(not {"a", "e"} & set(reply[:-10]) for reply in stopped)
+    line = [line for line in kit.lines("run/metrics.jsonl") if "train/loss" in line][1]
+    assert line["train/sampled_tokens"] == 16 * line["train/reply_tokens"] and line["train/truncated"] < 0.5
+    assert line["train/tokens_per_second"] == pytest.approx(line["train/sampled_tokens"] / line["train/step_seconds"])
+    assert line["train/logprob_gap"] < 1e-5 < kit.curve("run", "train/grad_norm")[2]
+    run("grpo", *flags, "--dtype", "bfloat16", "--out", "rounded", "--max-steps", 1)
+    assert 0 < kit.curve("rounded", "train/logprob_gap")[1] < 0.1
+
+
+def test_grpo_shows_a_bar_at_a_terminal_while_it_samples(setups, monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    eager = {"file": terminal, "delay": 0, "mininterval": 0, "miniters": 1}
+    monkeypatch.setattr("rollout._episodes.tqdm", lambda **options: tqdm(**options | eager))
+    run("grpo", *setups["grpo"], "--max-steps", 1, "--data.val")
+    shares = list(map(int, re.findall(r"sampling: +(\d+)%", terminal.getvalue())))
+    assert len(set(shares)) > 3 and shares == sorted(shares) and shares[-1] == 100

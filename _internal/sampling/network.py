@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import grad
-from _internal.memory import free_bytes
+from _internal.memory import free_bytes, give_back_freed_blocks
 from _internal.traits import traits_of
 from grad import Params, Stage, Transport
 from layers.weights import Linear
@@ -153,6 +153,8 @@ def opened(
     on_gpu, packs = device.type == "cuda", is_long and dtype == torch.float32 and torch.backends.mkl.is_available()
     spare_numbers = 0 if in_lockstep else spare_bytes(device) / dtype.itemsize
     rearranged = _rearranged(stages, params, copied, spare_numbers, on_gpu, packs)
+    if not on_gpu and any(rearranged.values()):  # the copy is to take the place of a step's activations
+        give_back_freed_blocks()
     tied = _fetch(transport, params, {name: name for name in sorted(copied & at_hand) if uses[name] > 1})
     as_they_are = {name: params[name] for name in plain - copied} | tied
     theirs = {_storage(params[name]) for name in plain - copied}

@@ -22,7 +22,7 @@ class Session:
     is_open: bool = False
     has_turns: bool = False
     to_text: Callable[[list[int]], str] | None = None
-    on_tokens: Callable[[int], object] = int
+    on_progress: Callable[[int], object] = int
     params: Params | None = None  # those that the network has now
     firsts: FirstIds = field(default_factory=dict)
 
