@@ -23,9 +23,9 @@ import hf
 import pack
 from _internal.memory import device_bytes
 from _internal.picture import Pictures
+from _internal.prefixes import sort_key
 from _internal.sampling import bursts, prefill, step
 from _internal.sampling.cache import Cache, budget
-from _internal.sampling.layout import sort_key
 from _internal.sampling.network import Network, opened
 from _internal.sampling.pool import on_device
 from _internal.sampling.request import Request, request
@@ -182,13 +182,7 @@ def _how_many_fit(call: _Call, cache: Cache, live: list[Request], waiting: list[
 def _admit(call: _Call, cache: Cache, live: list[Request], new: list[Request]) -> None:
     """Lay the cache out for these rows, compute what it lacks of the new prompts, and draw their first tokens."""
     sources = cache.sources(new)
-    cache.rearrange(
-        live,
-        new,
-        sources,
-        bursts.batch_size(cache, len(live + new)),
-        budget(cache.device, call.config.cache_gb) * call.session.lasts,
-    )
+    cache.rearrange(live, new, sources, budget(cache.device, call.config.cache_gb) if call.session.lasts else 0)
     pairs = enumerate(zip(new, sources, strict=True), len(live))
     works = [prefill.Work(row, asked, source.length, len(asked.prompt)) for row, (asked, source) in pairs]
     for some in prefill.passes(works):
@@ -210,7 +204,7 @@ def _with_a_cache(call: _Call, requests: list[Request], vocab: int, burst: int) 
                 _admit(call, cache, live, waiting[:count])
                 waiting, under_way = waiting[count:], None
         else:
-            if not under_way or bursts.batch_size(cache, len(live)) < under_way.size:
+            if not under_way or cache.batch_size(len(live)) < under_way.size:
                 cache.bring_forward()
                 under_way = bursts.Bursts(call.session, call.network, cache, len(live), is_stop_V, call.drawing)
             call.record(under_way.requests, under_way.draw(burst))
@@ -286,11 +280,8 @@ def _start(
 ) -> tuple[list[Request], Iterator[None]]:
     """A request for each (prompt, seed, pictures), and the work that finishes them."""
     assert net.arch, "only model.py's decoder can generate"
-    call, reach, requests = (
-        _Call(net.session, network, stops, config),
-        net.arch.reach if net.arch.reach(2**31) else None,
-        [],
-    )
+    call, requests = _Call(net.session, network, stops, config), []
+    reach = net.arch.reach if net.arch.reach(2**31) else None
     for prompt, seed, pictures in asked:
         room = min(config.max_new_tokens, net.arch.context - len(prompt))
         requests.append(request(prompt, pictures, seed, room, reach, net.session.firsts))

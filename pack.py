@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from _internal.picture import FirstIds, Pictures, first_ids, in_batch, with_own_ids
+from _internal.prefixes import common_length, sort_key
 from grad import Batch
 
 SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
@@ -91,17 +92,6 @@ def _inputs(row: Row, lag: int, reach: Reach | None, picture_ids: FirstIds) -> l
     return inputs
 
 
-def _sort_key(ids: np.ndarray) -> bytes:
-    return ids.astype(">u8").tobytes()
-
-
-def _shared(a: np.ndarray, b: np.ndarray) -> int:
-    """The length of the common prefix."""
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
-
-
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.int64))
 
@@ -113,9 +103,9 @@ def _lay_out(inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, dict[int
     """
     tokens, positions, paths = [], [], {}
     previous, places, computed = _NO_TOKENS, _NO_TOKENS, 0
-    for i in sorted(range(len(inputs)), key=lambda i: _sort_key(inputs[i])):
+    for i in sorted(range(len(inputs)), key=lambda i: sort_key(inputs[i])):
         ids = inputs[i]
-        shared = _shared(previous, ids)
+        shared = common_length(previous, ids)
         added = len(ids) - shared
         tokens.append(ids[shared:])
         positions.append(np.arange(shared, len(ids)))
@@ -293,8 +283,8 @@ def _costs(rows: list[Row], inputs_of: _Inputs, shared_cost: float) -> tuple[lis
     """For each row: the tokens that it costs alone, and how many of them it saves by following the row before."""
     alone, saved, previous = [], [], _NO_TOKENS
     for row in rows:
-        inputs = sorted(inputs_of(row), key=_sort_key)
-        savings = [(1 - shared_cost) * _shared(a, b) for a, b in pairwise([previous, *inputs])]
+        inputs = sorted(inputs_of(row), key=sort_key)
+        savings = [(1 - shared_cost) * common_length(a, b) for a, b in pairwise([previous, *inputs])]
         alone.append(sum(map(len, inputs)) - sum(savings[1:]))
         saved.append(savings[0])
         previous = inputs[-1]
@@ -342,7 +332,7 @@ def deal(
     `shared_cost` is the memory that a shared token takes in each sequence, as a share of a computed one's.
     """
     numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
-    numbered.sort(key=lambda row: (row.pictures, _sort_key(row.sequences[0].ids)))
+    numbered.sort(key=lambda row: (row.pictures, sort_key(row.sequences[0].ids)))
     picture_ids = first_ids(row.pictures for row in rows)
     inputs_of = partial(_inputs, lag=lag, reach=reach, picture_ids=picture_ids)
     by_rank = _split(numbered, inputs_of, SHARED_TOKEN_COST, parts=ranks)

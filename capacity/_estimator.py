@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import data
@@ -25,17 +26,21 @@ class Estimator:
 
     @cached_property
     def _extremes(self) -> _hardest.Extremes:
-        return _hardest.extremes(self.rows, self.config.batch_size, self.program.objective)
+        objective, turns = self.program.objective, self.held.turns
+        if turns > 1:  # an environment may fill the context, and a template may drop each reply from it again
+            objective = replace(
+                objective, reply_tokens=(self.config.data.max_len or 0) + turns * objective.reply_tokens
+            )
+        return _hardest.extremes(self.rows, self.config.batch_size, objective)
 
     @cached_property
     def _with_validation(self) -> tuple[Held, list[Sampling]]:
         config, held, objective, max_len = self.config, self.held, self.program.objective, self.config.data.max_len or 0
         samplings = []
         if held.sampling:
-            longest = max_len if held.has_turns else self._extremes.longest_sequence - objective.reply_tokens
-            samplings.append(
-                Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, held.has_turns)
-            )
+            has_turns = held.turns > 1
+            longest = max_len if has_turns else self._extremes.longest_sequence - objective.reply_tokens
+            samplings.append(Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, has_turns))
         if config.val.generate and self.program.net.arch:
             samplings.append(Sampling(SampleConfig(config.val.max_new_tokens), config.val.generate, 1, max_len, False))
             judges = rollout.reward_models(rollout.load_rewards(config.val.reward, "--val.reward"))

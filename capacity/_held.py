@@ -10,7 +10,7 @@ import grad
 import hf
 import pack
 from _internal.plan.values import Program
-from _internal.sampling.cache import STATE, Cache, budget, least_saving
+from _internal.sampling.cache import STATE, Cache, batch_size, budget, least_saving
 from _internal.sampling.prefill import TOKENS_IN_A_PASS
 from capacity._counting import LiveBytes
 from capacity._need import Need, meta_transport, placeholders
@@ -25,7 +25,7 @@ class Held(NamedTuple):
     """What a feed and its loss keep on the device. Pass one to `train`, and the memory estimate counts it."""
 
     sampling: SampleConfig | None = None  # `Objective.replies` says how many replies a row gets
-    has_turns: bool = False
+    turns: int = 1  # the most replies in an episode
     reference: bool = False  # `rollout.reference`
     teacher: hf.Model | None = None  # it is split as the model is, and leaves a vector for each target
     reward_models: tuple[hf.Model, ...] = ()  # each rank has all of each
@@ -79,13 +79,12 @@ def _rows_to_score(tokens: int, longest: int) -> Batch:
 def _sampler(program: Program, most: Sampling) -> Sampler:
     net, reply, prompts = program.net, most.config.max_new_tokens, math.ceil(most.prompts / program.world.size)
     rows, longest = min(prompts * most.replies, net.stages[-1].chunk or 2**30), most.prompt_tokens + reply
-    unshared = (
-        most.prompt_tokens
-        if most.has_turns or most.replies == 1
-        else min(most.prompt_tokens, least_saving(program.world.device) // (most.replies - 1))
-    )
+    unshared = most.prompt_tokens
+    if most.replies > 1 and not most.has_turns:
+        unshared = min(unshared, least_saving(program.world.device) // (most.replies - 1))
     all_places = prompts * (most.prompt_tokens - unshared) + rows * (unshared + reply)
     wanted = for_one = states = 0
+    rows = batch_size(program.world.device, rows)
     for store in Cache(net.stages, longest, program.dtype, _META).stores.values():
         is_ring = store.window is not None and store.window < longest
         in_a_row = (store.window or 1) if is_ring else longest

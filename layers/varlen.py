@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 import pack
+from _internal.first_use import agrees
 from grad import Batch
 from layers._products import product
 from layers.pullbacks import Pulled
-from safeio.terminal import warn
 
 _TILE = {"cpu": 64}  # queries at a time in the reference
 _LARGE_TILE = 512
@@ -252,11 +252,5 @@ def choose(
         return reference
     if not _has_flash(device):
         return flash if device.type == "meta" else reference
-    try:
-        gap = difference(scoring, heads, kv_heads, size, device, dtype, sinks)
-        problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
-    except (RuntimeError, TypeError) as error:
-        problem = str(error)
-    if problem:
-        warn(f"flash attention is not used, so attention will be slower: {problem}", every_rank=True)
-    return reference if problem else flash
+    check = partial(difference, scoring, heads, kv_heads, size, device, dtype, sinks)
+    return flash if agrees(check, "flash attention is not used, so attention will be slower") else reference

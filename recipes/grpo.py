@@ -268,7 +268,8 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
         scoring=("grpo.reward", "grpo.reward_weights", "grpo.env"),
     )
     feed = partial(make_feed, config, rewards, environment)
-    held = Held(config.sample, bool(environment), reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards))
+    turns = grpo.max_turns if environment else 1
+    held = Held(config.sample, turns, reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards))
     return train.train(config, hooks, encode=prepare.PROMPTS, loss=objective, feed=feed, held=held)
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import kit
@@ -67,7 +68,7 @@ def peak_of(work, files=()):
     )
 
 
-@pytest.mark.parametrize("case", ["cache", "reference", "teacher", "reward model"])
+@pytest.mark.parametrize("case", ["cache", "turns", "reference", "teacher", "reward model"])
 def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, capsys):
     large = kit.save_model("llama", Path("large").resolve(), hidden_size=512, intermediate_size=1024)
     if case == "reward model":
@@ -93,11 +94,27 @@ def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, c
             ],
             "the sampler",
         ),
+        "turns": (
+            "grpo",
+            [
+                "--model.source",
+                "stops",
+                "--grpo.env",
+                "same.py:env",
+                "--grpo.max-turns",
+                2,
+                "--grpo.reward",
+                "same.py:varied",
+            ],
+            "the sampler",
+        ),
         "reference": ("grpo", ["--model.source", large, "--grpo.beta", 0.1], "reference"),
         "teacher": ("distill", ["--distill.teacher", large, "--distill.divergence", "jsd"], "teacher"),
         "reward model": ("grpo", ["--grpo.reward", "judge/export"], "reward models"),
     }[case]
-    Path("same.py").write_text("def reward(reply, row): return 0")
+    own = "import random\ndef reward(reply, row): return 0\ndef varied(reply, row): return random.random()\n"
+    Path("same.py").write_text(own + "def env(messages, row): return [{'role': 'user', 'content': 'x' * 330}]")
+    shutil.copy("source/generation_config.json", shutil.copytree(wide, "stops"))
     flags, needs, summary = [*setups[recipe], *more, "--data.val", "--max-steps", 1], [], _fitting.summary
     monkeypatch.setattr(_fitting, "summary", lambda needed, program: needs.append(needed) or summary(needed, program))
     kit_recipes.run(recipe, *flags, "--dryrun")

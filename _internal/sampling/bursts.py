@@ -18,13 +18,6 @@ from _internal.traits import traits_of
 LONGEST = {"cuda": 16}  # tokens between two looks at which replies have ended; each look waits for the device
 
 
-def batch_size(cache: Cache, live: int) -> int:
-    """On a GPU there are few sizes, so that few graphs serve. The rows beyond those that are live do nothing."""
-    if cache.device.type != "cuda" or not cache.can_extend:
-        return live
-    return max(1 << (live - 1).bit_length(), 8) if live <= 256 else -(-live // 256) * 256
-
-
 class Bursts:
     """For the cache's first `count` rows, for as long as they stay where they are."""
 
@@ -32,7 +25,7 @@ class Bursts:
         self, session: Session, network: Network, cache: Cache, count: int, is_stop_V: np.ndarray, how: Drawing
     ) -> None:
         self.session, self.network, self.cache, self.how = session, network, cache, how
-        self.requests, self.size = cache.rows[:count], batch_size(cache, count)
+        self.requests, self.size = cache.rows[:count], cache.batch_size(count)
         self.longest = LONGEST.get(network.device.type, 1)
         tables, self.plans = step.planned(network, cache, count, self.size)
         drawn_SB3 = np.zeros((self.size, self.longest, 3), np.float32)
@@ -56,13 +49,11 @@ class Bursts:
         key = self.how, tuple(self.plans.items()), tuple(tensor.shape for tensor in tree_leaves(self.inputs))
         if key not in session.graphs:
             try:
-                session.graphs[key] = (
-                    self.inputs,
-                    step.captured(self._step, self.cache, self.inputs, session.graph_pool),
-                )
+                graph = step.captured(self._step, self.cache, self.inputs, session.graph_pool)
             except RuntimeError as error:
                 session.warn_once("graphs", f"sampling goes on without CUDA graphs, and so more slowly: {error}", True)
                 return None
+            session.graphs[key] = self.inputs, graph
         inputs, graph = session.graphs[key]
         step.write_back(inputs, self.inputs)
         self.inputs = inputs

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from _internal.prefixes import common_length, sort_key
 from _internal.sampling import layout as layouts
 from _internal.sampling import pool
-from _internal.sampling.layout import Layout, common_length, sort_key
+from _internal.sampling.layout import Layout
 from _internal.sampling.request import Request
 from grad import Stage
 from layers.attention import Attention
@@ -30,6 +31,13 @@ Layouts = dict[Window, Layout]
 def least_saving(device: torch.device) -> int:
     """The tokens that a shared span must save. On a CPU, each is a call of its own in every layer."""
     return 64 if device.type == "cuda" else 512
+
+
+def batch_size(device: torch.device, live: int) -> int:
+    """On a GPU there are few sizes, so that few graphs serve. The rows beyond those that are live do nothing."""
+    if device.type != "cuda":
+        return live
+    return max(1 << (live - 1).bit_length(), 8) if live <= 256 else -(-live // 256) * 256
 
 
 def budget(device: torch.device, cache_gb: float | None) -> float:
@@ -87,8 +95,16 @@ class Cache:
         windows = {store.window for store in self.stores.values()}
         return {w: whole if w is None or w >= longest else layouts.ring(w or 1, rings) for w in windows}
 
+    def batch_size(self, live: int) -> int:
+        return batch_size(self.device, live) if self.can_extend else live
+
+    def _places_for(self, window: Window, layout: Layout) -> int:
+        """A state is needed for every row of the batch."""
+        rows = len(layout.spans) // (1 + self.has_bookmarks)
+        return max(layout.spare_place + 1, self.batch_size(rows) if window == STATE else 0)
+
     def bytes_for(self, planned: Layouts) -> int:
-        places = {window: layout.spare_place for window, layout in planned.items()}
+        places = {window: self._places_for(window, layout) for window, layout in planned.items()}
         return sum(places[store.window] * store.bytes_for_a_place for store in self.stores.values())
 
     def sources(self, requests: Sequence[Request]) -> list[Source]:
@@ -114,10 +130,8 @@ class Cache:
 
         return list(map(source, requests))
 
-    def rearrange(
-        self, live: list[Request], new: list[Request], sources: list[Source], batch: int, room: float
-    ) -> None:
-        """Make these the rows, for a batch of up to that size.
+    def rearrange(self, live: list[Request], new: list[Request], sources: list[Source], room: float) -> None:
+        """Make these the rows.
 
         Graphs are captured again whenever a store grows. So it grows by half as much again, within `room` bytes.
         """
@@ -132,7 +146,7 @@ class Cache:
         planned = self.lay_out(live + new)
         slack = float(np.clip(room / max(self.bytes_for(planned), 1), 1, 1.5))
         for window, layout in planned.items():
-            self._move(window, layout, moves, max(layout.spare_place + 1, batch * (window == STATE)), slack)
+            self._move(window, layout, moves, self._places_for(window, layout), slack)
         self.rows, self.layouts = live + new, planned
 
     def bring_forward(self) -> None:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from _internal.prefixes import common_length, sort_key
+
 _MOST_SPANS = 3  # on one row's path. Attention has a part for each, and one for the row's own tokens.
 
 
@@ -51,16 +53,6 @@ class Layout(NamedTuple):
         for start, stop, place in self.spans[row]:
             found = np.where((start <= positions) & (positions < stop), place + positions - start, found)
         return found
-
-
-def sort_key(ids: np.ndarray) -> bytes:
-    return ids.astype(">u8").tobytes()
-
-
-def common_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _spans(common: np.ndarray, least_saving: int) -> list[tuple[Span, ...]]:

@@ -4,20 +4,20 @@ There are S * P pairs of a row and a part. Each is g queries to the kernel, so t
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from _internal.first_use import agrees
 from _internal.sampling import layout as layouts
 from _internal.sampling.layout import Layout
 from _internal.sampling.pool import HIDDEN, dense, on_device, write
 from layers import varlen
 from layers.attention import Attention
 from layers.varlen import Scoring
-from safeio.terminal import warn
 
 # The plan for a token. Its shapes follow from the number of rows and parts alone, so a graph can hold it.
 
@@ -170,11 +170,5 @@ def choose(mixer: Attention, device: torch.device, dtype: torch.dtype) -> Kernel
     """Flash, if training can use it, and if it decodes right on this device."""
     if mixer.kernel(device, dtype) != varlen.flash:
         return masked
-    try:
-        gap = difference(mixer.heads, mixer.kv_heads, mixer.head_size, device, dtype)
-        problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
-    except (RuntimeError, TypeError) as error:
-        problem = str(error)
-    if problem:
-        warn(f"flash decoding is not used, so sampling will be slower: {problem}", every_rank=True)
-    return masked if problem else flash
+    check = partial(difference, mixer.heads, mixer.kv_heads, mixer.head_size, device, dtype)
+    return flash if agrees(check, "flash decoding is not used, so sampling will be slower") else masked

@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 import pack
 from _internal.picture import FirstIds, coordinates, in_batch
+from _internal.prefixes import common_length, sort_key
 from _internal.sampling import pool
 from _internal.sampling.cache import STATE, Cache, Store
-from _internal.sampling.layout import Layout, common_length, sort_key
+from _internal.sampling.layout import Layout
 from _internal.sampling.network import Network
 from _internal.sampling.pool import on_device
 from _internal.sampling.request import ID_BITS, Request
