@@ -71,7 +71,7 @@ def ours(config: dict[str, Any], shape: workloads.Shape, lora: bool, remat: bool
 
 def theirs(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> Counts:
     net = workloads.peer(config, lora, remat, _META, torch.bfloat16)
-    params = [weight for weight in net.parameters() if weight.requires_grad]
+    params = [weight for name, weight in net.named_parameters() if weight.requires_grad and "sinks" not in name]
     moments = [[torch.empty_like(weight) for weight in params] for _ in "mv"]
     steps = [torch.empty((), device=_META) for _ in params]
     batches = workloads.peer_batches(workloads.rows(shape, config["vocab_size"]), 4096, _META)
@@ -87,10 +87,9 @@ def theirs(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> Count
     return _counts([*net.parameters(), *moments[0], *moments[1]], counter)
 
 
-def _on_a_node(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> harness.Result:
+def _on_a_node(config: dict[str, Any], lora: bool, counts: Counts) -> harness.Result:
     """8 cards, by docs/scaling.md's traffic: LoRA replicated, and all weights under --shard."""
-    counts, adapters = ours(config, shape, lora, remat, 1 if lora else 8), model.LoraConfig(16 * lora)
-    shapes = model.layout(arch.from_config(config), adapters)[1]
+    shapes = model.layout(arch.from_config(config), model.LoraConfig(16 * lora))[1]
     trained = sum(torch.Size(size).numel() for name, size in shapes.items() if not lora or is_lora(name))
     talking = 8 * trained * 7 / 8 / LINK_BYTES
     hidden, exposed = max(counts.seconds, talking), counts.seconds + talking
@@ -101,15 +100,17 @@ def _on_a_node(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> h
 
 
 def compare(name: str, shape: str, lora: bool, remat: bool) -> tuple[harness.Result, Counts, Counts]:
-    config = workloads.MODELS[name]
-    us, them = ours(config, shape, lora, remat), theirs(config, shape, lora, remat)
+    """transformers packs rows for the delta rule only with Triton kernels, which cannot be counted here."""
+    config, unknown = workloads.MODELS[name], Counts(0, 0, 0, 0, 0, 0.0)
+    us = ours(config, shape, lora, remat)
+    them = unknown if config["model_type"] == "qwen3_5_text" else theirs(config, shape, lora, remat)
     row = {"model": name, "training": ("LoRA" if lora else "full") + ", remat" * remat, "rows": shape}
     units = {"state GB": 1e9, "peak GB beyond": 1e9, "TFLOP": 1e12, "GB moved": 1e9, "launches": 1, "ms (model)": 1e-3}
     for (heading, unit), a, b in zip(units.items(), us, them, strict=True):
         digits = int(heading.startswith("peak"))
-        row[heading] = f"{a / unit:,.{digits}f} / {b / unit:,.{digits}f}"
+        row[heading] = " / ".join(f"{count / unit:,.{digits}f}" for count in (a, b) if count)
     row["MFU (model)"] = f"{us.flops / us.seconds / PEAK_FLOPS:.0%}"
-    return row | _on_a_node(config, shape, lora, remat), us, them
+    return row | _on_a_node(config, lora, us if lora else ours(config, shape, lora, remat, shards=8)), us, them
 
 
 def ratios(config: dict[str, Any], us: dict[str, Counts], peer: Counts) -> dict[str, float]:

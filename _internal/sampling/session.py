@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from _internal.memory import give_back_freed_blocks
 from _internal.picture import FirstIds
 from _internal.sampling.cache import Cache
 from _internal.sampling.network import Network
@@ -45,7 +46,10 @@ class Session:
         if self.cache:
             self.cache.rows, self.cache.layouts = [], {}
         if memory_too:
+            was_packed = self.network and any(".packed" in name for p in self.network.ready for name in p)
             self.network, self.cache, self.graphs, self.graph_pool = None, None, {}, None
+            if was_packed:
+                give_back_freed_blocks()
 
     def cache_for(self, network: Network, capacity: int) -> Cache:
         """A mixer that is not ours has room for a fixed number of tokens, so its cache serves one call."""
