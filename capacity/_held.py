@@ -77,7 +77,9 @@ def _rows_to_score(tokens: int, longest: int) -> Batch:
 
 
 def _sampler(program: Program, most: Sampling) -> Sampler:
-    net, reply, prompts = program.net, most.config.max_new_tokens, math.ceil(most.prompts / program.world.size)
+    net, prompts = program.net, math.ceil(most.prompts / program.world.size)
+    assert net.arch
+    reply = min(most.config.max_new_tokens, net.arch.context)
     rows, longest = min(prompts * most.replies, net.stages[-1].chunk or 2**30), most.prompt_tokens + reply
     unshared = most.prompt_tokens
     if most.replies > 1 and not most.has_turns:
@@ -97,7 +99,7 @@ def _sampler(program: Program, most: Sampling) -> Sampler:
     copies = program.dtype.itemsize * program.size(copied) * (program.shards > 1 or program.dtype != torch.float32)
     tokens = min(prompts * longest, TOKENS_IN_A_PASS + longest)
     work = _forward_bytes(net, _rows_to_score(tokens, longest), program.dtype, 1)
-    logits = 4 * _LOGIT_COPIES * rows * (net.arch.vocab if net.arch else 0)
+    logits = 4 * _LOGIT_COPIES * rows * net.arch.vocab
     return Sampler(cache, copies, max(work, min(states, cache)) + logits)  # a graph's check copies the states
 
 

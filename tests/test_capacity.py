@@ -73,7 +73,7 @@ def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, c
     large = kit.save_model("llama", Path("large").resolve(), hidden_size=512, intermediate_size=1024)
     if case == "reward model":
         kit_recipes.run("reward", *setups["reward"], "--model.source", large, "--out", "judge", "--max-steps", 1)
-    rows = kit.write_rows("rows.jsonl", [{"prompt": f"{i} " + "red cat " * 150, "n": 0} for i in range(48)])
+    rows = kit.write_rows("rows.jsonl", [{"prompt": f"{i} " + "red cat " * 150, "n": 0} for i in range(24)])
     recipe, more, named = {
         "cache": (
             "grpo",
@@ -83,7 +83,7 @@ def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, c
                 "--data.train",
                 rows,
                 "--batch-size",
-                48,
+                24,
                 "--micro-tokens",
                 64,
                 "--remat",
@@ -126,6 +126,7 @@ def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, c
             kit_recipes.run(recipe, *flags, hooks=[kit.at(1, lambda: 1 / 0)])
 
     monkeypatch.setattr("ckpt.read", lambda *given, read=ckpt.read: read(*given).clone())  # or it is only mapped
+    monkeypatch.setattr("torch.backends.mkl.is_available", lambda: False)  # it asks for megabytes that it never touches
     peak = peak_of(until_the_step_has_ended, list(Path().rglob("model.safetensors")))
     assert peak <= needs[0].total < 2 * peak
 

@@ -38,6 +38,7 @@ SMALLER = {
     "precision": "--steps 2",
     "quantized": "--layers 1 --tokens 8",
     "recipe_speed": "--steps 2 --micro-rows 2",
+    "sampler": "--rounds 1",
     "speed": "--steps 2 --rounds 1 --micro-rows 1",
 }
 

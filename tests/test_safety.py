@@ -162,9 +162,10 @@ def test_a_reward_that_raises_costs_no_step_and_the_resume_validates(flags):
     assert ckpt.read_info(CHECKPOINTS / "step_2")["metrics"]["val/loss"] == kit.curve("whole", "val/loss")[2]
 
 
-def test_no_memory_for_generation_costs_no_step(flags):
+def test_no_memory_for_generation_costs_no_step(flags, monkeypatch):
+    monkeypatch.setattr("_internal.sampling.cache.Cache._places_for", lambda *given: 2**50)
     with pytest.raises(RuntimeError, match="Out of memory"):
-        kit.run(*flags, "--val.generate", 1, "--val.max-new-tokens", 2**50, "--val.every-steps", 2)
+        kit.run(*flags, "--val.generate", 1, "--val.every-steps", 2)
     assert saved() == [2]
 
 
