@@ -90,19 +90,8 @@ def llama_cpp(gguf: str, case: str) -> float | None:
     if case not in TOKENS:
         return None
     rows, _, length, tokens = TOKENS[case]
-    sizes = [
-        "-npp",
-        length,
-        "-ntg",
-        tokens,
-        "-npl",
-        rows,
-        "-c",
-        rows * (length + tokens) + 256,
-        "-t",
-        torch.get_num_threads(),
-    ]
-    command = ["llama-batched-bench", "-m", gguf, *map(str, sizes), "-pps", "-kvu", "--output-format", "jsonl"]
+    sizes = f"-npp {length} -ntg {tokens} -npl {rows} -c {length + rows * tokens + 256} -t {torch.get_num_threads()}"
+    command = ["llama-batched-bench", "-m", gguf, *sizes.split(), "-pps", "-kvu", "--output-format", "jsonl"]
     done = subprocess.run(command, check=True, capture_output=True, text=True)
     line = next(line for line in (done.stdout + done.stderr).splitlines() if '"t_tg"' in line)
     return 1e3 * json.loads(line[line.index("{") :])["t_tg"] / tokens
