@@ -21,6 +21,7 @@ import torch
 import grad
 import hf
 import pack
+from _internal import packed_products
 from _internal.memory import device_bytes
 from _internal.picture import Pictures
 from _internal.prefixes import sort_key
@@ -248,9 +249,9 @@ def _network(
     if not kept.network or kept.params is not params:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and here each token has another
         kept.forget(memory_too=False)
-        is_long = rows > 2 and (kept.has_turns or config.max_new_tokens >= 16)
+        packing_pays = packed_products.is_faster(rows) and (kept.has_turns or config.max_new_tokens >= 16)
         spare = partial(_spare_bytes, kept, params, config)
-        kept.network = opened(stages, params, transport, agree, spare, is_long, kept.network)
+        kept.network = opened(stages, params, transport, agree, spare, packing_pays, kept.network)
         kept.params, kept.functions = params, functions
     network = kept.network
     if not network.in_lockstep:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from _internal import packed_products
 from grad import Params
 from layers import projections
 from layers.projections import Projection
@@ -52,7 +53,7 @@ class Weights(NamedTuple):
             return self.linears([name], x)[0]
         x = x.to(weight.dtype)
         if self.decoding and f"{name}.packed" in self.tensors:  # the sampler has packed it for this CPU
-            y = torch.ops.mkl._mkl_linear(x, self.tensors[f"{name}.packed"], weight, bias, len(x))
+            y = packed_products.linear(x, self.tensors[f"{name}.packed"], weight, bias)
         elif self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
             y = (weight @ x.T).T.contiguous()  # for a few rows, a CPU is far faster this way round
             y = y if bias is None else y + bias
