@@ -10,7 +10,7 @@ if __name__ == "__main__":
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +31,7 @@ import options
 import parallel
 import prepare
 import rollout
+import settings
 import states
 from _internal.adapters import peft_folder
 from _internal.opening import opened
@@ -49,10 +50,10 @@ from pack import Row
 from safeio import UserError, exit_on_user_error, require, say, warn
 
 
-def _known_metrics(program: Program, sets: dict[str, data.Dataset], reward_names: list[str]) -> list[str]:
+def _known_metrics(program: Program, sets: dict[str, data.Dataset], rewarded: list[str]) -> list[str]:
     """All that the run itself logs, as --ckpt.metric spells it."""
     own = ["loss", *(program.objective.metrics or ())]
-    validated = [*own, *replies.reward_metrics(reward_names)]
+    validated = [*own, *rewarded]
     if accuracy.can_be_measured(program):
         validated.append("token_accuracy")
     trained = [*own, *STEP_METRICS]
@@ -71,11 +72,14 @@ def check(job: Job, has_hooks: bool) -> None:
     require(job.net.arch or not val.generate, "--val.generate needs model.py's decoder, which has a KV cache")
     require(objective.needs != "scores" or not val.generate, "--val.generate: a reward model writes no replies")
     require(val.generate or not val.reward, "--val.reward scores generated replies, so it needs --val.generate N")
+    has_replies = val.generate or (objective.replies and objective.ranked_by == "reward")
+    require(has_replies or not val.draws, "--val.samples and --val.temperature need --val.generate N")
     rewards = rollout.load_rewards(val.reward, "--val.reward")
     if not metric or val.only:
         return
 
-    known = _known_metrics(job.program, job.sets, list(rewards))
+    passes = rollout.pass_rates([], val.samples) if rewards else {}
+    known = _known_metrics(job.program, job.sets, [*replies.reward_metrics(list(rewards)), *passes])
     if metric not in known:
         is_open_ended = has_hooks or objective.metrics is None or any(one.logs_metrics for one in rewards.values())
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
@@ -179,6 +183,7 @@ def alone(
     encode: prepare.Encode | prepare.Reading | None = None,
     loss: grad.Loss = grad.token_loss,
     feed: feeds.BuildFeed | None = None,
+    on_plan: Callable[[Job], object] = bool,
 ) -> Metrics:
     """Validate the model as it is, with the parts that `train.train` takes. Return the metrics; none in a dry run."""
     config = _without_what_is_merged(_without_training(config))
@@ -188,6 +193,7 @@ def alone(
             val = replace(val, generate=sum(len(dataset.members) for dataset in sets.values()))
             job = job._replace(config=replace(job.config, val=val))
         check(job, has_hooks=bool(own_hooks))
+        on_plan(job)
         statistics = prepare.statistics(sets)
         say(f"Model: {' with '.join(filter(None, [config.model.source, config.lora.adapter]))}")
         say(prepare.describe(statistics))
@@ -209,7 +215,8 @@ def alone(
 class _Config(options.Config):
     """Evaluate --model.source on --data.val, without training. With no data, use the demo's validation rows.
 
-    It takes train.py's flags and config files; those that only concern training have no effect.
+    It takes train.py's flags and config files; those that only concern training have no effect. With --grpo.env,
+    --grpo.tools or --grpo.reward, it plays episodes and takes the flags of `python -m recipes.grpo`.
     """
 
     build: str | None = None
@@ -218,6 +225,9 @@ class _Config(options.Config):
 
 def main() -> None:
     with exit_on_user_error():
+        if settings.mentions(sys.argv[1:], "grpo"):  # the command hands over, since that recipe plays episodes
+            launch.load_function("recipes.grpo:evaluate", "evaluate.py")(sys.argv[1:])
+            return
         config = options.parse(_Config, ["--val.only", *sys.argv[1:]])
         alone(config, model=launch.load_function(config.build, "--build") if config.build else decoder)
 

@@ -69,6 +69,8 @@ class Objective:
     replies: int = 0  # its feed samples this many for each row; the memory estimate needs to know
     reply_tokens: int = 0  # and each is at most this long
     scoring: tuple[str, ...] = ()  # options, such as "grpo.reward", across whose change scores do not compare
+    adds_pictures: bool = False  # its feed may, to rows that have none; so a model that sees needs its tower
+    float32_logits: bool = False  # the head multiplies in float32, in the sampler too
 
     def __post_init__(self) -> None:
         if self.needs == "logits" and not self.is_sum:

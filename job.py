@@ -26,7 +26,7 @@ import records
 from _internal.folder.paths import RunFolder
 from _internal.images.marking import picture_wrapper
 from _internal.images.processing import with_image_settings
-from _internal.images.tower import with_tower
+from _internal.images.tower import can_see, with_tower
 from _internal.memory import device_bytes
 from _internal.plan import checks
 from _internal.plan.learning import learning
@@ -303,7 +303,8 @@ def plan(
     chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
     wrapper = picture_wrapper(source, chat) if net.arch else None
     sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows, wrapper)
-    if any(dataset.column("pictures").any() for dataset in sets.values()):
+    has_pictures = any(dataset.column("pictures").any() for dataset in sets.values())
+    if has_pictures or (objective.adds_pictures and wrapper and can_see(net)):
         net = with_tower(net, source, chat, is_frozen=not config.model.train_tower)
     trained = learning(net, source, config.lora, config.model) if trains else []
     net = net._replace(packed={name: net.packed[name] for name in net.packed.keys() - trained})
@@ -313,6 +314,9 @@ def plan(
     elif objective.needs == "scores":
         net = net._replace(config={**padding(chat, source), **net.config})
     net = _with_precision(_with_larger_chunks(net, trained, world.device), trained)._replace(session=Session())
+    if objective.float32_logits:
+        *body, last = net.stages
+        net = net._replace(stages=[*body, last._replace(exact=(*last.exact, "head.weight"))])
 
     if net.arch:
         checks.check_ids(sets.values(), chat, net.arch.vocab)

@@ -232,7 +232,7 @@ class BlockFunction:
         return self.mixed_by(mix, p, carry, batch), state
 
 
-# The last stage, in three forms
+# The last stage, in its forms
 
 
 def final_hidden(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
@@ -277,6 +277,16 @@ def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
     if "staged" in batch and has_pullback and "head" not in (arch.formulas or ()):
         return logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
     return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
+
+
+@declare(BUILT_IN)
+def head_with_entropy(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
+    """(N, 2): each target's log-probability, and the entropy of the distribution that it is from."""
+    logprobs_NV, labels_N = (
+        logits(arch, p, x_ND, batch).log_softmax(-1),
+        batch["labels"][batch.get("chunk", slice(None))],
+    )
+    return torch.cat([logprobs_NV.gather(1, labels_N[:, None]), -(logprobs_NV.exp() * logprobs_NV).sum(1, True)], 1)
 
 
 @declare(BUILT_IN._replace(head="scores"))

@@ -37,7 +37,7 @@ class ValConfig:
     max_rows: int | None = None
     """Use only the first N rows of each set."""
     generate: int = 0
-    """Generate greedy replies to N validation rows."""
+    """Generate replies to N validation rows."""
     max_new_tokens: int = 256
     """The longest reply to generate."""
     reward: tuple[str, ...] = ()
@@ -47,6 +47,10 @@ class ValConfig:
     """Validate the model as it is, and train nothing. This is what evaluate.py does."""
     worst: int = 5
     """With --val.only, print this many rows of the highest loss for each set."""
+    samples: int = 1
+    """Replies for each validated prompt, for pass@k. With neither this nor --val.temperature, GRPO draws groups."""
+    temperature: float | None = None
+    """For those replies. None: 1 if --val.samples is above 1, and otherwise 0, which is greedy."""
 
     def __post_init__(self) -> None:
         given: Any = self.reward  # older configs and scripts have one address here, or None
@@ -56,6 +60,18 @@ class ValConfig:
             require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
         require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
         require(self.max_new_tokens > 0, "--val.max-new-tokens must be at least 1")
+        require(self.samples > 0, "--val.samples must be at least 1")
+        require(0 <= self.drawn_at < float("inf"), "--val.temperature must be 0 or more")
+        require(self.drawn_at or self.samples == 1, "--val.samples above 1 needs a --val.temperature above 0")
+
+    @property
+    def draws(self) -> bool:
+        """Has the user said how replies are drawn?"""
+        return self.samples > 1 or self.temperature is not None
+
+    @property
+    def drawn_at(self) -> float:
+        return float(self.samples > 1) if self.temperature is None else self.temperature
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def main(
     image_folder: str | None = None,
     quantize: Literal["nf4"] | None = None,
     build: str | None = None,
+    samples: int = 1,
 ) -> None:
     """Hold a conversation with a model; or, with --prompt or --prompts, have it answer those.
 
@@ -93,6 +94,7 @@ def main(
         image_folder: The folder with the pictures that the rows of --prompts name.
         quantize: Keep the blocks' matrices in 4 bits: less memory, and slower. It needs bitsandbytes.
         build: FILE.py:NAME, the function that builds a model with weights or stages of your own, as `train` takes it.
+        samples: Write this many replies to each row of --prompts, one after another, as for rejection sampling.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
@@ -102,6 +104,8 @@ def main(
     )
     require(not (image and prompts), "--image does not go with --prompts; name a row's pictures in its `images` column")
     require(not (raw and image), "--image needs the chat template, so it does not go with --raw")
+    require(samples == 1 or (samples > 1 and prompts), "--samples must be at least 1, and above that needs --prompts")
+    require(samples == 1 or temperature, "--samples needs a --temperature above 0, or all replies are alike")
     config = decoding.SampleConfig(max_new_tokens, temperature, top_p, top_k)
     with parallel.connect(shard=False, alone=prompts is None) as world:
         if prompts is None and world.rank:  # under torchrun, only a file's rows can be shared out
@@ -115,7 +119,7 @@ def main(
             reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder)
             asked = questions.read(opened, sources, reading)
             loaded = load(has_pictures=any(question.pictures for question in asked))
-            answers.write(loaded, asked, Path(out) if out else None, world)
+            answers.write(loaded, [one for one in asked for _ in range(samples)], Path(out) if out else None, world)
         elif prompt is not None:
             ids, pictures = speaker.prompt_of(opened, [{"role": "user", "content": prompt}], image)
             require(0 < len(ids) < opened.context, "--prompt is empty, or longer than the model's context")

@@ -118,13 +118,26 @@ def _build(cls: Any, table: Table, default: Any = None) -> Any:
     return dataclasses.replace(default, **values) if default else cls(**values)
 
 
-def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:
-    """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
+def _split(argv: Sequence[str]) -> tuple[str | None, list[str], Sequence[str]]:
+    """The config file, the other flags, and the overrides."""
     flags, overrides = (argv[: argv.index("--")], argv[argv.index("--") + 1 :]) if "--" in argv else (argv, [])
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config")
-    named, flags = parser.parse_known_args(flags)
-    from_file = _checked(cls, read_toml(named.config), named.config, cls) if named.config else {}
+    named, others = parser.parse_known_args(flags)
+    return named.config, others, overrides
+
+
+def mentions(argv: Sequence[str], group: str) -> bool:
+    """Does the command line, or its config file, give any option of this group?"""
+    path, flags, overrides = _split(argv)
+    is_given = any(x.startswith(f"--{group}.") for x in flags) or any(x.startswith(f"{group}.") for x in overrides)
+    return is_given or bool(path and group in read_toml(path))
+
+
+def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:
+    """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
+    path, flags, overrides = _split(argv)
+    from_file = _checked(cls, read_toml(path), path, cls) if path else {}
 
     def layered(defaults: Table) -> Table:
         below = _build(cls, _merged(_checked(cls, defaults, "the defaults", cls), from_file))

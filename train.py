@@ -258,18 +258,20 @@ def train(
     optimizer: Optimizer | None = None,
     feed: feeds.BuildFeed | None = None,
     held: capacity.Held | None = None,
+    on_plan: Callable[[Job], object] = bool,
 ) -> TrainState | None:
     """Run, or resume, the job that `config` describes. docs/hacking.md shows how to pass your own parts.
 
     Return the final state; None after a dry run or --val.only, or if the run had already finished.
     """
     if config.val.only:
-        evaluate.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed)
+        evaluate.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed, on_plan=on_plan)
         return None
     optimizer, objective = optimizer or adamw(config.optim), grad.as_objective(loss)
     may_hold_a_model = held is None and (feed is not None or objective.holds_a_model)
     with opened(config, hooks, model, encode, loss) as (job, own_hooks):
         evaluate.check(job, has_hooks=bool(own_hooks) or (feed is not None and not objective.metrics))
+        on_plan(job)
         if config.dryrun:
             runs.dry_run(job)
             plan_for = partial(plan, build=model, encode=encode, loss=loss, world=job.world)

@@ -8,6 +8,7 @@ from typing import Any
 
 # 1 where higher is better, and -1 where lower is. Other metrics have no best value.
 DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
+DIRECTIONS["pass@k"] = 1
 SCORING = "scoring"  # where a run's identity has `scoring`, unless that is empty or an earlier release wrote it
 _OF_THE_FILES_REPLIES = ("loss", "perplexity", "token_accuracy", "margin")
 
@@ -24,7 +25,7 @@ def beside(ours: Collection[str], logged: dict[str, Any]) -> dict[str, Any]:
 def kind_of(name: str) -> str:
     """What a metric measures, whatever its split, set or reward function: val/gsm/loss is a loss."""
     parts = name.split("/")[1:]
-    return "reward" if "reward" in parts[:-1] else parts[-1]
+    return "reward" if "reward" in parts[:-1] else re.sub(r"^pass@\d+$", "pass@k", parts[-1])
 
 
 def data_key(set_name: str) -> str:
@@ -44,7 +45,10 @@ def validation_sets(identity: dict[str, Any]) -> dict[str, str]:
 
 def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
     """A digest of each option that decides how replies are scored, by its flag. `options` is a config as a dict."""
-    keys = ["val.generate", "val.reward", "val.max_new_tokens"] if options.get("val", {}).get("generate") else []
+    val = options.get("val", {})
+    keys = ["val.generate", "val.reward", "val.max_new_tokens"] if val.get("generate") else []
+    if val.get("samples", 1) > 1 or val.get("temperature") not in (None, "None"):
+        keys += ["val.samples", "val.temperature"]
     digests = {}
     for key in [*keys, *more]:
         group, name = key.split(".")
@@ -72,7 +76,7 @@ def measured_on(name: str, grounds: dict[str, str]) -> list[str]:
     if name.startswith("train/"):
         return settings
     its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
-    is_its_own = its_set in sets and kind_of(name) != "reward"
+    is_its_own = its_set in sets and kind_of(name) not in ("reward", "pass@k")
     return settings + ([its_set, sets[its_set]] if is_its_own else sorted(sets.values()))
 
 

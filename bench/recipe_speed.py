@@ -2,6 +2,7 @@
 
     python bench/recipe_speed.py dpo|reward PAIRS.json [--steps 4] [--micro-rows 1 2 4 8] [--rounds 1]
     python bench/recipe_speed.py grpo|distill GSM8K.jsonl [--steps 2]
+    python bench/recipe_speed.py agents FOLDER     the rows and the taught model of docs/agents.md
 
 A step's time leaves out the first step, which warms up. Ours includes its share of DPO's reference pass. Where replies
 are sampled, the two sides draw different ones, so time is counted for each sampled token.
@@ -26,8 +27,9 @@ import prepare
 from hooks import Event
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-BATCH_SIZES = {"dpo": 8, "reward": 8, "grpo": 4, "distill": 8}
+BATCH_SIZES = {"dpo": 8, "reward": 8, "grpo": 4, "distill": 8, "agents": 4}
 NEW_TOKENS = 128
+GAME = f"{harness.ROOT}/examples/guess.py:Game"
 
 
 def scattered(completion_ids: list[list[int]], **others: Any) -> list[float]:
@@ -36,7 +38,7 @@ def scattered(completion_ids: list[list[int]], **others: Any) -> list[float]:
 
 
 def run_ours(job: harness.Result) -> harness.Result:
-    recipe = importlib.import_module(f"recipes.{job['recipe']}")
+    recipe = importlib.import_module(f"recipes.{job['recipe'].replace('agents', 'grpo')}")
     result: harness.Result = {"ends": [], "sampled": [], "before": 0.0}
 
     def clock(event: Event) -> None:
@@ -54,6 +56,7 @@ def run_ours(job: harness.Result) -> harness.Result:
 
         vars(recipe)["make_feed"] = timed
     own_flags = {"grpo": ["--grpo.reward", f"{__file__}:scattered"], "distill": ["--distill.teacher", TEACHER]}
+    own_flags["agents"] = [*own_flags["grpo"], "--grpo.env", GAME, "--model.source", job["source"]]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.json").write_text(json.dumps(job["rows"]))
         flags = [
@@ -73,6 +76,8 @@ def run_ours(job: harness.Result) -> harness.Result:
 
 def read_rows(path: str, recipe: str, count: int) -> list[dict[str, Any]]:
     """As lists of messages, which both sides take. Identical pairs are left out, since we would drop them."""
+    if recipe == "agents":
+        return list(map(json.loads, Path(path, "train.jsonl").read_text().splitlines()))[:count]
     rows = []
     for _, record in islice(files.read(files.find([path])[0], bool), 4 * count):
         row = {"prompt": getattr(prepare.prompt_of(record), "messages", None)}
@@ -97,9 +102,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="run everything this often, and report medians")
     parser.add_argument("--micro-rows", type=int, nargs="*", default=[1, 2, 4, 8], help="TRL's micro-batches to try")
     args = parser.parse_args()
-    size, per_token = BATCH_SIZES[args.recipe], args.recipe in ("grpo", "distill")
+    size, per_token = BATCH_SIZES[args.recipe], args.recipe not in ("dpo", "reward")
     job = {"recipe": args.recipe, "batch_size": size, "rows": read_rows(args.file, args.recipe, size * args.steps)}
-    job.update(source=STUDENT, teacher=TEACHER, new_tokens=NEW_TOKENS)
+    source = f"{args.file}/taught/export" if args.recipe == "agents" else STUDENT
+    job.update(source=source, teacher=TEACHER, new_tokens=NEW_TOKENS, game=GAME)
 
     runs: dict[str, list[harness.Result]] = {}
     for _ in range(args.rounds):

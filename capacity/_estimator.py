@@ -42,7 +42,8 @@ class Estimator:
             longest = max_len if has_turns else self._extremes.longest_sequence - objective.reply_tokens
             samplings.append(Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, has_turns))
         if config.val.generate and self.program.net.arch:
-            samplings.append(Sampling(SampleConfig(config.val.max_new_tokens), config.val.generate, 1, max_len, False))
+            val = config.val
+            samplings.append(Sampling(SampleConfig(val.max_new_tokens), val.generate, val.samples, max_len, False))
             judges = rollout.reward_models(rollout.load_rewards(config.val.reward, "--val.reward"))
             held = held._replace(reward_models=held.reward_models + judges)
         return held, samplings

@@ -95,8 +95,8 @@ def _import_module(name: str, flag: str) -> ModuleType:
     return module
 
 
-def load_function(address: str, flag: str) -> Any:
-    """NAME from FILE.py or from MODULE. A file is run once, however many of its functions are named."""
+def load_named(address: str, flag: str) -> Any:
+    """NAME from FILE.py or from MODULE. A file is run once, however many of its names are asked for."""
     where, _, name = address.rpartition(":")
     is_file, is_module = where.endswith(".py"), all(map(str.isidentifier, where.split(".")))
     require(name and (is_file or is_module), f"{flag} takes FILE.py:NAME or MODULE:NAME, not {address!r}")
@@ -108,5 +108,11 @@ def load_function(address: str, flag: str) -> Any:
     except SystemExit:
         advice = "put what it does as a script under `if __name__ == '__main__':`"
         raise UserError(f"{flag}: {where} exits when it is imported; {advice}") from None
-    require(callable(getattr(module, name, None)), f"{flag}: {module.__file__ or where} has no function {name}")
+    require(hasattr(module, name), f"{flag}: {module.__file__ or where} has no function {name}")
     return getattr(module, name)
+
+
+def load_function(address: str, flag: str) -> Any:
+    function, (where, _, name) = load_named(address, flag), address.rpartition(":")
+    require(callable(function), f"{flag}: {where} has no function {name}")
+    return function

@@ -6,18 +6,23 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import hf
 from _internal.plan.values import Program, Schedule
+from _internal.prefixes import common_length
 from _internal.rows.prompts import prompt_as_text
 from _internal.rows.values import decoded
+from rollout._calls import by_name, takes
 from rollout._episodes import Episode
 from safeio.errors import require
 from template import Chat, Message, decode
 
-_TRL = {"completions", "completion_ids"}
+_TRL = {"completions", "completion_ids", "environments"}
 _VERL = ["data_source", "solution_str", "ground_truth", "extra_info"]  # for a batch, each has an s at its end
 _Kind = inspect.Parameter
 
@@ -44,11 +49,6 @@ class Reward(NamedTuple):
     model: hf.Model | None = None  # if it is one
 
 
-def _columns(episode: Episode) -> dict[str, Any]:
-    record = json.loads(episode.row.record)
-    return record if isinstance(record, dict) else {}
-
-
 def _words(chat: Chat, episode: Episode) -> list[str]:
     """Each reply as TRL and verl decode it: with no special tokens."""
     return [chat.tokenizer.decode(reply.words, skip_special_tokens=True) for _, reply in episode.turns]
@@ -56,15 +56,6 @@ def _words(chat: Chat, episode: Episode) -> list[str]:
 
 def _has(signature: inspect.Signature, kind: Any) -> bool:
     return any(parameter.kind is kind for parameter in signature.parameters.values())
-
-
-def _by_name(function: Callable[..., Any], signature: inspect.Signature, offered: dict[str, Any]) -> Any:
-    parameters = signature.parameters
-    for name, parameter in parameters.items():
-        is_needed = parameter.default is _Kind.empty and parameter.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
-        require(name in offered or not is_needed, f"it takes {name!r}, and the rows have no such column")
-    takes_all = _has(signature, _Kind.VAR_KEYWORD)
-    return function(**{name: value for name, value in offered.items() if takes_all or name in parameters})
 
 
 def _call_as_ours(function: Callable[..., Any], episodes: list[Episode], context: Context) -> Any:
@@ -80,39 +71,53 @@ def _as_trl_has_it(chat: Chat, episode: Episode, columns: dict[str, Any]) -> tup
     if isinstance(prompt, str):
         return prompt, "".join(words)
     if isinstance(given, str) and len(prompt.messages) == 1 and prompt_as_text({"prompt": given}, None):
-        return given, "".join(words)
+        return prompt.messages[0]["content"] if episode.has_own_prompt else given, "".join(words)
     is_in_trls_form = isinstance(given, list) and all(isinstance(turn, dict) and "role" in turn for turn in given)
     plain = dict(zip([decode(chat, reply.words) for _, reply in episode.turns], words, strict=True))
     turns = [dict(turn) for turn in episode.messages]
     for turn in turns:
-        if turn["role"] == "assistant" and str(turn.get("content")) in plain:
+        if turn["role"] == "assistant" and str(turn.get("content")) in plain and not episode.has_tools:
             turn["content"] = plain[turn["content"]]
-    return given if given and is_in_trls_form and not episode.fields else copy.deepcopy(prompt.messages), turns
+    return given if given and is_in_trls_form and not episode.has_own_prompt else copy.deepcopy(prompt.messages), turns
+
+
+def _ids_as_trl_has_them(episode: Episode) -> list[int]:
+    """With the tools' results between the replies: all that follows a reply's stop token in the next context."""
+    if not episode.has_tools:
+        return episode.sampled_ids
+    ids = []
+    for (context, reply), (following, _) in pairwise(episode.turns):
+        said = np.array([*context, *reply.ids[:-1]])
+        rest = following[common_length(said, np.array(following)) :]
+        ids += reply.ids + (rest[rest.index(reply.ids[-1]) + 1 :] if reply.ids[-1] in rest else [])
+    return ids + episode.turns[-1][1].ids
 
 
 def _call_as_trl(
     function: Callable[..., Any], signature: inspect.Signature, episodes: list[Episode], context: Context
 ) -> Any:
-    rows, schedule, step = list(map(_columns, episodes)), context.schedule, context.steps_done
+    rows, schedule, step = [episode.columns for episode in episodes], context.schedule, context.steps_done
     pairs = [_as_trl_has_it(context.chat, episode, row) for episode, row in zip(episodes, rows, strict=True)]
     state = SimpleNamespace(global_step=step, epoch=step / schedule.steps_per_epoch, max_steps=schedule.total_steps)
     offered: dict[str, Any] = {name: [row.get(name) for row in rows] for name in context.column_names()}
     offered.update(
         prompts=[prompt for prompt, _ in pairs],
         completions=[completion for _, completion in pairs],
-        completion_ids=[episode.sampled_ids for episode in episodes],
+        completion_ids=list(map(_ids_as_trl_has_them, episodes)),
         trainer_state=state,
         log_extra=lambda column, values: context.columns.update({column: list(values)}),
         log_metric=lambda name, value: context.metrics.setdefault(name, []).append(value),
     )
-    return _by_name(function, signature, offered)
+    if any(episode.environment is not None for episode in episodes):
+        offered["environments"] = [episode.environment for episode in episodes]
+    return by_name(function, signature, offered)
 
 
 # verl
 
 
 def _as_verl_has_it(chat: Chat, episode: Episode) -> dict[str, Any]:
-    row = _columns(episode)
+    row = episode.columns
     judging, extra = (decoded(row.get(name), name) or {} for name in ("reward_model", "extra_info"))
     offered = {"data_source": row.get("data_source"), "solution_str": "".join(_words(chat, episode))}
     truths = [place["ground_truth"] for place in (judging, row) if isinstance(place, dict) and "ground_truth" in place]
@@ -124,12 +129,12 @@ def _call_as_verl(
 ) -> Any:
     """Its first two parameters may go by other names, or be ours: those are the reply and the row."""
     offered, names = _as_verl_has_it(context.chat, episodes[0]), list(signature.parameters)
-    ours = [episodes[0].last_reply if names[0] == "reply" else offered["solution_str"], _columns(episodes[0])]
+    ours = [episodes[0].last_reply if names[0] == "reply" else offered["solution_str"], episodes[0].columns]
     for parameter, value in zip(signature.parameters.values(), ours, strict=False):
         is_verls = parameter.name == "ground_truth" and "solution_str" in names
         if parameter.default is _Kind.empty and parameter.kind is _Kind.POSITIONAL_OR_KEYWORD and not is_verls:
             offered.setdefault(parameter.name, value)
-    return _by_name(function, signature, offered)
+    return by_name(function, signature, offered)
 
 
 def _call_as_verl_batch(
@@ -137,16 +142,10 @@ def _call_as_verl_batch(
 ) -> Any:
     each = [_as_verl_has_it(context.chat, episode) for episode in episodes]
     known = [name for name in _VERL if any(name in offered for offered in each)]
-    return _by_name(function, signature, {f"{name}s": [offered.get(name) for offered in each] for name in known})
+    return by_name(function, signature, {f"{name}s": [offered.get(name) for offered in each] for name in known})
 
 
 # Which of them
-
-
-def _takes_two(signature: inspect.Signature) -> bool:
-    with suppress(TypeError):
-        return bool(signature.bind("reply", "row"))
-    return False
 
 
 def _signatures(function: Any, depth: int = 4) -> list[inspect.Signature]:
@@ -172,9 +171,11 @@ def bound(address: str, function: Callable[..., Any], flag: str) -> Reward:
             return Reward(address, partial(_call_as_verl, function, signature), is_by_episode=True, logs_metrics=True)
     # TRL passes everything by name, so a function of its may leave all to **kwargs.
     looks_them_up = _TRL.intersection(getattr(getattr(function, "__code__", None), "co_consts", ()))
-    takes_only_names = not any(map(_takes_two, signatures)) and any(_has(one, _Kind.VAR_KEYWORD) for one in signatures)
+    takes_only_names = not any(takes(one, 2) for one in signatures) and any(
+        _has(one, _Kind.VAR_KEYWORD) for one in signatures
+    )
     if takes_only_names or (looks_them_up and _has(own, _Kind.VAR_POSITIONAL) and _has(own, _Kind.VAR_KEYWORD)):
         return Reward(address, partial(_call_as_trl, function, own), logs_metrics=True)
     forms = "(reply, row), `completions` as in TRL, or `solution_str` as in verl"
-    require(_takes_two(own), f"{flag} {address} must take {forms}")
+    require(takes(own, 2), f"{flag} {address} must take {forms}")
     return Reward(address, partial(_call_as_ours, function), is_by_episode=True)

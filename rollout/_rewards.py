@@ -1,18 +1,16 @@
 """From a reward's address to each episode's score. A reward is a function of the user's, or a reward model's folder."""
 
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cache, partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-import data
 import feeds
 import grad
 import hf
@@ -25,9 +23,11 @@ from _internal.images.tower import with_tower
 from _internal.weight_names import SCORE
 from job import Job
 from model import LoraConfig
-from rollout._calls import call_all
-from rollout._episodes import Episode, whole_chat
+from rollout._calls import Call, Limits, call_all
+from rollout._environments import Environment
+from rollout._episodes import Episode, column_names
 from rollout._forms import Context, Reward, bound
+from rollout._history import whole_chat
 from safeio import UserError, require, warn
 
 _LARGEST = 1e38  # float32 holds it, and its square fits a Python float
@@ -39,15 +39,6 @@ class Score(NamedTuple):
     total: float | None  # the weighted sum of those that apply
     by_name: dict[str, float | None]
     columns: dict[str, str]  # what the rewards have logged about it
-
-
-def _column_names(sets: Iterable[data.Dataset]) -> list[str]:
-    names: dict[str, None] = {}
-    for dataset in sets:
-        for i in range(len(dataset.members)):
-            record = json.loads(data.row(dataset, i).record)
-            names.update(dict.fromkeys(record if isinstance(record, dict) else ()))
-    return list(names)
 
 
 def _from_model(address: str, flag: str) -> Reward:
@@ -71,7 +62,7 @@ def _from_model(address: str, flag: str) -> Reward:
         transport = parallel.transport(parallel.World(0, 1, device), dtype)
         rows, scores = [], [0.0] * len(episodes)
         for episode in episodes:
-            ids, pictures = whole_chat(episode, processor, opens_reply=False)
+            ids, pictures = whole_chat(episode, processor)
             if len(ids) > most:
                 too_long = f"longer than the context of the reward model {address}, {most:,} tokens"
                 require(not pictures, f"the chat of {episode.place} is {too_long}, and its pictures cannot be cut")
@@ -103,6 +94,20 @@ def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
         name, reward = _load(address, flag)
         rewards[f"{name}_{number}" if name in rewards else name] = reward
     return rewards
+
+
+def _own_reward(made: Any, episodes: list[Episode], context: Context) -> Any:
+    return episodes[0].environment.get_reward() if type(episodes[0].environment) is made else None
+
+
+def rewards_of(environment: Environment | None) -> dict[str, Reward]:
+    """The `get_reward` of each class that has one, under that class's name. It applies to that class's episodes."""
+    classes = [kind.made for kind in environment.kinds.values()] if environment else []
+    return {
+        made.__name__: Reward(f"{made.__name__}.get_reward", partial(_own_reward, made), is_by_episode=True)
+        for made in classes
+        if hasattr(made, "get_reward")
+    }
 
 
 def reward_models(rewards: dict[str, Reward]) -> tuple[hf.Model, ...]:
@@ -142,18 +147,35 @@ def _without_extras(values: list[Any], context: Context) -> list[Any]:
     return [extras.get("score", value) for extras, value in zip(dicts, values, strict=True)]
 
 
-def _values(reward: Reward, episodes: list[Episode], context: Context) -> list[float | None]:
-    if not episodes:
-        return []
-    name, parts = f"the reward {reward.address}", [[one] for one in episodes] if reward.is_by_episode else [episodes]
-    results = call_all(
-        [(f"{name} failed on {_places(part)}", partial(reward.function, part, context)) for part in parts]
-    )
-    values = results if reward.is_by_episode else results[0]
+def _calls(reward: Reward, episodes: list[Episode], context: Context) -> list[tuple[str, Call]]:
+    parts = [[one] for one in episodes] if reward.is_by_episode or not episodes else [episodes]
+    failure = f"the reward {reward.address} failed on"
+    return [(f"{failure} {_places(part)}", partial(reward.function, part, context)) for part in parts]
+
+
+def _values(reward: Reward, episodes: list[Episode], results: list[Any], context: Context) -> list[float | None]:
+    name, values = f"the reward {reward.address}", results if reward.is_by_episode or not episodes else results[0]
     count = len(values) if isinstance(values, Sequence) or np.ndim(values) else "no list of"
     require(count == len(episodes), f"{name} gave {count} values for {len(episodes)} replies to {_places(episodes)}")
     values = _without_extras(list(values), context)
     return [_checked(name, value, episode.place) for episode, value in zip(episodes, values, strict=True)]
+
+
+def _all_values(
+    rewards: dict[str, Reward], episodes: list[Episode], context: Context, limits: Limits
+) -> dict[str, list[float | None]]:
+    """The functions' calls all overlap. Each logs apart, so that the order in which they finish plays no part."""
+    contexts = {name: context._replace(columns={}, metrics={}) for name in rewards}
+    calls = {name: _calls(reward, episodes, contexts[name]) for name, reward in rewards.items()}
+    results = iter(call_all([call for name in rewards if not rewards[name].model for call in calls[name]], limits))
+    values = {}
+    for name, reward in rewards.items():
+        own = call_all(calls[name], Limits()) if reward.model else list(islice(results, len(calls[name])))
+        values[name] = _values(reward, episodes, own, contexts[name])
+        context.columns.update(contexts[name].columns)
+        for metric, numbers in contexts[name].metrics.items():
+            context.metrics.setdefault(metric, []).extend(numbers)
+    return values
 
 
 def _logged(metrics: dict[str, list[Any]]) -> dict[str, list[float]]:
@@ -174,20 +196,29 @@ def _whole_groups(world: parallel.World, episodes: list[Episode]) -> list[Episod
 
 
 def scorer(
-    job: Job, rewards: dict[str, Reward], weights: Sequence[float] = (), for_validation: bool = False
+    job: Job,
+    rewards: dict[str, Reward],
+    weights: Sequence[float] = (),
+    for_validation: bool = False,
+    limits: Limits = Limits(),  # noqa: B008
 ) -> Callable[[list[Episode], int], tuple[list[Score], dict[str, float]]]:
     """`score(episodes, steps_done)`, which gives each episode's score, and the metrics that the rewards have logged.
 
-    `weights` has one for each reward, or none for all 1. `for_validation` is how --val.reward is called: on rank 0
+    `weights` are those of the first rewards; the rest have 1. `for_validation` is how --val.reward is called: on rank 0
     alone, and with the columns of the validation sets alone.
     """
-    program, schedule, world, weights = job.program, job.schedule, job.world, weights or [1.0] * len(rewards)
-    column_names = cache(partial(_column_names, (job.held_out if for_validation else job.sets).values()))
+    program, schedule, world, weights = (
+        job.program,
+        job.schedule,
+        job.world,
+        [*weights, *[1.0] * (len(rewards) - len(weights))],
+    )
+    columns_of_all = cache(partial(column_names, (job.held_out if for_validation else job.sets).values()))
 
     def score(episodes: list[Episode], steps_done: int) -> tuple[list[Score], dict[str, float]]:
         mine = (episodes if world.rank == 0 else []) if for_validation else _whole_groups(world, episodes)
-        context = Context(program, schedule, job.tokenizer, steps_done, column_names, columns={}, metrics={})
-        values, scores = {name: _values(reward, mine, context) for name, reward in rewards.items()}, []
+        context = Context(program, schedule, job.tokenizer, steps_done, columns_of_all, columns={}, metrics={})
+        values, scores = _all_values(rewards, mine, context, limits), []
         for i in range(len(mine)):
             by_name = {name: values[name][i] for name in rewards}
             terms = [weight * x for weight, x in zip(weights, by_name.values(), strict=True) if x is not None]

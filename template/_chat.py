@@ -94,6 +94,16 @@ def _template_stop(tokenizer: Tokenizer, ending: str, next_turn: str, stops: Seq
     return []
 
 
+def _call_stop(tokenizer: Tokenizer, render: Render, ending: str) -> list[int]:
+    """The token with which the template ends a reply that calls a tool. gpt-oss and Gemma 4 have one for that."""
+    calls = [{"type": "function", "function": {"name": MARK, "arguments": {}}}]
+    with suppress(UserError):
+        text = render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": calls}])
+        if ending and ending not in text.rpartition(MARK)[2] and (tag := re.search(r"<\|\w+\|?>\Z", text)):
+            return [token for token in [tokenizer.token_to_id(tag[0])] if token is not None]
+    return []
+
+
 def make_chat(
     tokenizer_json: bytes,
     template: str | None,
@@ -113,8 +123,8 @@ def make_chat(
     defaults = [f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in (template_vars or {}).items()]
     template = "".join(defaults) + template
     render, ending, trailer, next_turn = _study(compile_template(template, special_tokens, day or date.today()))
-    stops = list(dict.fromkeys([*_template_stop(tokenizer, ending, next_turn, stops), eos, *stops]))
-    return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, stops)
+    stops = [*_template_stop(tokenizer, ending, next_turn, stops), eos, *stops, *_call_stop(tokenizer, render, ending)]
+    return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, list(dict.fromkeys(stops)))
 
 
 def encode(chat: Chat, text: str) -> list[int]:

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import kit
+import kit_agents
+import kit_recipes
 import numpy as np
 import peft
 import pyarrow
@@ -468,3 +470,64 @@ def test_no_picture_of_a_prompt_goes_unseen(column, seeing, capsys):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": "why", column: value}]), "rows.parquet")
     [row] = planned(seeing(), "rows.parquet", reading=prepare.PROMPTS)[1]
     assert bool(row.pictures) != (f"a picture in the column {column!r}" in capsys.readouterr().err)
+
+
+SEEING = """
+import shutil
+from PIL import Image
+def look(name: str) -> list:
+    '''Look.
+
+    Args:
+        name: It.
+    '''
+    return [{"type": "image", "image": Image.open(f"pictures/{name}")}, {"type": "text", "text": "there"}]
+def show(messages, row):
+    shutil.copy(f"pictures/{['tall', 'b'][len(messages) > 2]}.png", "pictures/screen.png")
+    return [{"role": "user", "content": [{"type": "image", "image": "screen.png"}, {"type": "text", "text": "there"}]}]
+def reward(completions): return [len(turns[0]["content"]) for turns in completions]
+"""
+
+
+@pytest.mark.parametrize(("how", "first"), [("tools", []), ("tools", ["a.png"]), ("env", []), ("env", ["a.png"])])
+def test_the_model_sees_the_pictures_of_a_tool_or_a_turn(how, first, seeing, monkeypatch):
+    """After two turns with a picture each, the sampler's next token is transformers', and the episode trains."""
+    source, ours, sampler = seeing("qwen3_vl"), [], decoding.sample
+    kit_agents.write(SEEING)
+    calls = [kit_agents.call("look", name=name) for name in ("tall.png", "b.png")]
+    said = [calls, ["a\n" + calls[0], calls[1]]] if how == "tools" else [["a", "cat"], ["a dog", "cat"]]
+    kit_agents.script(monkeypatch, *said, source=source)
+    scripted, asked = decoding.sample, []
+
+    def both(net, params, prompts, seeds, stops, config, *others):
+        greedy = sampler(net, params, prompts, seeds, stops, decoding.SampleConfig(1, 0), *others)
+        asked.append((prompts[0], greedy[0].ids[0]))
+        return scripted(net, params, prompts, seeds, stops)
+
+    def watch(event):
+        ours.extend([event.metrics["train/grad_norm"]] if event.name == "post_training_step" else [])
+
+    monkeypatch.setattr(decoding, "sample", both)
+    long = Path(shutil.copytree(source, "long"))
+    config = json.loads((long / "config.json").read_text())
+    config["text_config"]["max_position_embeddings"] = 2048
+    (long / "config.json").write_text(json.dumps(config))
+    flags = flags_for(long, [{"prompt": [turn("user", *first, "why")]}], "--grpo.group-size", 2, "--grpo.max-turns", 3)
+    flags += [f"--grpo.{how}", "mine.py:look" if how == "tools" else "mine.py:show", "--grpo.reward", "mine.py:reward"]
+    kit_recipes.run("grpo", *flags, hooks=[watch])
+
+    ids, greedy = asked[2]
+    pictures = image_processor("qwen3_vl")(
+        [Image.open(f"pictures/{x}") for x in [*first, "tall.png", "b.png"]], return_tensors="pt"
+    )
+    theirs, ids = kit.reference(source), torch.tensor([ids])
+    logits = theirs(ids, **pictures, mm_token_type_ids=(ids == theirs.config.image_token_id).long()).logits
+    assert logits[0, -1].argmax() == greedy and ours[0] > 0
+
+
+def test_a_picture_for_a_model_that_is_blind_is_an_error(models, monkeypatch):
+    kit_agents.write(SEEING)
+    kit_agents.script(monkeypatch, ["a"], source=models())
+    flags = flags_for(models(), [{"prompt": "why"}], "--grpo.env", "mine.py:show", "--grpo.reward", "mine.py:reward")
+    with pytest.raises(UserError, match="has given a picture, and the model takes none"):
+        kit_recipes.run("grpo", *flags)

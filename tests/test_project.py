@@ -76,7 +76,7 @@ def faults(root=kit.ROOT):
         for module, taken in used:
             other = home_of(module)
             if other in ("peft", "trl") or (
-                other in ("transformers", "PIL") and home not in ("_internal.images", "verify")
+                other in ("transformers", "PIL") and home not in ("_internal.images", "rollout", "verify")
             ):
                 found.append(f"{name} imports the library {other}")
             if module not in ours:

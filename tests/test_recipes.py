@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 import trl
+import trl.rewards
 import wandb
 from kit_recipes import EXTRAS, REWARDS, pairs, prompts, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -185,8 +186,23 @@ def sampled(monkeypatch):
             ["--grpo.loss", "gspo", "--grpo.updates", 2, "--grpo.clip", 0.1, 0.15],
             {"loss_type": "grpo", "importance_sampling_level": "sequence", "num_iterations": 2},
         ),
+        (["--grpo.loss", "dr_grpo", "--grpo.scale", "none"], {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+        (
+            ["--grpo.loss", "cispo", "--grpo.cap", 1.02, "--grpo.updates", 2, "--grpo.scale", "batch"],
+            {"loss_type": "cispo", "epsilon_high": 1.02, "num_iterations": 2, "scale_rewards": "batch"},
+        ),
+        (
+            ["--grpo.mask-truncated", "--grpo.entropy", 0.3, "--grpo.beta", 0.5, "--sample.temperature", 0.7],
+            {"mask_truncated_completions": True, "entropy_coef": 0.3, "beta": 0.5, "temperature": 0.7},
+        ),
+        (
+            ["--grpo.loss", "gspo", "--grpo.mask-truncated", "--grpo.entropy", 0.3, "--grpo.updates", 2],
+            {"loss_type": "grpo", "importance_sampling_level": "sequence", "num_iterations": 2}
+            | {"mask_truncated_completions": True, "entropy_coef": 0.3, "epsilon": 0.2, "epsilon_high": 0.2},
+        ),
+        (["--grpo.overlong", 4, "--grpo.float32-logits"], {"reward_weights": [1, 0.5, 1]}),
     ],
-    ids=["dapo", "dr_grpo", "kl", "gspo"],
+    ids=["dapo", "dr_grpo", "kl", "gspo", "unscaled", "cispo", "entropy", "gspo entropy", "overlong"],
 )
 def test_grpo_equals_trls_on_the_same_samples(ours, theirs, setups, sampled):
     rewards = ["--grpo.reward", "rewards.py:length", "rewards.py:as_trl", "--grpo.reward-weights", 1, 0.5]
@@ -205,11 +221,12 @@ def test_grpo_equals_trls_on_the_same_samples(ours, theirs, setups, sampled):
         return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
 
     updates = theirs.get("num_iterations", 1)
-    settings = peer_options(per_device_train_batch_size=16, num_generations=4, max_completion_length=6, **theirs)
-    settings |= {"max_steps": 2 * updates, "reward_weights": [1, 0.5], "epsilon": 0.1, "epsilon_high": 0.15}
+    settings = peer_options(per_device_train_batch_size=16, num_generations=4, max_completion_length=6)
+    settings |= {"max_steps": 2 * updates, "reward_weights": [1, 0.5], "epsilon": 0.1, "epsilon_high": 0.15} | theirs
+    penalty = [trl.rewards.get_soft_overlong_punishment(6, 4)] * ("--grpo.overlong" in ours)
     peer = trl.GRPOTrainer(
         "source",
-        [length, functions["as_trl"]],
+        [length, functions["as_trl"], *penalty],
         trl.GRPOConfig(**settings, shuffle_dataset=False),
         train_dataset=datasets.Dataset.from_list(prompts(8)),
         processing_class=tokenizer,
@@ -494,7 +511,7 @@ def test_grpo_stops_at_a_text_counts_what_it_samples_and_logs_the_gap(setups, ca
 def test_grpo_shows_a_bar_at_a_terminal_while_it_samples(setups, monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     eager = {"file": terminal, "delay": 0, "mininterval": 0, "miniters": 1}
-    monkeypatch.setattr("rollout._episodes.tqdm", lambda **options: tqdm(**options | eager))
+    monkeypatch.setattr("rollout._playing.tqdm", lambda **options: tqdm(**options | eager))
     run("grpo", *setups["grpo"], "--max-steps", 1, "--data.val")
     shares = list(map(int, re.findall(r"sampling: +(\d+)%", terminal.getvalue())))
     assert len(set(shares)) > 3 and shares == sorted(shares) and shares[-1] == 100

@@ -16,8 +16,11 @@ from rows import Conversation
 from safeio.errors import UserError, require
 from template import Chat, Message
 
+# Each spelling of a tool call that some template insists on, the most usual first: (arguments as text, content as null)
+DIALECTS = [(False, False), (False, True), (True, True), (True, False)]
 
-def _respelled(message: Message, arguments_as_text: bool, content_as_null: bool) -> Message:
+
+def respelled(message: Message, arguments_as_text: bool, content_as_null: bool) -> Message:
     if "tool_calls" not in message:
         return message
     calls = []
@@ -31,11 +34,9 @@ def _respelled(message: Message, arguments_as_text: bool, content_as_null: bool)
 
 
 def _dialects(messages: list[Message]) -> Iterator[list[Message]]:
-    """The same messages, in each spelling of a tool call that some template insists on; the most usual first."""
     yield messages
     if any("tool_calls" in message for message in messages):
-        for arguments_as_text, content_as_null in [(False, True), (True, True), (True, False)]:
-            yield [_respelled(message, arguments_as_text, content_as_null) for message in messages]
+        yield from ([respelled(message, *dialect) for message in messages] for dialect in DIALECTS[1:])
 
 
 def left_out(said: Conversation, texts: list[str], without_tools: str | None) -> set[str]:

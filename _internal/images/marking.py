@@ -5,7 +5,7 @@ tokenized, that token makes way for all of the picture's. A row without pictures
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,13 +23,11 @@ from _internal.images import sources
 from _internal.images.processing import MODEL_TYPES, Processor, model_type, settings_of
 from _internal.images.records import MARK, take_pictures, without_content
 from _internal.picture import Pictures
-from _internal.rows.prompts import followed_by
 from data import DataConfig
-from pack import Row, Tokens
+from pack import Tokens
 from prepare import Draft, Reading
-from rows import Fields
 from safeio.errors import UserError, require
-from template import Chat, Message, Render, encode
+from template import Chat, Message, Render
 
 _NO_PICTURE = f"have the mark {MARK} but no picture, so it is trained as text"
 
@@ -44,15 +42,19 @@ def _as_parts(text: str, mark: str) -> list[dict[str, str]]:
     return parts
 
 
-def render_with_parts(render: Render, mark: str, unmarked: int, messages: list[Message], *rest: Any) -> str:
-    """Give the template image parts, as a processor does. Pictures that have no mark open the user's first turn."""
+def with_image_parts(messages: list[Message], mark: str, unmarked: int) -> list[Message]:
+    """As a processor gives them to a template. Pictures that have no mark open the user's first turn."""
     respelled = []
     for message in messages:
         text = message["content"] or ""
         if message["role"] == "user":
             text, unmarked = mark * unmarked + text, 0
         respelled.append(dict(message, content=_as_parts(text, mark)) if mark in text else message)
-    return render(respelled, *rest)
+    return respelled
+
+
+def render_with_parts(render: Render, mark: str, unmarked: int, messages: list[Message], *rest: Any) -> str:
+    return render(with_image_parts(messages, mark, unmarked), *rest)
 
 
 def _count_marks(record: Any, mark: str, config: DataConfig) -> int:
@@ -144,20 +146,6 @@ class PictureWrapper(NamedTuple):
 def picture_wrapper(source: hf.Source, tokenizer: Chat) -> PictureWrapper | None:
     """None if this model cannot take pictures."""
     return PictureWrapper(Processor(source, tokenizer)) if model_type(source) in MODEL_TYPES else None
-
-
-def continued(
-    processor: Processor, row: Row, fields: Fields, later: Sequence[Message], opens_reply: bool
-) -> tuple[list[int], Pictures]:
-    """A row's prompt with more turns after it, as this processor's model takes it."""
-    text, _ = take_pictures(files.parse_json(row.record.decode()), processor.mark)
-    said: Any = prepare.prompt_of(text, fields)
-    pictures = tuple(processor.picture(picture.source) for picture in row.pictures)
-    unmarked = len(pictures) - sum(message["content"].count(processor.mark) for message in said.messages)
-    turns = followed_by(said, later)
-    rendered = render_with_parts(processor.chat.render, processor.mark, unmarked, turns, said.tools, opens_reply)
-    ids = np.array(encode(processor.chat, rendered), np.int32)
-    return expanded(processor, Tokens(ids, np.zeros(len(ids), bool)), pictures)[0].ids.tolist(), pictures
 
 
 def prompt_with_pictures(

@@ -35,6 +35,13 @@ def source_of(given: Given, folder: str | None) -> str:
     return str(path)
 
 
+def as_png(image: Any) -> bytes:
+    """Of Pillow's Image."""
+    file = io.BytesIO()
+    (image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else image.convert("RGB")).save(file, "PNG")
+    return file.getvalue()
+
+
 def name_of(source: str) -> str:
     return "the image inside the row" if source.startswith("data:") else f"the image {source:.300}"
 

@@ -6,6 +6,7 @@ Shapes: F the tokens of a batch's distinct pictures, D width, L levels. The firs
 embeddings. Qwen3-VL has more, from inside its tower, which are added to the outputs of the first blocks.
 """
 
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -76,6 +77,12 @@ def _embed(text: Stage, p: Params, features_FLD: Tensor, batch: Batch) -> Carry:
 
 def _read(text: hf.Model, source: hf.Source, stored_as: storage.StoredAs, name: str, rows: slice) -> Tensor:
     return text.read(name, rows) if name in text.shapes else source.read(str(stored_as.get(name, name)), rows)
+
+
+def can_see(net: hf.Model) -> bool:
+    """For a model of a type that takes pictures: is all there that a tower needs?"""
+    is_installed = all(importlib.util.find_spec(name) for name in ("transformers", "PIL"))
+    return is_installed and bool(net.carried) and net.arch is not None and not net.arch.reach(2**31)
 
 
 def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = True) -> hf.Model:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import grad
+from _internal import packed_products
 from _internal.memory import free_bytes, give_back_freed_blocks
 from _internal.traits import traits_of
 from grad import Params, Stage, Transport
@@ -83,12 +84,11 @@ def _for_a_gpu(p: Params, groups: list[tuple[str, ...]]) -> Params:
 
 
 def _for_a_cpu(p: Params, groups: list[tuple[str, ...]]) -> Params:
-    """A product with few rows spends half its time on packing the matrix, unless MKL has done that already."""
     for group in groups:
         if sum(p[f"{one}.weight"].numel() for one in group) >= _WORTH_PACKING:
             p, name = p | _join(p, group) if len(group) > 1 else dict(p), "+".join(group)
             weight = p[f"{name}.weight"]
-            p[f"{name}.packed"] = torch.ops.mkl._mkl_reorder_linear_weight(weight, 32)
+            p[f"{name}.packed"] = packed_products.pack(weight)
             if len(group) > 1:  # only its shape is still needed
                 p[f"{name}.weight"] = weight.new_zeros(()).expand_as(weight)
     return p
@@ -132,12 +132,12 @@ def opened(
     transport: Transport,
     agree: Callable[[bool], bool],
     spare_bytes: Callable[[torch.device], float],
-    is_long: bool,
+    packing_pays: bool,
     earlier: Network | None,
 ) -> Network:
     """Rearranging changes the rounding, so it goes by `spare_bytes`, and by no passing state of the machine.
 
-    On a CPU it is done only if sampling `is_long` enough to gain by it. The copies that an `earlier` network has made
+    On a CPU it is done only if `packing_pays`. The copies that an `earlier` network has made
     are written over, so that its graphs see the new weights.
     """
     uses = Counter(name for stage in stages for name in stage.names.values())
@@ -150,26 +150,30 @@ def opened(
     fits = agree(fits) if transport.sharded else fits
     at_hand, in_lockstep = plain if fits else plain - copied, transport.sharded and not fits
 
-    on_gpu, packs = device.type == "cuda", is_long and dtype == torch.float32 and torch.backends.mkl.is_available()
+    on_gpu, packs = device.type == "cuda", packing_pays and dtype == torch.float32
     spare_numbers = 0 if in_lockstep else spare_bytes(device) / dtype.itemsize
     rearranged = _rearranged(stages, params, copied, spare_numbers, on_gpu, packs)
     if not on_gpu and any(rearranged.values()):  # the copy is to take the place of a step's activations
         give_back_freed_blocks()
     tied = _fetch(transport, params, {name: name for name in sorted(copied & at_hand) if uses[name] > 1})
     as_they_are = {name: params[name] for name in plain - copied} | tied
-    theirs = {_storage(params[name]) for name in plain - copied}
+    theirs = {_storage(params[name]) for name in plain if not transport.sharded}
 
     ready, later = [], []
     for i, stage in enumerate(stages):
         now = {local: name for local, name in stage.names.items() if name in at_hand or i in rearranged}
+        exact = [local for local in stage.exact if local == "head.weight"]  # --grpo.float32-logits
         p = {local: as_they_are[name] for local, name in now.items() if name in as_they_are}
+        if exact and transport.gather_exact and exact[0] in now:
+            p |= transport.gather_exact({exact[0]: params[now[exact[0]]]})()
         p |= _fetch(transport, params, {local: name for local, name in now.items() if local not in p})
         p = (_for_a_gpu if on_gpu else _for_a_cpu)(p, rearranged.get(i, []))
         for local, old in earlier.ready[i].items() if earlier and on_gpu else ():
             if earlier and local in p and _storage(old) in earlier.copies and _storage(p[local]) not in theirs:
                 p[local] = old.copy_(p[local])
         ready.append(p)
-        later.append(Stage(stage.fn, {local: name for local, name in stage.names.items() if local not in now}))
+        names = {local: name for local, name in stage.names.items() if local not in now}
+        later.append(Stage(stage.fn, names, exact=tuple(local for local in exact if local in names)))
     sources = {name: params[name] for stage in later for name in stage.names.values()}
     copies = {_storage(weight) for p in ready for weight in p.values()} - theirs if on_gpu else set()
     fetched = partial(grad.gathered, later, sources, transport)

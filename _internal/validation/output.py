@@ -57,7 +57,7 @@ def table(sets: dict[str, Dataset], val: ValConfig, metrics: Metrics) -> str:
 
     counts = {"rows": {name: len(dataset.members) for name, dataset in sets.items()}}
     if val.generate:
-        counts["replies"] = Counter(name for name, _ in first_places(sets, val.generate))
+        counts["replies"] = Counter(name for name, _ in first_places(sets, val.generate) * val.samples)
     cells = [["", *titles.values()]]
     for unit, by_set in counts.items():
         cells.append([unit, *(f"{sum(by_set[name] for name in by_prefix[prefix]):,}" for prefix in titles)])

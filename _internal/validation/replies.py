@@ -1,12 +1,8 @@
-"""Greedy replies to validation rows, and their rewards. They are sampled and scored as GRPO's episodes are."""
-
-import json
-from contextlib import suppress
-from typing import Any
+"""Replies to validation rows, and their rewards. They are sampled and scored as GRPO's episodes are."""
 
 import feeds
 import rollout
-from _internal.images.records import take_pictures
+from _internal.rows.prompts import question_of
 from _internal.scores import beside
 from _internal.validation.breakdown import Shown
 from decoding import SampleConfig
@@ -15,9 +11,8 @@ from hooks import Metrics
 from job import Job
 from options import ValConfig
 from pack import Row
-from rows import Fields, parse
-from safeio import UserError, warn
-from template import decode
+from rows import Conversation
+from safeio import warn
 
 
 def reward_metrics(names: list[str]) -> list[str]:
@@ -26,19 +21,17 @@ def reward_metrics(names: list[str]) -> list[str]:
     return ["reward", *each] if names else []
 
 
-def _question(row: Row, fields: Fields) -> str | None:
-    with suppress(UserError, AttributeError, IndexError):  # plain text, or a shape that only the user's code knows
-        said: Any = parse(take_pictures(json.loads(row.record))[0], fields)
-        return [message["content"] for message in said.messages if message["role"] == "user"][-1]
-    return None
-
-
-def answer(job: Job, val: ValConfig, params: Params, rows: list[Row], step: int) -> tuple[list[Shown], Metrics]:
-    """A greedy reply to each row, with its rewards; and what those have logged."""
-    episodes = rollout.play(job, params, rows, [[0]] * len(rows), SampleConfig(val.max_new_tokens, temperature=0))
+def answer(
+    job: Job, val: ValConfig, seed: int, params: Params, rows: list[Row], step: int
+) -> tuple[list[Shown], Metrics]:
+    """`val.samples` replies to each row in turn, with their rewards; and what those have logged."""
+    config, seeds = SampleConfig(val.max_new_tokens, val.drawn_at), rollout.seeds(seed, step, "val", rows)
+    episodes = rollout.play(job, params, rows, seeds, config, val.samples)
     replies: list[Shown] = []
-    for row, episode in zip(rows, episodes, strict=True):
-        asked = _question(row, episode.fields) or decode(job.tokenizer, feeds.prompt_ids(row))
+    for episode in episodes:
+        asked = question_of(episode.prompt)
+        if isinstance(episode.prompt, Conversation):
+            asked = next((one["content"] for one in episode.prompt.messages[::-1] if one["role"] == "user"), asked)
         replies.append({"prompt": asked, "reply": episode.last_reply})
     if not val.reward:
         return replies, {}
@@ -53,15 +46,19 @@ def answer(job: Job, val: ValConfig, params: Params, rows: list[Row], step: int)
     return replies, logged
 
 
-def mean_rewards(replies: list[Shown]) -> Metrics:
-    """Each reward's mean over the replies that it applies to."""
+def mean_rewards(replies: list[Shown], samples: int) -> Metrics:
+    """Each reward's mean over the replies that it applies to; and pass@k, from each row's `samples` replies."""
     numbers = [{name: value for name, value in reply.items() if isinstance(value, float)} for reply in replies]
-    return feeds.means(numbers)
+    totals = [reply.get("reward") for reply in replies]
+    groups = [totals[start : start + samples] for start in range(0, len(totals), samples)]
+    return feeds.means([*numbers, rollout.pass_rates(groups, samples)])
 
 
 def with_replies(shown: list[Shown], rows: list[Row], replies: list[Shown]) -> list[Shown]:
-    """Each reply joins its row's entry. If a feed shows samples in place of the rows, it gets an entry of its own."""
-    if not any("reply" in entry for entry in shown):
+    """A row's only reply joins its entry. Several, or one beside a feed's samples, get entries of their own."""
+    if len(replies) == len(rows) and not any("reply" in entry for entry in shown):
         return [entry | reply for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
-    places = [{"file": row.file, "line": row.line, "text": ""} for row in rows]
+    places = [
+        {"file": row.file, "line": row.line, "text": ""} for row in rows for _ in range(len(replies) // len(rows))
+    ]
     return [place | reply for place, reply in zip(places, replies, strict=True)] + shown

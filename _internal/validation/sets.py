@@ -91,7 +91,7 @@ def _losses(program: Program, chat: Chat, fed: feeds.Fed, batches: list[Batch], 
 
 def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.Feed) -> Validated:
     program, chat, sets = job.program, job.tokenizer, job.held_out
-    val, size = job.config.val, job.config.batch_size
+    val, size, seed = job.config.val, job.config.batch_size, job.config.seed
     to_show = max(job.config.log.conversations, val.generate)
     work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, size))]
     if not work:
@@ -104,7 +104,7 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     for index, (name, number) in enumerate(work, 1):
         progress = {"batch_index": index, "batch_count": len(work)}
         added = emit("pre_validation_step", None, **progress)
-        torch.manual_seed(hash((job.config.seed, 0, index)))  # each validation draws the same numbers
+        torch.manual_seed(hash((seed, 0, index)))  # each validation draws the same numbers
         fed = feeds.Fed(*feed(params, data.batch_at(sets[name], size, None, number), step, "val"))
         batches = program.deal(fed.rows) if fed.rows else []
         sums, values = accuracy.value(program, params, batches)
@@ -122,14 +122,14 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     if val.generate:
         places = first_places(sets, val.generate)
         rows = [data.row(sets[name], i) for name, i in places]
-        answers, logged = answer(job, val, params, rows, step)
-        replies = [(name, reply) for (name, _), reply in zip(places, answers, strict=True)]
+        answers, logged = answer(job, val, seed, params, rows, step)
+        replies = [(places[i // val.samples][0], reply) for i, reply in enumerate(answers)]
         shown = with_replies(shown, rows, answers)
 
     metrics: Metrics = {}
     for prefix, names in groups(list(sets), val.only).items():
         metrics |= under(prefix, _means([result for result in results if result.set_name in names]))
-        metrics |= under(prefix, mean_rewards([reply for name, reply in replies if name in names]))
+        metrics |= under(prefix, mean_rewards([reply for name, reply in replies if name in names], val.samples))
     ours = {"loss", "perplexity", *(name.removeprefix("val/") for name in metrics)}
     metrics |= under("val", beside(ours, logged)) | added_first | _added_by_hooks(results)
     metrics |= emit("post_validation", metrics, batch_count=len(work))
