@@ -72,6 +72,9 @@ class CkptConfig:
     """Export the last step, or the best checkpoint by --ckpt.metric. With best, each validated step is saved."""
     background: bool = True
     """Write checkpoints while training goes on, from a copy in the host's memory if there is room for one."""
+    branch_from: str | None = None
+    """Begin a new run in --out from this checkpoint: its step, its optimizer, and its run's options unless you give
+    others."""
 
     def __post_init__(self) -> None:
         require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")

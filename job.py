@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import arch
+import ckpt
 import data
 import export
 import grad
@@ -189,7 +190,8 @@ def _resolve(config: Config, objective: grad.Objective) -> Config:
     """Fill in what the user has left open."""
     out = options.run_folder(config)
     # A template may print the date, and the data must not change under a resumed run.
-    day = config.data.date or records.first_day(out) or str(date.today())
+    trunk = ckpt.read_info(Path(config.ckpt.branch_from).expanduser()) if config.ckpt.branch_from else {}
+    day = config.data.date or records.first_day(out) or trunk.get("date") or str(date.today())
     ranking = config.ckpt
     if not ranking.metric and (config.data.val or config.data.val_fraction):
         ranking = replace(ranking, metric=f"val:{objective.ranked_by}")
@@ -267,6 +269,7 @@ def _identity(
         "--model.add-tokens": list(config.model.add_tokens),
         "--lora.adapter": source.adapter and source.adapter.digest,
         "--lora.also-train": sorted(config.lora.also_train),
+        "--lora.experts": config.lora.experts and config.lora.rank > 0,
         SCORING: scoring(asdict(config), objective.scoring),  # like the validation sets, it may change at a resume
     }
     return {

@@ -5,6 +5,7 @@ import sys
 import textwrap
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def _step_summary(metrics: Metrics) -> str:
     """The loss, whatever the objective and the hooks have added, the rate and the speed."""
     names = {name: name.removeprefix("train/") for name in metrics}
     added = "".join(f"  {short} {metrics[name]:.4g}" for name, short in names.items() if short not in STEP_METRICS)
-    speed = metrics["train/tokens"] / metrics["train/step_seconds"]
+    speed = metrics.get("train/sampled_tokens", metrics["train/tokens"]) / metrics["train/step_seconds"]
     return f"loss {metrics['train/loss']:.4f}{added}  lr {metrics['train/lr']:.1e}  {speed:,.0f} tokens/s"
 
 
@@ -124,7 +125,34 @@ def _as_markdown(row: dict[str, Any]) -> str:
     return "\n".join(f"    {line}" for line in printable(text).splitlines())
 
 
-def tensorboard(folder: Path) -> Hook:
+def _by_key(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Options as TensorBoard's HParams table takes them: numbers, switches and text."""
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            flat.update(_by_key(value, f"{prefix}{key}."))
+        else:
+            text = " ".join(map(str, value)) if isinstance(value, list | tuple | dict) else str(value)
+            flat[f"{prefix}{key}"] = value if isinstance(value, int | float) else printable(text)
+    return flat
+
+
+def _write_options(folder: Path, config: dict[str, Any]) -> None:
+    """TensorBoard believes the first options that it reads, so each launch writes them over the first file.
+
+    With no list of columns from any run, it takes those of all runs together.
+    """
+    from tensorboard.compat.proto import event_pb2
+    from tensorboard.summary.writer.record_writer import RecordWriter
+    from torch.utils.tensorboard.summary import hparams
+
+    _, options, _ = hparams(_by_key(config), {})
+    with open(folder / "events.out.tfevents.0.options", "wb") as file:
+        RecordWriter(file).write(event_pb2.Event(wall_time=time.time(), summary=options).SerializeToString())
+
+
+def tensorboard(folder: Path, summary: Callable[[], Metrics] = dict) -> Hook:
+    """`summary` gives more metrics for the HParams table, when the run ends."""
     writer: Any = None
 
     def hook(event: Event) -> None:
@@ -133,6 +161,7 @@ def tensorboard(folder: Path) -> Hook:
             from torch.utils.tensorboard import SummaryWriter
 
             writer = SummaryWriter(str(folder), purge_step=event.resumed_from and event.resumed_from + 1)
+            _write_options(folder, asdict(event.config) if event.config else {})
         elif event.name == "metrics":
             for name, value in event.metrics.items():
                 writer.add_scalar(name, value, event.step)
@@ -141,6 +170,8 @@ def tensorboard(folder: Path) -> Hook:
             for i, row in enumerate(event.rows, 1):
                 writer.add_text(f"{row['split']}/conversations/{i}", _as_markdown(row), event.step)
         elif event.name == "post_training":
+            for name, value in summary().items():
+                writer.add_scalar(name, value, event.step)
             writer.close()
 
     return forgiving(hook, "TensorBoard")
@@ -177,6 +208,6 @@ def wandb(out: Path, project: str) -> Hook:
     return forgiving(hook, "W&B")
 
 
-def from_config(config: LogConfig, out: Path) -> list[Hook]:
-    optional = [tensorboard(out / "tensorboard")] if config.tensorboard else []
+def from_config(config: LogConfig, out: Path, summary: Callable[[], Metrics] = dict) -> list[Hook]:
+    optional = [tensorboard(out / "tensorboard", summary)] if config.tensorboard else []
     return [jsonl(out), console(), *optional, *([wandb(out, config.wandb)] if config.wandb else [])]

@@ -50,6 +50,8 @@ class LoraConfig:
     """A PEFT folder to go on training. It brings its own rank, alpha and targets."""
     also_train: tuple[str, ...] = ()
     """Train the weights whose names match these patterns in full, beside the adapters: such as '*norm*' 'lm_head*'."""
+    experts: bool = False
+    """Adapt the routed experts too: each gets an adapter of this rank for each of its two matrices."""
 
     def __post_init__(self) -> None:
         require(self.rank >= 0, "--lora.rank cannot be negative")
@@ -100,7 +102,7 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
                 module = _linear_shapes(module, lora.rank if is_adapted else 0, transposed)
             for part, shape in module.items():
                 name = ".".join(filter(None, [prefix, module_names[local], part]))
-                name += ".weight" if part.startswith("lora_") else ""  # as PEFT names them
+                name += ".weight" if "lora_" in part else ""  # as PEFT names them
                 names[f"{local}.{part}"] = name
                 shapes[name] = shape
         return names
@@ -116,6 +118,8 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     names = [name_all(embeddings, usual_names)]
     for i, described in enumerate(arch.blocks):
         modules, its_names = described.modules(arch.width), usual_names | dict(described.names)
+        if lora.rank and lora.experts and isinstance(described.mlp, Experts):
+            modules["experts"] = described.mlp.with_adapters(arch.width, lora.rank)
         names.append(name_all(modules, its_names, f"{arch.names['block']}.{i}", described.transposed))
     final_norm = arch.blocks[-1].norm.shapes(arch.width)
     names.append(name_all({"norm": final_norm, "head": table}, usual_names))

@@ -11,9 +11,12 @@ from typing import Any, TypeVar
 if not hasattr(sys.modules.get("profile"), "span"):  # Python's own `profile` may have been imported before ours
     sys.modules.pop("profile", None)
 
+import records
 import settings
+from _internal.folder.ownership import has_weights
+from _internal.folder.paths import RunFolder, trunk_of
 from _internal.formats.names import short_name
-from ckpt import CkptConfig
+from ckpt import CkptConfig, read_info
 from data import DataConfig
 from hf import ModelConfig
 from launch import RunConfig
@@ -114,8 +117,21 @@ def demo(recipe: str = "") -> dict[str, Any]:
     return located(settings.read_toml(str(path))) if path.exists() else {}
 
 
+def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:
+    """A branch's options: its own once it has begun, and before that its trunk's."""
+    require(out, "--ckpt.branch-from needs --out, for the new run")
+    own = RunFolder(Path(out or "").expanduser())
+    is_checkpoint = has_weights(own) or read_info(Path(checkpoint).expanduser())
+    require(is_checkpoint, f"--ckpt.branch-from {checkpoint} is no checkpoint, such as RUN/checkpoints/step_100")
+    folder = own if has_weights(own) and records.config_path(own.root).exists() else trunk_of(Path(checkpoint))
+    path = records.config_path(folder.root)
+    return settings.read_toml(str(path)) if path.exists() else {}
+
+
 def _fallback(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
     """A command line that names no data gets the demo. An evaluation leaves the demo's run folder alone."""
+    if given["ckpt"]["branch_from"]:
+        return _inherited(given["ckpt"]["branch_from"], given["out"])
     if given["data"]["train"] or (given["val"]["only"] and given["data"]["val"]):
         return {}
     defaults = demo(recipe)

@@ -23,7 +23,7 @@ from _internal.plan.values import Archive
 from _internal.report import summary
 from _internal.report.card import model_card
 from _internal.report.curves import read_curves
-from _internal.saving import exporting, resuming
+from _internal.saving import branching, exporting, resuming
 from _internal.scores import SCORING, data_key, data_sets, scoring, validation_sets
 from data import Dataset
 from hooks import Request
@@ -95,6 +95,11 @@ def keep_base(source: str, out: Path, may_be_opened_again: bool) -> None:
 def _take(archive: Archive, stack: ExitStack) -> None:
     """Lock the folder for as long as the stack lasts, and mend what a kill may have left in it."""
     _check_folder(archive)
+    start = branching.start_of(archive.config, archive.folder)
+    if start:
+        branching.check(
+            start, _differences(ckpt.read_info(start)["identity"], archive.manifest.identity, archive.manifest.source)
+        )
     stack.enter_context(archive.folder.locked())
     recover(archive.folder.export)
     recover(archive.folder.adapter)
@@ -118,6 +123,7 @@ def claim(job: Job) -> Iterator[Job]:
     require(alike, "the processes differ in their model, data or flags")
     with ExitStack() as stack:
         parallel.on_leader(world, lambda: _take(job.archive, stack))
+        parallel.on_leader(world, lambda: branching.copy_checkpoint(job.archive))
         require(all(parallel.collect(world, out.is_dir())), f"--out: every machine must see the same folder {out}")
         yield job
 

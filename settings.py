@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 import tomli_w
 import tyro
 
+from _internal import trl_names
 from safeio import UserError, read_text, require
 
 _C = TypeVar("_C")
@@ -51,10 +52,32 @@ def _merged(old: Table, new: Table) -> Table:
     return old | new | {key: _merged(old[key], new[key]) for key in both}
 
 
+def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | None:
+    """For a key that is ours in another group, or is TRL's."""
+    name, keys = key.split(".")[-1], _keys(root)
+    if name in trl_names.NOT_NEEDED:
+        return f"leave it out, since {trl_names.NOT_NEEDED[name]}"
+    if translated := [ours for ours in trl_names.OURS.get(name, "").split() if ours in keys]:
+        return f"here that is {' or '.join(map(spell, translated))} (see docs/trl.md)"
+    misplaced = [ours for ours in keys if ours.endswith(f".{name}")]
+    return f"did you mean {' or '.join(map(spell, misplaced))}?" if misplaced else None
+
+
 def _nearest(key: str, root: Any) -> str:
-    candidates = [*_keys(root), *typing.get_type_hints(root)]
-    misplaced = [candidate for candidate in candidates if candidate.endswith("." + key.split(".")[-1])]
-    return " or ".join(misplaced or difflib.get_close_matches(key, candidates, n=1, cutoff=0))
+    close = difflib.get_close_matches(key, [*_keys(root), *typing.get_type_hints(root)], n=1)
+    return _advice(key, root) or (f"did you mean {close[0]}?" if close else "--help lists the options")
+
+
+def _check_flags(cls: Any, flags: Sequence[str]) -> None:
+    """tyro reports the other unknown ones."""
+    for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
+        key = flag[2:].replace("-", "_")
+        if (
+            "." not in key
+            and key not in _keys(cls)
+            and (advice := _advice(key, cls, lambda x: f"--{x.replace('_', '-')}"))
+        ):
+            raise UserError(f"unknown flag {flag}; {advice}")
 
 
 def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
@@ -65,7 +88,7 @@ def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") ->
         if hints.get(key[3:]) is bool and key.startswith("no_") and isinstance(value, bool):  # as the flag is written
             key, value = key[3:], not value
         if key not in hints:
-            raise UserError(f"{where}: unknown key {prefix}{spelling}; did you mean {_nearest(prefix + key, root)}?")
+            raise UserError(f"{where}: unknown key {prefix}{spelling}; {_nearest(prefix + key, root)}")
         require(key not in result, f"{where}: {prefix}{key} is given twice")
         if dataclasses.is_dataclass(kind := hints[key]):
             require(isinstance(value, dict), f"{where}: {prefix}{key} should be a table, not {value!r}")
@@ -137,6 +160,7 @@ def mentions(argv: Sequence[str], group: str) -> bool:
 def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:
     """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
     path, flags, overrides = _split(argv)
+    _check_flags(cls, flags)
     from_file = _checked(cls, read_toml(path), path, cls) if path else {}
 
     def layered(defaults: Table) -> Table:

@@ -34,6 +34,7 @@ import runs
 import states
 from _internal.opening import opened
 from _internal.plan.values import ENDING, NOTHING, Program
+from _internal.report.curves import best_values
 from _internal.saving.saver import Saver
 from _internal.saving.sigterm import saving_on_sigterm
 from _internal.scores import under
@@ -219,6 +220,7 @@ def _stepping(
 
 def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
     config, (rank, ranks, device, *_) = job.config, job.world
+    summary = partial(best_values, job.folder, config.ckpt, job.program.objective)
     return [
         hooks.stop_on_signals(),
         hooks.stop_by(
@@ -228,7 +230,7 @@ def built_in_hooks(job: Job, first_step: int) -> list[Hook]:
         hooks.save_every(60 * config.ckpt.every_minutes),
         *profile.windows(config.profile, job.out / "profile", rank, ranks, device, first_step),
         profile.speed_monitor(config.profile, ranks, device, job.dtype),
-        *(loggers.from_config(config.log, job.out) if rank == 0 else []),
+        *(loggers.from_config(config.log, job.out, summary) if rank == 0 else []),
     ]
 
 

@@ -13,9 +13,16 @@ import runs
 from _internal.folder.ownership import check_for_evaluation
 from _internal.folder.paths import RunFolder
 from _internal.plan.checks import check_source
+from _internal.saving import branching
 from hooks import Hook
 from job import BuildModel, Job, plan
 from prepare import Encode, Reading
+
+
+def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: bool) -> None:
+    start = branching.start_of(config.ckpt, folder)
+    if not (start and branching.copy_base(start, folder)):
+        runs.keep_base(config.model.source, folder.root, may_be_opened_again)
 
 
 @contextmanager
@@ -37,8 +44,7 @@ def opened(
     failed_writes = ckpt.explaining_failed_writes(folder.root, what_is_safe)
     with parallel.connect(config.shard, config.dryrun, config.shard_over) as world, failed_writes:
         if trains and not config.dryrun:
-            keep_base = partial(runs.keep_base, config.model.source, folder.root, grad.as_objective(loss).holds_a_model)
-            parallel.on_leader(world, keep_base)
+            parallel.on_leader(world, partial(_keep_base, config, folder, grad.as_objective(loss).holds_a_model))
         job = plan(config, build, encode, loss, world, trains)
         with launch.advise_on_memory():
             yield job, own_hooks

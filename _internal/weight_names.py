@@ -19,3 +19,12 @@ def is_lora(name: str) -> bool:
 def adapted_modules(names: Iterable[str]) -> list[str]:
     """The modules whose adapter is among these weights."""
     return [name.removesuffix(_DOWN) for name in names if name.endswith(_DOWN)]
+
+
+def is_routed(module: str) -> bool:
+    """All of a block's routed experts are two weights. Each has an adapter of its own, as if it were a module."""
+    return module.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+
+
+def weight_of(module: str) -> str:
+    return module if is_routed(module) else f"{module}.weight"

@@ -6,6 +6,7 @@ them. The lessons guess at random, so all that the model knows of playing well, 
 
 import json
 import random
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ SIZE, GUESSES = 7, 3
 
 class Game:
     def reset(self, least: int, secret: int, **other_columns: Any) -> str:
-        self.secret, self.left, self.is_found = secret, GUESSES, False
-        self.possible = range(least, least + SIZE)
-        return f"Find my number. It is from {least} to {least + SIZE - 1}."
+        self.secret, self.low, self.high, self.is_found = secret, least, least + SIZE - 1, False
+        self.misses: list[float] = []  # of each guess, from the middle of what was still possible
+        return f"Find my number. It is from {self.low} to {self.high}."
 
     def guess(self, number: int) -> str:
         """Guess the number.
@@ -25,19 +26,30 @@ class Game:
         Args:
             number: Your guess.
         """
-        if self.is_found or not self.left:
+        if self.is_over:
             raise ValueError("the game is over")
-        self.left, self.is_found = self.left - 1, number == self.secret
+        self.misses.append(abs(number - (self.low + self.high) / 2))
+        self.is_found = number == self.secret
         if self.is_found:
             return "right"
-        is_higher = self.secret > number
-        start, stop = self.possible.start, self.possible.stop
-        self.possible = range(max(start, number + 1), stop) if is_higher else range(start, min(stop, number))
-        return ("higher" if is_higher else "lower") + ("" if self.left else ", and the game is over")
+        if self.secret > number:
+            self.low = max(self.low, number + 1)
+        else:
+            self.high = min(self.high, number - 1)
+        return ("higher" if self.secret > number else "lower") + ", and the game is over" * self.is_over
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_found or len(self.misses) == GUESSES
 
     def get_reward(self) -> float:
-        """1 for the number. Otherwise from 0 down to -1, by how many others it could still be."""
-        return 1.0 if self.is_found else (1 - len(self.possible)) / (SIZE - 1)
+        """1 if each guess halved what was still possible. Unlike winning, that takes no luck, so it teaches faster."""
+        return 1 - min(statistics.fmean(self.misses) / 2, 2) if self.is_over else -1.0
+
+
+def found(environments: list[Game], **others: Any) -> list[float]:
+    """A reward as TRL has them, which looks at each episode's game."""
+    return [float(game.is_found) for game in environments]
 
 
 def lesson(row: dict[str, int], chance: random.Random) -> dict[str, Any]:
@@ -45,7 +57,7 @@ def lesson(row: dict[str, int], chance: random.Random) -> dict[str, Any]:
 
     game = Game()
     messages: list[dict[str, Any]] = [{"role": "user", "content": game.reset(**row)}]
-    while game.left and not game.is_found:
+    while not game.is_over:
         number = row["least"] + chance.randrange(SIZE)
         call = {"type": "function", "function": {"name": "guess", "arguments": {"number": number}}}
         messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": game.guess(number)}]

@@ -7,6 +7,10 @@ from _internal.weight_names import TEXT_PREFIX
 from families import Config, setting, supported
 from layers.decoder import Arch
 
+# Of the models that are published in LLaVA's layout
+LLAVA_TOWERS = ("vision_tower.*", "multi_modal_projector.*", "model.vision_tower.*", "model.multi_modal_projector.*")
+LLAVA_NAMES = ((TEXT_PREFIX, "language_model.model."), ("lm_head", "language_model.lm_head"))
+
 
 def text_decoder(
     config: Config,

@@ -18,6 +18,7 @@ from hf._changes import Changes
 from hf.fingerprints import fingerprint
 from hf.network import score_config
 from hf.source import SMALL_FILES, Continued, Source, architecture, find_template, with_settings
+from layers.experts import Experts
 from safeio import read_json, require
 
 _Rows = Callable[[slice], Tensor]
@@ -52,6 +53,8 @@ def _with_our_names(adapter: Adapter, base: Source, arch: model.Arch) -> Adapter
     if arch.blocks[0].transposed:
         in_blocks = [name for name in low_rank if name.startswith(f"{arch.names['block']}.")]
         low_rank.update({name: low_rank[name]._replace(transposed=True) for name in in_blocks})
+    if any(isinstance(block.mlp, Experts) and block.mlp.transposed for block in arch.blocks):
+        low_rank.update({name: pair._replace(transposed=True) for name, pair in low_rank.items() if pair.experts})
     return adapter._replace(low_rank=low_rank, whole=renamed(adapter.whole), rows=renamed(adapter.rows))
 
 

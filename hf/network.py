@@ -97,7 +97,10 @@ def _with_adapters_of(
     """Only the adapters that are stored, which may leave out some blocks."""
     for name in halves:
         advice = "As --model.source it is merged, and can then be trained"
-        require(name in shapes, f"--lora.adapter has {name}, but only the blocks' projections are adapted. {advice}.")
+        require(
+            name in shapes,
+            f"--lora.adapter has {name}, but only the blocks' projections and experts are adapted. {advice}.",
+        )
     shapes = {name: shape for name, shape in shapes.items() if not is_lora(name) or name in halves}
     kept = [{local: name for local, name in stage.names.items() if name in shapes} for stage in stages]
     return [stage._replace(names=names) for stage, names in zip(stages, kept, strict=True)], shapes
@@ -137,6 +140,7 @@ def decoder(
     architecture = replace(arch.from_config(config), balance=balance, trained_tokens=source.trained_tokens)
     has_experts = any(isinstance(described.mlp, Experts) for described in architecture.blocks)
     require(has_experts or not balance, "--model.balance-loss is for a model with experts, and this one has none")
+    require(has_experts or not lora.experts, "--lora.experts is for a model with experts, and this one has none")
     halves = source.adapter.halves if source.adapter and lora.rank else {}
     lora = replace(lora, targets=()) if halves else lora
     stages = model.stages(architecture, lora, **options)

@@ -18,7 +18,7 @@ from _internal.adapters.peft_folder import LowRank, TokenRows
 from _internal.folder.ownership import read_stamp as read_stamp
 from _internal.folder.paths import STAMP as STAMP
 from _internal.quantized import bnb
-from _internal.weight_names import adapted_modules, is_lora, lora_names
+from _internal.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
 from families import MAX_LAYERS
 from hf import _adapted, _changes, _hub, _new_tokens, storage
 from hf._quantizing import quantized
@@ -56,11 +56,13 @@ class ModelConfig:
 
 def _trained(folder: Path, info: dict[str, Any]) -> _changes.Changes:
     stored = ckpt.tensors(folder, "params/")
-    transposed = read_json(folder / "config.json").get("model_type") == "gpt2"
+    model_type = read_json(folder / "config.json").get("model_type")
     whole, low_rank, rows = {}, {}, {}
     for module in adapted_modules(stored):
         down, up = (stored[name] for name in lora_names(module))
-        low_rank[f"{module}.weight"] = LowRank(down, up, info["lora_scale"], transposed)
+        experts = info["shapes"][module][0] if is_routed(module) else 0
+        transposed = model_type == ("gpt_oss" if experts else "gpt2")
+        low_rank[weight_of(module)] = LowRank(down, up, info["lora_scale"], transposed, experts)
     for name, tensor in stored.items():
         if name.endswith(".rows") and info.get("trained_tokens"):
             own = TokenRows(tuple(info["trained_tokens"]), cache(partial(ckpt.read, tensor)))

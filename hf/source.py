@@ -14,7 +14,7 @@ import arch
 import ckpt
 import model
 import vocab
-from _internal.quantized import bnb, four_bits, mxfp4
+from _internal.quantized import bnb, four_bits, fp8, mxfp4
 from safeio import UserError, read_json, read_text, require
 from template import Chat
 
@@ -145,20 +145,30 @@ def _with_usual_names(stored: dict[str, ckpt.Stored], config: dict[str, Any]) ->
     return stored
 
 
+def _refuse_nvfp4(folder: Path, config: dict[str, Any], stored: dict[str, ckpt.Stored]) -> None:
+    """Older ones say nothing of it in their config."""
+    has_its_scales = any(name.endswith((".weight_scale_2", ".weight_global_scale")) for name in stored)
+    is_nvfp4 = has_its_scales or "nvfp4" in json.dumps(config.get("quantization_config")).lower()
+    require(not is_nvfp4, f"{folder} is quantized to NVFP4, which is not implemented; use its bfloat16 or FP8 version")
+
+
 def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Source:
     files, paths = small_files(folder), weight_files(folder)
     missing = [path.name for path in paths if not path.exists()]
     require(not (missing and needs_weights), f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
     config = read_json(folder / "config.json")
     stored = {} if missing else _with_usual_names(ckpt.index(paths), config)
-    packed: dict[str, mxfp4.Packed] = {}
+    _refuse_nvfp4(folder, config, stored)
+    packed: Mapping[str, mxfp4.Packed | fp8.Packed] = {}
     in_four_bits: dict[str, four_bits.Packable] = {}
     if mxfp4.is_used(config):
         stored, packed = mxfp4.set_apart(stored)
+    elif fp8.is_used(config):
+        stored, packed = fp8.set_apart(stored, config)
     elif bnb.is_used(config):
         four_bits.library()
         stored, in_four_bits = bnb.set_apart(stored, transposed=config.get("model_type") == "gpt2")
-    if mxfp4.is_used(config) or bnb.is_used(config):  # from here on, it is as if it had never been packed
+    if any(kind.is_used(config) for kind in (mxfp4, fp8, bnb)):  # from here on, it is as if it had never been packed
         del config["quantization_config"]
         files["config.json"] = json.dumps(config).encode()
 

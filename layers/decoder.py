@@ -86,7 +86,7 @@ class Block:
     def products(self, name: str, shape: tuple[int, ...]) -> int:
         """The multiplications that one token costs in the matrix product with one of its weights, if that has one."""
         if isinstance(self.mlp, Experts) and name.startswith("experts."):
-            return self.mlp.chosen * math.prod(shape[1:]) if len(shape) == 3 else 0
+            return 0 if name.endswith("_bias") else self.mlp.chosen * math.prod(shape) // self.mlp.count
         return math.prod(shape) if len(shape) == 2 else 0
 
     def _normed(self, w: Weights, name: str, x_TD: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ from layers.norm import Norm
 from layers.pullbacks import Pulled, by_rule, needs_gradient
 from layers.weights import Linear, Modules, Weights
 
+_INPUTS = ["delta_qkv", "delta_gate", "delta_rate", "delta_decay"]
+
 
 def _gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
     """Zeros stand for no token: with no rate and no decay, padding leaves the memory as it is."""
@@ -46,16 +48,18 @@ class GatedDelta:
     norm: Norm
     activation: str = "silu"
     chunk: int = 64
+    by_key_head: bool = False  # two matrices make all its inputs, and have each key head's rows together
 
     def _sizes(self) -> list[int]:
         return [self.key_heads * self.key_size, self.key_heads * self.key_size, self.heads * self.value_size]
 
     def modules(self, width: int) -> Modules:
+        sizes = [sum(self._sizes()), self.heads * self.value_size, self.heads, self.heads]
+        inputs = dict(zip(_INPUTS, sizes, strict=True))
+        if self.by_key_head:
+            inputs = {"delta_qkvz": sizes[0] + sizes[1], "delta_ba": 2 * self.heads}
         return {
-            "delta_qkv": Linear(width, sum(self._sizes())),
-            "delta_gate": Linear(width, self.heads * self.value_size),
-            "delta_rate": Linear(width, self.heads),
-            "delta_decay": Linear(width, self.heads),
+            **{name: Linear(width, size) for name, size in inputs.items()},
             "delta": {"A_log": (self.heads,), "dt_bias": (self.heads,)},
             "convolution": {"weight": (sum(self._sizes()), 1, self.convolution)},
             "delta_norm": self.norm.shapes(self.value_size),
@@ -65,9 +69,17 @@ class GatedDelta:
     def angles(self, batch: Batch) -> None:
         """The order of the tokens is all that it knows of their positions."""
 
+    def _inputs(self, w: Weights, x_TD: Tensor) -> list[Tensor]:
+        if not self.by_key_head:
+            return w.linears(_INPUTS, x_TD)
+        wide, narrow = (x.unflatten(1, (self.key_heads, -1)) for x in w.linears(["delta_qkvz", "delta_ba"], x_TD))
+        values = self.heads // self.key_heads * self.value_size
+        *qkv, gate = (x.flatten(1) for x in wide.split([self.key_size, self.key_size, values, values], 2))
+        return [torch.cat(qkv, 1), gate, *(x.flatten(1) for x in narrow.chunk(2, 2))]
+
     def project(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
         """The convolution's input, the rate, the logarithm of the decay, and the output's gate."""
-        qkv_TF, gate_TF, rate_TH, step_TH = w.linears(["delta_qkv", "delta_gate", "delta_rate", "delta_decay"], x_TD)
+        qkv_TF, gate_TF, rate_TH, step_TH = self._inputs(w, x_TD)
         log_decay_TH = -w.tensors["delta.A_log"].float().exp() * F.softplus(
             step_TH + w.tensors["delta.dt_bias"].float()
         )

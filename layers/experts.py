@@ -87,14 +87,27 @@ class Experts:
     transposed: bool = False  # an expert's matrices are stored as (inputs, outputs)
     shared: Mlp | None = None  # one more expert, which takes every token, by a gate of its own
 
-    def modules(self, width: int) -> Modules:
-        """LoRA adapts only the shared expert: the others, and the router, are no `Linear`."""
-        router: dict[str, tuple[int, ...]] = {"weight": (self.count, width)}
-        experts: dict[str, tuple[int, ...]] = {}
-        for name, inputs, outputs in [("gate_up_proj", width, 2 * self.hidden), ("down_proj", self.hidden, width)]:
-            experts[name] = (self.count, inputs, outputs) if self.transposed else (self.count, outputs, inputs)
+    def _sizes(self, width: int) -> list[tuple[str, int, int]]:
+        return [("gate_up_proj", width, 2 * self.hidden), ("down_proj", self.hidden, width)]
+
+    def with_adapters(self, width: int, rank: int) -> dict[str, tuple[int, ...]]:
+        """The experts' tensors, and their adapters in PEFT's layout: A is (E * r, inputs) and B (outputs, r * E)."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, inputs, outputs in self._sizes(width):
+            shapes[name] = (self.count, inputs, outputs) if self.transposed else (self.count, outputs, inputs)
             if self.biased:
-                experts[f"{name}_bias"] = (self.count, outputs)
+                shapes[f"{name}_bias"] = (self.count, outputs)
+            if rank:
+                shapes |= {
+                    f"{name}.lora_A": (self.count * rank, inputs),
+                    f"{name}.lora_B": (outputs, rank * self.count),
+                }
+        return shapes
+
+    def modules(self, width: int) -> Modules:
+        """The router and the routed experts are no `Linear`, so --lora.targets never names them."""
+        router: dict[str, tuple[int, ...]] = {"weight": (self.count, width)}
+        experts = self.with_adapters(width, rank=0)
         if self.biased:
             router["bias"] = (self.count,)
         modules: Modules = {"router": router, "experts": experts}
@@ -102,17 +115,26 @@ class Experts:
             modules.update(self.shared.modules(width), shared_gate={"weight": (1, width)})
         return modules
 
-    def _matrices(self, w: Weights, name: str) -> Tensor:
-        return w.tensors[f"experts.{name}"] if self.transposed else w.tensors[f"experts.{name}"].mT
+    def _adapted(self, w: Weights, name: str, multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+        """x times each expert's matrix, and through its adapter. The two are never merged."""
+        weight = w.tensors[f"experts.{name}"]
+        x = x.to(weight.dtype)
+        y = multiply(x, weight if self.transposed else weight.mT)
+        if f"experts.{name}.lora_A" not in w.tensors:
+            return y
+        down = w.tensors[f"experts.{name}.lora_A"].unflatten(0, (self.count, -1)).mT
+        up = w.tensors[f"experts.{name}.lora_B"].unflatten(1, (-1, self.count)).permute(2, 1, 0).contiguous()
+        return y.add(multiply(multiply(x, down), up), alpha=w.lora_scale)
 
     def _project(self, w: Weights, expert_R: Tensor, ends_E: Tensor, name: str, x_RA: Tensor) -> Tensor:
-        weight_EAB = _with_no_gradient_if_idle(w, self._matrices(w, name), ends_E)
-        y_RB = _grouped_product(x_RA.to(weight_EAB.dtype), weight_EAB, ends_E)
+        def multiply(x: Tensor, weight_EAB: Tensor) -> Tensor:
+            return _grouped_product(x, _with_no_gradient_if_idle(w, weight_EAB, ends_E), ends_E)
+
+        y_RB = self._adapted(w, name, multiply, x_RA)
         return y_RB + w.tensors[f"experts.{name}_bias"].index_select(0, expert_R) if self.biased else y_RB
 
     def _project_by_all(self, w: Weights, name: str, x_ETA: Tensor) -> Tensor:
-        weight_EAB = self._matrices(w, name)
-        y_ETB = torch.bmm(x_ETA.to(weight_EAB.dtype).expand(self.count, -1, -1), weight_EAB)
+        y_ETB = self._adapted(w, name, lambda x, weight_EAB: product(x.expand(self.count, -1, -1), weight_EAB), x_ETA)
         return y_ETB + w.tensors[f"experts.{name}_bias"][:, None] if self.biased else y_ETB
 
     def _through(self, project: Callable[[str, Tensor], Tensor], x: Tensor) -> Tensor:

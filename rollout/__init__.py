@@ -3,6 +3,8 @@
 A feed runs on every rank, and must return the same rows on each. So each function here is called by all ranks together
 with the same arguments, shares the work out among them, and gives every rank the whole result. docs/toolkit.md is the
 guide, and examples/kto.py, examples/ppo.py and recipes/grpo.py use it.
+
+To read this folder, begin with `play` in _playing.py and `scorer` in _rewards.py.
 """
 
 from job import rows_at

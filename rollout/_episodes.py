@@ -42,6 +42,11 @@ class Episode(NamedTuple):
         return record if isinstance(record, dict) else {}
 
     @property
+    def tools(self) -> Any:
+        """The schemas that it is shown, if any."""
+        return None if isinstance(self.prompt, str) else self.prompt.tools
+
+    @property
     def was_cut(self) -> bool:
         return self.limit in ("reply", "length")
 

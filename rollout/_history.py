@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from _internal.chat.plain import with_bos
-from _internal.chat.prompts import prompt_text
 from _internal.images import sources
 from _internal.images.marking import expanded, with_image_parts
 from _internal.images.processing import MODEL_TYPES, Processor, model_type
@@ -77,12 +76,11 @@ def _without(text: str, value: Any) -> Any:
 
 
 def rendered(
-    history: Sequence[Message], tools: Any, pictures: Pictures, processor: Processor, opens_reply: bool
+    render: Callable[[list[Message]], str], history: Sequence[Message], pictures: Pictures, processor: Processor
 ) -> list[int]:
-    chat, turns = processor.chat, list(history)
-    if pictures:  # a model may sample the pictures' token, and only real ones may have a place
-        turns = _without(processor.token_text, turns)
-    ids = encode(chat, prompt_text(chat, turns, tools) if opens_reply else chat.render(turns, tools))
+    # A model may sample the pictures' token, and only real pictures may have a place.
+    turns = _without(processor.token_text, list(history)) if pictures else list(history)
+    ids = encode(processor.chat, render(turns))
     if not pictures:
         return ids
     require(ids.count(pictures[0].token) == len(pictures), "the chat template drops a picture; see --data.template")
@@ -94,7 +92,9 @@ def whole_chat(episode: Episode, processor: Processor) -> tuple[list[int], Pictu
     if isinstance(episode.prompt, str):
         return encode(processor.chat, with_bos(processor.chat, episode.prompt + episode.last_reply)), ()
     pictures = tuple(processor.picture(picture.source) for picture in episode.row.pictures)
-    return rendered(episode.history, episode.prompt.tools, pictures, processor, opens_reply=False), pictures
+    return rendered(
+        lambda turns: processor.chat.render(turns, episode.tools), episode.history, pictures, processor
+    ), pictures
 
 
 # For a function of (messages, row), whose replies are raw text and whose turns may have any role

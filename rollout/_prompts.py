@@ -1,5 +1,6 @@
 """A row's prompt, with the tools that it is shown. For a class with `reset`, a row needs no prompt at all."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -60,4 +61,5 @@ def mark_with_tools(kind_of: Callable[[Any], Any], config: DataConfig, chat: Cha
     said = with_tools(said, kind.schemas)
     text, without_tools = prompt_text(chat, said.messages, said.tools), prompt_text(chat, said.messages, None)
     notes |= left_out(said, [text], without_tools if said.tools else None) | stops_inside(chat, said.messages)
-    return Draft([Marked(text, [])], notes)
+    # What `reset` makes of the columns is part of the prompt, so rows that differ in them must not count as the same.
+    return Draft([Marked(text, [])], notes, {"columns": zlib.crc32(ascii(record).encode()) if kind.make else 0})

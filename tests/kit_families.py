@@ -26,6 +26,8 @@ _GEMMA4 = _GEMMA | {
         SLIDING: {"rope_type": "default", "rope_theta": 40.0},
     },
 }
+_UNIFIED = {key: value for key, value in _GEMMA4.items() if "per_layer_input" not in key}
+_MINISTRAL = _ODD | {"head_dim": 10, "rope_parameters": _YARN | {"rope_theta": 90.0, "llama_4_scaling_beta": 0.6}}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 9}
 _QWEN3_5 = _ODD | {
     "head_dim": 12,
@@ -118,6 +120,34 @@ NEWER = {
     "qwen3_5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN_TOWER}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5_MOE),
     "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN3_5_MOE, "vision_config": _QWEN_TOWER}),
+    "qwen3_next": (
+        "qwen3_next",
+        _QWEN3_5_MOE
+        | {"rope_parameters": {"rope_theta": 70.0, "partial_rotary_factor": 0.5}}
+        | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    ),
+    "gemma4_unified_text": (
+        "gemma4_unified_text",
+        _UNIFIED | {"attention_k_eq_v": True, "num_global_key_value_heads": 3},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        {"text_config": _UNIFIED, "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8}},
+    ),
+    "ministral3": ("ministral3", _MINISTRAL | {"sliding_window": 9}),
+    "mistral3": (
+        "mistral3",
+        {
+            "text_config": _MINISTRAL | {"model_type": "ministral3"},
+            "vision_config": _TOWER | {"head_dim": 4, "patch_size": 2},
+        },
+    ),
+    "lfm2": (
+        "lfm2",
+        _ODD
+        | {"full_attn_idxs": [1], "conv_L_cache": 4, "conv_bias": True, "norm_eps": 2e-3, "rope_theta": 80.0}
+        | {"block_multiple_of": 7, "block_ffn_dim_multiplier": 1.3},
+    ),
     "idefics3": ("idefics3", _SMOLVLM),
     "smolvlm": ("smolvlm", _SMOLVLM | {"tie_word_embeddings": True}),
     "qwen2_5_vl": (
@@ -172,6 +202,14 @@ PUBLISHED = {
             "mtp.fc.weight": (5120, 10240),
             "model.visual.blocks.0.attn.qkv.weight": (3456, 1152),
         },
+    ),
+    "Qwen3.8-27B": (
+        _wrapped(
+            _sized("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, linear_num_value_heads=48, **_QWEN_ROPE)
+            | {"output_gate_type": "swish", "attn_output_gate": True, "mtp_num_hidden_layers": 1, "pad_token_id": None},
+            False,
+        ),
+        {},
     ),
     "gemma-4-E2B": (
         _wrapped(_sized("gemma4_text", 262144, 1536, 6144, 35, 8, 1, **_E2B), True),

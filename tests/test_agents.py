@@ -135,6 +135,9 @@ def test_a_row_needs_no_prompt_and_the_dry_run_shows_the_tools_and_the_opening(a
     run("grpo", *flags, "--dryrun")
     printed = capsys.readouterr().out
     assert '{"name": "bump", "description": "Bump."' in printed and "user\n to 6<|im_end|>" in printed
+    kit.write_rows("other.jsonl", [{"goal": 8}, {"goal": 6}])
+    run("grpo", *flags, "--dryrun", "--data.val", "other.jsonl")
+    assert "1 validation row(s) are also training rows (first: other.jsonl:2)" in capsys.readouterr().err
     contexts = script(monkeypatch, ["a"])
     Path("rows.csv").write_text("goal\n6\n7\n")
     run("grpo", *flags, "--data.no-shuffle")

@@ -109,9 +109,12 @@ def python(words, typed):
     os._exit(status)
 
 
-def run(line, variables):
+def run(given, variables):
+    line = given
     for name, value in variables.items():
         line = line.replace(f"${name}", value)
+    if loop := re.fullmatch(r"for (\w+) in (.*); do (.*); done", line):
+        return max(run(loop[3], {loop[1]: value}) for value in loop[2].split())
     words, typed = shlex.split(line, comments=True), ""
     if "|" in words:
         typed = subprocess.run(words[: words.index("|")], capture_output=True, text=True, check=True).stdout
@@ -122,6 +125,8 @@ def run(line, variables):
         case [assignment] if "=" in assignment:
             variables.update([assignment.split("=", 1)])
             return 0
+        case ["tensorboard", "--logdir", folder]:  # test_experiments.py starts it
+            return not list(Path(folder).rglob("events.out.*"))
         case ["make", "test"]:  # that is under way
             return subprocess.call(["make", "--dry-run", "test"], cwd=kit.ROOT)
         case ["make", *rest]:  # with what is installed already
@@ -133,7 +138,7 @@ def run(line, variables):
         case ["python", script, *rest] if script.startswith("bench/"):
             return subprocess.call([sys.executable, script, *rest, *SMALLER.get(Path(script).stem, "").split()])
         case ["python", *rest]:
-            return python(rest, typed)
+            return python(rest + ["--max-steps", "2"] * ("$GAME" in given and "-m" in rest), typed)
     raise AssertionError(f"no test knows how to run: {line}")
 
 

@@ -26,6 +26,7 @@ import model
 import options
 import pack
 from layers.attention import Attention
+from layers.convolution import ShortConvolution
 from layers.delta import GatedDelta
 from safeio import UserError
 
@@ -147,7 +148,11 @@ def test_lora_loads_in_peft_and_merges(family, models):
 @every_family
 @pytest.mark.parametrize(("lora", "remat"), [(0, False), (2, True)])
 def test_the_flop_count_is_that_of_the_products_done(family, lora, remat, models, monkeypatch):
-    for mixer in (Attention, GatedDelta):  # their products are batched ones, which are left out on both sides
+    for mixer in (
+        Attention,
+        GatedDelta,
+        ShortConvolution,
+    ):  # their products are batched ones, which are left out on both sides
         monkeypatch.setattr(mixer, "flops", lambda self, batch: 0)
     (net, params), batch, aten = load(models(family), lora), pack.pack(ROWS[2:]), torch.ops.aten
     trained = [name for name in params if ("lora_" in name or not lora) and name not in net.buffers]
@@ -266,6 +271,7 @@ def test_no_piece_reads_a_value_back_from_the_device(family, models):
                 "rope_scaling": {"type": "longrope", "short_factor": [2.0], "long_factor": [3.0]},
             },
         ),
+        ("lfm2", {"layer_types": None, "block_ff_dim": 50, "intermediate_size": 9, "tie_embedding": True}),
         ("qwen3_moe", {"num_local_experts": None, "num_experts": 5, "norm_topk_prob": True}),
         ("qwen3_5_text", {"layer_types": None, "full_attention_interval": 2, "partial_rotary_factor": 0.34}),
     ],
@@ -322,6 +328,34 @@ def test_mxfp4_is_unpacked_as_transformers_does(models):
     assert_same_logits(kit.reference("run/export"), "run/checkpoints/step_1")
 
 
+@pytest.mark.parametrize(("family", "block"), [("qwen3_moe", [5, 8]), ("qwen3_5_moe", [4, 4]), ("mistral3", None)])
+def test_fp8_is_unpacked_as_transformers_does(family, block, models):
+    """It needs whole blocks, so it is given the numbers with padding. Qwen3.5's experts are stored fused."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    weights = kit.reference(models(family)).state_dict() if family == "qwen3_5_moe" else tensors(models(family))
+    expected, names = {}, [name for name in weights if name.endswith(("_proj", "_proj.weight"))]
+    torch.manual_seed(0)
+    for name in names:
+        *experts, rows, columns = weights[name].shape
+        high, wide = block or (rows, columns)
+        numbers = (100 * weights[name]).to(torch.float8_e4m3fn)
+        scales = torch.rand([*experts, -(-rows // high), -(-columns // wide)] if block else []) / 50
+        padded = torch.nn.functional.pad(numbers.float(), (0, -columns % wide, 0, -rows % high))
+        expected[name] = Fp8Dequantize(None)._dequantize_one(padded, scales, torch.float32)[..., :rows, :columns]
+        weights |= {name: numbers, f"{name}_scale_inv": scales}
+        weights |= {} if block else {name.replace("weight", "activation_scale"): torch.ones(())}
+    source = variant(models(family), weights, quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    assert torch.equal(hf.open_source(hf.ModelConfig(str(source))).read(names[0], slice(3, 7)), expected[names[0]][3:7])
+    kit.run(*one_step(source, "--lora.rank", 2, "--optim.lr", 0))
+    assert all(torch.equal(kit.weights("run")[name], expected[name]) for name in names)
+    assert_same_logits(kit.reference("run/export"), source)
+    del weights[f"{names[0]}_scale_inv"]
+    save_file(weights, source / "model.safetensors")
+    with pytest.raises(UserError, match=r"lacks the tensor .*_scale_inv"):
+        load(source)
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
@@ -339,7 +373,9 @@ def test_mxfp4_is_unpacked_as_transformers_does(models):
         ("qwen3_moe", {"moe_intermediate_size": 12}, r"experts\.0\.gate_proj\.weight has the shape"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5_text", {"layer_types": ["mamba"] * 3}, "mamba"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ("qwen3", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "quantized to NVFP4"),
+        ("qwen3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [0]}}, "weight_block_size"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(family, changes, cause, models):

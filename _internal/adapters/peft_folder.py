@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 
 import ckpt
 from _internal.quantized.four_bits import Factors
+from _internal.weight_names import is_routed, weight_of
 from safeio import UserError, read_json, require, warn
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -31,6 +32,7 @@ _TYPES: dict[str, Any] = {
     "lora_dropout": int | float | None,
     "use_rslora": bool | None,
     "modules_to_save": list | None,
+    "target_parameters": list | None,
     "trainable_token_indices": list | dict | None,
     "ensure_weight_tying": bool | None,
 }
@@ -48,19 +50,27 @@ class LowRank(NamedTuple):
     up: ckpt.Stored
     scale: float
     transposed: bool  # the weight is stored as (inputs, outputs)
+    experts: int = 0  # the weight has a matrix for each of so many; layers/experts.py has the layout
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         outputs, inputs = self.up.shape[0], self.down.shape[1]
-        return (inputs, outputs) if self.transposed else (outputs, inputs)
+        matrix = (inputs, outputs) if self.transposed else (outputs, inputs)
+        return (self.experts, *matrix) if self.experts else matrix
+
+    def _unscaled(self) -> Factors:
+        down, up = ckpt.read(self.down), ckpt.read(self.up)
+        if self.experts:
+            down, up = down.unflatten(0, (self.experts, -1)), up.unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        return (down.mT, up.mT) if self.transposed else (up, down)
 
     def read(self, rows: slice) -> Tensor:
-        down, up = ckpt.read(self.down), ckpt.read(self.up)
-        return self.scale * (down.T[rows] @ up.T if self.transposed else up[rows] @ down)
+        left, right = self._unscaled()
+        return self.scale * (left[rows] @ (right[rows] if self.experts else right))
 
     def factors(self) -> Factors:
-        down, up = ckpt.read(self.down), self.scale * ckpt.read(self.up)
-        return (down.T, up.T) if self.transposed else (up, down)
+        left, right = self._unscaled()
+        return (left, self.scale * right) if self.transposed else (self.scale * left, right)
 
 
 class TokenRows(NamedTuple):
@@ -127,9 +137,31 @@ def _low_rank(adapter: Adapter, module: str, halves: dict[str, ckpt.Stored]) -> 
     path = adapter.folder / WEIGHTS
     if not down or not up:
         raise UserError(f"{path} has only half of the adapter of {module}")
-    fits = len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == adapter.rank
+    experts = ckpt.row_count(down.shape) // adapter.rank if is_routed(module) else 0
+    fits = len(down.shape) == len(up.shape) == 2 and down.shape[0] == up.shape[1] == adapter.rank * (experts or 1)
     require(fits, f"{path}: the adapter of {module} is not two matrices of the rank r = {adapter.rank}")
-    return LowRank(down, up, adapter.alpha / adapter.rank, transposed=is_embedding)
+    return LowRank(down, up, adapter.alpha / adapter.rank, is_embedding, experts)
+
+
+def peft_names(routed: Collection[str]) -> dict[str, str]:
+    """What PEFT calls the adapters of these weights of routed experts.
+
+    It wraps the experts' module once for each weight, so if both are adapted, the first is the `base_layer`.
+    """
+    names = {}
+    for weight in routed:
+        module, _, last = weight.rpartition(".")
+        is_inner = last == "gate_up_proj" and f"{module}.down_proj" in routed
+        names[weight] = f"{module}.base_layer" if is_inner else module
+    return names
+
+
+def _with_routed_names(adapter: Adapter, pairs: dict[str, Any]) -> dict[str, Any]:
+    targets = [f".{target}" for target in adapter.settings.get("target_parameters") or []]
+    weights = [f"{module}.{last}" for module in pairs for last in ("gate_up_proj", "down_proj")]
+    routed = [weight for weight in weights if is_routed(weight) and f".{weight}".endswith(tuple(targets))]
+    ours = {theirs: weight for weight, theirs in peft_names(routed).items()}
+    return {ours.get(module, module): halves for module, halves in pairs.items()}
 
 
 def _token_rows(adapter: Adapter, module: str, stored: ckpt.Stored) -> TokenRows:
@@ -161,7 +193,8 @@ def read(address: str, folder: Path) -> Adapter:
         elif not re.search(r"\.(original_module|modules_to_save)\.", name):  # a saved module's spare copies
             adapter.whole[re.sub(r"\.(token_adapter|base_layer)(?=\.)", "", name)] = stored
     require(pairs, f"{folder / WEIGHTS} holds no adapter")
-    adapter.low_rank.update({f"{module}.weight": _low_rank(adapter, module, pairs[module]) for module in pairs})
+    pairs = _with_routed_names(adapter, pairs)
+    adapter.low_rank.update({weight_of(module): _low_rank(adapter, module, pairs[module]) for module in pairs})
     return adapter
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 import ckpt
-from _internal.adapters.peft_folder import PREFIX, ROWS
-from _internal.weight_names import SCORE, adapted_modules, is_lora, lora_names
+from _internal.adapters.peft_folder import PREFIX, ROWS, peft_names
+from _internal.weight_names import SCORE, adapted_modules, is_lora, is_routed, lora_names
 
 _HEAD = "lm_head"
 
@@ -57,14 +57,17 @@ def contents(
     """The tensors and the settings. `read_merged` gives a weight's rows with any adapter merged in."""
     info, stored = ckpt.read_info(checkpoint), ckpt.tensors(checkpoint, "params/")
     saved, adapted = _saved_modules(list(stored)), _kept_apart(list(stored))
-    scores = SCORE in stored
+    scores, routed = SCORE in stored, list(filter(is_routed, adapted))
+    renamed = {
+        ours: theirs for pair in peft_names(routed).items() for ours, theirs in zip(*map(lora_names, pair), strict=True)
+    }
 
     plain = [name for name in info["shapes"] if not is_lora(name) and not name.endswith(".rows")]
     in_saved = [name for name in plain if _is_within(name, saved)]
     tensors = {name: read_merged(name, slice(None)) for name in in_saved}
     tokens, has_biases = {}, False
     for name in [name for name in stored if not _is_within(name, saved)]:
-        key, module = name, _module(name)
+        key, module = renamed.get(name, name), _module(name)
         if name.endswith(".rows"):
             key, tokens[module] = module + ROWS, info["trained_tokens"]
         elif name.endswith(".bias"):
@@ -74,7 +77,7 @@ def contents(
     base, revision = info["base"], ""
     if not Path(base).is_absolute():
         base, _, revision = base.partition("@")
-    rank = stored[lora_names(adapted[0])[0]].shape[0]
+    rank = stored[lora_names(adapted[0])[0]].shape[0] // (info["shapes"][adapted[0]][0] if adapted[0] in routed else 1)
     settings = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if scores else "CAUSAL_LM",
@@ -82,11 +85,13 @@ def contents(
         "revision": revision or None,
         "r": rank,
         "lora_alpha": info["lora_scale"] * rank,
-        "target_modules": _targets(adapted, info),
+        "target_modules": _targets([module for module in adapted if module not in routed], info),
         "modules_to_save": saved or None,
         "fan_in_fan_out": model_type == "gpt2",
     }
     # These are written only where they are needed, since an older PEFT does not know them all.
+    if routed:
+        settings["target_parameters"] = routed
     if tokens:
         settings["trainable_token_indices"] = tokens
     if has_biases:

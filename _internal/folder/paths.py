@@ -45,6 +45,11 @@ class RunFolder:
             yield
 
 
+def trunk_of(checkpoint: Path) -> RunFolder:
+    """The run that a checkpoint lies in."""
+    return RunFolder(checkpoint.expanduser().resolve().parent.parent)
+
+
 def find(root: Path) -> dict[int, Path]:
     """The checkpoints under `root` by step, oldest first."""
     names = (re.fullmatch(r"step_(\d+)", path.name) for path in root.glob("step_*") if path.is_dir())

@@ -13,6 +13,7 @@ import data
 import hf
 from _internal.adapters import peft_folder
 from _internal.adapters.peft_folder import Adapter
+from _internal.weight_names import is_routed
 from hf.network import Model
 from hf.opening import ModelConfig, base_of
 from hf.source import Source
@@ -23,18 +24,20 @@ from template import Chat, decode
 
 def with_settings_of(adapter: Adapter, config: ModelConfig, lora: LoraConfig) -> tuple[ModelConfig, LoraConfig]:
     """The options that an adapter brings along. A run's config.toml has them, so they may be given if they agree."""
-    targets = tuple(sorted({name.split(".")[-2] for name in adapter.low_rank}))
+    targets = tuple(sorted({name.split(".")[-2] for name in adapter.low_rank if not is_routed(name)}))
+    has_experts = any(map(is_routed, adapter.low_rank))
     agreements = {
         f"--lora.rank {adapter.rank}": lora.rank in (0, adapter.rank),
         f"--lora.alpha {adapter.alpha:g}": lora.alpha is None or math.isclose(lora.alpha, adapter.alpha, rel_tol=1e-5),
         f"--lora.targets {' '.join(targets)}": set(lora.targets) in (set(), set(targets)),
+        "--lora.no-experts": has_experts or not lora.experts,
     }
     for own, agrees in agreements.items():
         require(agrees, f"--lora.adapter brings its own {own}; leave that flag out")
     if config.source == ModelConfig.source:
         config = replace(config, source=base_of(adapter))
         say(f"The base model is the adapter's own, {config.source}.")
-    return config, replace(lora, rank=adapter.rank, alpha=float(adapter.alpha), targets=targets)
+    return config, replace(lora, rank=adapter.rank, alpha=float(adapter.alpha), targets=targets, experts=has_experts)
 
 
 def check_own_model(net: Model, source: Source, config: ModelConfig, lora: LoraConfig) -> None:

@@ -42,7 +42,7 @@ def learning(net: Model, source: Source, lora: LoraConfig, config: ModelConfig) 
     if lora.rank:
         kept = {*net.fresh, *_beside_adapters(net, source, lora)}
         frozen.update(name for name in net.shapes if not is_lora(name) and name not in kept)
-    elif lora.alpha or lora.targets:
+    elif lora.alpha or lora.targets or lora.experts:
         warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
     if net.packed and not lora.rank:
         warn("--lora.rank is 0, so the model's 4-bit weights are unpacked to be trained")

@@ -61,7 +61,7 @@ class Packed:
         numbers = _unpacked(self.codes, self.scales, self.kind, torch.float32 if self.added else dtype)[: self.numel()]
         weight = numbers.view(self.shape[::-1]).T if self.transposed else numbers.view(self.shape)
         for left, right in self.added:
-            weight.addmm_(left, right)
+            (weight.addmm_ if weight.ndim == 2 else weight.baddbmm_)(left, right)
         return weight.to(dtype)
 
 
@@ -135,10 +135,13 @@ def rounding(read_rows: Callable[[slice], Tensor], shape: tuple[int, ...], trans
 
 
 def joined(pieces: Sequence[Packable], shape: tuple[int, ...]) -> Packable | None:
-    """All of a block's experts, from the matrices that they are stored as. None if their blocks do not line up."""
+    """All of a block's experts, from the matrices that they are stored as. None if their blocks do not line up.
+
+    An adapter is one for all the experts, and each piece has it as `added`.
+    """
     like = pieces[0]
     each, rest = divmod(math.prod(like.shape), like.block)
-    if rest or any(piece.added or (piece.block, piece.kind) != (like.block, like.kind) for piece in pieces):
+    if rest or any((piece.block, piece.kind, piece.added) != (like.block, like.kind, like.added) for piece in pieces):
         return None
 
     def blocks(first: int, end: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,13 @@ def read_curves(folder: RunFolder, ranking: ckpt.CkptConfig, objective: grad.Obj
     return curves
 
 
+def best_values(folder: RunFolder, ranking: ckpt.CkptConfig, objective: grad.Objective) -> dict[str, float]:
+    """As best/NAME, for comparing runs. Training metrics are too noisy for that, unless one ranks checkpoints."""
+    curves, ranked = read_curves(folder, ranking, objective), ckpt.metric_name(ranking.metric or "")
+    scored = [curve for curve in curves if curve.name.startswith("val/") or curve.name == ranked]
+    return {f"best/{curve.name}": curve.best[1] for curve in scored if curve.best}
+
+
 def number(value: float) -> str:
     is_plain = value == 0 or 1e-3 <= abs(value) < 1e6
     return f"{value:.4f}" if is_plain else f"{value:.2e}"
