@@ -130,7 +130,7 @@ def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:
 
 def _fallback(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
     """A command line that names no data gets the demo. An evaluation leaves the demo's run folder alone."""
-    if given["ckpt"]["branch_from"]:
+    if given["ckpt"]["branch_from"] and not given["val"]["only"]:
         return _inherited(given["ckpt"]["branch_from"], given["out"])
     if given["data"]["train"] or (given["val"]["only"] and given["data"]["val"]):
         return {}

@@ -84,10 +84,10 @@ def ask(side: Any, case: str) -> float:
 
 
 def llama_cpp(gguf: str, case: str) -> float | None:
-    """It can share one prompt among all rows, which is its best setting, or none."""
+    """It can share one prompt among all rows, which is its best setting. Long prompts take it minutes."""
     import torch
 
-    if case not in TOKENS:
+    if case not in TOKENS or TOKENS[case][2] > 512:
         return None
     rows, _, length, tokens = TOKENS[case]
     sizes = f"-npp {length} -ntg {tokens} -npl {rows} -c {length + rows * tokens + 256} -t {torch.get_num_threads()}"

@@ -23,13 +23,11 @@ from options import Config
 from safeio.terminal import say
 
 
-def _estimating(job: Job, optimizer: Optimizer, held: Held | None) -> Estimator:
-    return Estimator(job.config, job.sets["train"], job.program, optimizer, held or Held())
-
-
 def need(job: Job, optimizer: Optimizer, batches: list[Batch] | None = None, held: Held | None = None) -> Need:
     """For a step of these micro-batches alone; or else at most for the whole job."""
-    return of_step(job.program, optimizer, batches) if batches else _estimating(job, optimizer, held)(job.program)
+    if batches:
+        return of_step(job.program, optimizer, batches)
+    return Estimator(job.config, job.sets["train"], job.program, optimizer, held or Held())(job.program)
 
 
 def cast_once(job: Job, params: Params, micro_batches: int) -> Params:
@@ -64,7 +62,7 @@ def fitted(job: Job, optimizer: Optimizer, holds_more: bool, is_our_model: bool,
     job = job._replace(config=_with_precision(job.config, here, first))
     if not is_our_model:
         return job._replace(net=job.net._replace(session=Session(spare_bytes=0)))
-    estimate = _estimating(job, optimizer, held)
+    estimate = Estimator(job.config, job.sets["train"], job.program, optimizer, held or Held())
     mine = _micro_tokens(job.config, job.program, estimate, holds_more)
     tokens = min(filter(None, parallel.collect(world, mine)), default=None)
     if tokens != job.config.micro_tokens:
@@ -80,7 +78,7 @@ def describe(
     """Say how much memory the job needs, and what would help if that is too much. `plan` makes a config's job."""
     first = _fitting.first_dtype(job.folder.checkpoints, job.world.device)
     job = job._replace(config=_with_precision(job.config, job.program.dtype_name, first))
-    program, estimate = job.program, _estimating(job, optimizer, held)
+    program, estimate = job.program, Estimator(job.config, job.sets["train"], job.program, optimizer, held or Held())
     chosen = _micro_tokens(job.config, program, estimate, holds_more) if program.runs_on_meta else None
     as_run = program._replace(micro_tokens=chosen or program.micro_tokens)
     try:

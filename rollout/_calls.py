@@ -40,6 +40,11 @@ class _Late(BaseException):
     """No `except Exception` in the user's function catches it."""
 
 
+def _needs_threads(limits: Limits) -> bool:
+    """Only the main thread can be interrupted."""
+    return limits.workers > 1 or bool(limits.timeout and threading.current_thread() is not threading.main_thread())
+
+
 def _too_late(limits: Limits) -> Failed:
     return Failed(TimeoutError(f"no answer within {limits.timeout:g} s"))
 
@@ -102,7 +107,7 @@ async def _awaited(result: Any, limits: Limits) -> Any:
 async def _finished(call: Call, begun: Any, limits: Limits, workers: asyncio.Semaphore) -> Any:
     """`begun` is what the first attempt has left to be awaited, or None if it has not been made."""
     for _ in range(1 + limits.retries):
-        if begun is None and limits.workers > 1:
+        if begun is None and _needs_threads(limits):
             async with workers:
                 begun = await _awaited(_in_a_thread(call), limits)
         elif begun is None:
@@ -128,7 +133,7 @@ def _side_by_side(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[
 def try_all(calls: Sequence[Call], limits: Limits, gives_up: bool = False) -> list[Any]:
     """Each one's result, or `Failed`, in the calls' order. With `gives_up`, none is begun here after a failure."""
     results: dict[int, Any] = {}
-    waiting: dict[int, tuple[Call, Any]] = {i: (call, None) for i, call in enumerate(calls) if limits.workers > 1}
+    waiting: dict[int, tuple[Call, Any]] = {i: (call, None) for i, call in enumerate(calls) if _needs_threads(limits)}
     with chdir(os.getcwd()):  # a program that the model wrote may leave it, and the run's paths are relative to it
         for i, call in enumerate(() if waiting else calls):
             for _ in range(1 + limits.retries):

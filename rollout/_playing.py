@@ -12,8 +12,8 @@ from decoding import SampleConfig
 from grad import Params
 from job import Job
 from pack import Row
-from rollout._environments import Environment, Kind, Respond
-from rollout._episodes import Episode, column_names
+from rollout._environments import Environment, Respond
+from rollout._episodes import Episode
 from rollout._opening import opened
 from rollout._replies import find_reader
 from rollout._setting import Setting
@@ -26,14 +26,6 @@ def _for_other_ranks(episode: Episode) -> Episode:
     """A user's turn may hold what cannot be sent."""
     messages = json.loads(json.dumps(episode.messages, default=str, skipkeys=True))
     return episode._replace(messages=tuple(messages), environment=None)
-
-
-def _setting(job: Job, environment: Environment | Respond | None) -> Setting:
-    if not isinstance(environment, Environment):
-        environment = Environment({None: Kind(respond=environment)})
-    if not environment.column_names and any(kind.make for kind in environment.kinds.values()):
-        environment.column_names = column_names(job.sets.values())
-    return Setting(environment, job.source, job.tokenizer, job.config.data, bool(job.net.tower))
 
 
 def play(
@@ -50,7 +42,8 @@ def play(
 
     With an `Environment`, call this and score the episodes within its `leaving`.
     """
-    world, chat, setting = job.world, job.tokenizer, _setting(job, environment)
+    world, chat = job.world, job.tokenizer
+    setting = Setting(environment, job.source, chat, job.config.data, job.sets, bool(job.net.tower))
     agree, my_seeds = partial(parallel.all_agree, world), parallel.share(world, seeds)
     episodes = opened(setting, parallel.share(world, rows), group_size)
     layout, is_hidden = "{l_bar}{bar}| {elapsed}", True if world.rank else None
@@ -75,7 +68,7 @@ def play(
 
 def check(environment: Environment | None, job: Job) -> None:
     """For `train`'s `on_plan`: refuse a template that cannot carry the tools. A dry run shows what `reset` adds."""
-    setting = _setting(job, environment)
+    setting = Setting(environment, job.source, job.tokenizer, job.config.data, job.sets, bool(job.net.tower))
     if setting.environment.has_tools:
         find_reader(setting.chat, job.source)
     if job.config.dryrun and any(kind.make for kind in setting.environment.kinds.values()):

@@ -8,10 +8,10 @@ import hf
 from _internal.chat.prompts import prompt_text
 from _internal.images.processing import Processor
 from _internal.images.sources import EXTRA
-from data import DataConfig
+from data import DataConfig, Dataset
 from rollout._calls import blaming, call_all
-from rollout._environments import Environment, Kind
-from rollout._episodes import Episode
+from rollout._environments import Environment, Kind, Respond
+from rollout._episodes import Episode, column_names
 from rollout._history import read_given, rendered
 from rollout._replies import Reader, find_reader
 from safeio import require, warn
@@ -21,7 +21,19 @@ Episodes = dict[int, Episode]  # some of a rank's, by their places among all of 
 
 
 class Setting:
-    def __init__(self, environment: Environment, source: hf.Source, chat: Chat, rows: DataConfig, sees: bool) -> None:
+    def __init__(
+        self,
+        environment: Environment | Respond | None,
+        source: hf.Source,
+        chat: Chat,
+        rows: DataConfig,
+        sets: dict[str, Dataset],
+        sees: bool,
+    ) -> None:
+        if not isinstance(environment, Environment):
+            environment = Environment({None: Kind(respond=environment)})
+        if not environment.column_names and any(kind.make for kind in environment.kinds.values()):
+            environment.column_names = column_names(sets.values())
         self.environment, self.chat, self.rows, self.sees = environment, chat, rows, sees
         self.processor = Processor(source, chat)
 

@@ -22,6 +22,7 @@ counted = pytest.mark.skipif(not standin, reason="only the stand-in counts, and 
 ALIGNED = {"hidden_size": 48, "head_dim": 16}
 # Between them, these have each kind of layer.
 KINDS = ["llama", "mistral", "gpt2", "phi3", "gemma2", "gemma4_text", "gpt_oss", "qwen3_moe", "qwen3_5_moe_text"]
+KINDS += ["lfm2", "ministral3"]
 
 
 @contextmanager

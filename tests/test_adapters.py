@@ -258,7 +258,7 @@ def test_a_run_from_an_adapter_notices_a_change_to_it_or_to_its_base(flags, mode
         {"rank_pattern": {"q_proj": 8}},
         {"alpha_pattern": {"q_proj": 8}},
         {"lora_bias": True},
-        {"target_parameters": ["mlp.experts.down_proj"]},
+        {"target_parameters": "mlp.experts.down_proj"},
         {"a_setting_of_the_future": 1},
         {"r": "3"},
         {"r": 4},

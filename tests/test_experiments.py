@@ -49,9 +49,9 @@ def test_tensorboard_sorts_a_sweep_of_unlike_recipes_by_their_last_launch(setups
         finally:
             server.terminate()
     losses = [kit.curve(group["hparams"]["out"], "val/loss") for group in groups]
-    assert [group["hparams"]["optim.lr"] for group in groups] == [0, 1e-2, 0.3] and groups[0]["hparams"][
-        "dpo.beta"
-    ] == 0.1
+    rates = {group["hparams"]["out"]: group["hparams"]["optim.lr"] for group in groups}
+    assert rates == {"runs/dpo": 0, "runs/0.01": 1e-2, "runs/0.3": 0.3} and groups[0]["hparams"]["dpo.beta"] == 0.1
+    assert losses == sorted(losses, key=lambda curve: min(curve.values()))
     for group, curve in zip(groups, losses, strict=True):
         values = {metric["name"]["tag"]: metric["value"] for metric in group["metricValues"]}
         assert (values["best/val/loss"], values["val/loss"]) == pytest.approx((min(curve.values()), curve[max(curve)]))
@@ -81,7 +81,9 @@ def test_a_branch_with_no_other_option_ends_on_the_trunks_bits_without_the_trunk
     assert same_weights("branch", "gone") and kit.curve("branch") == {
         s: x for s, x in kit.curve("gone").items() if s > 2
     }
-    kit.run("--model.source", "branch/checkpoints/step_2", "--val.only", "--data.val", "val.jsonl", "--out", "scored")
+    start(
+        "--config", "branch/config.toml", "--model.source", "branch/checkpoints/step_2", "--val.only", "--out", "scored"
+    )
 
 
 def test_a_branch_takes_other_options_on_other_ranks_and_the_last_step_can_be_branched(flags, capsys):

@@ -35,6 +35,13 @@ QLORA = ["--model.quantize", "nf4", "--lora.rank", 2]
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
+@pytest.fixture(autouse=True)
+def _without_compiling():
+    """On a CPU, bitsandbytes would compile its plain code anew for each of these many shapes."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 def round_trip(weight):
     return kit.dequantized(*functional.quantize_4bit(weight, quant_type="nf4"))
 

@@ -82,7 +82,8 @@ def _read(text: hf.Model, source: hf.Source, stored_as: storage.StoredAs, name: 
 def can_see(net: hf.Model) -> bool:
     """For a model of a type that takes pictures: is all there that a tower needs?"""
     is_installed = all(importlib.util.find_spec(name) for name in ("transformers", "PIL"))
-    return is_installed and bool(net.carried) and net.arch is not None and not net.arch.reach(2**31)
+    has_its_weights = any("vis" in name for name in net.carried)  # "visual" or "vision_model"
+    return is_installed and has_its_weights and net.arch is not None and not net.arch.reach(2**31)
 
 
 def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = True) -> hf.Model:

@@ -9,6 +9,7 @@ from template import Chat
 # The model types for which transformers 5.27 has no class that scores a sequence.
 NO_CLASSIFIER = {"gemma4", "gemma4_text", "granite", "idefics3", "smolvlm"}
 NO_CLASSIFIER |= {"qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "qwen3_5_moe_text"}
+NO_CLASSIFIER |= {"gemma4_unified", "gemma4_unified_text", "lfm2", "mistral3"}
 
 
 def check_classifier(source: Source) -> None:

@@ -49,6 +49,17 @@ def test_each_recipe_has_the_cpus_numbers_and_resumes(recipe, run):
     assert replies[0] == replies[1]
 
 
+def test_grpos_newer_options_and_adapters_on_experts(run, models):
+    flags = ["--model.source", models("mixtral"), "--lora.rank", 2, "--lora.experts", "--max-steps", 2, "--data.val"]
+    flags += ["--grpo.entropy", 0.1, "--grpo.float32-logits", "--grpo.loss", "cispo", "--optim.lr", 1e-3]
+    with on_the_cpu():
+        run("grpo", *flags, "--dtype", "float32", "--out", "cpu")
+    run("grpo", *flags, "--dtype", "float32")
+    assert_alike("run", "cpu", ["train/loss", "train/grad_norm"], 1e-3)
+    run("grpo", *flags, "--out", "half")
+    assert 0 < kit.curve("half", "train/logprob_gap")[2] < 0.1
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_in_bfloat16_each_recipe_resumes_bit_for_bit(recipe, run):
     flags = ["--deterministic", "--max-steps", 2]
