@@ -122,7 +122,8 @@ def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:
     require(out, "--ckpt.branch-from needs --out, for the new run")
     own = RunFolder(Path(out or "").expanduser())
     is_checkpoint = has_weights(own) or read_info(Path(checkpoint).expanduser())
-    require(is_checkpoint, f"--ckpt.branch-from {checkpoint} is no checkpoint, such as RUN/checkpoints/step_100")
+    advice = "name a step that RUN/checkpoints/ has kept (--ckpt.keep-top-k -1 keeps all)"
+    require(is_checkpoint, f"--ckpt.branch-from {checkpoint} is no checkpoint; {advice}")
     folder = own if has_weights(own) and records.config_path(own.root).exists() else trunk_of(Path(checkpoint))
     path = records.config_path(folder.root)
     return settings.read_toml(str(path)) if path.exists() else {}

@@ -98,6 +98,8 @@ def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") ->
             result[key] = _coerce(value, kind)
         except TypeError:
             wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+            if typing.get_origin(kind) is Literal:
+                wanted = " or ".join(map(repr, typing.get_args(kind)))
             raise UserError(f"{where}: {prefix}{key} should be {wanted}, not {value!r}") from None
     return result
 

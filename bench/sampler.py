@@ -1,6 +1,6 @@
-"""The sampler against that of another commit, and against llama.cpp. The sides take turns, a case each.
+"""The sampler's speed, beside another commit's and llama.cpp's if you name them. The sides take turns, a case each.
 
-python bench/sampler.py COMMIT [--rounds 3] [--gguf MODEL.gguf]
+python bench/sampler.py [COMMIT] [--rounds 3] [--gguf MODEL.gguf]
 
 A token's time is that of sampling many, less that of sampling one. So it leaves out the prompts, and includes whatever
 is done once to the weights. `--gguf` is the same model in float32, for llama-batched-bench on the PATH.
@@ -101,16 +101,19 @@ def main() -> None:
     import harness
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("commit")
+    parser.add_argument("commit", nargs="?")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gguf")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
-        archive = subprocess.run(["git", "archive", args.commit], cwd=ROOT, check=True, capture_output=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        checkouts = {"puretune": str(ROOT)}
+        if args.commit:
+            archive = subprocess.run(["git", "archive", args.commit], cwd=ROOT, check=True, capture_output=True).stdout
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+            checkouts[args.commit] = folder
         sides: dict[str, Callable[[str], float | None]] = {}
-        for name, checkout in {"puretune": ROOT, args.commit: folder}.items():
-            command = [sys.executable, __file__, "--serve", str(checkout)]
+        for name, checkout in checkouts.items():
+            command = [sys.executable, __file__, "--serve", checkout]
             side = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             sides[name] = partial(ask, running.enter_context(side))
             sides[name](next(iter(TOKENS)))  # to warm up

@@ -74,6 +74,7 @@ def checkout(hub, monkeypatch):
         monkeypatch.setenv(name, str(value))
 
     kit.write_rows("my.jsonl", 40)
+    kit.write_rows("stock_toolcall_training.jsonl", 40)
     Path("mine.toml").write_text(
         re.search("```toml\n(.*?)```", (kit.ROOT / "docs/configuration.md").read_text(), re.S)[1]
     )
@@ -153,7 +154,9 @@ def test_a_pages_commands_run_in_their_order(page, checkout):
 @pytest.mark.benchmarks
 @pytest.mark.parametrize("line", sorted({line for page in PAGES for line in commands(page) if "bench/" in line}))
 def test_a_benchmarks_command_runs(line, checkout):
-    assert run(line, {}) == 0
+    teaching = commands("docs/agents.md")[:2] if "runs/guess" in line else []
+    for each in [*teaching, line]:
+        assert run(each, {}) == 0, each
 
 
 @pytest.mark.parametrize("page", PAGES)

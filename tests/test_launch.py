@@ -44,6 +44,7 @@ def test_defaults_then_the_file_then_flags_then_overrides(encoding):
         ("lr = 1", "did you mean optim.lr"),
         ("[optim]\nlr = 'fast'", "optim.lr should be"),
         ("epochs = true", "epochs should be"),
+        ("dtype = 'bf16'", "dtype should be 'auto' or 'float32' or 'bfloat16', not 'bf16'"),
         ("optim = 3", "optim should be a table"),
         ("[optim]\nschedule = 'cos'", "cosine"),
         ("[optim]\nbetas = [0.9]", "optim.betas should be"),

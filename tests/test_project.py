@@ -166,3 +166,4 @@ def test_the_wheel_holds_one_package_that_runs_outside_the_checkout(flags):
     grpo = ["grpo", "--model.source", "runs/demo/export", "--max-steps", "1", "--val.max-rows", "1"]
     assert "val/reward" in installed([sys.executable, "-m", "puretune", *grpo]).stdout
     assert "the commands are dpo" in installed([sys.executable, "-m", "puretune", "ppo"]).stderr
+    assert "commands are dpo" in installed([sys.executable, "-m", "puretune", "--help"]).stdout
