@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
     rows = []
     for length in (1024, 2048, 4096, 8192):
         flags = f"--model.source {folder} --data.train {folder}/a.txt --data.no-shuffle --data.max-len {length} "
-        flags += "--batch-size 1 --max-steps 1"
+        flags += "--batch-size 1 --max-steps 1 --dtype float32"
         peaks = [harness.run_ours([*flags.split(), option])["peak_gb"] for option in ("--remat", "--no-remat")]
         row = {"tokens": length, "peak GB, --remat": f"{peaks[0]:.2f}", "without": f"{peaks[1]:.2f}"}
         rows.append(row | {"the logits alone would take": f"{length * 150_000 * 4 / 1e9:.2f}"})

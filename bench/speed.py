@@ -13,11 +13,11 @@ import torch
 import parallel
 
 
-def matmul_rate() -> float:
+def matmul_rate(dtype: str = "auto") -> float:
     """The best FLOP/s that this device gives for a large matrix product in the compute dtype."""
     device = parallel.find_world().device
     size = 8192 if device.type == "cuda" else 1024
-    a, b, out = torch.randn(3, size, size, device=device, dtype=parallel.compute_dtype("auto", device))
+    a, b, out = torch.randn(3, size, size, device=device, dtype=parallel.compute_dtype(dtype, device))
     seconds = []
     for _ in range(100):
         began = time.perf_counter()
@@ -35,7 +35,9 @@ def main() -> None:
     parser.add_argument("--micro-rows", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL's micro-batches to try")
     args, flags = parser.parse_known_args()
     flags = ["--data.train", args.file, "--max-steps", str(args.steps), "--optim.schedule", "constant", *flags]
-    job, rate = harness.peer_job(flags) | {"peer": args.peer}, matmul_rate()
+    job = harness.peer_job(flags) | {"peer": args.peer}
+    dtype = "bfloat16" if job["bfloat16"] else "float32"
+    rate = matmul_rate(dtype)
     peers = {f"TRL, micro-batch {n}": n for n in args.micro_rows} if args.peer == "trl" else {"transformers loop": 1}
     runs: dict[str, list[harness.Result]] = {name: [] for name in ["puretune", *peers]}
     for _ in range(args.rounds):
@@ -62,7 +64,7 @@ def main() -> None:
         ]
     )
     steps, wall = ours["steps"][1:], ours["ends"][-1] - ours["ends"][0]
-    share = sum(step["train/flops"] for step in steps) / wall / max(rate, matmul_rate())
+    share = sum(step["train/flops"] for step in steps) / wall / max(rate, matmul_rate(dtype))
     computing = sum(step["train/step_seconds"] - step["train/data_seconds"] for step in steps)
     print(f"puretune reaches {share:.0%} of the matrix-product rate ({rate / 1e9:.0f} GFLOP/s)")
     print(f"hooks, logging and data take {1 - computing / wall:.2%} of its time")
