@@ -4,6 +4,7 @@ The options stand beside the code that uses them, so all our files are imported 
 is run, and so stand-ins will do for the large libraries.
 """
 
+import signal
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -46,3 +47,4 @@ def if_asked() -> None:
     flags = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     if {"-h", "--help"} & set(flags) and "torch" not in sys.modules:
         sys.meta_path.insert(0, _Importer())
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` gets no traceback

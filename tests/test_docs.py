@@ -178,3 +178,10 @@ def test_help_needs_no_torch_and_is_the_same_as_with_it(program, capfd):
     assert "torch._tensor" not in quick.stderr and python(["-m", program, "--help"], "") == 0
     flags = [set(re.findall(r"--[\w.-]+", text)) for text in (quick.stdout, capfd.readouterr().out)]
     assert flags[0] == flags[1] and len(flags[0]) > 3
+
+
+def test_help_ends_quietly_when_its_reader_has_left():
+    command = [sys.executable, "train.py", "--help"]
+    with subprocess.Popen(command, cwd=kit.ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as helping:
+        helping.stdout.close()
+        assert helping.stderr.read() == b""
