@@ -12,7 +12,7 @@ test: .venv/requirements-dev.txt
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py $(dir $(wildcard */__init__.py)) examples bench install
+	$(BIN)/mypy *.py $(dir $(wildcard */__init__.py)) examples bench
 
 # A copy of each requirements file records what is installed.
 .venv/requirements-dev.txt: .venv/requirements.txt

@@ -1,7 +1,8 @@
-"""Checkpoints: tensors in safetensors files, the rest in info.json; and the rule for which to keep.
+"""Checkpoints: write one, read it back, rank them by a metric, and prune all but the best.
 
-A tensor is stored as one or more runs of its rows, under the key `NAME@FIRST_ROW`. So every process writes what it
-holds, no file is large, and any number of processes can read it back. docs/checkpoints.md has the format.
+A checkpoint is a folder: tensors in safetensors files, and the rest in info.json. A tensor is stored as one or more
+runs of its rows, under the key `NAME@FIRST_ROW`. So every process writes what it holds, no file is large, and any
+number of processes can read it back. docs/checkpoints.md has the format.
 """
 
 import errno
@@ -10,9 +11,10 @@ import math
 import os
 import re
 import shutil
+import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,12 +24,24 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from _internal.folder.ownership import is_checkpoint as is_checkpoint
-from _internal.folder.paths import find as find
-from _internal.folder.paths import link
-from _internal.scores import comparable_metrics
-from safeio.atomic import crc32, remove_folder, sync, write_json
-from safeio.errors import UserError, WriteError, require
+import parallel
+from optim import TrainState
+from parallel import World
+from safeio import (
+    NotFiniteError,
+    UserError,
+    WriteError,
+    aside,
+    atomic_folder,
+    crc32,
+    recover,
+    remove_folder,
+    require,
+    sync,
+    warn,
+    with_nulls,
+    write_json,
+)
 
 FORMAT_VERSION = 2
 FILE_BYTES = 2**29
@@ -44,6 +58,21 @@ _INFO_TYPES: dict[str, Any] = {
     "shapes": dict,
     "files": dict,
 }
+# What info.json says where the caller of `save` gives only a step and its metrics
+_UNSTATED = {
+    "epoch": 1,
+    "total_steps": 0,
+    "identity": {},
+    "base": None,
+    "dtype": "float32",
+    "lora_scale": 1,
+    "shapes": {},
+}
+
+Info = dict[str, Any]  # an info.json
+Parts = dict[str, tuple[Tensor, int]]  # for each tensor: the rows that one process writes, and the index of the first
+# (a metric's name, the checkpoints by step) -> the steps whose values of that metric can be compared
+Comparable = Callable[[str, dict[int, Info]], Collection[int]]
 
 
 @dataclass(frozen=True)
@@ -90,6 +119,160 @@ class CkptConfig:
         return sum(float(count) * unit for count, unit in parts)
 
 
+# Saving and loading. All processes call these together.
+
+
+def _named(state: TrainState) -> dict[str, Tensor]:
+    weights = {f"params/{name}": tensor for name, tensor in state.params.items()}
+    return weights | {f"opt_state/{name}": tensor for name, tensor in state.opt_state.items()}
+
+
+def own_parts(world: World, state: TrainState) -> Parts:
+    """What this process writes: its rows of each sharded tensor, and on rank 0 every tensor that is not sharded."""
+    parts = {}
+    for name, tensor in _named(state).items():
+        rows = parallel.to_rows(world, tensor)
+        if world.rank < (world.shards if rows else 1):  # with several copies of the weights, the first is written
+            parts[name] = rows or (tensor, 0)
+    return parts
+
+
+def not_finite(parts: Parts) -> list[str]:
+    return [name for name, (part, _) in parts.items() if part.is_floating_point() and not is_finite(part)]
+
+
+def save(world: World, root: Path, parts: Parts, info: Info, files: Mapping[str, bytes] = {}) -> Path:
+    """Write ROOT/step_N. `info` has at least the "step" and its "metrics", and `files` go beside the tensors.
+
+    Every process writes into a draft folder, which gets its name only once it is whole.
+    """
+    path = root / f"step_{info['step']}"
+    if spoiled := parallel.join(world, not_finite(parts)):
+        raise NotFiniteError(
+            f"step {info['step']} is not saved: {len(spoiled)} tensor(s) are not finite, such as {spoiled[0]}. "
+            f"Check --optim.lr, --optim.eps and your hooks. {what_is_safe(root)}"
+        )
+    with atomic_folder(path) if world.rank == 0 else nullcontext():
+        parallel.collect(world, "the draft folder is there")
+        checksums = dict(parallel.join(world, write(aside(path), world.rank, parts).items()))
+        if world.rank == 0:
+            complete(aside(path), checksums, info, files)
+    return path
+
+
+def complete(draft: Path, checksums: dict[str, int], info: Info, files: Mapping[str, bytes]) -> None:
+    """Add the small files and info.json to a folder in which all processes have written their tensors."""
+    for name, content in files.items():
+        (draft / name).write_bytes(content)
+    unstated = {key: value for key, value in _UNSTATED.items() if key not in info}
+    write_info(draft, info | unstated | {"files": checksums | {name: crc32(draft / name) for name in files}})
+
+
+def load(world: World, path: Path, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+    """A checkpoint's state and metrics. It is read into `state`, which has the same tensors, so it takes no memory."""
+    info, stored, named = read_info(path), tensors(path), _named(state)
+    has_the_weights = {name for name in stored if name.startswith("params/")} == {f"params/{n}" for n in state.params}
+    require(has_the_weights, f"{path} was saved by a model that trains other weights; choose another --out")
+    require(stored.keys() == named.keys(), f"{path} was saved with another optimizer; choose another --out")
+    for name, tensor in named.items():
+        part, first = parallel.to_rows(world, tensor) or (tensor, 0)
+        read_into(part, stored[name], first)
+    metrics = {name: math.nan if value is None else value for name, value in info["metrics"].items()}
+    return state._replace(step=info["step"]), metrics
+
+
+def _set_aside(path: Path, problem: str) -> None:
+    moved = path.replace(tempfile.mkdtemp(prefix=f"damaged_{path.name}_", dir=path.parent))
+    warn(f"the checkpoint {path} is damaged: {problem}. It is set aside as {moved.name}.")
+
+
+def _with_sound_info(root: Path) -> list[Path]:
+    """The checkpoints whose info.json is whole, oldest first. The others are set aside."""
+    for path in root.glob(".step_*.previous"):
+        recover(root / path.stem.removeprefix("."))
+    found, sound = find(root), infos(root)
+    for step in found.keys() - sound.keys():
+        _set_aside(found[step], "its info.json is missing, unreadable or changed")
+    return [found[step] for step in sound]
+
+
+def latest(world: World, root: Path) -> Path | None:
+    """The newest whole checkpoint. Damaged ones that are newer are set aside."""
+    for path in reversed(parallel.on_leader(world, lambda: _with_sound_info(root))):
+        problems = list(filter(None, parallel.collect(world, damage(path, world.rank, world.size))))
+        if not problems:
+            return path
+        if world.rank == 0:
+            _set_aside(path, problems[0])
+    return None
+
+
+# Ranking and pruning
+
+
+def metric_name(metric: str) -> str:
+    """--ckpt.metric val:loss is logged as val/loss."""
+    return metric.replace(":", "/", 1)
+
+
+def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
+    """Higher is better; None is unranked."""
+    value = metrics.get(metric_name(config.metric or ""))
+    return None if value is None or not math.isfinite(value) else value if config.higher_is_better else -value
+
+
+def scores(root: Path, config: CkptConfig, comparable: Comparable | None = None) -> dict[int, float | None]:
+    """Each checkpoint's score, by its step. One that is not `comparable` is unranked."""
+    sound = infos(root)
+    ranked = comparable(metric_name(config.metric or ""), sound) if comparable else sound
+    return {step: score(config, info["metrics"]) if step in ranked else None for step, info in sound.items()}
+
+
+def ranking(scores: dict[int, float | None]) -> list[int]:
+    """Steps, best first. The later step wins a tie, and unranked ones come last."""
+    return sorted(scores, key=lambda step: (scores[step] is not None, scores[step] or 0, step), reverse=True)
+
+
+def to_keep(scores: dict[int, float | None], k: int | None) -> set[int]:
+    """The best k and the latest."""
+    return set(ranking(scores)[: None if k == -1 else k]) | set(sorted(scores)[-1:])
+
+
+def link(path: Path, target: str) -> None:
+    """Make or move a link such as `best`. A file of that name is the user's, and stays."""
+    if path.is_symlink() or not path.exists():
+        aside(path).unlink(missing_ok=True)
+        aside(path).symlink_to(target)
+        aside(path).replace(path)
+
+
+def prune(root: Path, config: CkptConfig, comparable: Comparable | None = None) -> None:
+    """Link `best` and the epochs, and then delete all but the best checkpoints and the latest.
+
+    A checkpoint is left alone if it holds a file that we did not write, or if a link best_until_N names it.
+    """
+    sound, by_step = infos(root), scores(root, config, comparable)
+    kept = to_keep(by_step, config.keep_top_k)
+    links = {f"epoch_{sound[step]['epoch']}": step for step in kept if sound[step].get("ends_epoch")}
+    if kept:
+        links["best"] = min(kept, key=ranking(by_step).index)
+    for name, step in links.items():
+        link(root / name, f"step_{step}")
+    former_bests = {path.resolve().name for path in root.glob("best_until_*")}
+    for step in sound.keys() - kept:
+        folder = root / f"step_{step}"
+        if folder.name not in former_bests and set(os.listdir(folder)) <= {"info.json", *sound[step]["files"]}:
+            remove_folder(folder)
+    for path in root.glob(".*step_*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
+    for path in root.glob("*"):
+        if re.fullmatch(r"best|(epoch|best_until)_\d+", path.name) and path.is_symlink() and not path.exists():
+            path.unlink()
+
+
+# The tensors' files
+
+
 class Stored(NamedTuple):
     """Where a tensor lies on disk."""
 
@@ -103,7 +286,7 @@ def row_count(shape: Sequence[int]) -> int:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """A NaN spreads to both extremes, so they tell, and no tensor of flags is made."""
+    """A NaN shows in the minimum and the maximum, so no tensor of flags is needed."""
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
@@ -119,8 +302,8 @@ def in_files(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict
         yield group
 
 
-def write(folder: Path, rank: int, parts: dict[str, tuple[Tensor, int]], limit: int = FILE_BYTES) -> dict[str, int]:
-    """Write this rank's parts, each (rows, index of the first). Return each file's checksum."""
+def write(folder: Path, rank: int, parts: Parts, limit: int = FILE_BYTES) -> dict[str, int]:
+    """Write one process's parts, and return each file's checksum."""
 
     def pieces() -> Iterator[tuple[str, Tensor]]:
         for name, (part, first) in parts.items():
@@ -176,28 +359,36 @@ def read(stored: Stored, rows: slice = slice(None)) -> Tensor:
     return read_into(torch.empty((stop - first, *stored.shape[1:]) if stored.shape else ()), stored, first)
 
 
-def _seal(info: dict[str, Any]) -> int:
+def tensors(folder: Path, prefix: str = "") -> dict[str, Stored]:
+    names = read_info(folder).get("files", {})
+    found = index(folder / name for name in names if name.endswith(".safetensors"))
+    return {name.removeprefix(prefix): where for name, where in found.items() if name.startswith(prefix)}
+
+
+# info.json, and what is under a run's checkpoints/
+
+
+def _checksum(info: Info) -> int:
     """A checksum of info.json. It leaves out `base`, which a user may point to a model that has moved."""
-    sealed = {key: value for key, value in info.items() if key not in ("crc32", "base")}
-    return zlib.crc32(json.dumps(sealed, sort_keys=True).encode())
+    checked = {key: value for key, value in info.items() if key not in ("crc32", "base")}
+    return zlib.crc32(json.dumps(checked, sort_keys=True).encode())
 
 
-def write_info(folder: Path, info: dict[str, Any]) -> None:
-    metrics = {name: x if x is not None and math.isfinite(x) else None for name, x in info["metrics"].items()}
-    info = info | {"format_version": FORMAT_VERSION, "metrics": metrics}
-    write_json(folder / "info.json", info | {"crc32": _seal(info)})
+def write_info(folder: Path, info: Info) -> None:
+    info = info | {"format_version": FORMAT_VERSION, "metrics": with_nulls(info["metrics"])}
+    write_json(folder / "info.json", info | {"crc32": _checksum(info)})
 
 
-def read_info(folder: Path) -> dict[str, Any]:
+def read_info(folder: Path) -> Info:
     """A checkpoint's info.json; empty if it is missing or damaged."""
     try:
         info = json.loads((folder / "info.json").read_bytes())
         version = info["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}; it needs a newer puretune")
-        is_sealed = info.get("crc32") == _seal(info) or (version == 1 and "crc32" not in info)
+        is_checksumed = info.get("crc32") == _checksum(info) or (version == 1 and "crc32" not in info)
         is_typed = all(isinstance(info[key], kind) for key, kind in _INFO_TYPES.items())
         has_numbers = all(isinstance(value, int | float | None) for value in info["metrics"].values())
-        return info if is_sealed and is_typed and has_numbers else {}
+        return info if is_checksumed and is_typed and has_numbers else {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
 
@@ -213,25 +404,36 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     return None
 
 
-def tensors(folder: Path, prefix: str = "") -> dict[str, Stored]:
-    names = read_info(folder).get("files", {})
-    found = index(folder / name for name in names if name.endswith(".safetensors"))
-    return {name.removeprefix(prefix): where for name, where in found.items() if name.startswith(prefix)}
+def is_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("state-*.safetensors"))
 
 
-def infos(root: Path) -> dict[int, dict[str, Any]]:
+def find(root: Path) -> dict[int, Path]:
+    """The checkpoints under `root` by step, oldest first."""
+    names = (re.fullmatch(r"step_(\d+)", path.name) for path in root.glob("step_*") if path.is_dir())
+    return dict(sorted((int(name[1]), root / name[0]) for name in names if name))
+
+
+def infos(root: Path) -> dict[int, Info]:
     """The info.json of each checkpoint under `root` that has a sound one, oldest first."""
     found, paths = {}, find(root)
     for step, path in paths.items():
         try:
             info = read_info(path)
-        except UserError:  # a later release cannot have written any but the newest, so in another this is damage
+        except UserError:  # a newer format: true of the newest checkpoint, perhaps, but damage in an older one
             if step == max(paths):
                 raise
             continue
         if info.get("step") == step:
             found[step] = info
     return found
+
+
+def what_is_safe(root: Path) -> str:
+    steps = list(find(root))
+    if not steps:
+        return "The run has no checkpoint yet."
+    return f"The checkpoints up to {root / f'step_{steps[-1]}'} are untouched, and the same command resumes from there."
 
 
 @contextmanager
@@ -246,56 +448,3 @@ def explaining_failed_writes(folder: Path, still_safe: Callable[[], str]) -> Ite
         if isinstance(error, WriteError) or is_elsewhere or not is_of_the_disk:
             raise
         raise WriteError(f"cannot write to {folder}: {error}. {still_safe()}") from error
-
-
-def what_is_safe(root: Path) -> str:
-    steps = list(find(root))
-    if not steps:
-        return "The run has no checkpoint yet."
-    return f"The checkpoints up to {root / f'step_{steps[-1]}'} are untouched, and the same command resumes from there."
-
-
-def metric_name(metric: str) -> str:
-    return metric.replace(":", "/", 1)
-
-
-def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
-    """Higher is better; None is unranked."""
-    value = metrics.get(metric_name(config.metric or ""))
-    return None if value is None or not math.isfinite(value) else value if config.higher_is_better else -value
-
-
-def ranking(scores: dict[int, float | None]) -> list[int]:
-    """Steps, best first. The later step wins a tie, and unranked ones come last."""
-    return sorted(scores, key=lambda step: (scores[step] is not None, scores[step] or 0, step), reverse=True)
-
-
-def to_keep(scores: dict[int, float | None], k: int | None) -> set[int]:
-    """The best k and the latest."""
-    return set(ranking(scores)[: None if k == -1 else k]) | set(sorted(scores)[-1:])
-
-
-def tidy(root: Path, config: CkptConfig) -> None:
-    """Link `best` and the epochs, then prune.
-
-    A checkpoint is left alone if it holds a file that we did not write, or if a link best_until_N names it.
-    """
-    sound = infos(root)
-    comparable = comparable_metrics(metric_name(config.metric or ""), sound)
-    scores = {step: score(config, metrics) for step, metrics in comparable.items()}
-    kept = to_keep(scores, config.keep_top_k)
-    links = {f"epoch_{sound[step]['epoch']}": step for step in kept if sound[step].get("ends_epoch")}
-    if kept:
-        links["best"] = min(kept, key=ranking(scores).index)
-    for name, step in links.items():
-        link(root / name, f"step_{step}")
-    former_bests = {path.resolve().name for path in root.glob("best_until_*")}
-    for step in sound.keys() - kept:
-        folder = root / f"step_{step}"
-        if folder.name not in former_bests and set(os.listdir(folder)) <= {"info.json", *sound[step]["files"]}:
-            remove_folder(folder)
-    for path in root.glob(".*step_*.partial"):
-        shutil.rmtree(path, ignore_errors=True)
-    for path in root.glob("*"):
-        if re.fullmatch(r"best|(epoch|best_until)_\d+", path.name) and path.is_symlink() and not path.exists():
-            path.unlink()

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from tyro.conf import Suppress
 
-from _internal.picture import Picture, Pictures, digests
+from layers.pictures import Picture, Pictures, digests
 from pack import Row, Tokens
 from safeio import UserError, atomic_folder, crc32, lock, require, warn
 

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safeio.errors import NotFiniteError, require
-from safeio.terminal import warn
+from safeio import NotFiniteError, require, warn
 
 EVENTS = (
     "pre_training",
@@ -64,6 +63,10 @@ class Request(enum.Flag):
     SAVE = enum.auto()
     STOP = enum.auto()  # make this the last step: validate, save and export
     SUSPEND = enum.auto()  # save and leave without delay, to be resumed
+
+
+NOTHING = Request(0)
+ENDING = Request.STOP | Request.SUSPEND
 
 
 @dataclass(frozen=True)
@@ -133,13 +136,13 @@ class Dispatcher:
     hooks: Sequence[Hook]
     now: Event  # what every event carries
     started: int = 0
-    requests: Request = field(default=Request(0))
+    requests: Request = NOTHING
 
     def update(self, **fields: Any) -> None:
         self.now = replace(self.now, **fields)
 
     def take_requests(self, add_over_ranks: Callable[[list[float]], list[float]]) -> Request:
-        mine, self.requests = self.requests, Request(0)
+        mine, self.requests = self.requests, NOTHING
         votes = add_over_ranks([request in mine for request in Request])
         return Request(sum(request.value for request, vote in zip(Request, votes, strict=True) if vote))
 

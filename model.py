@@ -1,16 +1,16 @@
-"""The decoder as pure stages over a dict of tensors: embed, one stage for each block, head.
+"""The decoder as a chain of pure functions over a dict of tensors: embed, one stage for each block, head.
 
-An `Arch` from families/ says what the blocks are made of, and layers/ has their mathematics. Weights keep their
-Hugging Face names. A stage's carry is the residual stream; layers/carry.py has what some families add to it.
+An `Arch` from families/ says what the blocks are made of, and layers/ has the mathematics of those pieces. Weights keep
+their Hugging Face names. Edit any formula here or there, and it is what trains: see layers/formulas.py.
 
-Shapes: T tokens computed, N targets, D width, V vocabulary, S sequences.
+A tensor's name ends in its shape: T tokens computed, N targets, D width, V vocabulary, K head size.
 """
 
 import math
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,22 +18,168 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _internal import formulas
-from _internal.traits import BUILT_IN, declare
-from _internal.weight_names import adapted_modules, is_lora
-from families import gpt2, llama
 from grad import Batch, Carry, Params, Stage
-from layers.carry import borrowed, own_inputs, passed_on, stream
+from layers import formulas
+from layers.carry import borrowed, own_input, passed_on, stream
 from layers.decoder import Arch, Block, Mixer
 from layers.experts import Experts
-from layers.head import logprobs
+from layers.fast import compiling
+from layers.fast import head as fast_head
 from layers.inputs import look_up
-from layers.mlp import ACTIVATIONS as ACTIVATIONS
+from layers.traits import BUILT_IN, declare
+from layers.weight_names import adapted_modules, is_lora
 from layers.weights import Linear, Modules, Weights, constant
-from safeio.errors import require
+from safeio import require
 
 Shapes = dict[str, tuple[int, ...]]
-_VOCABULARY_BLOCK = 2048
+
+
+# The formulas
+
+
+@declare(BUILT_IN)
+def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
+    own_rows = (arch.trained_tokens, p["embed.rows"]) if arch.trained_tokens else None
+    sparse = "embedding" in _weights(arch, p, batch).fast  # its gradient then has only the rows that were looked up
+    x_TD = look_up(p["embed.weight"], batch["tokens"], sparse, arch.padding_id, arch.embed_scale, own_rows)
+    if "position.weight" in p:
+        x_TD = x_TD + F.embedding(batch["positions"], p["position.weight"])
+    if layer_inputs := arch.blocks[0].layer_inputs:  # Gemma 4 also gives each block an input of its own
+        return {"x": x_TD, "inputs": layer_inputs.make(Weights(p), x_TD, batch["tokens"], sparse, arch.padding_id)}
+    return x_TD
+
+
+def block(
+    parts: Block,
+    w: Weights,
+    x_TD: Tensor,
+    attend: Callable[[list[Tensor]], Tensor],
+    angles_TK: Any,
+    wanted_N: Tensor | None,
+    own_input_TP: Tensor | None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """x + attention(norm(x)), and then x + mlp(norm(x)). It also returns what a mixture of experts has measured.
+
+    Only `attend` lets tokens see each other: within a packed batch in training, and through a cache in sampling.
+    """
+    qkv = parts.mixer.project(w, parts.normed(w, "attn_norm", x_TD), angles_TK)
+    attended = attend(qkv)
+    if wanted_N is not None:  # in the last block, only the tokens that predict a target go on
+        x_TD, attended = x_TD.index_select(0, wanted_N), attended.index_select(0, wanted_N)
+    x_TD = x_TD + parts.branch(w, "attn_out_norm", parts.mixer.finish(w, attended))
+
+    y_TD, measured = parts.mlp_with_measures(w, parts.normed(w, "mlp_norm", x_TD))
+    x_TD = x_TD + parts.branch(w, "mlp_out_norm", y_TD)
+
+    if parts.layer_inputs and own_input_TP is not None:  # these two are Gemma 4's
+        x_TD = x_TD + parts.layer_inputs(w, x_TD, own_input_TP)
+    if parts.scaled:
+        x_TD = x_TD * w.tensors["whole.layer_scalar"]
+    return x_TD, measured
+
+
+def final_hidden(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
+    """Each target's hidden state after the last norm, (N, D): what any head starts from. `p` is the last stage's."""
+    return arch.blocks[-1].norm(_weights(arch, p, batch), "norm", stream(carry))
+
+
+def _tempered(x: Tensor, batch: Batch) -> Tensor:
+    """Divide by each row's temperature, if the rows have one."""
+    if "temperature" not in batch:
+        return x
+    rows_N = batch["target_row"][batch.get("chunk", slice(None))]
+    return (x / batch["temperature"][rows_N, None]).to(x.dtype)
+
+
+def _head_input(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
+    """The hidden state, scaled as the logits are to be, which is far less work than scaling those."""
+    x_ND = final_hidden(arch, p, carry, batch)
+    if arch.logit_scale != 1:
+        x_ND = x_ND * arch.logit_scale
+    return x_ND if arch.logit_cap else _tempered(x_ND, batch)  # a cap has to come before the temperature
+
+
+@declare(BUILT_IN._replace(head="logits"))
+def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
+    x_ND = _head_input(arch, p, x_ND, batch)
+    logits_NV = _weights(arch, p, batch).linear("head", x_ND).float()
+    if arch.trained_tokens:  # --model.add-tokens: their rows are weights of their own
+        ids_R = constant(arch.trained_tokens, x_ND.device)
+        logits_NV = logits_NV.index_copy(1, ids_R, F.linear(x_ND.to(p["head.rows"].dtype), p["head.rows"]).float())
+    if arch.logit_cap:
+        logits_NV = _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
+    return logits_NV[:, : arch.logit_count] if arch.logit_count else logits_NV
+
+
+@declare(BUILT_IN._replace(head="logprobs"))
+def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
+    """The log-probability of each target."""
+    labels_N = batch["labels"][batch.get("chunk", slice(None))]
+    is_one_product = not (arch.logit_cap or arch.trained_tokens or arch.logit_count)
+    if is_one_product and "head" in _weights(arch, p, batch).fast:
+        return fast_head.logprobs(_head_input(arch, p, x_ND, batch), p["head.weight"], labels_N)
+    return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
+
+
+@declare(BUILT_IN)
+def head_with_entropy(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
+    """(N, 2): each target's log-probability, and the entropy of the distribution that it is from."""
+    labels_N = batch["labels"][batch.get("chunk", slice(None))]
+    logprobs_NV = logits(arch, p, x_ND, batch).log_softmax(-1)
+    return torch.cat([logprobs_NV.gather(1, labels_N[:, None]), -(logprobs_NV.exp() * logprobs_NV).sum(1, True)], 1)
+
+
+@declare(BUILT_IN._replace(head="scores"))
+def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
+    """A reward model's number for each marked token. Its head has one row."""
+    return F.linear(final_hidden(arch, p, x_ND, batch).float(), p["head.weight"].float())[:, 0]
+
+
+# The chain
+
+
+def edits(arch: Arch) -> formulas.Edits:
+    """Which of this model's formulas are edited, and which fast paths may be used, by that and by --plain."""
+    found = formulas.edits(globals(), arch.pieces)
+    return found._replace(fast=found.fast - arch.formulas)
+
+
+def _weights(arch: Arch, p: Params, batch: Batch) -> Weights:
+    """A stage's weights, with the batch's mode: decoding, training, or the formulas alone, as for `grad.compose`."""
+    if "decoding" in batch:  # the sampler asks `edits` once, and not for each token
+        return Weights(p, decoding=True, fast=batch["decoding"])
+    return Weights(p, fast=edits(arch).fast) if "staged" in batch else Weights(p)
+
+
+@declare(BUILT_IN)
+@dataclass(frozen=True, eq=False)
+class BlockStage:
+    """Block i as a stage's function: it finds `block`'s inputs in the carry and the batch, and makes the next carry."""
+
+    arch: Arch
+    i: int
+    lora_scale: float
+    compiled: Callable[..., Any] | None = None  # `block` under torch.compile
+
+    @property
+    def mixer(self) -> Mixer:
+        return self.arch.blocks[self.i].mixer
+
+    def __call__(self, p: Params, carry: Carry, batch: Batch, mix: Any = None, angles_TK: Any = None) -> Carry:
+        """The sampler passes `mix(w, qkv)` in place of the mixer's own, and the angles if it has them already."""
+        parts, is_last = self.arch.blocks[self.i], self.i == len(self.arch.blocks) - 1
+        w = _weights(self.arch, p, batch)._replace(lora_scale=self.lora_scale, transposed=parts.transposed)
+        projected: list[Tensor] = []  # later blocks may borrow its keys and values
+
+        def attend(qkv: list[Tensor]) -> Tensor:
+            projected.extend(qkv + borrowed(parts, carry))
+            return mix(w, projected) if mix else parts.mixer.packed(w, projected, batch)
+
+        angles_TK = parts.mixer.angles(batch) if angles_TK is None else angles_TK
+        wanted_N = batch.get("predictors") if is_last else None
+        inputs = stream(carry), attend, angles_TK, wanted_N, own_input(parts, carry, wanted_N)
+        x_TD, measured = (self.compiled or block)(parts, w, *inputs)
+        return passed_on(self.arch, self.i, carry, x_TD, projected, measured)
 
 
 @dataclass(frozen=True)
@@ -62,15 +208,31 @@ class LoraConfig:
         return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
 
-def _complete(arch: Arch) -> Arch:
-    """An Arch that was written by hand, with sizes alone, gets Llama's or GPT-2's blocks and names."""
-    if arch.block:
-        return arch
-    family = gpt2 if arch.gpt2 else llama
-    return replace(arch, block=family.block, names=family.NAMES)
+def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool = False) -> list[Stage]:
+    """The chain. The head makes at most `max_logits` numbers at a time."""
+    first, *middle, last = layout(arch, lora)[0]
+    chain, compiled = [Stage(partial(embed, arch), first)], compiling.compiled(block) if compile else None
+    for i, names in enumerate(middle):
+        compiles = compile and not isinstance(arch.blocks[i].mlp, Experts)  # their product compiles in bfloat16 only
+        fast = BlockStage(arch, i, lora.scale, compiled) if compiles else None
+        chain.append(Stage(BlockStage(arch, i, lora.scale), names, compiled=fast))
+    chain.append(Stage(partial(head, arch), last, chunk=max(max_logits // arch.vocab, 1)))
+    return chain
 
 
-# Weights
+def as_under_autocast(chain: list[Stage], trained: Collection[str]) -> list[Stage]:
+    """The chain with its embeddings and norms in float32, where they are trained. The residual stream then is too."""
+
+    def exact(stage: Stage) -> tuple[str, ...]:
+        wanted = [
+            local for local in stage.names if re.fullmatch(r"(embed|position)\.weight|\w*norm\.(weight|bias)", local)
+        ]
+        return tuple(local for local in wanted if stage.names[local] in trained)
+
+    return [stage._replace(exact=exact(stage)) for stage in chain]
+
+
+# The weights: their names, shapes and first values
 
 
 def _linear_shapes(linear: Linear, lora_rank: int, transposed: bool) -> Shapes:
@@ -85,7 +247,6 @@ def _linear_shapes(linear: Linear, lora_rank: int, transposed: bool) -> Shapes:
 
 def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     """For each stage, what it calls its weights -> their names in the model; and every weight's shape."""
-    arch = _complete(arch)
     usual_names = {**arch.names, "head": arch.names["embed" if arch.tied else "head"]}
     shapes: Shapes = {}
     projections = set()
@@ -116,11 +277,11 @@ def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     if arch.blocks[0].layer_inputs:
         embeddings.update(arch.blocks[0].layer_inputs.first_modules(arch.width))
     names = [name_all(embeddings, usual_names)]
-    for i, described in enumerate(arch.blocks):
-        modules, its_names = described.modules(arch.width), usual_names | dict(described.names)
-        if lora.rank and lora.experts and isinstance(described.mlp, Experts):
-            modules["experts"] = described.mlp.with_adapters(arch.width, lora.rank)
-        names.append(name_all(modules, its_names, f"{arch.names['block']}.{i}", described.transposed))
+    for i, parts in enumerate(arch.blocks):
+        modules, its_names = parts.modules(arch.width), usual_names | dict(parts.names)
+        if lora.rank and lora.experts and isinstance(parts.mlp, Experts):
+            modules["experts"] = parts.mlp.with_adapters(arch.width, lora.rank)
+        names.append(name_all(modules, its_names, f"{arch.names['block']}.{i}", parts.transposed))
     final_norm = arch.blocks[-1].norm.shapes(arch.width)
     names.append(name_all({"norm": final_norm, "head": table}, usual_names))
 
@@ -137,257 +298,3 @@ def initial(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     if is_lora(name) or name.endswith("bias"):
         return torch.zeros(shape)
     return torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(shape, generator=generator)
-
-
-# The first stage
-
-
-@declare(BUILT_IN)
-def embed(arch: Arch, p: Params, _: None, batch: Batch) -> Carry:
-    own_rows = (arch.trained_tokens, p["embed.rows"]) if arch.trained_tokens else None
-    x_TD = look_up(p["embed.weight"], batch, arch.padding_id, arch.embed_scale, own_rows)
-    if "position.weight" in p:
-        x_TD = x_TD + F.embedding(batch["positions"], p["position.weight"])
-    layer_inputs = _complete(arch).blocks[0].layer_inputs
-    if layer_inputs:
-        return {"x": x_TD, "inputs": layer_inputs.make(Weights(p), x_TD, batch, arch.padding_id)}
-    return x_TD
-
-
-# A block. Its two halves, before and after the mixer, work on each token alone, and can be compiled.
-
-
-def _before(described: Block, empty: Weights, p: Params, *inputs: Any, **mode: Any) -> Any:
-    return described.before(empty._replace(tensors=p, **mode), *inputs)
-
-
-def _after(described: Block, empty: Weights, p: Params, *inputs: Tensor, **mode: Any) -> Any:
-    return described.after(empty._replace(tensors=p, **mode), *inputs)
-
-
-def _project(described: Block, before: Any, p: Params, carry: Carry, batch: Batch, angles: Any = None) -> list[Tensor]:
-    angles = described.mixer.angles(batch) if angles is None else angles
-    return before(p, stream(carry), angles) + borrowed(described, carry)
-
-
-def _finish(
-    arch: Arch, i: int, after: Any, p: Params, carry: Carry, projected: list[Tensor], mixed: Tensor, batch: Batch
-) -> Carry:
-    inputs = [stream(carry), mixed, *own_inputs(arch.blocks[i], carry)]
-    if i == len(arch.blocks) - 1 and "predictors" in batch:  # from here on, only those positions matter
-        inputs = [x.index_select(0, batch["predictors"]) for x in inputs]
-    x_TD, measured = after(p, *inputs)
-    return passed_on(arch, i, carry, x_TD, projected, measured)
-
-
-def block(arch: Arch, i: int, halves: list[Any], p: Params, x_TD: Carry, batch: Batch) -> Carry:
-    """Block i, on a packed batch."""
-    arch = _complete(arch)
-    before, after = (partial(half, staged=True) if "staged" in batch else half for half in halves)
-    projected = _project(arch.blocks[i], before, p, x_TD, batch)
-    mixed = arch.blocks[i].mixer.packed(Weights(p, formulas=arch.formulas), projected, batch)
-    return _finish(arch, i, after, p, x_TD, projected, mixed, batch)
-
-
-@declare(BUILT_IN)
-@dataclass(frozen=True, eq=False)
-class BlockFunction:
-    """Block i as a stage's function. It can also decode, with a state that its caller keeps."""
-
-    arch: Arch
-    i: int
-    halves: list[Any]
-
-    @property
-    def mixer(self) -> Mixer:
-        return self.arch.blocks[self.i].mixer
-
-    def __call__(self, p: Params, carry: Carry, batch: Batch) -> Carry:
-        return block(self.arch, self.i, self.halves, p, carry, batch)
-
-    def mixed_by(
-        self, mix: Callable[[Weights, list[Tensor]], Tensor], p: Params, carry: Carry, batch: Batch, angles: Any = None
-    ) -> Carry:
-        """For sampling: the block with `mix` as its mixer, on a packed batch or on one token of each sequence."""
-        mode = {"staged": True} if "predictors" in batch else {"decoding": True}
-        before, after = (partial(half, **mode) for half in self.halves)
-        projected = _project(self.arch.blocks[self.i], before, p, carry, batch, angles)
-        mixed = mix(Weights(p, formulas=self.arch.formulas), projected)
-        return _finish(self.arch, self.i, after, p, carry, projected, mixed, batch)
-
-    def prefill(self, p: Params, carry: Carry, batch: Batch, capacity: int) -> tuple[Carry, Any]:
-        """The block, and the state of each sequence, with room for `capacity` tokens."""
-        batch, states = batch | {"staged": True}, []
-
-        def mix(w: Weights, projected: list[Tensor]) -> Tensor:
-            states.append(self.mixer.remember(w, projected, batch, capacity))
-            return self.mixer.packed(w, projected, batch)
-
-        return self.mixed_by(mix, p, carry, batch), states[0]
-
-    def decode(self, p: Params, carry: Carry, batch: Batch, state: Any) -> tuple[Carry, Any]:
-        """One more token of each sequence. It consumes `state`, and returns the next."""
-
-        def mix(w: Weights, projected: list[Tensor]) -> Tensor:
-            nonlocal state
-            mixed, state = self.mixer.decode(w, projected, batch, state)
-            return mixed
-
-        return self.mixed_by(mix, p, carry, batch), state
-
-
-# The last stage, in its forms
-
-
-def final_hidden(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
-    """Each target's hidden state after the last norm, (N, D): what any head starts from. `p` is the last stage's."""
-    w = Weights(p, staged="staged" in batch, formulas=arch.formulas)
-    return _complete(arch).blocks[-1].norm(w, "norm", stream(carry))
-
-
-def _tempered(x: Tensor, batch: Batch) -> Tensor:
-    if "temperature" not in batch:
-        return x
-    rows_N = batch["target_row"][batch.get("chunk", slice(None))]
-    return (x / batch["temperature"][rows_N, None]).to(x.dtype)
-
-
-def _head_input(arch: Arch, p: Params, carry: Carry, batch: Batch) -> Tensor:
-    """To scale this is to scale the logits, and far less work. Only a cap has to come before the temperature."""
-    x_ND = final_hidden(arch, p, carry, batch)
-    if arch.logit_scale != 1:
-        x_ND = x_ND * arch.logit_scale
-    return x_ND if arch.logit_cap else _tempered(x_ND, batch)
-
-
-@declare(BUILT_IN._replace(head="logits"))
-def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
-    w = Weights(p, decoding="longest" in batch)
-    x_ND = _head_input(arch, p, x_ND, batch)
-    logits_NV = w.linear("head", x_ND).float()
-    if arch.trained_tokens:
-        ids_R = constant(arch.trained_tokens, x_ND.device)
-        logits_NV = logits_NV.index_copy(1, ids_R, F.linear(x_ND.to(p["head.rows"].dtype), p["head.rows"]).float())
-    if arch.logit_cap:
-        logits_NV = _tempered(arch.logit_cap * torch.tanh(logits_NV / arch.logit_cap), batch)
-    return logits_NV[:, : arch.logit_count] if arch.logit_count else logits_NV
-
-
-@declare(BUILT_IN._replace(head="logprobs"))
-def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
-    """The log-probability of each target."""
-    labels_N, weight_VD = batch["labels"][batch.get("chunk", slice(None))], p["head.weight"]
-    has_pullback = not arch.logit_cap and not arch.trained_tokens and not arch.logit_count
-    if "staged" in batch and has_pullback and "head" not in (arch.formulas or ()):
-        return logprobs(_head_input(arch, p, x_ND, batch), weight_VD, labels_N, _VOCABULARY_BLOCK)
-    return -F.cross_entropy(logits(arch, p, x_ND, batch), labels_N, reduction="none")
-
-
-@declare(BUILT_IN)
-def head_with_entropy(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
-    """(N, 2): each target's log-probability, and the entropy of the distribution that it is from."""
-    logprobs_NV, labels_N = (
-        logits(arch, p, x_ND, batch).log_softmax(-1),
-        batch["labels"][batch.get("chunk", slice(None))],
-    )
-    return torch.cat([logprobs_NV.gather(1, labels_N[:, None]), -(logprobs_NV.exp() * logprobs_NV).sum(1, True)], 1)
-
-
-@declare(BUILT_IN._replace(head="scores"))
-def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
-    """A reward model's number for each marked token. Its head has one row."""
-    return F.linear(final_hidden(arch, p, x_ND, batch).float(), p["head.weight"].float())[:, 0]
-
-
-# The chain
-
-
-def _compile(half: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile for any number of tokens. The mixer stays outside, because its plan differs for each batch.
-
-    The compiler is given the plain formulas, and decides for itself what to fuse and what to keep.
-    """
-    compiled = torch.compile(half, fullgraph=True)
-
-    def call(p: Params, x_TD: Tensor, *others: Tensor | None, staged: bool = False) -> Any:
-        if len(x_TD) == 1:  # the compiler would make a special case of it
-            return half(p, x_TD, *others)
-        for tensor in (x_TD, *others):
-            if tensor is not None:
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(p, x_TD, *others)
-
-    return call
-
-
-def _checked(arch: Arch, lora: LoraConfig) -> Arch:
-    """Wherever a formula has been edited, and its hand-written pullback has not, the formula is to be trained."""
-    tiny = LoraConfig(rank=2 if lora.rank else 0)
-    return formulas.checked(arch, lambda arch: (stages(arch, tiny), layout(arch, tiny)[1]))
-
-
-def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool = False) -> list[Stage]:
-    """The chain. The head makes at most `max_logits` numbers at a time."""
-    arch = _checked(_complete(arch), lora)
-    first, *middle, last = layout(arch, lora)[0]
-    chain = [Stage(partial(embed, arch), first)]
-    halves: dict[Block, list[Any]] = {}  # blocks that are alike share theirs, and so are compiled once
-    compiled: dict[Block, list[Any]] = {}
-    for i, (described, names) in enumerate(zip(arch.blocks, middle, strict=True)):
-        compiles = compile and not isinstance(described.mlp, Experts)  # a grouped product compiles in bfloat16 only
-        if described not in halves:
-            empty = Weights({}, lora.scale, described.transposed, formulas=arch.formulas)
-            halves[described] = [partial(half, described, empty) for half in (_before, _after)]
-            compiled[described] = [_compile(half) for half in halves[described]] if compiles else []
-        fast = partial(block, arch, i, compiled[described]) if compiles else None
-        chain.append(Stage(BlockFunction(arch, i, halves[described]), names, compiled=fast))
-    chain.append(Stage(partial(head, arch), last, chunk=max(max_logits // arch.vocab, 1)))
-    return chain
-
-
-def as_under_autocast(chain: list[Stage], trained: Collection[str]) -> list[Stage]:
-    """The chain with its embeddings and norms in float32, where they are trained. The residual stream then is too."""
-
-    def exact(stage: Stage) -> tuple[str, ...]:
-        wanted = [
-            local for local in stage.names if re.fullmatch(r"(embed|position)\.weight|\w*norm\.(weight|bias)", local)
-        ]
-        return tuple(local for local in wanted if stage.names[local] in trained)
-
-    return [stage._replace(exact=exact(stage)) for stage in chain]
-
-
-def flops(
-    arch: Arch, lora: LoraConfig, trained: Iterable[str], remat: bool, head_rows: int | None = None
-) -> Callable[[Batch], float]:
-    """Count the operations that training really spends on a micro-batch, in matrix products and in the mixers."""
-    arch, learning = _complete(arch), set(trained)
-    names, shapes = layout(arch, lora)
-    lowest = min((i for i, stage in enumerate(names) if learning & set(stage.values())), default=0)
-
-    per_token, per_target, mixers = 0, 0, []
-    if arch.blocks[0].layer_inputs:  # the first stage projects the embeddings
-        projection, embedding = names[0]["layer_project.weight"], names[0]["embed.weight"]
-        passes = 2 if remat and lowest == 0 else 1
-        gradients = len(learning & {projection, embedding})
-        per_token += 2 * math.prod(shapes[projection]) * (passes + gradients)
-    for i, described in enumerate(arch.blocks, 1):
-        is_pulled_back = i >= lowest
-        passes = 2 + remat if is_pulled_back else 1  # forward, perhaps again, and for the gradient of the input
-        after_mixing = {"o", *described.later_modules(arch.width)}
-        for local, name in names[i].items():
-            cost = 2 * described.products(local, shapes[name]) * (passes + (name in learning))
-            if i == len(arch.blocks) and local.split(".")[0] in after_mixing:
-                per_target += cost
-            else:
-                per_token += cost
-        mixers.append((described.mixer, passes + is_pulled_back))  # both sides of its products need a gradient
-
-    head_is_trained = names[-1]["head.weight"] in learning or head_rows is not None
-    per_target += 2 * (head_rows or arch.vocab) * arch.width * (2 + head_is_trained)
-
-    def count(batch: Batch) -> float:
-        mixing = sum(mixer.flops(batch) * passes for mixer, passes in mixers)
-        return per_token * len(batch["tokens"]) + per_target * len(batch["labels"]) + mixing
-
-    return count

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as _torch_adamw
 
 from grad import Params
-from safeio.errors import require
+from safeio import require
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ class OptimConfig:
             require(0 <= (getattr(self, name) or 0) < math.inf, f"--optim.{name.replace('_', '-')} must be 0 or more")
         require((self.warmup_ratio or 0) <= 1, "--optim.warmup-ratio cannot exceed 1")
         require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1")
+
+
+class TrainState(NamedTuple):
+    step: int  # how many have been taken
+    params: Params  # the trained weights, in float32; frozen ones stay outside
+    opt_state: Params
 
 
 class Optimizer(NamedTuple):

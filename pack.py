@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from _internal.picture import FirstIds, Pictures, first_ids, in_batch, with_own_ids
-from _internal.prefixes import common_length, sort_key
 from grad import Batch
+from layers.fast import varlen
+from layers.pictures import FirstIds, Pictures, first_ids, in_batch, with_own_ids
 
 SHARED_TOKEN_COST = 1 / 32  # a shared token is not computed again, but its keys and values are gathered again
 _GROUP_FILL = 0.6  # a sequence joins an attention group if it fills this much of its padded place
@@ -59,12 +59,23 @@ class _Path(NamedTuple):
 
     @property
     def first_query(self) -> int:
-        """Asking again about a short shared prefix is cheaper than a mask, and lets a GPU use flash attention."""
+        """A short shared prefix gets queries of its own again, which is cheaper than the mask that it would need."""
         return self.shared if 4 * self.shared > len(self.places) else 0
 
     @property
     def query_count(self) -> int:
         return len(self.places) - self.first_query
+
+
+def sort_key(ids: np.ndarray) -> bytes:
+    """In this order, sequences that share a prefix are neighbours."""
+    return ids.astype(">u8").tobytes()
+
+
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def marked_at_the_end(ids: Sequence[int] | np.ndarray) -> Tokens:
@@ -124,23 +135,9 @@ def _runs(paths: list[_Path]) -> tuple[tuple[int, int, int], ...]:
     return tuple(runs)
 
 
-def _varlen_plan(paths: list[_Path]) -> Batch:
-    """The runs are the queries, as they lie. `run_keys` gathers each one's whole path, to be its keys."""
-    paths = [path for path in paths if path.shared < len(path.places)]
-    sizes = [(len(path.places) - path.shared, len(path.places)) for path in paths]
-    query_offsets, key_offsets = np.cumsum([(0, 0), *sizes], axis=0).T
-    return {
-        "run_sizes": sizes,
-        "run_keys": _tensor(np.concatenate([path.places for path in paths])),
-        "query_offsets": _tensor(query_offsets).int(),
-        "key_offsets": _tensor(key_offsets).int(),
-    }
-
-
 def _groups(paths: list[_Path]) -> list[list[_Path]]:
     """Paths of like size, largest first. Those that need a mask are kept apart from those that do not."""
-    paths = [path for path in paths if path.shared < len(path.places)]  # the others compute nothing of their own
-    paths.sort(key=lambda path: (path.first_query > 0, -path.query_count * len(path.places)))
+    paths = sorted(paths, key=lambda path: (path.first_query > 0, -path.query_count * len(path.places)))
     groups: list[list[_Path]] = []
     masked, most_queries, most_keys = None, 0, 0
     for path in paths:
@@ -155,7 +152,7 @@ def _groups(paths: list[_Path]) -> list[list[_Path]]:
 
 
 def _attention_plan(paths: list[_Path], computed: int) -> Batch:
-    """Plan one batched attention call for each group of paths.
+    """For attention's plain formula: plan one batched call for each group of paths.
 
     A group is (sequences, queries each, keys each, the queries' positions if it needs a mask). `queries` and `keys`
     gather all groups' inputs, and `outputs` finds each token's result. Padding repeats a sequence's last token, and
@@ -235,8 +232,9 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
         pictures = [row.pictures for row in rows for _ in row.sequences]
         shown = [(sequence.ids, pictures[i], paths[i].places) for i, sequence in enumerate(sequences)]
         batch.update(in_batch(tokens % 2**_ID_BITS, picture_ids, shown))
-    batch.update(_varlen_plan(list(paths.values())))
-    batch.update(_attention_plan(list(paths.values()), len(tokens)))
+    computing = [path for path in paths.values() if path.shared < len(path.places)]  # the others add no token
+    batch.update(varlen.plan([path.places for path in computing], [path.shared for path in computing]))
+    batch.update(_attention_plan(computing, len(tokens)))
     return _with_numbers(batch)
 
 

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Params, Transport
-from safeio.errors import RunError, UserError, require
+from safeio import RunError, UserError, require
 
 _T = TypeVar("_T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
@@ -67,6 +67,10 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     """For "auto": bfloat16 where the hardware has it."""
     return getattr(torch, ("bfloat16" if _has_fast_bfloat16(device) else "float32") if name == "auto" else name)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def usual_micro_tokens(device: torch.device, dtype: torch.dtype) -> int:

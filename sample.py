@@ -5,56 +5,24 @@ python sample.py --model runs/demo/export --prompt "Why is the sky blue?"
 python sample.py --model runs/demo/export --prompts questions.jsonl --out answers.jsonl
 """
 
-if __name__ == "__main__":
-    import quick_help
-
-    quick_help.if_asked()
-
 import os
 import signal
 import sys
-from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import tyro
 
-import decoding
-import files
-import grad
-import hf
+from puretune import decoding, files, hf
+from puretune.talk import answers, conversation, questions, speaker
+
 import parallel
-from _internal.talk import answers, conversation, questions, speaker
 from data import DataConfig
-from model import logits as logits
-from safeio.errors import exit_on_user_error, require
-from safeio.terminal import say as say
+from safeio import exit_on_user_error, require
 
 
-def logit_stages(net: hf.Model) -> list[grad.Stage]:
-    """The decoder's chain, ending in logits rather than in the targets' log-probabilities."""
-    return [*net.stages[:-1], hf.logit_stage(net)]
-
-
-def generate(
-    net: hf.Model,
-    params: grad.Params,
-    prompts: Sequence[Sequence[int]],
-    stops: Collection[int],
-    max_new_tokens: int,
-    temperature: float = 0.0,
-    seed: int = 0,
-    transport: grad.Transport = grad.ONE_PROCESS,
-    agree: Callable[[bool], bool] = bool,
-) -> list[list[int]]:
-    """Continue each prompt up to, and with, a stop token. `agree` makes ranks that share weights end together."""
-    config, seeds = decoding.SampleConfig(max_new_tokens, temperature), speaker.seeds(seed, range(len(prompts)))
-    replies = decoding.sample(net, params, prompts, seeds, stops, config, transport, agree)
-    return [reply.ids for reply in replies]
-
-
-def main(
+def run(
     model: str,
     prompt: str | None = None,
     system: str | None = None,
@@ -128,12 +96,16 @@ def main(
             conversation.hold(load(has_pictures=bool(image)), image)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         with exit_on_user_error():
-            tyro.cli(main)
+            tyro.cli(run)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # as after `| head`. Python flushes once more as it leaves
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+
+
+if __name__ == "__main__":
+    main()

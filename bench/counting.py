@@ -6,8 +6,7 @@ from typing import Any
 import harness  # noqa: F401  (it puts the checkout on the path)
 import torch
 
-import capacity
-from capacity._counting import tensors_in
+from puretune.capacity.counting import LiveBytes, tensors_in
 
 PEAK_FLOPS = 989e12  # an H100 SXM's in bfloat16, by its data sheet
 # Assumed rates, a second: large products, those in float32, FlashAttention 2, memory, and NVLink from each card.
@@ -40,7 +39,7 @@ def _pairs(sizes: tuple[tuple[int, int], ...], window: int | None) -> int:
     return sum(min(seen, window or seen) for queries, keys in sizes for seen in range(keys - queries + 1, keys + 1))
 
 
-class Counter(capacity.LiveBytes):
+class Counter(LiveBytes):
     """`run_sizes` has the (queries, keys) of each sequence in an attention call; the meta device cannot tell.
 
     The host launches kernels one after another, and the device starts each once it is launched and the last has ended.

@@ -30,20 +30,22 @@ import torch.distributed as dist
 import workloads
 from torch import Tensor
 
-import arch
-import decoding
+from puretune import decoding, hf
+from puretune.decoding import on_gpu
+from puretune.decoding.sessions import Session
+
+import families
 import grad
-import hf
 import model
 import optim
 import pack
 import parallel
 import profile
-from _internal.sampling import on_gpu
-from _internal.sampling.session import Session
 from grad import Params
 from hooks import Event
-from layers import head, varlen
+from layers import flops
+from layers.fast import head, varlen
+from layers.scoring import Scoring
 
 DEVICE = parallel.find_world().device
 ON_GPU = DEVICE.type == "cuda"
@@ -65,7 +67,7 @@ _BEGAN, _SECONDS = time.monotonic(), 8 * 60
 
 def random_model(config: dict[str, Any], lora: bool = False, **options: Any) -> tuple[hf.Model, Params, list[str]]:
     """The model, its weights on the device, and the names of those that are trained."""
-    decoder, adapters = arch.from_config(config), model.LoraConfig(16 * lora)
+    decoder, adapters = families.from_config(config), model.LoraConfig(16 * lora)
     shapes = model.layout(decoder, adapters)[1]
     trained = [name for name in shapes if not lora or ".lora_" in name]
     torch.manual_seed(0)
@@ -109,7 +111,7 @@ def flash_attention() -> float | None:
     if not ON_GPU or torch.bfloat16 != DTYPE:
         return None
     shapes = [(32, 8, 128), (32, 8, 64), (8, 8, 96), (8, 4, 256)]
-    scorings = [varlen.Scoring(1.0), varlen.Scoring(1.0, window=32)]
+    scorings = [Scoring(1.0), Scoring(1.0, window=32)]
     cases = itertools.product(scorings, shapes, [False, True])
     return max(varlen.difference(scoring, *shape, DEVICE, DTYPE, sinks) for scoring, shape, sinks in cases)
 
@@ -138,7 +140,7 @@ def the_head() -> float:
         out, pull = torch.func.vjp(function, *(tensor.bfloat16().to(dtype) for tensor in inputs.values()))[:2]
         return dict(zip(["out", *inputs], [out, *pull(torch.ones_like(out), create_graph=False)], strict=True))
 
-    ours = results(lambda x, weight: head.logprobs(x, weight, labels, 2048), torch.bfloat16)
+    ours = results(lambda x, weight: head.logprobs(x, weight, labels), torch.bfloat16)
     exact = results(lambda x, weight: (x @ weight.T).log_softmax(1).gather(1, labels[:, None])[:, 0], torch.float32)
     return max(distance({name: ours[name]}, {name: exact[name]}) for name in exact)
 
@@ -273,7 +275,9 @@ def our_step(config: dict[str, Any], lora: bool, shape: str) -> tuple[Callable[[
         optim.scaled_update(optimizer, 1 / norm, grads, moments, params, 1e-5)
 
     assert net.arch
-    return step, model.flops(net.arch, model.LoraConfig(16 * lora), trained, remat=False)(batch)
+    return step, flops.counter(net.arch, model.layout(net.arch, model.LoraConfig(16 * lora)), trained, remat=False)(
+        batch
+    )
 
 
 def their_step(config: dict[str, Any], lora: bool, shape: str) -> Callable[[], object]:

@@ -13,7 +13,7 @@ import harness
 import torch
 import transformers
 
-import train
+from puretune import options
 
 MODELS: dict[str, dict[str, Any]] = {
     # Qwen3.5-0.8B, with 4 of its 24 layers: three of the delta rule and one of attention.
@@ -56,7 +56,7 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def save(name: str, folder: str) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(train.Config().model.source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.Config().model.source)
     tokens = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
     config = transformers.AutoConfig.for_model(**MODELS[name], **tokens, tie_word_embeddings=True)
     torch.manual_seed(0)

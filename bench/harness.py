@@ -15,8 +15,10 @@ sys.path.insert(0, str(ROOT))
 
 import torch  # noqa: E402
 
-import data  # noqa: E402
 import train  # noqa: E402
+from puretune.job import plan  # noqa: E402
+
+import data  # noqa: E402
 from hooks import Event  # noqa: E402
 
 Result = dict[str, Any]
@@ -77,7 +79,7 @@ def run_peer(job: Result, ranks: int = 1, script: str = "peers.py") -> Result:
 
 def peer_job(flags: list[str]) -> Result:
     """The very tokens, labels and order that puretune trains on under these flags."""
-    job = train.plan(train.parse(flags))
+    job = plan(train.parse(flags))
     config = job.config
 
     def plain(rows: list[Any]) -> list[Result]:
@@ -87,7 +89,9 @@ def peer_job(flags: list[str]) -> Result:
         ]
 
     seed = config.seed if config.data.shuffle else None
-    steps = [plain(data.batch_at(job.sets["train"], config.batch_size, seed, i + 1)) for i in range(job.total_steps)]
+    steps = [
+        plain(data.batch_at(job.sets["train"], config.batch_size, seed, i + 1)) for i in range(job.schedule.total_steps)
+    ]
     held_out = plain(data.batch_at(job.sets["val"], 10**9, None, 1)) if "val" in job.sets else []
     return {
         "source": str(job.source.folder),

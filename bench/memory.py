@@ -11,7 +11,7 @@ from pathlib import Path
 import harness
 import transformers
 
-import hf
+from puretune import hf
 
 with tempfile.TemporaryDirectory() as folder:
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 8}

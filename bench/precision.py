@@ -17,8 +17,9 @@ import peers
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import parallel
 import train
+
+import parallel
 
 _ATEN = torch.ops.aten
 _ATTENTION = (

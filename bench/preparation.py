@@ -19,9 +19,9 @@ from pathlib import Path
 
 import harness
 
-import files
-import rows
 import train
+from puretune import files, options, rows
+from puretune.job import planning
 
 
 def prepare(trainer: str, path: Path) -> tuple[float, float]:
@@ -38,13 +38,13 @@ def prepare(trainer: str, path: Path) -> tuple[float, float]:
         import transformers
         import trl
 
-        model = transformers.AutoModelForCausalLM.from_pretrained(train.Config().model.source)
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.Config().model.source)
         began = time.perf_counter()
         dataset = datasets.Dataset.from_json(str(path), cache_dir=str(path.parent / "trl"))
         trl.SFTTrainer(model, trl.SFTConfig(str(path.parent), bf16=False, report_to="none"), train_dataset=dataset)
     else:
         began = time.perf_counter()
-        train.plan(train.parse(["--data.train", str(path), "--data.cache-dir", str(path.parent / "cache")]))
+        planning.plan(train.parse(["--data.train", str(path), "--data.cache-dir", str(path.parent / "cache")]))
     return time.perf_counter() - began, max(heap) / 1e6
 
 

@@ -17,12 +17,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # it is also loaded as
 import harness
 import torch
 
-import arch
-import export
-import hf
+from puretune import hf
+from puretune.capacity.steps import placeholders
+from puretune.hf import writing
+from puretune.hf.quantizing import quantized
+
+import families
 import model
-from capacity._need import placeholders
-from hf._quantizing import quantized
 from hooks import Event
 
 LORA = model.LoraConfig(rank=16)
@@ -52,9 +53,9 @@ def peak_so_far(event: Event) -> dict[str, float] | None:
 
 
 def write_random_model(folder: Path, config: dict[str, Any]) -> None:
-    shapes = model.layout(arch.from_config(config), model.LoraConfig())[1]
+    shapes = model.layout(families.from_config(config), model.LoraConfig())[1]
     weights = ((name, model.initial(name, shape, 0)) for name, shape in shapes.items())
-    export.write_weights(weights, folder, torch.bfloat16, limit=2**26)
+    writing.write_weights(weights, folder, torch.bfloat16, limit=2**26)
     files = hf.open_source(hf.ModelConfig("scratch")).files | {"config.json": json.dumps(config).encode()}
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -78,7 +79,7 @@ def measure(folder: Path, tokens: int, dtype: str, quantize: str) -> harness.Res
 def count(config: dict[str, Any], quantize: bool) -> harness.Result:
     """The bytes of the very objects that a run would hold, made on the meta device."""
     scratch = hf.open_source(hf.ModelConfig("scratch"))
-    shapes = model.layout(arch.from_config(config), model.LoraConfig())[1]
+    shapes = model.layout(families.from_config(config), model.LoraConfig())[1]
     source = scratch._replace(files={"config.json": json.dumps(config).encode()}, shapes=shapes)
     net = hf.decoder(quantized(source) if quantize else source, LORA)
     held = placeholders(net, net.shapes, torch.bfloat16)

@@ -21,9 +21,9 @@ from typing import Any
 
 import harness
 
-import files
-import options
-import prepare
+from puretune import files, options
+from puretune.rows import pairs, prompts
+
 from hooks import Event
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -80,9 +80,9 @@ def read_rows(path: str, recipe: str, count: int) -> list[dict[str, Any]]:
         return list(map(json.loads, Path(path, "train.jsonl").read_text().splitlines()))[:count]
     rows = []
     for _, record in islice(files.read(files.find([path])[0], bool), 4 * count):
-        row = {"prompt": getattr(prepare.prompt_of(record), "messages", None)}
+        row = {"prompt": getattr(prompts.prompt_of(record), "messages", None)}
         if recipe in ("dpo", "reward"):
-            row["chosen"], row["rejected"] = (side.messages[-1:] for side in prepare.pair_of(record))
+            row["chosen"], row["rejected"] = (side.messages[-1:] for side in pairs.pair_of(record))
         if "chosen" not in row or row["chosen"] != row["rejected"]:
             rows.append(row)
     return rows[:count]

@@ -36,17 +36,14 @@ def serve(checkout: str) -> None:
     import numpy as np
     import torch
 
-    import decoding
-    import hf
-    import launch
-    import options
+    from puretune import decoding, hf, launch, options
+
     import parallel
-    import states
 
     config = options.Config()
     launch.configure_process(config)
     net, world = hf.decoder(hf.open_source(config.model), config.lora), parallel.find_world()
-    params, random = states.load_weights(net, net.shapes, world, torch.float32), np.random.RandomState(0)
+    params, random = hf.load_weights(net, net.shapes, world, torch.float32), np.random.RandomState(0)
 
     def text(length: int) -> list[int]:
         return random.randint(10, min(net.arch.vocab if net.arch else 0, 30000), length).tolist()

@@ -21,15 +21,17 @@ import torch
 import workloads
 from counting import LINK_BYTES, PEAK_FLOPS, Counter, size_of
 
-import arch
-import capacity
-import launch
+import train
+from puretune import launch
+from puretune.capacity.steps import count, of_step
+from puretune.job import planning
+from puretune.runs import checkpoints
+
+import families
 import model
 import optim
 import pack
-import states
-import train
-from _internal.weight_names import is_lora
+from layers.weight_names import is_lora
 
 _META, _ATEN = torch.device("meta"), torch.ops.aten
 _TOKEN_KERNELS = 750
@@ -50,7 +52,7 @@ def _counts(state: list[torch.Tensor], counter: Counter) -> Counts:
 
 def ours(config: dict[str, Any], shape: workloads.Shape, lora: bool, remat: bool, shards: int = 1) -> Counts:
     """With `shards`, one card's part of a step in which each card has these rows."""
-    decoder, adapters = arch.from_config(config), model.LoraConfig(16 * lora)
+    decoder, adapters = families.from_config(config), model.LoraConfig(16 * lora)
     stages, shapes = model.stages(decoder, adapters, max_logits=2**28), model.layout(decoder, adapters)[1]
     trained = [name for name in shapes if not lora or is_lora(name)]
     weights = {name: torch.empty(size, device=_META, dtype=torch.bfloat16) for name, size in shapes.items()}
@@ -63,7 +65,7 @@ def ours(config: dict[str, Any], shape: workloads.Shape, lora: bool, remat: bool
     with Counter() as counter:
         counter.run_sizes = batch["run_sizes"]
         options: dict[str, Any] = {"dtype": torch.bfloat16, "remat": remat, "shards": shards}
-        grads = capacity.count(model.as_under_autocast(stages, trained), weights, trained, [batch], counter, **options)
+        grads = count(model.as_under_autocast(stages, trained), weights, trained, [batch], counter, **options)
         torch._foreach_norm(list(grads.values()))
         optim.scaled_update(optimizer, 0.5, {name: grads[name].view(-1) for name in params}, moments, params, 1e-5)
     return _counts([*own.values(), *moments.values()], counter)
@@ -89,7 +91,7 @@ def theirs(config: dict[str, Any], shape: str, lora: bool, remat: bool) -> Count
 
 def _on_a_node(config: dict[str, Any], lora: bool, counts: Counts) -> harness.Result:
     """8 cards, by docs/scaling.md's traffic: LoRA replicated, and all weights under --shard."""
-    shapes = model.layout(arch.from_config(config), model.LoraConfig(16 * lora))[1]
+    shapes = model.layout(families.from_config(config), model.LoraConfig(16 * lora))[1]
     trained = sum(torch.Size(size).numel() for name, size in shapes.items() if not lora or is_lora(name))
     talking = 8 * trained * 7 / 8 / LINK_BYTES
     hidden, exposed = max(counts.seconds, talking), counts.seconds + talking
@@ -137,7 +139,7 @@ def grpo_step(prompts: int = 8, group: int = 8, prompt_tokens: int = 256, reply_
     allow it, each of at least KERNEL_SECONDS; and beside those it reads the weights, the cache and the logits.
     """
     config, rows = workloads.QWEN3_1_7B, prompts * group
-    decoder = arch.from_config(config)
+    decoder = families.from_config(config)
     weight_bytes = 2 * sum(map(math.prod, model.layout(decoder, model.LoraConfig())[1].values()))
     key_bytes = 4 * len(decoder.blocks) * decoder.kv_heads * decoder.head_size
     cache_bytes = key_bytes * (prompts * prompt_tokens + rows * reply_tokens / 2)  # on average
@@ -162,11 +164,11 @@ def check(flags: list[str]) -> None:
     """The growth of this process over three real steps, against the estimate for the same micro-batches."""
     config = train.parse(["--data.train", *flags])
     launch.configure_process(config)
-    job, optimizer = train.plan(config), optim.adamw(config.optim)
-    steps = [job.load_step(number)[1] for number in (1, 2, 3)]
-    counted = max(capacity.need(job, optimizer, batches).total for batches in steps)
+    job, optimizer = planning.plan(config), optim.adamw(config.optim)
+    steps = [job.deal(job.rows_at(number)) for number in (1, 2, 3)]
+    counted = max(of_step(job, optimizer, batches).total for batches in steps)
     before = _resident("VmRSS")
-    state, frozen, _ = states.load(job, optimizer, None)
+    state, frozen, _ = checkpoints.load(job, optimizer, None)
     step = train.make_step(job, optimizer, frozen)
     for batches in steps:
         state = step(state, batches)[0]

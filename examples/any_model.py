@@ -21,13 +21,9 @@ from torch import Tensor
 from torch.nn import Linear
 from transformers.core_model_loading import revert_weight_conversion
 
-import export
-import hf
-import model
-import pack
-import train
-from grad import Batch, Params, Stage
-from safeio import UserError, require
+from puretune import export, hf, model, pack, train
+from puretune.grad import Batch, Params, Stage
+from puretune.safeio import UserError, require
 
 
 def as_stored(module: Any, source: hf.Source) -> tuple[dict[str, str], tuple[str, ...]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import comet_ml
 
-from hooks import Event, forgiving
+from puretune.hooks import Event, forgiving
 
 experiment: Any = None
 

@@ -16,16 +16,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch import Tensor
 
-import chat
-import grad
-import hf
-import parallel
-import prepare
-import train
-from model import LoraConfig
-from pack import Tokens
-from safeio import require
-from template import Chat
+from puretune import chat, grad, hf, parallel, prepare, train
+from puretune.model import LoraConfig
+from puretune.pack import Tokens
+from puretune.safeio import require
+from puretune.template import Chat
 
 
 def encode(tokenizer: Chat, record: Any) -> list[Tokens]:

@@ -8,9 +8,8 @@ It goes by --ckpt.metric, and keeps no state: the history is in metrics.jsonl, s
 import json
 from pathlib import Path
 
-import ckpt
-import records
-from hooks import Event, Request
+from puretune import ckpt, records
+from puretune.hooks import Event, Request
 
 
 def hook(event: Event) -> Request | None:

@@ -7,8 +7,8 @@
 import re
 from typing import Any
 
-import rows
-from safeio import UserError
+from puretune import rows
+from puretune.safeio import UserError
 
 
 def final_answer(text: str) -> float | None:

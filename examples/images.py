@@ -17,16 +17,13 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import transformers
-from any_model import transformers_model
 from PIL import Image, ImageOps
 
-import chat
-import hf
-import rows
-import train
-from pack import Tokens
-from safeio import UserError, require
-from template import Chat, Message, decode
+from puretune import chat, hf, rows, train
+from puretune.examples.any_model import transformers_model
+from puretune.pack import Tokens
+from puretune.safeio import UserError, require
+from puretune.template import Chat, Message, decode
 
 PLACEHOLDER = "<image>"
 

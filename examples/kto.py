@@ -19,17 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import capacity
-import chat
-import feeds
-import rollout
-import rows
-import train
-from grad import Batch, Objective, Params, Sums
-from job import Job
-from pack import Row, Tokens
-from safeio import UserError, require
-from template import Chat
+from puretune import capacity, chat, feeds, rollout, rows, train
+from puretune.grad import Batch, Objective, Params, Sums
+from puretune.job import Job
+from puretune.pack import Row, Tokens
+from puretune.safeio import UserError, require
+from puretune.template import Chat
 
 SIGNS = {"true": 1.0, "1": 1.0, "false": -1.0, "0": -1.0}  # a CSV file has its labels as text
 

@@ -14,15 +14,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 import tyro
 
-import data
-import export
-import grad
-import hf
-import optim
-import pack
-import prepare
-from model import LoraConfig
-from safeio import exit_on_user_error, require
+from puretune import data, export, grad, hf, optim, pack, prepare
+from puretune.model import LoraConfig
+from puretune.safeio import exit_on_user_error, require
 
 
 def main(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mlflow
 
-from hooks import Event, forgiving
+from puretune.hooks import Event, forgiving
 
 
 def log(event: Event) -> None:

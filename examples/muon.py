@@ -14,9 +14,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch import Tensor
 
-import optim
-import train
-from grad import Params
+from puretune import optim, train
+from puretune.grad import Params
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import json
 import math
 import urllib.request
 
-from hooks import Event, forgiving
+from puretune.hooks import Event, forgiving
 
 
 def post(event: Event) -> None:

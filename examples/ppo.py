@@ -18,17 +18,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch import Tensor
 
-import feeds
-import hf
-import model
-import prepare
-import rollout
-import train
-from decoding import SampleConfig
-from grad import Batch, Carry, Objective, Params, Sums
-from job import Job, decoder
-from pack import Row
-from safeio import require
+from puretune import feeds, hf, model, prepare, rollout, train
+from puretune.decoding import SampleConfig
+from puretune.grad import Batch, Carry, Objective, Params, Sums
+from puretune.job import Job, decoder
+from puretune.pack import Row
+from puretune.safeio import require
 
 
 @dataclass(frozen=True)

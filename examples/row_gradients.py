@@ -15,15 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch import Tensor
 
-import data
-import grad
-import hf
-import hooks
-import pack
-import train
-from grad import Batch, Params
-from model import LoraConfig
-from safeio import say, write_text
+from puretune import data, grad, hf, hooks, pack, train
+from puretune.grad import Batch, Params
+from puretune.model import LoraConfig
+from puretune.safeio import say, write_text
 
 
 def gradient_norm(net: hf.Model, params: Params, batch: Batch) -> float:

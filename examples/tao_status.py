@@ -12,7 +12,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from hooks import Event, Hook, Metrics
+from puretune.hooks import Event, Hook, Metrics
 
 PHASES = {
     "pre_validation": "validation_starting",

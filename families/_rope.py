@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from _internal.config_json import ORIGINAL_CONTEXT
 from families import Config, setting, supported
+from families._settings import ORIGINAL_CONTEXT
 from layers.rope import Dynamic, Llama3, LongRope, Rope, Scaling, Stretched, Yarn
-from safeio.errors import require
+from safeio import require
 
 _KEYS = {
     "default": (),

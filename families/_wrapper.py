@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from _internal.weight_names import TEXT_PREFIX
 from families import Config, setting, supported
 from layers.decoder import Arch
+from layers.weight_names import TEXT_PREFIX
 
 # Of the models that are published in LLaVA's layout
 LLAVA_TOWERS = ("vision_tower.*", "multi_modal_projector.*", "model.vision_tower.*", "model.multi_modal_projector.*")

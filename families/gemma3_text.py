@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import layer_rope_settings
 from families import Config, _rope, gemma2, layer_types, llama, only, setting
+from families._settings import layer_rope_settings
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm

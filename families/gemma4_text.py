@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import layer_rope_settings
 from families import Config, _rope, expert_counts, gemma2, layer_types, llama, only, setting, supported
+from families._settings import layer_rope_settings
 from layers.decoder import Arch, Block
 from layers.experts import ExpertsBesideMlp
 from layers.inputs import LayerInputs

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from _internal.config_json import rope_settings
 from families import Config, _rope, layer_count, setting, supported
+from families._settings import rope_settings
 from layers.attention import Attention
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import ORIGINAL_CONTEXT, rope_settings
 from families import Config, _rope, llama, mistral, setting
+from families._settings import ORIGINAL_CONTEXT, rope_settings
 from layers.decoder import Arch, Block
 from layers.query_gain import RopeWithQueryGain
 from layers.rope import Rope

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import layer_rope_settings
 from families import Config, _rope, layer_types, llama, olmo2, windows_of
+from families._settings import layer_rope_settings
 from layers.decoder import Arch, Block
 
 _DEFAULTS = {**olmo2.DEFAULTS, "sliding_window": 4096}

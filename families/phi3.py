@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import rope_settings
 from families import Config, _rope, llama, mistral
+from families._settings import rope_settings
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm

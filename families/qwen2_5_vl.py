@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import rope_settings
-from _internal.weight_names import TEXT_PREFIX
 from families import Config, _rope, _wrapper, llama, qwen2
+from families._settings import rope_settings
 from layers.decoder import Arch, Block
 from layers.rope import Rope
+from layers.weight_names import TEXT_PREFIX
 
 _DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
 _PUBLISHED_NAMES = ((TEXT_PREFIX, "model."), ("model.visual.", "visual."))

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import rope_settings
-from _internal.weight_names import TEXT_PREFIX
 from families import Config, _rope, layer_types, llama, only, setting
+from families._settings import rope_settings
 from layers.decoder import Arch, Block
 from layers.delta import GatedDelta
 from layers.mlp import Mlp
 from layers.norm import Norm
-from safeio.errors import require
+from layers.weight_names import TEXT_PREFIX
+from safeio import require
 
 NAMES = {
     **llama.NAMES,

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from _internal.config_json import rope_settings
 from families import Config, _rope, _wrapper, llama, qwen2_5_vl
+from families._settings import rope_settings
 from layers.decoder import Arch
 
 _DEFAULTS = {"max_position_embeddings": 128000, "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5}

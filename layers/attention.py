@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grad import Batch
-from layers import varlen
+from layers.fast import varlen
 from layers.norm import Norm
-from layers.pullbacks import by_rule
 from layers.rope import Rope
+from layers.scoring import Scoring, spelled_out
 from layers.weights import Linear, Modules, Weights
 
 
@@ -58,7 +58,7 @@ class Attention:
 
     def _normed(self, w: Weights, name: str, x_THK: Tensor) -> Tensor:
         if self.qk_norm and self.norm_spans_heads:
-            return self.qk_norm(w, name, x_THK.flatten(1)).view_as(x_THK)
+            return self.qk_norm(w, name, rearrange(x_THK, "t h k -> t (h k)")).view_as(x_THK)
         return self.qk_norm(w, name, x_THK) if self.qk_norm else x_THK
 
     def project(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
@@ -67,38 +67,40 @@ class Attention:
             flat = list(w.linear("qkv", x_TD).split(list(self._sizes().values()), -1))
         else:
             flat = w.linears(self.makes, x_TD)
-        made = {name: x.unflatten(-1, (-1, self.head_size)) for name, x in zip(self.makes, flat, strict=True)}
+        by_head = (rearrange(x, "t (h k) -> t h k", k=self.head_size) for x in flat)
+        made = dict(zip(self.makes, by_head, strict=True))
         if self.gated:
-            made["q"], made["gate"] = made["q"].unflatten(1, (-1, 2)).unbind(2)
+            made["q"], made["gate"] = rearrange(made["q"], "t (h two) k -> t h two k", two=2).unbind(2)
         if self.makes == "qk":
             made["v"] = made["k"]
         if self.value_eps is not None and "v" in made:
             made["v"] = F.rms_norm(made["v"], (self.head_size,), eps=self.value_eps)
         turned = [self._normed(w, f"{name}_norm", made[name]) for name in "qk" if name in made]
         if self.rope:
-            turned = self.rope.rotate(angles_TK, *turned, staged=w.by_hand("rope"))
+            turned = self.rope.rotate(angles_TK, *turned, staged="rope" in w.fast and not w.decoding)
         return turned + [made[name] for name in ("v", "gate") if name in made]
 
     def around(self, w: Weights, projected: list[Tensor], attend: Callable[..., Tensor]) -> Tensor:
-        """`attend(q, k, v, *sinks)`, with its heads joined and gated."""
+        """Call `attend(q, k, v, *sinks)`, and join and gate its heads."""
         mixed = attend(*projected[:3], *self._sinks(w)).flatten(1)
         return mixed * projected[3].sigmoid().flatten(1) if self.gated else mixed
 
     @property
-    def scoring(self) -> varlen.Scoring:
-        return varlen.Scoring(self.head_size**-0.5 if self.scale is None else self.scale, self.window, self.cap)
+    def scoring(self) -> Scoring:
+        return Scoring(self.head_size**-0.5 if self.scale is None else self.scale, self.window, self.cap)
 
     def kernel(self, device: torch.device, dtype: torch.dtype) -> varlen.Kernel:
+        """The fast path that suits this device."""
         return varlen.choose(self.scoring, self.heads, self.kv_heads, self.head_size, device, dtype, self.sinks)
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
-        if "staged" not in batch or "attention" in (w.formulas or ()):
-            return self.around(w, projected, lambda q, k, v, *_: self._in_padded_groups(w, q, k, v, batch))
-        attend = partial(varlen.attend, self.kernel(projected[0].device, projected[0].dtype), self.scoring, batch)
-        return self.around(w, projected, lambda *inputs: by_rule(attend, *inputs)[0])
+        if "attention" in w.fast:
+            kernel = self.kernel(projected[0].device, projected[0].dtype)
+            return self.around(w, projected, partial(varlen.with_pullback, kernel, self.scoring, batch))
+        return self.around(w, projected, lambda q, k, v, *_: self._in_padded_groups(w, q, k, v, batch))
 
     def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
-        """One call of the formula for each group of sequences, which has a copy of each one's prefix."""
+        """Call `_attend` for each group of sequences of like length. Each sequence gets its own copy of its prefix."""
         groups = batch["groups"]
         query_counts = [sequences * queries for sequences, queries, _, _ in groups]
         key_counts = [sequences * keys for sequences, _, keys, _ in groups]
@@ -107,23 +109,21 @@ class Attention:
         values = v_THK.index_select(0, batch["keys"]).split(key_counts)
         outputs = []
         for i, (sequences, _, _, positions_SQ) in enumerate(groups):
-            q, k, v = (x[i].unflatten(0, (sequences, -1)).transpose(1, 2) for x in (queries, keys, values))
+            q, k, v = (rearrange(x[i], "(s l) h k -> s h l k", s=sequences) for x in (queries, keys, values))
             outputs.append(rearrange(self._attend(w, q, k, v, positions_SQ), "s h q k -> (s q) (h k)"))
         return torch.cat(outputs).index_select(0, batch["outputs"])
 
     def _attend(
         self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
     ) -> Tensor:
-        """The formula. Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ...
-
-        While varlen.py gives the same numbers, that trains in its place, with no padding.
-        """
+        """The formula. Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ..."""
         length = k_SHLK.shape[2]
         if positions_SQ is None:
             positions_SQ = torch.arange(length, device=q_SHQK.device)[None]
         mask = self._mask(positions_SQ, length)
-        if self.cap or self.sinks:
-            return self._spelled_out(w, q_SHQK, k_SHLK, v_SHLK, mask)
+        if self.cap or self.sinks:  # PyTorch's kernels have neither
+            added = torch.where(mask, 0.0, -torch.inf)
+            return spelled_out(self.scoring, added, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
         if q_SHQK.is_cuda:  # the kernel that takes a mask wants a key head for each query head
             k_SHLK, v_SHLK = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k_SHLK, v_SHLK))
         grouped = q_SHQK.shape[1] != k_SHLK.shape[1]
@@ -131,11 +131,6 @@ class Attention:
 
     def _sinks(self, w: Weights) -> list[Tensor]:
         return [w.tensors["attention.sinks"]] if self.sinks else []
-
-    def _spelled_out(self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, seen_S1QL: Tensor) -> Tensor:
-        """PyTorch's kernels have neither a cap nor sinks."""
-        mask = torch.where(seen_S1QL, 0.0, -torch.inf)
-        return varlen.spelled_out(self.scoring, mask, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
 
     def _mask(self, positions_SQ: Tensor, length: int) -> Tensor:
         """Which keys each query sees: (S, 1, Q, L)."""
@@ -155,7 +150,7 @@ class Attention:
     def empty_state(self, sequences: int, capacity: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         """The state of decoding is each sequence's keys and values, with room for more.
 
-        This and the next two serve a subclass, or an edited formula. Otherwise the sampler has a pool of its own.
+        This and the next two serve a subclass, an edited formula and --plain. Otherwise the sampler has its own pool.
         """
         shape = (sequences, self.kv_heads, capacity, self.head_size)
         return [torch.empty(shape, dtype=dtype, device=device) for _ in "kv"]
@@ -163,7 +158,7 @@ class Attention:
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:
         paths_SL = pad_sequence(batch["paths"].split(batch["lengths"]), batch_first=True)
         paths_SL = F.pad(paths_SL, (0, capacity - paths_SL.shape[1]))  # replies write over the padding
-        return [x_THK[paths_SL].transpose(1, 2) for x_THK in projected[1:3]]
+        return [rearrange(x_THK[paths_SL], "s l h k -> s h l k") for x_THK in projected[1:3]]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
         positions_S1 = batch["positions"][:, None]

@@ -18,19 +18,21 @@ def stream(carry: Carry) -> Tensor:
     return carry["x"] if isinstance(carry, dict) else carry
 
 
-def own_inputs(described: Block, carry: Carry) -> list[Tensor]:
-    """The block's own input, or none."""
-    return [carry["inputs"][0]] if described.layer_inputs else []
+def own_input(parts: Block, carry: Carry, wanted_N: Tensor | None) -> Tensor | None:
+    """The block's own input, if it has one: for all tokens, or for those that are wanted."""
+    if not parts.layer_inputs:
+        return None
+    return carry["inputs"][0] if wanted_N is None else carry["inputs"][0].index_select(0, wanted_N)
 
 
-def borrowed(described: Block, carry: Carry) -> list[Tensor]:
+def borrowed(parts: Block, carry: Carry) -> list[Tensor]:
     """The keys and values that the block does not make itself, or none."""
-    return carry["lent"][described.borrows] if described.borrows else []
+    return carry["lent"][parts.borrows] if parts.borrows else []
 
 
 def _add_means(arch: Arch, so_far: dict[str, Tensor], measured: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each is a mean over the blocks that have experts."""
-    blocks = sum(isinstance(described.mlp, Experts) for described in arch.blocks)
+    """Add one block's measures to their means over the blocks that have experts."""
+    blocks = sum(isinstance(parts.mlp, Experts) for parts in arch.blocks)
     if arch.balance:
         measured = {**measured, "loss": arch.balance * measured["balance_loss"]}
     return {name: so_far.get(name, 0.0) + value / blocks for name, value in measured.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -54,7 +54,7 @@ class Mixer(Protocol):
 
 @dataclass(frozen=True)
 class Block:
-    """x + mixer(norm(x)), and then x + mlp(norm(x))."""
+    """The pieces of one layer. `model.block` puts them together."""
 
     mixer: Mixer
     mlp: Mlp | Experts
@@ -75,7 +75,7 @@ class Block:
         return modules
 
     def later_modules(self, width: int) -> Modules:
-        """Those that come after the mixer, but for the norms."""
+        """The modules that come after the mixer, without the norms."""
         modules = self.mlp.modules(width)
         if self.layer_inputs:
             modules.update(self.layer_inputs.modules(width))
@@ -89,27 +89,23 @@ class Block:
             return 0 if name.endswith("_bias") else self.mlp.chosen * math.prod(shape) // self.mlp.count
         return math.prod(shape) if len(shape) == 2 else 0
 
-    def _normed(self, w: Weights, name: str, x_TD: Tensor) -> Tensor:
+    def normed(self, w: Weights, name: str, x_TD: Tensor) -> Tensor:
+        """x after the norm of this name, if the block has one there."""
         return self.norm(w, name, x_TD) if name in self.norms else x_TD
 
-    def before(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
-        """The half that comes before the tokens are mixed."""
-        return self.mixer.project(w, self._normed(w, "attn_norm", x_TD), angles_TK)
+    def branch(self, w: Weights, norm: str, y_TD: Tensor) -> Tensor:
+        """What the mixer's or the MLP's output adds to x. For a Llama, that is the output itself."""
+        y_TD = self.normed(w, norm, y_TD)
+        return y_TD if self.branch_scale == 1 else y_TD * self.branch_scale
 
-    def after(self, w: Weights, x_TD: Tensor, mixed: Tensor, *own_input: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The other half, and what its experts measure."""
-        y_TD = self.mixer.finish(w, mixed)
-        x_TD = x_TD.add(self._normed(w, "attn_out_norm", y_TD), alpha=self.branch_scale)
-        if isinstance(self.mlp, Experts):
-            y_TD, measured = self.mlp(w, self._normed(w, "mlp_norm", x_TD))
-        else:
-            y_TD, measured = self.mlp(w, self._normed(w, "mlp_norm", x_TD)), {}
-        x_TD = x_TD.add(self._normed(w, "mlp_out_norm", y_TD), alpha=self.branch_scale)
-        if self.layer_inputs:
-            x_TD = x_TD + self.layer_inputs(w, x_TD, *own_input)
-        if self.scaled:
-            x_TD = x_TD * w.tensors["whole.layer_scalar"]
-        return x_TD, measured
+    def mlp_with_measures(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The MLP's output; and for experts, how evenly the tokens were routed."""
+        return self.mlp(w, x_TD) if isinstance(self.mlp, Experts) else (self.mlp(w, x_TD), {})
+
+
+def _classes_in(value: Any) -> set[type]:
+    settings = vars(value).values() if is_dataclass(value) else ()
+    return {type(value)}.union(*(_classes_in(piece) for piece in settings if is_dataclass(piece)))
 
 
 @dataclass(frozen=True)
@@ -127,7 +123,7 @@ class Arch:
     eps: float
     activation: str
     tied: bool
-    gpt2: bool = False  # with no `block` given: GPT-2's, rather than Llama's
+    gpt2: bool = False  # positions are learned, as in GPT-2, so there are none past the context
     biased: tuple[str, ...] = ()  # projections with a bias
     qk_norm: bool = False
     rope_base: float = 10000.0
@@ -147,16 +143,20 @@ class Arch:
     carried: tuple[str, ...] = ()  # patterns for a checkpoint's tensors that text does not use, such as a tower's
     aliases: tuple[tuple[str, str], ...] = ()  # (a part of a weight's name, what some checkpoints have in its place)
     logit_count: int | None = None  # `model.logits` gives only this many, and leaves out the vocabulary's padding
-    # The hand-written pullbacks that give way to their formulas; see layers/pullbacks.py. None: not yet checked.
-    formulas: frozenset[str] | None = field(default=None, compare=False)
+    formulas: frozenset[str] = frozenset()  # the fast paths to do without, edited or not. --plain names them all.
 
     @cached_property
     def blocks(self) -> list[Block]:
         return [self.block(self, i) for i in range(len(self.windows))] if self.block else []
 
     @cached_property
+    def pieces(self) -> frozenset[type]:
+        """The classes that the blocks are made of. Their methods are this model's formulas."""
+        return frozenset().union(*(_classes_in(parts) | _classes_in(parts.mixer) for parts in self.blocks))
+
+    @cached_property
     def _ropes(self) -> set[Rope]:
-        mixers = [described.mixer for described in self.blocks]
+        mixers = [parts.mixer for parts in self.blocks]
         return {mixer.rope for mixer in mixers if isinstance(mixer, Attention) and mixer.rope}
 
     def reach(self, length: int) -> int:
@@ -167,9 +167,10 @@ class Arch:
         return max((rope.reach(length) for rope in self._ropes), default=0)
 
     def shared_cost_with_remat(self) -> float:
-        """A shared token's memory over a computed one's. Without --remat it is slight: attention keeps no copies.
+        """Under --remat: the memory of a token in a shared prefix, over that of a token that is computed.
 
         While one block is pulled back, a shared token has keys and values, their gradients, and those for each head.
+        Without --remat that is slight beside all blocks' activations.
         """
         shared = (6 * self.kv_heads + 2 * self.heads) * self.head_size
         computed = (len(self.blocks) + 6) * self.width + 2 * self.mlp_width  # each block's input, and one block's all

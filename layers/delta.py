@@ -4,7 +4,7 @@ Each head keeps a matrix M that maps keys to values. At each token it fades, is 
 
     M = decay * M;    M = M + k^T rate * (v - k M);    output = q M
 
-For many tokens, _recurrence.py does that a chunk at a time, by matrix products.
+For many tokens, recurrence.py does that a chunk at a time, by matrix products.
 
 Shapes: B chunks, C tokens in a chunk, H heads, G key heads, K key size, U value size, F channels of the
 convolution, W its width.
@@ -20,10 +20,11 @@ from einops import rearrange
 from torch import Tensor
 
 from grad import Batch
-from layers import _recurrence, chunks
+from layers import chunks, recurrence
+from layers.fast import scan
+from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 from layers.mlp import ACTIVATIONS
 from layers.norm import Norm
-from layers.pullbacks import Pulled, by_rule, needs_gradient
 from layers.weights import Linear, Modules, Weights
 
 _INPUTS = ["delta_qkv", "delta_gate", "delta_rate", "delta_decay"]
@@ -35,7 +36,7 @@ def _gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _by_token(x_BHCU: Tensor, tree: chunks.Tree) -> Tensor:
-    return x_BHCU.transpose(1, 2).flatten(0, 1).index_select(0, tree.places_T)
+    return rearrange(x_BHCU, "b h c u -> (b c) h u").index_select(0, tree.places_T)
 
 
 @dataclass(frozen=True)
@@ -115,37 +116,36 @@ class GatedDelta:
         log_decay_TH: Tensor,
         kernel_F1W: Tensor,
         past_BWF: Tensor | None = None,
-    ) -> _recurrence.Terms:
+    ) -> recurrence.Terms:
         own_BC = tree.tokens_BW[:, -self.chunk :]
         rate_BHC, log_decay_BHC = (_gather(x_TH, own_BC).mT.contiguous() for x_TH in (rate_TH, log_decay_TH))
         x_BWF = _gather(x_TF, tree.tokens_BW)
         if past_BWF is not None:
             x_BWF[:, : -self.chunk] += past_BWF
         q, k, v = self._qkv(kernel_F1W, x_BWF)
-        return _recurrence.terms_of(q, k, v, rate_BHC, log_decay_BHC)
+        return recurrence.terms_of(q, k, v, rate_BHC, log_decay_BHC)
 
     def _no_memory(self, tree: chunks.Tree) -> Tensor:
         return torch.zeros(1, self.heads, self.key_size, self.value_size, device=tree.places_T.device)
 
     def _by_hand(self, tree: chunks.Tree, trains_kernel: bool, *inputs: Tensor) -> Pulled:
         """It keeps its inputs, and each chunk's memory and errors. The terms, which are far larger, are made again."""
-        outputs_BHCU, *kept = _recurrence.scan(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
+        outputs_BHCU, *kept = scan.scan(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
 
         def pullback(doutputs_BHCU: Tensor) -> list[Tensor | None]:
             learning, frozen = (inputs, ()) if trains_kernel else (inputs[:-1], inputs[-1:])
             terms, pull = torch.func.vjp(lambda *given: self._terms(tree, *given, *frozen), *learning)[:2]
-            dterms = _recurrence.pull_scan(tree.parents, terms, doutputs_BHCU.contiguous(), *kept)
+            dterms = scan.pull_scan(tree.parents, terms, doutputs_BHCU.contiguous(), *kept)
             return [*pull(dterms, retain_graph=False, create_graph=False), *(None for _ in frozen)]
 
         return [outputs_BHCU], pullback
 
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
         tree, inputs = self._tree(batch), [*projected[:3], w.tensors["convolution.weight"]]
-        w = w._replace(staged="staged" in batch)
-        if w.by_hand("delta"):
+        if "delta" in w.fast:
             (outputs_BHCU,) = by_rule(partial(self._by_hand, tree, needs_gradient(inputs[-1])), *inputs)
         else:
-            outputs_BHCU, _ = _recurrence.formula(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
+            outputs_BHCU, _ = recurrence.formula(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
         return self._gated(w, _by_token(outputs_BHCU, tree), projected[-1])
 
     def finish(self, w: Weights, mixed: Tensor) -> Tensor:
@@ -169,12 +169,15 @@ class GatedDelta:
         past_BWF = chunks.from_the_past(recent_SWF, batch, first_B, 0)
         terms = self._terms(tree, x_TF, rate_TH, log_decay_TH, w.tensors["convolution.weight"], past_BWF)
         parents = [batch["pasts"][first_B[: len(tree.parents[0])]], *tree.parents[1:]]
-        outputs_BHCU, before_BHKU, errors_BHCU = _recurrence.scan(parents, memory_SHKU, terms)
-        state = [
-            _gather(x_TF, tree.recent_TW[last_S]) + chunks.from_the_past(recent_SWF, batch, last_S, 1),
-            _recurrence.after(terms, before_BHKU, errors_BHCU, tree.places_T[last_S] // self.chunk),
-        ]
-        return self._gated(w, _by_token(outputs_BHCU, tree), gate_TF), state
+        last_chunks_S = tree.places_T[last_S] // self.chunk
+        if "delta" in w.fast:
+            outputs_BHCU, before_BHKU, errors_BHCU = scan.scan(parents, memory_SHKU, terms)
+            memory_SHKU = scan.after(terms, before_BHKU, errors_BHCU, last_chunks_S)
+        else:
+            outputs_BHCU, memories_BHKU = recurrence.formula(parents, memory_SHKU, terms)
+            memory_SHKU = memories_BHKU[last_chunks_S]
+        recent_SWF = _gather(x_TF, tree.recent_TW[last_S]) + chunks.from_the_past(recent_SWF, batch, last_S, 1)
+        return self._gated(w, _by_token(outputs_BHCU, tree), gate_TF), [recent_SWF, memory_SHKU]
 
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:
         nothing = [x.zero_() for x in GatedDelta.empty_state(self, 1, 0, projected[0].dtype, projected[0].device)]

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers._products import product
+from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 from layers.mlp import ACTIVATIONS, Mlp
 from layers.norm import Norm
-from layers.pullbacks import Pulled, by_rule, needs_gradient
+from layers.products import product
 from layers.weights import Modules, Weights
 
 _ALIGNMENT = 8  # the grouped product wants rows of whole 16 bytes
@@ -48,7 +48,11 @@ def _with_no_gradient_if_idle(w: Weights, weight_EAB: Tensor, ends_E: Tensor) ->
         return [weight_EAB], lambda dweight_EAB: [dweight_EAB.masked_fill_(is_idle_E11, 0)]
 
     is_idle_E11 = (ends_E.diff(prepend=ends_E.new_zeros(1)) == 0)[:, None, None]
-    return by_rule(same, weight_EAB)[0] if w.staged else torch.where(is_idle_E11, weight_EAB.detach(), weight_EAB)
+    return (
+        by_rule(same, weight_EAB)[0]
+        if "experts" in w.fast
+        else torch.where(is_idle_E11, weight_EAB.detach(), weight_EAB)
+    )
 
 
 def _grouped_product(x_RA: Tensor, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
@@ -159,7 +163,7 @@ class Experts:
         def weighed(y_TCD: Tensor) -> Tensor:
             return product(shares_TC[:, None].to(y_TCD.dtype), y_TCD)[:, 0]
 
-        if w.decoding and _grouped_product_waits(w.tensors["experts.down_proj"]):
+        if w.decoding and "experts" in w.fast and _grouped_product_waits(w.tensors["experts.down_proj"]):
             # Decoding is bound by reading the weights, so every expert may as well take every token.
             y_TED = self._through(partial(self._project_by_all, w), x_TD).transpose(0, 1)
             return weighed(y_TED.take_along_dim(experts_TC[..., None], 1)), {}

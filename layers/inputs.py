@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
-from grad import Batch
 from layers.mlp import ACTIVATIONS
 from layers.norm import Norm
 from layers.weights import Linear, Modules, Weights, constant
@@ -17,14 +17,14 @@ from layers.weights import Linear, Modules, Weights, constant
 
 def look_up(
     table_VD: Tensor,
-    batch: Batch,
+    tokens_T: Tensor,
+    sparse: bool,
     padding_id: int | None,
     scale: float = 1.0,
     own_rows: tuple[tuple[int, ...], Tensor] | None = None,
 ) -> Tensor:
-    """`own_rows` is some ids, and rows that stand in for the table's."""
-    tokens_T = batch["tokens"]
-    x_TD = F.embedding(tokens_T, table_VD, sparse="staged" in batch)
+    """Each token's row of the table. `own_rows` is some ids, and rows that take the place of the table's for those."""
+    x_TD = F.embedding(tokens_T, table_VD, sparse=sparse)
     if own_rows:
         ids, rows_RD = own_rows
         is_own_T, which_T = (tokens_T[:, None] == constant(ids, tokens_T.device)).max(1)
@@ -52,11 +52,11 @@ class LayerInputs:
             "layer_norm": self.norm.shapes(self.size),
         }
 
-    def make(self, w: Weights, x_TD: Tensor, batch: Batch, padding_id: int | None) -> list[Tensor]:
+    def make(self, w: Weights, x_TD: Tensor, tokens_T: Tensor, sparse: bool, padding_id: int | None) -> list[Tensor]:
         """For each block, a blend of a row that is looked up and a projection of the token's embedding."""
-        shape = (-1, self.blocks, self.size)
-        looked_up_TBP = look_up(w.tensors["layer_embed.weight"], batch, padding_id, self.size**0.5).view(shape)
-        projected_TBP = (w.linear("layer_project", x_TD) * x_TD.shape[1] ** -0.5).view(shape)
+        looked_up = look_up(w.tensors["layer_embed.weight"], tokens_T, sparse, padding_id, self.size**0.5)
+        projected = w.linear("layer_project", x_TD) * x_TD.shape[1] ** -0.5
+        looked_up_TBP, projected_TBP = (rearrange(x, "t (b p) -> t b p", p=self.size) for x in (looked_up, projected))
         return list(((self.norm(w, "layer_norm", projected_TBP) + looked_up_TBP) * 0.5**0.5).unbind(1))
 
     def modules(self, width: int) -> Modules:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.projections import gelu_tanh
+from layers.fast.projections import gelu_tanh
 from layers.weights import Linear, Modules, Weights
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

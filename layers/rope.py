@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from grad import Batch
-from layers.pullbacks import Pulled, by_rule
+from layers.fast import rope as fast_rope
 from layers.weights import constant
 
 
@@ -120,7 +120,8 @@ class Rope:
         slowness_K = torch.linspace(0, 1, self.size // 2, device=positions_T1.device).repeat(2)
         return positions_T1 * (frequencies(None) / growth_T1**slowness_K)
 
-    def _waves(self, angles_TK: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    def waves(self, angles_TK: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        """The cosines and the signed sines, each (T, 1, K)."""
         sin_left, sin_right = angles_TK.sin().chunk(2, -1)
         waves = [angles_TK.cos(), torch.cat([-sin_left, sin_right], -1)]
         if self.scaling and self.scaling.gain != 1:
@@ -128,24 +129,18 @@ class Rope:
         return [wave[:, None].to(dtype) for wave in waves]
 
     def made_once(self, batch: Batch, size: int, dtype: torch.dtype) -> Any:
-        """For a few tokens: what `rotate` takes in place of the angles, so that the layers share the work on those.
-
-        On a GPU that is each token's turn as a matrix, which is then one kernel.
-        """
-        waves = self._waves(self.angles(batch), dtype)
-        if not waves[0].is_cuda:
-            return waves
-        return self.rotate(waves, _identity(size, dtype, waves[0].device).expand(len(waves[0]), -1, -1))[0]
+        """For decoding: what `rotate` takes in place of the angles, so that all layers share the work on those."""
+        waves = self.waves(self.angles(batch), dtype)
+        return fast_rope.as_matrices(self.rotate, waves, size) if waves[0].is_cuda else waves
 
     def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
-        """Channel k is paired with channel k + K / 2."""
-        if isinstance(angles_TK, Tensor) and angles_TK.ndim == 3:
-            return [x @ angles_TK for x in heads_THK]
-        cos_T1K, signed_sin_T1K = (
-            angles_TK if isinstance(angles_TK, list) else self._waves(angles_TK, heads_THK[0].dtype)
-        )
+        """Channel k is paired with channel k + K / 2. If `staged`, the pullback may be the hand-written one."""
+        if isinstance(angles_TK, fast_rope.Matrices):
+            return [x @ angles_TK.turns_TKK for x in heads_THK]
+        is_made = isinstance(angles_TK, list)
+        cos_T1K, signed_sin_T1K = angles_TK if is_made else self.waves(angles_TK, heads_THK[0].dtype)
         if staged and self.size == heads_THK[0].shape[-1]:
-            return by_rule(partial(_turned, cos_T1K, signed_sin_T1K), *heads_THK)
+            return fast_rope.rotate(cos_T1K, signed_sin_T1K, *heads_THK)
 
         def turn(x: Tensor) -> Tensor:
             return torch.addcmul(x * cos_T1K, x.roll(self.size // 2, -1), signed_sin_T1K)
@@ -153,24 +148,6 @@ class Rope:
         if self.size == heads_THK[0].shape[-1]:
             return [turn(x) for x in heads_THK]
         return [torch.cat([turn(x[..., : self.size]), x[..., self.size :]], -1) for x in heads_THK]
-
-
-def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pulled:
-    """Unlike the formula, this makes no rolled copy, and its pullback is a turn the other way."""
-
-    def turn(x: Tensor, direction: int) -> Tensor:
-        y = x * cos_T1K
-        for y_half, other_half, sin_half in zip(y.chunk(2, -1), x.chunk(2, -1)[::-1], sin_halves, strict=True):
-            y_half.addcmul_(other_half, sin_half, value=direction)
-        return y
-
-    sin_halves = signed_sin_T1K.chunk(2, -1)
-    return [turn(x, 1) for x in heads_THK], lambda *dys: [turn(dy, -1) for dy in dys]
-
-
-@cache
-def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.eye(size, dtype=dtype, device=device)
 
 
 @cache

@@ -1,20 +1,15 @@
 """How a piece declares its weights, and how it multiplies by them. LoRA acts here."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _internal import packed_products
 from grad import Params
-from layers import projections
-from layers.projections import Projection
-from layers.pullbacks import by_rule, needs_gradient
-
-_FEW_ROWS = 128
+from layers.fast import projections
 
 
 class Linear(NamedTuple):
@@ -35,53 +30,35 @@ class Weights(NamedTuple):
     tensors: Params
     lora_scale: float = 1.0
     transposed: bool = False  # matrices are stored as (inputs, outputs)
-    decoding: bool = False
-    staged: bool = False  # at most one first derivative is taken, so pullbacks written by hand may be used
-    formulas: frozenset[str] | None = None  # but not these; see pullbacks.py
+    decoding: bool = False  # each sequence has one new token, and no gradient follows
+    fast: frozenset[str] = frozenset()  # the fast paths that may take the place of their formulas; see formulas.py
 
-    def by_hand(self, pullback: str) -> bool:
-        return self.staged and pullback not in (self.formulas or ())
-
-    def _projection(self, name: str) -> Projection:
+    def projection(self, name: str) -> projections.Projection:
+        """Its weight as (outputs, inputs); and its bias and its adapter's A and B, each None if it has none."""
         weight = self.tensors[f"{name}.weight"]
         others = (self.tensors.get(f"{name}.{part}") for part in ("bias", "lora_A", "lora_B"))
-        return Projection(weight.T if self.transposed else weight, *others)
+        return projections.Projection(weight.T if self.transposed else weight, *others)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        weight, bias, a, b = self._projection(name)
-        if a is not None and self.by_hand("projections"):
-            return self.linears([name], x)[0]
+        """x W^T + bias, and with an adapter, + scale (x A^T) B^T."""
+        weight, bias, a, b = self.projection(name)
+        if "projections" in self.fast and (self.decoding or a is not None):
+            return projections.linears(self, [name], x)[0]
         x = x.to(weight.dtype)
-        if self.decoding and f"{name}.packed" in self.tensors:  # the sampler has packed it for this CPU
-            y = packed_products.linear(x, self.tensors[f"{name}.packed"], weight, bias)
-        elif self.decoding and x.is_cpu and len(x) <= _FEW_ROWS:
-            y = (weight @ x.T).T.contiguous()  # for a few rows, a CPU is far faster this way round
-            y = y if bias is None else y + bias
-        else:
-            y = F.linear(x, weight, bias)
+        y = F.linear(x, weight, bias)
         return y if a is None else torch.addmm(y, F.linear(x, a), b.T, alpha=self.lora_scale)
 
     def linears(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
         """Several projections of one input."""
+        if "projections" in self.fast:
+            return projections.linears(self, names, x)
         x = x.to(self.tensors[f"{names[0]}.weight"].dtype)
-        if self.decoding and f"{'+'.join(names)}.weight" in self.tensors:  # the sampler has joined them
-            return list(self.linear("+".join(names), x).split([len(self.tensors[f"{n}.weight"]) for n in names], -1))
-        if not self.by_hand("projections"):
-            return [self.linear(name, x) for name in names]
-        each = [self._projection(name) for name in names]
-        function = partial(projections.several, self.lora_scale, [_needs(projection) for projection in each])
-        return by_rule(function, x, *(tensor for projection in each for tensor in projection))
+        return [self.linear(name, x) for name in names]
 
     def gated_linear(self, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-        if not self.by_hand("gated") or activation not in projections.PULLBACKS:
-            return self.linear(name, activation(gate) * up)
-        projection = self._projection(name)
-        function = partial(projections.gated, activation, self.lora_scale, _needs(projection))
-        return by_rule(function, gate, up, *projection)[0]
-
-
-def _needs(projection: Projection) -> Projection:
-    return Projection(*map(needs_gradient, projection))
+        if "gated" in self.fast and not self.decoding and activation in projections.PULLBACKS:
+            return projections.gated_linear(self, name, activation, gate, up)
+        return self.linear(name, activation(gate) * up)
 
 
 @cache

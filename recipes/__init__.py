@@ -1,4 +1,4 @@
-"""Objectives on train.py's loop, one in each file: its options, rows, loss and `main`. Copy one to make another.
+"""Objectives on train.py's loop, one in each file: its options, rows, loss and `main`.
 
-They sample and score with rollout/. _reference.py is DPO's cache of the starting model's log-probabilities.
+`puretune copy dpo mine.py` gives you one to change. They sample and score with puretune/rollout/.
 """

@@ -6,11 +6,6 @@ The teacher leaves one hidden vector for each target. Its logits are made from t
 a time, so the divergence is exact and nothing has the size of tokens x vocabulary.
 """
 
-if __name__ == "__main__":
-    import quick_help
-
-    quick_help.if_asked()
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,27 +16,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import feeds
-import grad
-import hf
-import options
-import pack
-import prepare
-import rollout
-import states
 import train
-from _internal.images.processing import with_image_settings
-from _internal.images.tower import with_tower_like
-from capacity import Held
-from decoding import SampleConfig
+from puretune import feeds, hf, options, prepare, rollout
+from puretune.capacity import Held
+from puretune.decoding import SampleConfig
+from puretune.images.processing import with_image_settings
+from puretune.images.tower import with_tower_like
+from puretune.job import Job, decoder
+from puretune.template import decode, vocabulary
+
+import grad
+import pack
 from grad import Batch, Objective, Params, Stage, Sums
 from hooks import Hook
-from job import Job, decoder
 from model import LoraConfig
-from optim import OptimConfig
+from optim import OptimConfig, TrainState
 from pack import Row
 from safeio import UserError, require, warn
-from template import decode, vocabulary
 
 
 @dataclass(frozen=True)
@@ -108,7 +99,7 @@ class Teacher:
             self.source = hf.open_source(teacher, 0, not config.dryrun)
         except UserError as error:
             raise UserError(str(error).replace("--model.source", "--distill.teacher")) from error
-        self.net = hf.decoder(self.source, LoraConfig())
+        self.net = hf.decoder(self.source, LoraConfig(), plain=config.plain)
         self.head: Params = {}
         self.has_warned = False
 
@@ -140,7 +131,7 @@ class Teacher:
             net = with_tower_like(net, source, job.source, job.tokenizer)
         if stop not in hf.stop_ids(self.source):
             warn(f"the teacher does not stop at {decode(job.tokenizer, [stop])}, so the student may unlearn to stop")
-        weights, head_names = states.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names
+        weights, head_names = hf.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names
         self.head = job.transport.gather({local: weights[name] for local, name in head_names.items()})()
         up_to_the_head = [*net.stages[:-1], Stage(lambda p, x, batch: x, {})]
         reach = net.arch.reach if net.arch else None
@@ -167,7 +158,7 @@ class Teacher:
         return divergence(self.config.distill.divergence, logits_NV, teacher_NV), len(logits_NV), {}
 
 
-def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
+def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     teacher = Teacher(config)
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
     if config.distill.quantize:

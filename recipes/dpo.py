@@ -5,11 +5,6 @@
 A row is a pair. Its two sides share their prompt, so that is computed once.
 """
 
-if __name__ == "__main__":
-    import quick_help
-
-    quick_help.if_asked()
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,20 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import data
-import feeds
-import options
-import prepare
 import train
-from capacity import Held
+from puretune import feeds, options, prepare, reference_cache
+from puretune.capacity import Held
+from puretune.job import Job
+
+import data
 from grad import Batch, Objective, Params, Sums
 from hooks import Hook
-from job import Job
-from optim import OptimConfig
+from optim import OptimConfig, TrainState
 from pack import Row
-from recipes import _reference
-from safeio.errors import require
-from states import TrainState
+from safeio import require
 
 
 @dataclass(frozen=True)
@@ -87,7 +79,7 @@ def _pairs_per_chosen_token(rows: list[Row]) -> float:
 
 def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
     """Give each pair the starting model's log-probabilities of its replies. That model is gone before training."""
-    reference = None if config.loss == "simpo" else _reference.once(job, _with_sides, _by_side)
+    reference = None if config.loss == "simpo" else reference_cache.once(job, _with_sides, _by_side)
     held_out = job.held_out.values() if config.sft_weight else ()
     val_scale = _pairs_per_chosen_token([data.row(rows, i) for rows in held_out for i in range(len(rows.members))])
 

@@ -5,11 +5,6 @@
 A step is: episodes, their rewards, an advantage for each within its group, and then tokens weighted by that.
 """
 
-if __name__ == "__main__":
-    import quick_help
-
-    quick_help.if_asked()
-
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -22,28 +17,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import data
-import feeds
-import grad
-import hf
-import model
-import options
-import prepare
-import rollout
-import states
 import train
-from _internal.scores import beside
-from capacity import Held
-from decoding import SampleConfig
+from puretune import feeds, hf, options, prepare, rollout
+from puretune.capacity import Held
+from puretune.decoding import SampleConfig
+from puretune.job import Job, decoder
+from puretune.loggers import LogConfig
+from puretune.rollout import Environment, Episode
+from puretune.scores import beside
+from puretune.template import Chat
+
+import data
+import grad
+import model
 from grad import Batch, Objective, Params, Sums
 from hooks import STEP_METRICS, Hook
-from job import Job, decoder
-from loggers import LogConfig
-from optim import OptimConfig
+from optim import OptimConfig, TrainState
 from pack import Row
-from rollout import Environment, Episode
 from safeio import require, warn
-from template import Chat
 
 _METRICS = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "groups", "kl", "logprob_gap"]
 _METRICS += ["sampled_tokens", "turns", "tool_calls", "tool_errors"]
@@ -339,7 +330,7 @@ def _check(config: Config) -> None:
         warn("with --sample.top-p or --sample.top-k, replies come from another distribution than the loss assumes")
 
 
-def run(config: Config, hooks: Sequence[Hook] = ()) -> states.TrainState | None:
+def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     _check(config)
     grpo, most = config.grpo, config.sample.max_new_tokens
     environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)

@@ -5,11 +5,6 @@
 --grpo.reward takes the export as a reward. So does AutoModelForSequenceClassification, for most families.
 """
 
-if __name__ == "__main__":
-    import quick_help
-
-    quick_help.if_asked()
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +12,14 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-import options
-import prepare
 import train
+from puretune import options, prepare
+from puretune.job import decoder
+
 from grad import Batch, Objective, Sums
 from hooks import Hook
-from job import decoder
-from optim import OptimConfig
-from safeio.errors import require
-from states import TrainState
+from optim import OptimConfig, TrainState
+from safeio import require
 
 
 @dataclass(frozen=True)

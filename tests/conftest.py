@@ -3,15 +3,12 @@ import os
 import shutil
 import signal
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import kit
 import pytest
 import torch
 from kit_recipes import REWARDS, pairs, prompts
-
-from _internal import formulas
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so --dtype auto means float32 on every CPU
@@ -23,6 +20,10 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record-formulas", action="store_true", help="rewrite layers/tested.json, if the numbers agree")
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     """No test writes into the checkout or the user's cache."""
@@ -30,23 +31,6 @@ def _own_folders(tmp_path, monkeypatch):
     for name in ("XDG_CACHE_HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("HF_HOME", kit.HF_HOME)
-
-
-@pytest.fixture(autouse=True)
-def _formulas_are_checked_once(request, monkeypatch, found={}):  # noqa: B006
-    """For each kind of model, since the suite builds thousands. A test that edits a formula says so with a mark."""
-    check = formulas.checked
-
-    def checked(arch, build):
-        if arch.formulas is not None:
-            return arch
-        key = frozenset(arch.blocks)
-        if key not in found:
-            found[key] = check(arch, build).formulas
-        return replace(arch, formulas=found[key])
-
-    if not request.node.get_closest_marker("edits_a_formula"):
-        monkeypatch.setattr(formulas, "checked", checked)
 
 
 @pytest.fixture(scope="session")

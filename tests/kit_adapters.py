@@ -9,14 +9,13 @@ import peft
 import torch
 import transformers
 
+import train
+from puretune import hf
+from puretune.job import planning
+
 import grad
-import hf
-import job
 import pack
 import parallel
-import sample
-import states
-import train
 from model import LoraConfig
 
 IDS = np.random.RandomState(0).randint(3, 250, 40)
@@ -50,7 +49,7 @@ def edit(path, **changes):
 
 
 def plan(*flags):
-    return job.plan(train.parse([str(flag) for flag in flags]))
+    return planning.plan(train.parse([str(flag) for flag in flags]))
 
 
 def open_net(source, **options):
@@ -58,9 +57,11 @@ def open_net(source, **options):
 
 
 def logits_of(net, ids=IDS):
-    params = states.load_weights(net, net.shapes, WORLD, torch.float32)
+    params = hf.load_weights(net, net.shapes, WORLD, torch.float32)
     batch = pack.pack([pack.Row([pack.Tokens(np.append(ids, 0), np.arange(len(ids) + 1) > 0)])])
-    return grad.forward(sample.logit_stages(net), params, batch, parallel.transport(WORLD, torch.float32))
+    return grad.forward(
+        [*net.stages[:-1], hf.logit_stage(net)], params, batch, parallel.transport(WORLD, torch.float32)
+    )
 
 
 def assert_same_logits(model, *ours, ids=IDS):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import kit
 
-import decoding
+from puretune import decoding
 
 TOOLS = (kit.ROOT / "examples/tools.jinja").read_text()
 THEIRS = """

@@ -8,9 +8,10 @@ import kit
 import pytest
 import torch
 
-import arch
+from puretune import hf
+
+import families
 import grad
-import hf
 import model
 import pack
 import parallel
@@ -58,7 +59,7 @@ def distance(ours, exact):
 def fresh(config, rank=0):
     """A small model of these settings with new weights, on the CPU."""
     sizes = {"vocab_size": 301, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 16}
-    decoder, lora = arch.from_config(sizes | {"num_key_value_heads": 2} | config), model.LoraConfig(rank)
+    decoder, lora = families.from_config(sizes | {"num_key_value_heads": 2} | config), model.LoraConfig(rank)
     shapes = model.layout(decoder, lora)[1]
     params = {name: model.initial(name, shape, 0) for name, shape in shapes.items()}
     return hf.Model(model.stages(decoder, lora), shapes, lambda name, rows: params[name][rows], decoder), params

@@ -6,9 +6,10 @@ from pathlib import Path
 import kit
 import torch
 
+from puretune import prepare
+from puretune.template import make_chat
+
 import data
-import prepare
-from template import make_chat
 
 END = "<|im_end|>"
 

@@ -4,7 +4,7 @@ import importlib
 
 import kit
 
-import options
+from puretune import options
 
 EXTRAS = {
     "dpo": [],

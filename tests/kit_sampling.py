@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-import decoding
+from puretune import decoding
+
 import grad
 import pack
 
@@ -42,7 +43,7 @@ def counting_tokens(net):
     first, passes = net.stages[0], []
 
     def embed(p, x, batch):
-        passes.append(("longest" in batch, len(batch["tokens"])))
+        passes.append(("decoding" in batch, len(batch["tokens"])))
         return first.fn(p, x, batch)
 
     embed.traits = first.fn.func.traits

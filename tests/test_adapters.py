@@ -14,10 +14,10 @@ from kit_adapters import IDS, assert_same_logits, edit, logits_of, open_net, pla
 from safetensors.torch import load_file, save_file
 
 import export
-import hf
-import options
 import train
-import verify
+from puretune import hf, options, verifying
+
+import hooks
 from safeio import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of ties and resizing
@@ -58,7 +58,7 @@ def test_an_adapter_of_pefts_is_a_model_and_goes_on_training(case, flags, models
     family, size, settings = ADAPTERS[case]
     theirs = save_adapter(base_model(models(family), size), **settings)
     ids = WITH_NEW if (size or 0) > 301 else IDS
-    export.main(Path("theirs"), Path("merged"))
+    export.run(Path("theirs"), Path("merged"))
     assert_same_logits(theirs, "theirs", plan(*flags[2:], "--lora.adapter", "theirs").net, ids=ids)
     assert_same_logits(kit.reference("merged"), "theirs", ids=ids)
 
@@ -147,7 +147,7 @@ def test_the_rows_of_new_tokens_have_pefts_gradient(flags, models):
     flags += ["--optim.schedule", "constant", "--batch-size", 10]
     kit.run(*flags, "--max-steps", 1)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run/adapter", is_trainable=True)
-    rows, seen = plan(*flags).load_step(1)[0], {}
+    rows, seen = plan(*flags).rows_at(1), {}
     count = sum(int(row.sequences[0].trained.sum()) for row in rows)
     for ids, trained in (row.sequences[0] for row in rows):
         ids = torch.tensor(ids).long()[None]
@@ -188,7 +188,7 @@ def test_the_reference_is_the_model_with_the_adapter_that_it_started_from(pairs,
     flags = [*pairs, *grpo, "--sample.max-new-tokens", 3, "--lora.adapter", "theirs", *variants[1], *variants[2]]
     recipe("grpo", *flags, "--out", "whole")
     assert kit.curve("whole", "train/kl")[1] < 1e-8 < kit.curve("whole", "train/kl")[2]
-    recipe("grpo", *flags, hooks=[kit.at(1, train.Request.STOP)])
+    recipe("grpo", *flags, hooks=[kit.at(1, hooks.Request.STOP)])
     recipe("grpo", *flags)
     kit.assert_identical("run", "whole")
 
@@ -196,7 +196,7 @@ def test_the_reference_is_the_model_with_the_adapter_that_it_started_from(pairs,
 def test_a_reward_models_adapter_goes_out_and_in(pairs, models):
     flags = [*pairs, "--model.source", models("llama3"), "--lora.rank", 2, "--model.add-tokens", "cat runs"]
     recipe("reward", *flags, "--lora.also-train", "*norm*")
-    export.main(Path("run/adapter"), Path("merged"))
+    export.run(Path("run/adapter"), Path("merged"))
     theirs = peft.AutoPeftModelForSequenceClassification.from_pretrained("run/adapter", num_labels=1)
     ids = torch.tensor([[5, 301, 9]])
     for folder in ("run/export", "merged"):
@@ -314,9 +314,9 @@ def test_mistakes_are_named(flags, models):
             plan(*options_given)
     for options_given in (further, [*flags, "--model.source", "theirs"], [*flags, "--model.add-tokens", "<x>"]):
         with pytest.raises(UserError, match="export"):
-            verify._compare(train.parse([str(flag) for flag in options_given]))
+            verifying._compare(train.parse([str(flag) for flag in options_given]))
     with pytest.raises(UserError, match="would replace"):
-        export.main(Path("theirs"), Path("theirs"))
+        export.run(Path("theirs"), Path("theirs"))
 
     path = Path("theirs/adapter_model.safetensors")
     save_file(dict(list(load_file(path).items())[1:]), path)

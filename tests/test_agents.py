@@ -16,8 +16,9 @@ from kit_agents import THEIRS, TOOLS, call, script, write
 from kit_recipes import run
 from test_recipes import EXACT, assert_same_as, our_gradients, peer_options
 
+from puretune import launch
+
 import ckpt
-import launch
 from hooks import Request
 from safeio import UserError
 

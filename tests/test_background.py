@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ckpt
-from safeio.errors import WriteError
+from safeio import WriteError
 
 CHECKPOINTS = Path("run/checkpoints")
 
@@ -24,7 +24,7 @@ def slow_disk(monkeypatch):
         return write(*arguments)
 
     monkeypatch.setattr(ckpt, "write", wait_and_write)
-    monkeypatch.setattr("_internal.saving.saver._SMALL_BYTES", 0)
+    monkeypatch.setattr("puretune.runs.saver._SMALL_BYTES", 0)
     return ready
 
 
@@ -69,14 +69,14 @@ def test_a_failed_write_ends_the_run_and_leaves_no_draft(flags, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device", str(folder))
 
     monkeypatch.setattr(ckpt, "write", full)
-    monkeypatch.setattr("_internal.saving.saver._SMALL_BYTES", 0)
+    monkeypatch.setattr("puretune.runs.saver._SMALL_BYTES", 0)
     with pytest.raises(WriteError, match="No space left"):
         kit.run(*flags, "--epochs", 2)
     assert not list(CHECKPOINTS.iterdir())
 
 
 def test_with_no_room_for_a_copy_the_loop_waits(flags, slow_disk, monkeypatch):
-    monkeypatch.setattr("_internal.saving.saver.free_host_bytes", lambda: 10**5)
+    monkeypatch.setattr("puretune.runs.saver.free_host_bytes", lambda: 10**5)
     on_disk = []
     kit.run(
         *flags, "--epochs", 2, hooks=[kit.at(4, lambda: on_disk.extend(ckpt.find(CHECKPOINTS)), "pre_training_step")]
@@ -88,7 +88,7 @@ def test_sharded_ranks_train_while_one_is_still_writing(flags):
     hook = kit.write_hook(
         """
 import ckpt
-from _internal.saving import saver
+from puretune.runs import saver
 go = pathlib.Path("go")
 if event.name == "pre_training":
     saver._SMALL_BYTES, write = 0, ckpt.write

@@ -13,14 +13,23 @@ import numpy as np
 import pytest
 import torch
 
-import capacity
+import train
+from puretune import capacity, prepare
+from puretune.capacity import fitting, hardest
+from puretune.capacity.estimator import Estimator
+from puretune.capacity.steps import of_step
+from puretune.job import planning
+from puretune.runs import checkpoints
+
 import ckpt
+import hooks
 import optim
 import pack
-import prepare
-import states
-import train
-from capacity import _fitting, _hardest
+
+
+def need(job, optimizer, batches=None):
+    """For a step of these micro-batches; or else at most, for the whole job."""
+    return of_step(job, optimizer, batches) if batches else Estimator(job, optimizer, capacity.Held())(job)
 
 
 @pytest.fixture(scope="module")
@@ -45,15 +54,15 @@ def long_rows(wide):
 
 @pytest.mark.parametrize("more", [[], ["--remat"], ["--lora.rank", 4]], ids=str)
 def test_the_count_agrees_with_the_allocator(long_rows, more):
-    job = train.plan(train.parse(list(map(str, [*long_rows, *more]))))
-    optimizer, batches = optim.adamw(job.config.optim), job.load_step(1)[1]
-    counted = capacity.need(job, optimizer, batches)
-    state, frozen, _ = states.load(job, optimizer, None)
+    job = planning.plan(train.parse(list(map(str, [*long_rows, *more]))))
+    optimizer, batches = optim.adamw(job.config.optim), job.deal(job.rows_at(1))
+    counted = need(job, optimizer, batches)
+    state, frozen, _ = checkpoints.load(job, optimizer, None)
     step = train.make_step(job, optimizer, frozen)
     assert counted.step == pytest.approx(peak_of(lambda: step(state, batches)), rel=0.15)
     held = [*state.params.values(), *state.opt_state.values(), *frozen.values()]
     assert counted.weights + counted.optimizer == sum(tensor.nbytes for tensor in held)
-    assert capacity.need(job, optimizer).step >= counted.step
+    assert need(job, optimizer).step >= counted.step
 
 
 def peak_of(work, files=()):
@@ -115,8 +124,8 @@ def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, c
     own = "import random\ndef reward(reply, row): return 0\ndef varied(reply, row): return random.random()\n"
     Path("same.py").write_text(own + "def env(messages, row): return [{'role': 'user', 'content': 'x' * 330}]")
     shutil.copy("source/generation_config.json", shutil.copytree(wide, "stops"))
-    flags, needs, summary = [*setups[recipe], *more, "--data.val", "--max-steps", 1], [], _fitting.summary
-    monkeypatch.setattr(_fitting, "summary", lambda needed, program: needs.append(needed) or summary(needed, program))
+    flags, needs, summary = [*setups[recipe], *more, "--data.val", "--max-steps", 1], [], fitting.summary
+    monkeypatch.setattr(fitting, "summary", lambda needed, program: needs.append(needed) or summary(needed, program))
     kit_recipes.run(recipe, *flags, "--dryrun")
     said = capsys.readouterr().out
     assert re.search(f"That allows for: .*{named} ", said) and "Not counted" not in said
@@ -163,7 +172,7 @@ def test_the_micro_batch_follows_the_memory(long_rows):
 def test_auto_follows_the_hardware_but_a_resumed_run_keeps_its_precision(began_with_amx, flags, monkeypatch, capsys):
     monkeypatch.setattr("parallel._has_fast_bfloat16", lambda device: began_with_amx)
     kit.run(*flags, "--out", "whole")
-    kit.run(*flags, hooks=[kit.at(1, train.Request.SUSPEND)])
+    kit.run(*flags, hooks=[kit.at(1, hooks.Request.SUSPEND)])
     monkeypatch.setattr("parallel._has_fast_bfloat16", lambda device: not began_with_amx)
     kit.run(*flags)
     dtype = "bfloat16" if began_with_amx else "float32"
@@ -173,9 +182,9 @@ def test_auto_follows_the_hardware_but_a_resumed_run_keeps_its_precision(began_w
 
 
 def test_weights_are_cast_once_a_step(flags):
-    job = train.plan(train.parse(list(map(str, [*flags, "--dtype", "bfloat16", "--micro-tokens", 20, "--remat"]))))
-    optimizer, batches, casts = optim.adamw(job.config.optim), job.load_step(1)[1], []
-    state, frozen, _ = states.load(job, optimizer, None)
+    job = planning.plan(train.parse(list(map(str, [*flags, "--dtype", "bfloat16", "--micro-tokens", 20, "--remat"]))))
+    optimizer, batches, casts = optim.adamw(job.config.optim), job.deal(job.rows_at(1)), []
+    state, frozen, _ = checkpoints.load(job, optimizer, None)
 
     class Watching(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -198,19 +207,19 @@ def test_every_kind_of_block_can_be_counted(family, dtype, flags, models, capsys
 def test_short_rows_that_fill_a_micro_batch_are_counted(long_rows):
     rows = [{"text": f"{i} " + "red cat runs " * (45 if i < 4 else 8)} for i in range(16)]
     flags = [*long_rows, "--data.train", kit.write_rows("mixed.jsonl", rows), "--micro-tokens", 500]
-    job = train.plan(train.parse(list(map(str, flags))))
+    job = planning.plan(train.parse(list(map(str, flags))))
     optimizer = optim.adamw(job.config.optim)
-    real = capacity.need(job, optimizer, job.load_step(1)[1])
-    assert capacity.need(job, optimizer).step >= real.step
+    real = need(job, optimizer, job.deal(job.rows_at(1)))
+    assert need(job, optimizer).step >= real.step
 
 
 def test_with_remat_the_budget_counts_what_a_shared_prefix_costs(long_rows):
     rows = [{"question": "red cat runs " * 50, "answer": str(i)} for i in range(64)]
     flags = [*long_rows, "--data.train", kit.write_rows("shared.jsonl", rows), "--micro-tokens", 1024, "--remat"]
-    job = train.plan(train.parse(list(map(str, flags))))
-    optimizer, batches = optim.adamw(job.config.optim), job.load_step(1)[1]
+    job = planning.plan(train.parse(list(map(str, flags))))
+    optimizer, batches = optim.adamw(job.config.optim), job.deal(job.rows_at(1))
     unshared = pack.pack([pack.Row([pack.Tokens(np.full(257, i), np.ones(257, bool))]) for i in range(4)])
-    assert capacity.need(job, optimizer, batches[:1]).step < capacity.need(job, optimizer, [unshared]).step
+    assert need(job, optimizer, batches[:1]).step < need(job, optimizer, [unshared]).step
     assert len(batches[0]["rows"]) > 8
 
 
@@ -234,22 +243,20 @@ def test_no_step_needs_more_than_the_hardest(seed, flags, models):
     flags += ["--batch-size", rng.choice([3, 12, 24]), "--micro-tokens", rng.choice([60, 300, 4096])]
     flags += ["--data.train-on", rng.choice(["assistant", "all"]), "--dtype", rng.choice(["float32", "bfloat16"])]
     flags += ["--remat"] * rng.randrange(2) + ["--lora.rank", 2] * rng.randrange(2)
-    job = train.plan(train.parse(list(map(str, flags))), encode=prepare.PAIRS if seed % 4 == 3 else None)
+    job = planning.plan(train.parse(list(map(str, flags))), encode=prepare.PAIRS if seed % 4 == 3 else None)
     optimizer = optim.adamw(job.config.optim)
-    steps = [job.load_step(number)[1] for number in range(1, job.total_steps + 1)]
+    steps = [job.deal(job.rows_at(number)) for number in range(1, job.schedule.total_steps + 1)]
     sizes = [lambda batch, key=key: len(batch[key]) for key in ("tokens", "labels", "run_keys", "run_sizes")]
-    hardest = _hardest.batches(
-        _hardest.extremes(job.sets["train"], job.config.batch_size, job.program.objective), job.program
-    )
-    assert len(hardest) >= min(max(map(len, steps)), 2)
+    batches_at_most = hardest.batches(hardest.extremes(job.sets["train"], job.config.batch_size, job.objective), job)
+    assert len(batches_at_most) >= min(max(map(len, steps)), 2)
     for size in sizes:
-        assert size(hardest[0]) >= max(size(batch) for batches in steps for batch in batches)
+        assert size(batches_at_most[0]) >= max(size(batch) for batches in steps for batch in batches)
     fullest = max(steps, key=lambda batches: max(sum(size(batch) for size in sizes) for batch in batches))
-    assert capacity.need(job, optimizer).step >= capacity.need(job, optimizer, fullest).step
+    assert need(job, optimizer).step >= need(job, optimizer, fullest).step
 
 
 def test_the_hardest_step_is_near_a_real_one_where_rows_share_little(long_rows):
-    job = train.plan(train.parse(list(map(str, long_rows))))
+    job = planning.plan(train.parse(list(map(str, long_rows))))
     optimizer = optim.adamw(job.config.optim)
-    real = capacity.need(job, optimizer, job.load_step(1)[1])
-    assert real.step < capacity.need(job, optimizer).step < 1.25 * real.step
+    real = need(job, optimizer, job.deal(job.rows_at(1)))
+    assert real.step < need(job, optimizer).step < 1.25 * real.step

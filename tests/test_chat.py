@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from kit_data import Spy, make, turns
 
-import chat
-import rows
+from puretune import chat, rows
+from puretune.template import decode
+
 from safeio import UserError
-from template import decode
 
 DOCS = kit.ROOT / "docs" / "data.md"
 STOCK = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))

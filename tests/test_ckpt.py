@@ -15,10 +15,11 @@ import kit
 import pytest
 import torch
 
-import ckpt
 import export
-import hooks
 import sample
+
+import ckpt
+import hooks
 from hooks import Request
 from safeio import UserError
 
@@ -186,11 +187,11 @@ def test_sigkill_at_seeded_moments_ends_bit_identical():
 @pytest.mark.parametrize("options", [[], ["--lora.rank", 2]], ids=str)
 def test_a_checkpoint_can_be_sampled_exported_and_trained_on(options, flags, capsys):
     kit.run(*flags, *options)
-    export.main(CHECKPOINTS / "step_3", Path("again/export"))
+    export.run(CHECKPOINTS / "step_3", Path("again/export"))
     assert all(torch.equal(weight, kit.weights("again")[name]) for name, weight in kit.weights("run").items())
     capsys.readouterr()
     for folder in ("run/export", "run/checkpoints/best"):
-        sample.main(folder, "the cat", max_new_tokens=8)
+        sample.run(folder, "the cat", max_new_tokens=8)
     printed = capsys.readouterr().out
     assert printed.strip() and printed == 2 * printed[: len(printed) // 2]
     kit.run(*flags, "--model.source", CHECKPOINTS / "best", "--out", "next", "--val.at-start")
@@ -201,7 +202,7 @@ def test_a_run_folder_of_format_version_1_resumes():
     """tests/fixtures/v1 was written by format version 1. Never write it again."""
     shutil.copytree(kit.ROOT / "tests/fixtures/v1", ".", dirs_exist_ok=True, symlinks=True)
     expected = json.loads(Path("expected.json").read_text())
-    sample.main("run/checkpoints/best", "a", max_new_tokens=2)
+    sample.run("run/checkpoints/best", "a", max_new_tokens=2)
     assert kit.run("--config", "run/config.toml").step == 4
     assert list(kit.curve("run").values()) == pytest.approx(expected, rel=1e-4)
     info = CHECKPOINTS / "step_4/info.json"

@@ -11,29 +11,20 @@ import kit_recipes
 import pytest
 import torch
 import torch.nn.functional as F
-from test_grad import load, random_rows
-from test_kernels import distance
 from test_seams import snippets
 
-import capacity
-import evaluate
-import grad
-import hf
-import job
-import model
-import optim
-import pack
-import prepare
 import sample
-import states
 import train
-from _internal import formulas
-from grad import Objective, Stage
-from layers import head, projections, varlen
-from layers.attention import Attention
-from layers.rope import Rope
-from layers.weights import Weights
+from puretune import capacity, hf, prepare
+from puretune.job import planning
+from puretune.runs import checkpoints
+from puretune.validation import standalone
 from recipes import reward
+
+import grad
+import hooks
+import optim
+from grad import Objective, Stage
 from safeio import UserError
 
 opened_files = []
@@ -43,13 +34,13 @@ sys.addaudithook(
 
 
 def plan(*flags, **parts):
-    return job.plan(train.parse(list(map(str, flags))), **parts)
+    return planning.plan(train.parse(list(map(str, flags))), **parts)
 
 
 def test_the_step_opens_no_file_and_keeps_nothing_between_calls(flags):
     made = plan(*flags, "--remat", "--dtype", "bfloat16", "--micro-tokens", 40)
-    optimizer, batches = optim.adamw(made.config.optim), made.load_step(1)[1]
-    (first, frozen, _), (second, _, _) = (states.load(made, optimizer, None) for _ in range(2))
+    optimizer, batches = optim.adamw(made.config.optim), made.deal(made.rows_at(1))
+    (first, frozen, _), (second, _, _) = (checkpoints.load(made, optimizer, None) for _ in range(2))
     shown = []
     step = train.make_step(
         made, optimizer, frozen, before_update=lambda grads: shown.append(weakref.ref(grads["model.norm.weight"]))
@@ -67,110 +58,20 @@ def test_the_step_opens_no_file_and_keeps_nothing_between_calls(flags):
 
 def test_a_hook_cannot_steer_the_loop_through_the_dispatcher(flags, monkeypatch):
     """What events carry is only written by the loop, and never read back."""
-    update = train.Dispatcher.update
+    update = hooks.Dispatcher.update
     kit.run(*flags, "--out", "usual")
     monkeypatch.setattr(
-        train.Dispatcher, "update", lambda self, **fields: update(self, **fields | {"state": None, "metrics": {}})
+        hooks.Dispatcher, "update", lambda self, **fields: update(self, **fields | {"state": None, "metrics": {}})
     )
     kit.run(*flags)
     kit.assert_identical("run", "usual")
-
-
-# Formulas
-
-
-def doubled(function):
-    return lambda *arguments, **options: 2 * function(*arguments, **options)
-
-
-def nearer(mask):
-    return lambda self, positions, length: mask(replace(self, window=4), positions, length)
-
-
-def unstaged_change(function):
-    """As an edit to the lines that follow `if staged`."""
-
-    def edited(*arguments, staged=False):
-        return function(*arguments, staged=True) if staged else [x.flip(-1) * 2 for x in function(*arguments)]
-
-    return edited
-
-
-def with_a_larger_adapter(linear):
-    return lambda self, name, x: linear(self if self.by_hand("projections") else self._replace(lora_scale=3.0), name, x)
-
-
-def only_for_keys(linear):
-    return lambda self, name, x: linear(self, name, x) * (1.5 if name == "k" else 1)
-
-
-EDITS = {
-    "attend": (Attention, "_attend", doubled, "attention"),
-    "mask": (Attention, "_mask", nearer, "attention"),
-    "rope": (Rope, "rotate", unstaged_change, "rope"),
-    "epsilon": (F, "rms_norm", lambda norm: lambda x, shape, gain, eps: norm(x, shape, gain, 10 * eps), "norm"),
-    "adapter": (Weights, "linear", with_a_larger_adapter, "projections"),
-    "one projection": (Weights, "linear", only_for_keys, "projections"),
-    "logits": (model, "logits", doubled, "head"),
-    "the pullback itself": (projections, "PULLBACKS", lambda table: {F.silu: doubled(table[F.silu])}, "gated"),
-    "the half-precision one": (head, "_row_sums", doubled, "head"),
-}
-
-
-@pytest.mark.edits_a_formula
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_formula_is_said_and_trained(edit, models, monkeypatch, capsys):
-    owner, name, change, pullback = EDITS[edit]
-    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
-    net = hf.decoder(hf.open_source(hf.ModelConfig(str(models()))), model.LoraConfig(2))
-    said = capsys.readouterr().err
-    assert pullback in net.arch.formulas and len(net.arch.formulas) <= 1 + (edit == "adapter")
-    assert said.count("so the formula is trained") == len(net.arch.formulas)
-    params = {name: net.read(name, slice(None)) + 0.1 * ("lora_B" in name) for name in net.shapes}
-    batch = pack.pack(random_rows(0))
-    expected, loss = torch.func.grad_and_value(lambda p: -grad.compose(net.stages, p, batch).sum())(params)
-    sums, _, ours = grad.value_and_grad(net.stages, params, params, [batch])
-    assert float(sums["loss"]) == pytest.approx(float(loss), rel=1e-5) and distance(ours, expected) < 1e-4
-
-
-@pytest.mark.edits_a_formula
-@pytest.mark.parametrize("name", ["_attend", "_mask"])
-def test_a_formula_that_raises_ends_the_run(name, flags, monkeypatch):
-    monkeypatch.setattr(Attention, name, lambda *arguments: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        kit.run(*flags)
-
-
-@pytest.mark.edits_a_formula
-def test_the_one_mask_serves_the_formula_and_the_kernel(models, monkeypatch, capsys):
-    batch = pack.pack(random_rows(0))
-    net, params = load(models())
-    before = grad.forward(net.stages, params, batch)
-    monkeypatch.setattr(
-        varlen.Scoring, "sees", lambda self, queries, keys: (keys <= queries) & ((queries - keys) % 2 == 0)
-    )
-    net, params = load(models())
-    after = grad.forward(net.stages, params, batch)
-    assert not net.arch.formulas and not torch.allclose(before, after, atol=0.1)
-    torch.testing.assert_close(after, grad.compose(net.stages, params, batch))
-
-
-@pytest.mark.parametrize("family", kit.FAMILIES)
-def test_every_familys_tiny_blocks_run_and_agree(family, models):
-    """An error on both sides would pass for agreement."""
-    net, _ = load(models(family))
-    for block in set(map(formulas._tiny_block, net.arch.blocks)):
-        tiny, lora = formulas._tiny_arch(net.arch, block), model.LoraConfig(2)
-        built = lambda arch, lora=lora: (model.stages(arch, lora), model.layout(arch, lora)[1])  # noqa: E731
-        assert formulas._results(built, tiny, formulas._batch(tiny), torch.float32, set())[0].isfinite().all()
-    assert net.arch.formulas == frozenset()
 
 
 # Declared, and not known by identity
 
 
 def wrapped(*given):
-    return job.decoder(*given)
+    return planning.decoder(*given)
 
 
 def test_a_function_around_our_decoder_trains_as_that_does(flags, capsys):
@@ -180,7 +81,7 @@ def test_a_function_around_our_decoder_trains_as_that_does(flags, capsys):
     kit.assert_identical("run", "ours")
     assert capsys.readouterr().out.count("a micro-batch has up to") == 2
     assert kit.curve("run", "val/token_accuracy") == kit.curve("ours", "val/token_accuracy") != {}
-    assert "val/perplexity" in evaluate.alone(
+    assert "val/perplexity" in standalone.alone(
         train.parse([*map(str, flags), "--out", "e"]), loss=replace(grad.token_loss)
     )
 
@@ -207,7 +108,7 @@ def test_a_chain_with_a_function_of_the_users_own_keeps_one_dtype(own, flags, ca
         return wraps(function)(watched)
 
     def build(*given):
-        net = job.decoder(*given)
+        net = planning.decoder(*given)
         embed, first, *rest = net.stages
         if own == "logits":
             return net._replace(logits=watching(hf.logit_stage(net).fn))
@@ -265,7 +166,7 @@ def test_an_export_with_a_weight_of_ones_own_says_how_to_open_it(flags, capsys):
     kit.cli(*evaluating, "--build", "steer.py:steered", script="evaluate.py")
     assert kit.curve("scores", "val/loss")[0] == pytest.approx(kit.curve("run", "val/loss")[3], rel=1e-5)
     with pytest.raises(UserError, match=r"model\.steering.*--build FILE.py:NAME"):
-        sample.main("run/export", "a")
+        sample.run("run/export", "a")
     for folder in ("run/export", "run/checkpoints/best"):
-        sample.main(folder, prompts="val.jsonl", out="answers.jsonl", max_new_tokens=4, build="steer.py:steered")
+        sample.run(folder, prompts="val.jsonl", out="answers.jsonl", max_new_tokens=4, build="steer.py:steered")
         assert kit.lines("answers.jsonl")[0]["reply"] == kit.lines("run/conversations.jsonl")[0]["reply"]

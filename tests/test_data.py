@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kit
+import prepare._sets
 import pytest
 import transformers
 
-import data
-import files
-import hooks
-import prepare._sets
 import train
+from puretune import files
+from puretune.job import planning
+
+import data
+import hooks
+import safeio
 from pack import Tokens
 from safeio import UserError
 
@@ -76,7 +79,7 @@ def test_a_damaged_cache_is_rebuilt(victim, flags):
 
 def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
     first_is_writing, second_has_missed, produced = threading.Event(), threading.Event(), []
-    lock = data.lock
+    lock = safeio.lock
 
     def announced_lock(path):
         if first_is_writing.is_set():
@@ -91,7 +94,7 @@ def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
         for line in range(2, 2001):
             yield data.Prepared([Tokens([1, line], [False, True])], 0, line, b"{}", False)
 
-    monkeypatch.setattr(data, "lock", announced_lock)
+    monkeypatch.setattr(safeio, "lock", announced_lock)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(data.store, produce, ["a"], Path("cache"), "key")
         assert first_is_writing.wait(60)
@@ -100,12 +103,10 @@ def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
 
 
 def test_the_cache_key_covers_the_code_of_the_whole_data_path():
-    covered = set(prepare._sets._code_files(prepare.PAIRS))
-    shared = [f"_internal/{name}" for name in ("formats", "rows", "templates", "chat")]
-    covered |= {kit.ROOT / name / "__init__.py" for name in shared}  # these hold only a docstring
-    for name in ("files", "rows", "template", "vocab", "chat", "prepare", *shared):
-        assert covered > set((kit.ROOT / name).rglob("*.py")) != set()
-    assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio" / "text.py"}
+    covered = set(prepare.sets._code_files(prepare.PAIRS))
+    for name in ("files", "rows", "template", "vocab", "chat", "prepare"):
+        assert covered > set((kit.ROOT / "puretune" / name).rglob("*.py")) != set()
+    assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio.py"} and kit.ROOT / "model.py" not in covered
 
 
 @pytest.mark.parametrize(("train", "out"), [("set", "set/run"), ("set", "set"), ("set/**/*.json*", "set/run")])
@@ -123,7 +124,7 @@ def test_a_run_does_not_read_itself_as_data(train, out, flags):
 
 def test_each_row_comes_once_an_epoch_and_a_split_is_disjoint(flags):
     config = train.parse([*map(str, flags), "--data.val", "--data.val-fraction", "0.2"])
-    sets = train.plan(config).sets
+    sets = planning.plan(config).sets
     epochs = [
         [row.line for step in steps for row in data.batch_at(sets["train"], 3, 0, step)]
         for steps in ([1, 2, 3], [4, 5, 6])

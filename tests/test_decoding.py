@@ -15,14 +15,13 @@ import transformers
 from kit_sampling import assert_as_the_full_pass, converse, counting_tokens, tree_of_prompts
 from test_grad import load
 
-import decoding
+from puretune import decoding, hf, memory
+from puretune.decoding import SampleConfig, layout, network, prefill
+from puretune.decoding.sessions import Session
+
 import grad
-import hf
 import model
 import parallel
-from _internal.sampling import layout, network, prefill
-from _internal.sampling.session import Session
-from decoding import SampleConfig
 from layers.attention import Attention
 from layers.weights import Linear
 from safeio import UserError
@@ -35,7 +34,7 @@ SEEDS = [[7, i] for i in range(len(PROMPTS))]
 
 @pytest.fixture(autouse=True)
 def _short_prefixes_are_shared_too(monkeypatch):
-    monkeypatch.setattr("_internal.sampling.cache.least_saving", lambda device: 20)
+    monkeypatch.setattr("puretune.decoding.cache.least_saving", lambda device: 20)
 
 
 def ids_of(net, params, prompts=PROMPTS, seeds=SEEDS, **options):
@@ -84,7 +83,7 @@ def test_a_prompt_is_computed_once_and_finished_rows_make_room(models, monkeypat
 @pytest.mark.parametrize("has_room", [True, False])
 def test_weights_are_cast_once_where_memory_allows(has_room, models, monkeypatch):
     (net, params), casts = load(models()), []
-    monkeypatch.setattr(network, "free_bytes", lambda device: 2**30 * has_room)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30 * has_room)
 
     def gather(weights):
         casts.extend(weights)
@@ -121,7 +120,7 @@ def test_packed_weights_are_unpacked_once_as_far_as_a_run_has_room_and_otherwise
 
 def test_ranks_that_gather_for_every_pass_stay_in_step(flags):
     flags += ["--val.generate", 3, "--val.max-new-tokens", 5, "--val.at-start", "--max-steps", 1, "--optim.lr", 0]
-    hook = kit.write_hook("from _internal.sampling import network\nnetwork.free_bytes = lambda device: 0")
+    hook = kit.write_hook("from puretune.decoding import network\nnetwork.free_bytes = lambda device: 0")
     said = kit.cli(*flags, "--shard", "--hooks", hook, ranks=2).stderr
     assert said.count("each sampled token gathers 0.000102 GB of weights") == 1 and "--shard-over" in said
     kit.run(*flags, "--out", "alone")

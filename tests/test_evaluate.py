@@ -13,14 +13,13 @@ import kit_data
 import pytest
 import transformers
 
-import evaluate
-import files
-import job
-import launch
-import options
-import settings
 import train
+from puretune import files, hf, launch, options
+from puretune.job import planning
+from puretune.options import parsing
+from puretune.validation import standalone
 from recipes import distill, dpo, grpo, reward
+
 from safeio import UserError
 
 REWARDS = """
@@ -31,7 +30,7 @@ def as_in_trl(completions, bonus, **others): return [10 * (x or 0) for x in bonu
 
 
 def evaluated(*flags, **parts):
-    return evaluate.alone(train.parse(["--val.only", *map(str, flags)]), **parts)
+    return standalone.alone(train.parse(["--val.only", *map(str, flags)]), **parts)
 
 
 def scores_of(model, flags, *paths):
@@ -70,11 +69,11 @@ def test_accuracy_takes_a_chunk_at_a_time_and_leaves_a_users_own_last_stage_alon
     seen = []
 
     def build(change, config, source, device):
-        net = job.decoder(config, source, device)
+        net = planning.decoder(config, source, device)
         return change(net._replace(stages=[*net.stages[:-1], net.stages[-1]._replace(chunk=7)]))
 
     def watched(net):
-        logits = job.hf.logit_stage(net).fn
+        logits = hf.logit_stage(net).fn
         return net._replace(logits=lambda p, x, batch: seen.append(len(x)) or logits(p, x, batch))
 
     def doubled(net):
@@ -121,7 +120,7 @@ def test_several_rewards_by_set(flags, models):
 @pytest.mark.parametrize(("stored", "meant"), [('"None"', ()), ('"a.py:f"', ("a.py:f",)), ('["a.py:f"]', ("a.py:f",))])
 def test_a_single_reward_in_an_older_config_loads(stored, meant):
     Path("old.toml").write_text(f"[val]\nreward = {stored}\n")
-    assert settings.parse(train.Config, ["--config", "old.toml"]).val.reward == meant
+    assert parsing.parse(options.Config, ["--config", "old.toml"]).val.reward == meant
     assert train.ValConfig(reward=meant[0] if meant else None).reward == meant
 
 

@@ -23,11 +23,11 @@ import transformers
 from PIL import Image, ImageDraw
 from test_model import PLAIN, reference_steps
 
-import ckpt
-import hf
-import launch
-import optim
 import train
+from puretune import hf, launch
+
+import ckpt
+import optim
 from hooks import Request
 from safeio import UserError
 

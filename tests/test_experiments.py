@@ -17,13 +17,12 @@ import pytest
 import trl
 from kit_recipes import run
 
-import ckpt
-import options
-import settings
-import train
-from _internal import trl_names
-from hooks import Request
+from puretune import options
+from puretune.options import parsing, trl_names
 from recipes import dpo, grpo
+
+import ckpt
+from hooks import Request
 from safeio import UserError
 
 
@@ -125,7 +124,7 @@ def test_trls_names_are_its_own_and_the_page_gives_ours():
         "environment_factory",
     }
     assert trl_names.OURS.keys() | trl_names.NOT_NEEDED.keys() <= theirs
-    ours, page = {*settings._keys(dpo.Config), *settings._keys(grpo.Config)}, (kit.ROOT / "docs/trl.md").read_text()
+    ours, page = {*parsing._keys(dpo.Config), *parsing._keys(grpo.Config)}, (kit.ROOT / "docs/trl.md").read_text()
     for name, keys in trl_names.OURS.items():
         row = next(line for line in page.splitlines() if f"`{name}`" in line.partition(" | ")[0])
         assert all(key in ours and key.replace("_", "-") in row.replace(".no-", ".") for key in keys.split()), name
@@ -134,12 +133,12 @@ def test_trls_names_are_its_own_and_the_page_gives_ours():
 @pytest.mark.parametrize(
     ("config", "given", "advice"),
     [
-        (train.Config, ["--config", "theirs.toml"], "unknown key learning_rate; here that is optim.lr"),
-        (train.Config, ["--learning_rate=1e-5"], "unknown flag --learning_rate; here that is --optim.lr"),
-        (train.Config, ["--warmup-steps", "3"], r"did you mean --optim.warmup-steps\?"),
+        (options.Config, ["--config", "theirs.toml"], "unknown key learning_rate; here that is optim.lr"),
+        (options.Config, ["--learning_rate=1e-5"], "unknown flag --learning_rate; here that is --optim.lr"),
+        (options.Config, ["--warmup-steps", "3"], r"did you mean --optim.warmup-steps\?"),
         (grpo.Config, ["--", "grpo.loss_type=dapo"], r"here that is grpo.loss \("),
         (grpo.Config, ["--use-vllm"], "leave it out"),
-        (train.Config, ["--", "zzz=1"], "--help lists the options"),
+        (options.Config, ["--", "zzz=1"], "--help lists the options"),
     ],
 )
 def test_an_option_of_trls_gets_our_name(config, given, advice):

@@ -8,14 +8,13 @@ import pytest
 import torch
 from test_families import IDS, ROWS, assert_close, assert_same_logits, load, logits, one_step
 
-import decoding
+from puretune import decoding, hf
+from puretune.capacity.counting import LiveBytes
+
 import grad
-import hf
 import model
 import pack
 import parallel
-import states
-from capacity._counting import LiveBytes
 from safeio import UserError
 
 BOTH = ["experts.down_proj", "experts.gate_up_proj"]
@@ -86,7 +85,7 @@ def test_over_four_bits_and_on_sharded_ranks(tmp_path):
     kit.cli(*flags, "--shard", "--out", "two", ranks=2)
     assert kit.curve("two") == pytest.approx(kit.curve("run"), rel=1e-4)
     net = load(Path("run/checkpoints/step_2"))[0]
-    packed = states.load_weights(net, net.shapes, parallel.find_world(), torch.float32)
+    packed = hf.load_weights(net, net.shapes, parallel.find_world(), torch.float32)
     assert sum(".experts." in name for name in net.packed) == 6
     assert_close(
         logits(net, {name: weight.to(torch.float32) for name, weight in packed.items()}), logits(*load("run/export"))

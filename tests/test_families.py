@@ -17,13 +17,12 @@ from kit_families import PUBLISHED
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-import decoding
 import export
+from puretune import decoding, hf, options
+
 import families
 import grad
-import hf
 import model
-import options
 import pack
 from layers.attention import Attention
 from layers.convolution import ShortConvolution
@@ -122,7 +121,7 @@ def test_bfloat16_is_near_float32(family, models):
 @every_family
 def test_the_export_is_whole_and_a_checkpoint_is_a_model(family, models):
     kit.run(*one_step(models(family)))
-    export.main(Path("run/checkpoints/step_1"), Path("again"))
+    export.run(Path("run/checkpoints/step_1"), Path("again"))
     before, after = tensors(models(family)), tensors("run/export")
     assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
     torch.testing.assert_close(tensors("again"), after, rtol=0, atol=0)
@@ -138,7 +137,7 @@ def test_the_export_is_whole_and_a_checkpoint_is_a_model(family, models):
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 def test_lora_loads_in_peft_and_merges(family, models):
     state = kit.run(*one_step(models(family), "--lora.rank", 3, "--lora.alpha", 5))
-    export.main(Path("run/checkpoints/step_1"), Path("again"))
+    export.run(Path("run/checkpoints/step_1"), Path("again"))
     adapted = peft.PeftModel.from_pretrained(kit.reference(models(family)), "run/adapter")
     assert sum("lora_" in name for name, _ in adapted.named_parameters()) == len(state.params)
     assert_same_logits(adapted, "again")

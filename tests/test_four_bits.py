@@ -24,11 +24,12 @@ from kit_adapters import (
 from safetensors.torch import load_file, save_file
 
 import export
-import states
 import train
-import verify
-from _internal.quantized import four_bits
-from capacity._need import frozen_bytes, placeholders
+from puretune import hf, verifying
+from puretune.capacity.steps import frozen_bytes, placeholders
+from puretune.quantized import four_bits
+
+import hooks
 from safeio import UserError
 
 QLORA = ["--model.quantize", "nf4", "--lora.rank", 2]
@@ -67,7 +68,7 @@ def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch)
 def test_loss_and_gradient_agree_with_transformers(family, flags, models, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # a layer would then repack itself
     flags += [*QLORA, "--model.source", models(family), "--lora.also-train", "*ln_*" if family == "gpt2" else "*norm*"]
-    checks = verify._compare(train.parse([str(flag) for flag in flags]))
+    checks = verifying._compare(train.parse([str(flag) for flag in flags]))
     assert all(check.difference <= check.limit for check in checks), checks
 
 
@@ -79,7 +80,7 @@ def test_the_adapter_the_export_and_the_checkpoint_are_one_model(family, flags, 
     assert_same_logits(theirs, "run/export", "run/checkpoints/best", beneath)
     assert_same_logits(kit.reference("run/export"), beneath)
     assert beneath.packed and open_net("run/checkpoints/best").packed.keys() == beneath.packed.keys()
-    export.main(Path("run/checkpoints/best"), Path("run2/export"))
+    export.run(Path("run/checkpoints/best"), Path("run2/export"))
     assert all(torch.equal(tensor, kit.weights("run2")[name]) for name, tensor in kit.weights("run").items())
 
     assert "warning" not in capsys.readouterr().err
@@ -106,7 +107,7 @@ def test_a_quantized_checkpoint_loads_as_it_is(family, settings, flags, models):
     assert_same_logits(
         peft.PeftModel.from_pretrained(kit.reference(folder), "run/adapter"), "run/adapter", "run/export"
     )
-    assert export.read_stamp(Path("run/export"))["was_in_four_bits"]
+    assert folder.read_stamp(Path("run/export"))["was_in_four_bits"]
     assert "quantization_config" not in json.loads(Path("run/export/config.json").read_text())
 
 
@@ -116,7 +117,9 @@ def test_anyones_adapter_goes_on_over_a_quantized_checkpoint(flags, models):
     job = plan(*flags[2:], "--lora.adapter", "theirs")
     assert_same_logits(theirs, job.net)
     assert len(job.net.packed) == 14
-    checks = verify._compare(train.parse([str(flag) for flag in [*flags, "--model.source", folder, "--lora.rank", 2]]))
+    checks = verifying._compare(
+        train.parse([str(flag) for flag in [*flags, "--model.source", folder, "--lora.rank", 2]])
+    )
     assert all(check.difference <= check.limit for check in checks), checks
 
 
@@ -136,7 +139,7 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
     source = kit.save_model("qwen3", Path("wide"), hidden_size=128, intermediate_size=256, num_hidden_layers=6)
     job = plan(*flags, *QLORA, "--model.source", source)
     names = [name for name in job.net.shapes if ".layers." in name and name not in job.trained]
-    held = states.load_weights(job.net, names, WORLD, torch.bfloat16)
+    held = hf.load_weights(job.net, names, WORLD, torch.bfloat16)
     assert sum(weight.nbytes for weight in held.values()) < 0.3 * 2 * job.size(names)
     empty = placeholders(job.net, names, torch.bfloat16)
     assert [(w.shape, w.nbytes) for w in empty.values()] == [(w.shape, w.nbytes) for w in held.values()]
@@ -158,10 +161,10 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
 
 def test_a_dry_run_knows_what_is_packed_before_the_weights_are_there(flags, models, monkeypatch):
     folder = save_in_four_bits(models())
-    expected = frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2).program)
+    expected = frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2))
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr("hf._hub.download", lambda *given: folder)
-    assert frozen_bytes(plan(*flags, "--model.source", "a/b", "--lora.rank", 2, "--dryrun").program) == expected
+    monkeypatch.setattr("puretune.hf.download.download", lambda *given: folder)
+    assert frozen_bytes(plan(*flags, "--model.source", "a/b", "--lora.rank", 2, "--dryrun")) == expected
 
 
 def test_full_training_unpacks_a_quantized_checkpoint(flags, models, capsys):
@@ -175,7 +178,7 @@ def test_mistakes_are_named(flags, models, monkeypatch):
     with pytest.raises(UserError, match=r"needs --lora\.rank"):
         plan(*flags, "--model.quantize", "nf4")
     with pytest.raises(UserError, match="experts in 4 bits"):
-        verify._compare(train.parse([str(flag) for flag in [*flags, *QLORA, "--model.source", models("mixtral")]]))
+        verifying._compare(train.parse([str(flag) for flag in [*flags, *QLORA, "--model.source", models("mixtral")]]))
 
     folder = save_in_four_bits(models(), bnb_4bit_use_double_quant=True)
     whole, state = load_file(folder / "model.safetensors"), f"{UP}.quant_state.bitsandbytes__nf4"
@@ -198,7 +201,7 @@ def test_everything_at_once_resumes_and_is_the_same_when_sharded(flags, models):
     flags += ["--model.source", models("llama3"), "--model.quantize", "nf4", "--lora.adapter", "theirs"]
     flags += ["--model.add-tokens", "cat runs", "--lora.also-train", "*norm*", "--ckpt.every-steps", 1]
     kit.run(*flags, "--out", "whole")
-    kit.run(*flags, hooks=[kit.at(1, train.Request.STOP)])
+    kit.run(*flags, hooks=[kit.at(1, hooks.Request.STOP)])
     shutil.copytree("run", "sharded", symlinks=True)
     kit.run("--config", "run/config.toml")
     kit.assert_identical("run", "whole")

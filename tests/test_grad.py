@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from puretune import hf
+
 import grad
-import hf
 import optim
 import pack
 from model import LoraConfig
@@ -35,7 +36,7 @@ def load(folder, **options):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_any_packing_gives_the_gradient_of_separate_sequences(seed, models, monkeypatch):
-    monkeypatch.setattr("model._VOCABULARY_BLOCK", [7, 128, 2048][seed % 3])
+    monkeypatch.setattr("layers.fast.head._VOCABULARY_BLOCK", [7, 128, 2048][seed % 3])
     folder, rows = models(["llama", "mistral", "gpt2", "qwen2"][seed % 4]), random_rows(seed)
     model, expected = kit.reference(folder), 0
     for ids, trained in (sequence for row in rows for sequence in row.sequences):

@@ -11,7 +11,8 @@ import kit_hub
 import pyarrow.parquet
 import pytest
 
-import files
+from puretune import files
+
 from safeio import UserError
 
 ROW = '{"q": "cat", "a": "dog"}\n'

@@ -21,22 +21,18 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-import data
-import decoding
-import feeds
-import grad
-import job
-import options
-import pack
-import prepare
-import rollout
 import sample
-import states
 import train
-import verify
-from _internal.images.processing import Processor
+from puretune import decoding, feeds, hf, options, prepare, rollout, verifying
+from puretune.images.processing import Processor
+from puretune.job import planning
+from puretune.template import decode
+
+import data
+import grad
+import pack
+import safeio
 from safeio import UserError
-from template import decode
 
 # family -> its template among TRL's, and its processor
 FAMILIES = {
@@ -124,12 +120,12 @@ def flags_for(source, rows, *more):
 
 
 def planned(source, rows, *more, reading=None):
-    made = job.plan(train.parse(flags_for(source, rows, *more)), encode=reading)
+    made = planning.plan(train.parse(flags_for(source, rows, *more)), encode=reading)
     return made, data.batch_at(made.sets["train"], 100, None, 1)
 
 
 def weights_of(made):
-    return states.load_weights(made.net, made.net.shapes, made.world, torch.float32)
+    return hf.load_weights(made.net, made.net.shapes, made.world, torch.float32)
 
 
 def their_inputs(family, folder, messages, prompt=False):
@@ -305,7 +301,7 @@ def test_the_cache_and_the_runs_identity_follow_the_pictures_content(seeing):
     assert [made.sets["train"].cached for made in (first, again, changed)] == [False, True, False]
     assert first.identity == again.identity == moved.identity != changed.identity
     with pytest.raises(UserError, match=r"b\.png has changed since the run began"):
-        grad.value(first.net.stages, weights_of(first), first.load_step(1)[1])
+        grad.value(first.net.stages, weights_of(first), first.deal(first.rows_at(1)))
 
 
 @pytest.mark.parametrize(
@@ -319,8 +315,8 @@ def test_smaller_pictures_stay_so_in_the_export_and_in_sample_py(family, flag, s
     assert inputs["input_ids"].numel() < their_inputs(family, seeing(family), CHATS[0])["input_ids"].numel()
     [shown] = [row for row in kit.lines("run/conversations.jsonl") if "reply" in row]
     capsys.readouterr()
-    sample.main("run/checkpoints/step_1", "why", max_new_tokens=5, image=("pictures/a.png",))
-    sample.say(shown["reply"])
+    sample.run("run/checkpoints/step_1", "why", max_new_tokens=5, image=("pictures/a.png",))
+    safeio.say(shown["reply"])
     lines = capsys.readouterr().out
     assert shown["prompt"] == "<image>why" and lines[: len(lines) // 2] == lines[len(lines) // 2 :]
 
@@ -329,9 +325,9 @@ def test_smaller_pictures_stay_so_in_the_export_and_in_sample_py(family, flag, s
 def test_verify_py_compares_rows_with_pictures(family, seeing, monkeypatch):
     rows = [TWO_TURNS, CHATS[4], {"image": "b.png", "question": "why", "answer": "red"}]
     config = train.parse(flags_for(seeing(family), rows, "--lora.rank", 2, "--model.train-tower"))
-    assert [check.difference <= check.limit for check in verify._compare(config)] == [True, True, True]
-    monkeypatch.setattr("_internal.images.tower._embed", lambda text, p, features, batch: text.fn(p, None, batch))
-    assert [check.difference <= check.limit for check in verify._compare(config)] == [True, False, False]
+    assert [check.difference <= check.limit for check in verifying._compare(config)] == [True, True, True]
+    monkeypatch.setattr("puretune.images.tower._embed", lambda text, p, features, batch: text.fn(p, None, batch))
+    assert [check.difference <= check.limit for check in verifying._compare(config)] == [True, False, False]
 
 
 def run_recipe(name, source, rows, *more):

@@ -16,7 +16,7 @@ import model
 import optim
 import pack
 import parallel
-from layers import head, varlen
+from layers.fast import head, varlen
 
 CPU = torch.device("cpu")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}

@@ -11,10 +11,11 @@ from pathlib import Path
 import kit
 import pytest
 
-import ckpt
-import launch
-import settings
 import train
+from puretune import launch, options
+from puretune.options import parsing
+
+import ckpt
 from safeio import UserError
 
 TOML = 'batch-size = 3\nepochs = 2\n[data]\ntrain = "é.csv"\nno_shuffle = true\n'
@@ -33,7 +34,7 @@ def test_defaults_then_the_file_then_flags_then_overrides(encoding):
         and not config.data.shuffle
         and config.custom == {"my-key": {"a": 1, "b": "text"}}
     )
-    Path("b.toml").write_text(settings.to_toml(config))
+    Path("b.toml").write_text(parsing.to_toml(config))
     assert train.parse(["--config", "b.toml"]) == config
 
 
@@ -66,12 +67,12 @@ def test_a_mistake_names_its_key(text, cause):
 def test_own_data_drops_the_demo_and_its_settings():
     demo, own = train.parse(["--epochs", "1"]), train.parse(["--data.train", "x.csv"])
     assert Path(demo.data.train[0]).exists() and demo.val.generate and demo.epochs == 1
-    assert (own.data.val, own.val, own.optim, own.out) == ((), train.Config().val, train.Config().optim, None)
+    assert (own.data.val, own.val, own.optim, own.out) == ((), options.Config().val, options.Config().optim, None)
 
 
 def test_help_explains_every_flag():
     text = " ".join(re.sub("[│╭╮╰╯─]", " ", kit.cli("--help", env={"COLUMNS": "80"}).stdout).split())
-    for key in set(settings._keys(train.Config)) - {"custom", "data.template_vars"}:
+    for key in set(parsing._keys(options.Config)) - {"custom", "data.template_vars"}:
         assert re.search(rf"--{key.replace('_', '-')}[ ,](.(?!default:))* [A-Z][a-zA-Z']* ?[a-zA-Z]", text), key
     assert "optim options" in text and "--config" in text
 

@@ -8,10 +8,10 @@ import kit
 import pytest
 from kit_data import Spy, load, make, stored
 
-import _internal.templates.limits
-import chat
+from puretune import chat
+from puretune.template import encode, limits
+
 from safeio import UserError
-from template import encode
 
 
 def test_a_document_is_never_held_whole():
@@ -69,7 +69,7 @@ DOUBLING = "{% set ns = namespace(s='ab') %}{% for i in range(99) %}{% set ns.s 
     ],
 )
 def test_a_runaway_template_meets_a_limit(runaway, monkeypatch):
-    monkeypatch.setattr(_internal.templates.limits, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0.2)
     with pytest.raises(UserError, match=r"chat template .*the limit of"):
         make(runaway + kit.CHATML)
 

@@ -69,7 +69,7 @@ def test_llama_cpp_gives_our_greedy_reply_and_stops(more):
         "run",
         *more,
     )
-    sample.main("run/export", prompts="rows.jsonl", out="ours.jsonl", max_new_tokens=60)
+    sample.run("run/export", prompts="rows.jsonl", out="ours.jsonl", max_new_tokens=60)
     converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
     subprocess.run([sys.executable, converter, "run/export", "--outtype", "f32", "--outfile", "model.gguf"], check=True)
     for ours, theirs in zip(kit.lines("ours.jsonl"), served("model.gguf"), strict=True):

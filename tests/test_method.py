@@ -12,11 +12,11 @@ from kit_recipes import run
 from test_recipes import EXACT, our_gradients, sampled  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import model
-import options
-import rollout
 import sample
+from puretune import options, rollout
 from recipes import grpo
+
+import model
 from safeio import UserError
 
 
@@ -110,7 +110,7 @@ def test_validation_draws_several_replies_and_ranks_by_pass_at_k(flags, setups):
 
 def test_sample_writes_several_replies_to_each_prompt(models):
     Path("asked.txt").write_text("why\ncat\n")
-    sample.main(str(models()), prompts="asked.txt", out="said.jsonl", samples=3, temperature=1, max_new_tokens=5)
+    sample.run(str(models()), prompts="asked.txt", out="said.jsonl", samples=3, temperature=1, max_new_tokens=5)
     said = kit.lines("said.jsonl")
     assert [row["line"] for row in said] == [1, 1, 1, 2, 2, 2] and len(set(map(json.dumps, said))) == 6
 

@@ -10,12 +10,12 @@ import kit_data
 import numpy as np
 import pytest
 
+import train
+from puretune import options, prepare
+from recipes import distill, dpo, grpo, reward
+
 import data
 import hooks
-import options
-import prepare
-import train
-from recipes import distill, dpo, grpo, reward
 from safeio import UserError
 
 

@@ -12,10 +12,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from puretune import decoding, hf
+
 import grad
-import hf
 import pack
-import sample
 from model import LoraConfig
 from safeio import UserError
 
@@ -31,7 +31,7 @@ def load(source):
 def our_logits(source, ids=IDS):
     net, params = load(source)
     batch = pack.pack([pack.Row([pack.Tokens(np.append(ids, 0), np.arange(len(ids) + 1) > 0)])])
-    return grad.forward(sample.logit_stages(net), params, batch)
+    return grad.forward([*net.stages[:-1], hf.logit_stage(net)], params, batch)
 
 
 def assert_same_logits(model, source, ids=IDS, tolerance=2e-4):
@@ -196,6 +196,7 @@ def test_batched_greedy_tokens_equal_transformers(family, models):
         model.generate(torch.tensor([p]), attention_mask=torch.ones(1, len(p)), max_new_tokens=12, do_sample=False)
         for p in prompts
     ]
-    assert sample.generate(*load(models(family)), prompts, [2], 12) == [
+    seeds, greedy = [[0]] * len(prompts), decoding.SampleConfig(12, temperature=0)
+    assert [reply.ids for reply in decoding.sample(*load(models(family)), prompts, seeds, [2], greedy)] == [
         ids[0, len(p) :].tolist() for p, ids in zip(prompts, expected, strict=True)
     ]

@@ -10,8 +10,8 @@ import pytest
 import torch
 from test_grad import load, random_rows
 
-import arch
 import ckpt
+import families
 import grad
 import model
 import pack
@@ -98,7 +98,7 @@ def test_shard_over_needs_shard_and_whole_groups(flags):
 
 def test_a_block_of_qwen3_8b_is_gathered_in_four_collectives(monkeypatch):
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
-    decoder = arch.from_config({"model_type": "qwen3", "vocab_size": 8, "num_hidden_layers": 1} | sizes)
+    decoder = families.from_config({"model_type": "qwen3", "vocab_size": 8, "num_hidden_layers": 1} | sizes)
     names, shapes = model.layout(decoder, model.LoraConfig(16))
     dtypes = {name: torch.float32 if "lora" in name else torch.bfloat16 for name in names[1].values()}
     block, started = {name: torch.empty(shapes[name], dtype=dtypes[name], device="meta") for name in dtypes}, []

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hooks
 import profile
-from layers import varlen
+from layers.fast import varlen
 
 
 def spans(out="run"):

@@ -14,7 +14,7 @@ from pathlib import Path
 import kit
 import pytest
 
-from _internal.code import code_behind
+from puretune.code import code_behind
 
 
 def source_files(root=kit.ROOT):

@@ -7,7 +7,7 @@ import pytest
 from kit_data import load, make, shown, turns
 from kit_recipes import run
 
-import prepare
+from puretune import prepare
 
 QUESTION = turns("Q")
 WITH_SYSTEM = [{"role": "system", "content": "Use tags."}, *QUESTION]

@@ -10,12 +10,12 @@ import pandas
 import pytest
 from kit_data import END, load, make, shown, stored, targets, turns
 
-import chat
-import prepare
-import rows
+from puretune import chat, prepare, rows
+from puretune.rows import pairs
+from puretune.template import decode, encode
+
 from pack import Tokens
 from safeio import UserError
-from template import decode, encode
 
 HISTORY = turns("Hi", "Hello", "Pet?")
 CAT, DOG = turns("", "Cat")[1], turns("", "Dog")[1]
@@ -92,7 +92,7 @@ def test_what_two_plain_texts_share_is_their_prompt(chosen, rejected, trained, t
 
 def test_a_pair_takes_the_system_prompt_tools_input_and_a_named_column(tokenizer):
     record = {"system": "S", "ask": "Do", "input": "this", "tools": [{"name": "f"}], "chosen": "a", "rejected": "b"}
-    for said, reply in zip(prepare.pair_of(record, ("ask", "")), "ab", strict=True):
+    for said, reply in zip(pairs.pair_of(record, ("ask", "")), "ab", strict=True):
         assert [message["content"] for message in said.messages] == ["S", "Do\n\nthis", reply]
         assert said.trained == [False, False, True] and said.tools[0]["function"] == {"name": "f"}
     assert "Do\n\nthis" in shown(tokenizer, load(tokenizer, [record], prepare.PAIRS, prompt_field="ask"))[1]
@@ -138,9 +138,9 @@ def test_prompts_come_from_any_row_and_leave_its_reply_and_columns_to_the_reward
     assert [json.loads(row.record) for row in stored(prompts)] == records[:7]
     assert not any("not used" in note for note in prompts.report)
     for record in records[:6]:
-        said = prepare.prompt_of(record, None)
+        said = prompts.prompt_of(record, None)
         assert tokenizer.render(said.messages, said.tools, True) == expected
-    assert prepare.prompt_of(records[6], None) == "Once"
+    assert prompts.prompt_of(records[6], None) == "Once"
     Path("a.csv").write_text("My prompts\nprompt\nQ\n")
     Path("b.csv").write_text("ask\nQ\n")
     Path("a.txt").write_text("Once\n\nTwice")

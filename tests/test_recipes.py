@@ -20,15 +20,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
-import arch
+from puretune import decoding, launch, options
+from puretune.job.padding import NO_CLASSIFIER
+
 import ckpt
-import decoding
+import families
 import grad
-import launch
 import model as model_file
-import options
 import pack
-from _internal.plan.padding import NO_CLASSIFIER
 from hooks import Request
 from safeio import UserError
 
@@ -488,7 +487,7 @@ def test_grpo_without_training_writes_every_samples_figures(setups, capsys):
 
 def test_a_reward_model_that_transformers_cannot_load_is_warned_of(setups, models, capsys):
     theirs = transformers.models.auto.modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    assert set(arch.model_types()) - theirs.keys() == NO_CLASSIFIER
+    assert set(families.model_types()) - theirs.keys() == NO_CLASSIFIER
     for family, is_warned_of in {"llama": False, "granite": True}.items():
         run("reward", *setups["reward"], "--model.source", models(family), "--dryrun", "--out", family)
         assert ("will not load in AutoModelForSequenceClassification" in capsys.readouterr().err) == is_warned_of
@@ -511,7 +510,7 @@ def test_grpo_stops_at_a_text_counts_what_it_samples_and_logs_the_gap(setups, ca
 def test_grpo_shows_a_bar_at_a_terminal_while_it_samples(setups, monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     eager = {"file": terminal, "delay": 0, "mininterval": 0, "miniters": 1}
-    monkeypatch.setattr("rollout._playing.tqdm", lambda **options: tqdm(**options | eager))
+    monkeypatch.setattr("puretune.rollout.playing.tqdm", lambda **options: tqdm(**options | eager))
     run("grpo", *setups["grpo"], "--max-steps", 1, "--data.val")
     shares = list(map(int, re.findall(r"sampling: +(\d+)%", terminal.getvalue())))
     assert len(set(shares)) > 3 and shares == sorted(shares) and shares[-1] == 100

@@ -18,9 +18,10 @@ import torch
 from kit_recipes import EXTRAS
 from kit_recipes import run as run_recipe
 
-import ckpt
 import sample
-import settings
+from puretune.options import parsing
+
+import ckpt
 
 FIRST, SECOND = RELEASES = "7d2a4bb", "e32cb75"
 UNPACKED = ("Tokens", "Reply", "Fed", "TrainState", "Optimizer")  # released code unpacks them, so they gain no field
@@ -123,7 +124,7 @@ def test_every_released_option_has_the_same_default(commit, modules, releases):
     run_in(releases(commit), "_defaults.py")
     for name in modules:
         config = importlib.import_module(name).Config
-        assert settings.parse(config, ["--config", f"{name}.toml"]) == config()
+        assert parsing.parse(config, ["--config", f"{name}.toml"]) == config()
 
 
 def assert_ends_as_the_release_would(release, program, flags):
@@ -234,7 +235,7 @@ def test_a_loop_of_the_users_own_still_validates_and_saves(releases, flags):
 def test_a_run_folder_of_format_version_2_resumes():
     """tests/fixtures/v2 was written by format version 2. Never write it again."""
     shutil.copytree(kit.ROOT / "tests/fixtures/v2", ".", dirs_exist_ok=True, symlinks=True)
-    sample.main("run/checkpoints/best", "a", max_new_tokens=2)
+    sample.run("run/checkpoints/best", "a", max_new_tokens=2)
     assert kit.run("--config", "run/config.toml").step == 4
     assert list(kit.curve("run").values()) == pytest.approx(json.loads(Path("expected.json").read_text()), rel=1e-4)
 

@@ -15,16 +15,17 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 
-import ckpt
 import export
-import hf
-import hooks
-import job
-import settings
 import train
-from _internal.report.card import model_card
-from hooks import Request
+from puretune import folder, hf
+from puretune.job import planning
+from puretune.options import parsing
+from puretune.report.card import model_card
 from recipes import reward
+
+import ckpt
+import hooks
+from hooks import Request
 from safeio import UserError
 
 CHECKPOINTS = Path("run/checkpoints")
@@ -110,7 +111,7 @@ def test_a_damaged_best_gives_way_to_the_next(flags, capsys):
         file.seek(-4, os.SEEK_END)
         file.write(b"flip")
     kit.run(*flags, "--ckpt.export", "best", hooks=[scoring()])
-    assert export.read_stamp(Path("run/export"))["step"] == 2 and "step_1 is damaged" in capsys.readouterr().err
+    assert folder.read_stamp(Path("run/export"))["step"] == 2 and "step_1 is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -203,11 +204,11 @@ def test_a_recipes_card_names_its_task_and_a_base_from_the_hub(flags, models, mo
 
 
 def test_the_card_links_hub_datasets_and_keeps_what_only_looks_like_a_path(flags):
-    made = job.plan(train.parse(list(map(str, flags))))
-    options = tomllib.loads(settings.to_toml(made.config))
+    made = planning.plan(train.parse(list(map(str, flags))))
+    options = tomllib.loads(parsing.to_toml(made.config))
     options["data"]["train"] = ["maths=hf://datasets/some/sums@v1:main:train", "~/mine/rows.jsonl", "../up/more.csv"]
     options["model"]["add_tokens"] = ["/think", "</think>"]
-    card = ModelCard(model_card(made.archive, options, [], {"step": 3, "identity": made.identity}, 3))
+    card = ModelCard(model_card(made, options, [], {"step": 3, "identity": made.identity}, 3))
     assert card.data.datasets == ["some/sums"] and '"/think"' in card.text and '"</think>"' in card.text
     assert rows_of(card)["Training data"] == ["maths=hf://datasets/some/sums@v1:main:train, rows.jsonl, more.csv"]
 
@@ -221,7 +222,7 @@ def test_a_readme_of_the_users_is_never_lost(flags, capsys):
     assert Path("run/export/README.md").read_text() == edited and "README.md is yours" in capsys.readouterr().out
     assert Path("run/export/puretune.README.md").read_text() == Path("run/adapter/README.md").read_text()
     assert "6 of 6" in Path("run/adapter/README.md").read_text()
-    export.main(CHECKPOINTS / "step_3", Path("run/export"))
+    export.run(CHECKPOINTS / "step_3", Path("run/export"))
     assert Path("run/export/README.md").read_text() == edited and not Path("run/export/puretune.README.md").exists()
 
 

@@ -15,10 +15,10 @@ import trl
 from kit_data import turns
 from kit_recipes import prompts, run
 
+from puretune import decoding, launch
+
 import ckpt
-import decoding
-import launch
-from safeio.errors import RunError, UserError
+from safeio import RunError, UserError
 
 IN_ORDER = ["--data.no-shuffle", "--data.val"]
 
@@ -27,7 +27,7 @@ IN_ORDER = ["--data.no-shuffle", "--data.val"]
 def _own_imports(monkeypatch):
     """As in a process of its own, where no earlier test's file has taken a name."""
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if "pytest-" not in folder])
-    monkeypatch.setattr("launch.functions._folders", [kit.ROOT])
+    monkeypatch.setattr("puretune.launch.functions._folders", [kit.ROOT])
     for name, module in list(sys.modules.items()):
         if "pytest-" in (vars(module).get("__file__") or "") if hasattr(module, "__dict__") else False:
             monkeypatch.delitem(sys.modules, name)

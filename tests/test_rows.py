@@ -9,8 +9,8 @@ import huggingface_hub
 import pyarrow.parquet
 import pytest
 
-import files
-import rows
+from puretune import files, rows
+
 from safeio import UserError
 
 PAIRS = [("007", "NA"), ('Say "hi", é猫', "line one\nline; two")]

@@ -23,15 +23,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from test_model import assert_same_logits, edited, load
 
-import ckpt
 import export
+import train
+from puretune import hf, launch
+from puretune.job import planning
+
+import ckpt
 import grad
-import hf
 import hooks
-import launch
 import pack
 import parallel
-import train
 from hooks import Request
 from safeio import UserError
 
@@ -106,7 +107,7 @@ def test_the_users_files_in_the_export_outlive_any_moment_of_its_replacement(mom
 
         sys.addaudithook(strike)
         try:
-            export.main(CHECKPOINTS / "step_3", Path("run/export"))
+            export.run(CHECKPOINTS / "step_3", Path("run/export"))
         finally:
             os._exit(0)
     os.waitpid(child, 0)
@@ -163,7 +164,7 @@ def test_a_reward_that_raises_costs_no_step_and_the_resume_validates(flags):
 
 
 def test_no_memory_for_generation_costs_no_step(flags, monkeypatch):
-    monkeypatch.setattr("_internal.sampling.cache.Cache._places_for", lambda *given: 2**50)
+    monkeypatch.setattr("puretune.decoding.cache.Cache._places_for", lambda *given: 2**50)
     with pytest.raises(RuntimeError, match="Out of memory"):
         kit.run(*flags, "--val.generate", 1, "--val.every-steps", 2)
     assert saved() == [2]
@@ -186,7 +187,7 @@ def test_a_change_anywhere_in_the_base_is_noticed(flags, models):
         with pytest.raises(UserError, match="model: was sha256"):
             kit.run(*flags, *dry)
     with pytest.raises(UserError, match="which has changed"):
-        export.main(CHECKPOINTS / "step_1", Path("out"))
+        export.run(CHECKPOINTS / "step_1", Path("out"))
 
 
 def test_a_models_digest_is_remembered_until_its_files_change(models, monkeypatch):
@@ -318,7 +319,7 @@ def test_any_model_keeps_a_tower_and_buffers_and_starts_from_a_checkpoint(flags)
     edit_weights("source", lambda weights: weights.update({"mtp.scale": torch.tensor([0.3])}))
     any_model = launch.load_function(f"{kit.ROOT}/examples/any_model.py:transformers_model", "test")
     kit.run(*flags, "--model.source", "source", model=any_model)
-    export.main(CHECKPOINTS / "best", Path("again/export"))
+    export.run(CHECKPOINTS / "best", Path("again/export"))
     kit.run(*flags, "--model.source", CHECKPOINTS / "best", "--out", "next", "--val.at-start", model=any_model)
     assert kit.curve("next", "val/loss")[0] == pytest.approx(kit.curve("run", "val/loss")[3], rel=1e-5)
     before = load_file("source/model.safetensors")
@@ -389,7 +390,7 @@ def test_terminating_a_forked_child_ends_the_child_alone(flags, monkeypatch):
         time.sleep(1)
         assert child.exitcode == -signal.SIGTERM
 
-    monkeypatch.setattr("_internal.saving.sigterm._GRACE_SECONDS", 0)
+    monkeypatch.setattr("puretune.runs.sigterm._GRACE_SECONDS", 0)
     assert kit.run(*flags, hooks=[kit.at(1, with_a_time_limit)]).step == 3 and saved() == [3]
 
 
@@ -476,7 +477,7 @@ def test_any_config_value_of_the_wrong_kind_is_a_users_error(value, models, flag
     for key in config:
         (folder / "config.json").write_text(json.dumps(config | {key: value}))
         try:
-            train.plan(train.parse([*map(str, flags), "--model.source", "edited"]))
+            planning.plan(train.parse([*map(str, flags), "--model.source", "edited"]))
         except UserError:
             refused.add(key)
     assert refused >= {"num_hidden_layers", "hidden_size", "vocab_size", "rope_parameters", "tie_word_embeddings"}

@@ -11,10 +11,11 @@ import pytest
 import torch
 from test_grad import load, random_rows
 
-import arch
+from puretune import hf
+from puretune.job import planning
+
+import families
 import grad
-import hf
-import job
 import model
 import pack
 from grad import Objective, Stage
@@ -160,7 +161,7 @@ def test_a_folder_does_not_resume_under_another_loss(flags):
 
 def test_a_buffer_is_never_trained_and_is_exported(flags):
     def build(config, source, device):
-        return job.decoder(config, source, device)._replace(buffers=("model.norm.weight",), config={"note": 1})
+        return planning.decoder(config, source, device)._replace(buffers=("model.norm.weight",), config={"note": 1})
 
     assert "model.norm.weight" not in kit.run(*flags, model=build).params
     assert "model.norm.weight" in kit.weights("run") and kit.reference("run/export").config.note == 1
@@ -170,7 +171,7 @@ def test_a_buffer_is_never_trained_and_is_exported(flags):
 def test_an_arch_of_sizes_alone_gets_its_familys_blocks(family, models):
     (net, params), batch = load(models(family)), pack.pack(random_rows(0))
     plain = replace(
-        arch.from_config(hf.open_source(hf.ModelConfig(str(models(family)))).json("config.json")), block=None
+        families.from_config(hf.open_source(hf.ModelConfig(str(models(family)))).json("config.json")), block=None
     )
     stages = model.stages(replace(plain, names={}), model.LoraConfig())
     assert torch.equal(grad.forward(stages, params, batch), grad.forward(net.stages, params, batch))

@@ -21,9 +21,10 @@ from test_grad import load
 from test_images import seeing as seeing
 from test_model import edited
 
-import decoding
 import sample
-from _internal.talk import speaker
+from puretune import decoding
+from puretune.talk import speaker
+
 from safeio import UserError, printable
 
 SYSTEM = {"role": "system", "content": "the dog sleeps"}
@@ -50,7 +51,7 @@ def their_reply(models):
 def talk(folder, typed, monkeypatch, capsys, **options):
     monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
     capsys.readouterr()
-    sample.main(str(folder), max_new_tokens=6, **options)
+    sample.run(str(folder), max_new_tokens=6, **options)
     return capsys.readouterr()
 
 
@@ -190,14 +191,14 @@ ROWS = [
 
 
 def answers(folder, prompts, **options):
-    sample.main(str(folder), prompts=str(prompts), out="answers.jsonl", **{"max_new_tokens": 6} | options)
+    sample.run(str(folder), prompts=str(prompts), out="answers.jsonl", **{"max_new_tokens": 6} | options)
     return [json.loads(line) for line in Path("answers.jsonl").read_bytes().splitlines()]
 
 
 def test_a_file_of_any_row_shapes_is_answered_in_order_and_in_batches(models, their_reply, monkeypatch):
     batches, sample_all = [], decoding.sample
     monkeypatch.setattr(decoding, "sample", lambda *a, **k: batches.append(len(a[2])) or sample_all(*a, **k))
-    monkeypatch.setattr("_internal.talk.answers._BATCH", 3)
+    monkeypatch.setattr("puretune.talk.answers._BATCH", 3)
     found = answers(models(), kit.write_rows("rows.jsonl", ROWS), system="quickly")
     system = {"role": "system", "content": "quickly"}
     asked = [ROWS[0]["messages"], *([system, user(text)] for text in ("the cat", "blue", "seven")), "green cat"]
@@ -215,7 +216,7 @@ def test_tables_and_lines_of_text_are_prompts_too(models, their_reply, capsys):
         *zip([1, 3], expected, strict=True)
     ]
     capsys.readouterr()
-    sample.main(str(models()), prompts="rows.txt", raw=True, max_new_tokens=6)
+    sample.run(str(models()), prompts="rows.txt", raw=True, max_new_tokens=6)
     printed = [json.loads(line)["reply"] for line in capsys.readouterr().out.splitlines()]
     assert printed == [their_reply("the cat"), their_reply("why")]
 
@@ -256,7 +257,7 @@ def test_only_earlier_answers_are_written_over_and_only_by_whole_ones(models, mo
     refused = [("rows.jsonl", "./rows.jsonl"), ("rows.jsonl", "twin.jsonl"), ("*.jsonl", "answers.jsonl")]
     for prompts, out in [*refused, ("rows.jsonl", "other.jsonl"), ("rows.jsonl", "rows.jsonl/a")]:
         with pytest.raises(UserError, match="--out"):
-            sample.main(str(models()), prompts=prompts, out=out)
+            sample.run(str(models()), prompts=prompts, out=out)
     monkeypatch.setattr(decoding, "sample", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         answers(models(), "rows.jsonl")

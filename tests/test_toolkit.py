@@ -13,14 +13,11 @@ import torch
 import trl
 from test_recipes import EXACT, TIGHT, assert_same_as, our_gradients, peer_options
 
-import grad
-import job
-import launch
-import options
-import prepare
-import rollout
-import states
 import train
+from puretune import hf, launch, options, prepare, rollout
+from puretune.job import planning
+
+import grad
 from safeio import UserError
 
 
@@ -157,8 +154,8 @@ def test_they_are_the_same_run_on_sharded_ranks_and_after_a_resume(name, setups,
 @pytest.mark.parametrize("needs", ["logprobs", "logits"])
 def test_forward_gives_each_rows_log_probabilities_whatever_the_objective_needs(needs, flags, models):
     objective = grad.Objective("own", grad.token_loss, needs, is_sum=True)
-    made = job.plan(train.parse([*map(str, flags), "--micro-tokens", "40"]), loss=objective)
-    params, rows = states.load_weights(made.net, made.net.shapes, made.world, made.dtype), rollout.rows_at(made, 1)
+    made = planning.plan(train.parse([*map(str, flags), "--micro-tokens", "40"]), loss=objective)
+    params, rows = hf.load_weights(made.net, made.net.shapes, made.world, made.dtype), planning.rows_at(made, 1)
     model = kit.reference(models())
     for row, ours in zip(rows, rollout.forward(made, params, rows), strict=True):
         ids, is_target = map(torch.tensor, row.sequences[0])
@@ -169,8 +166,8 @@ def test_forward_gives_each_rows_log_probabilities_whatever_the_objective_needs(
 
 def test_more_rows_follow_from_the_seed_the_step_and_the_round(setups):
     def lines(*flags, round):
-        made = job.plan(train.parse([*map(str, setups["dpo"]), *flags]), encode=prepare.PROMPTS)
-        return [[row.line for row in rollout.rows_at(made, step, round)] for step in (1, 2)]
+        made = planning.plan(train.parse([*map(str, setups["dpo"]), *flags]), encode=prepare.PROMPTS)
+        return [[row.line for row in planning.rows_at(made, step, round)] for step in (1, 2)]
 
     first = lines(round=1)
     assert first == lines(round=1) and sorted(first[0] + first[1]) == list(range(1, 9))

@@ -12,8 +12,8 @@ import pyarrow.feather
 import pytest
 from kit_data import END, load, make, shown, targets, turns
 
-import prepare
-import rows
+from puretune import prepare, rows
+
 from safeio import UserError
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import verify
+
 from layers.rope import Rope
 
 

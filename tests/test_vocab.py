@@ -14,7 +14,8 @@ import transformers
 from kit_data import END, turns
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
-import vocab
+from puretune import vocab
+
 from safeio import UserError
 
 INSTRUCT = (

@@ -8,11 +8,12 @@ import kit
 import pytest
 from kit_recipes import run
 
-import evaluate
-import job
-import rollout
 import train
-from _internal.scores import measured_on
+from puretune import rollout
+from puretune.job import planning
+from puretune.scores import measured_on
+from puretune.validation import standalone
+
 from hooks import Request
 from safeio import UserError
 
@@ -28,7 +29,7 @@ def test_a_runs_config_scores_its_own_results_as_the_run_did(in_four_bits):
     kit.run(*in_four_bits, "--lora.adapter", "first/adapter")
     for result in ("export", "adapter", "checkpoints/best"):
         config = train.parse(["--config", "run/config.toml", "--model.source", f"run/{result}", "--out", "scores"])
-        assert evaluate.alone(config)["val/loss"] == pytest.approx(kit.curve("run", "val/loss")[3], rel=1e-5)
+        assert standalone.alone(config)["val/loss"] == pytest.approx(kit.curve("run", "val/loss")[3], rel=1e-5)
     with pytest.raises(UserError, match=r"give its adapter to --lora\.adapter"):
         kit.run(*in_four_bits, "--model.source", "run/checkpoints/best", "--out", "next")
     assert not Path("next").exists()
@@ -46,7 +47,7 @@ def test_a_sets_reward_does_not_compare_once_another_set_takes_some_of_the_repli
 
 
 def test_a_model_with_our_head_and_no_arch_validates(flags):
-    kit.run(*flags, model=lambda *given: job.decoder(*given)._replace(arch=None))
+    kit.run(*flags, model=lambda *given: planning.decoder(*given)._replace(arch=None))
     assert kit.curve("run", "val/loss") and not kit.curve("run", "val/token_accuracy")
 
 
@@ -64,12 +65,12 @@ def test_exporting_again_keeps_edits_and_brings_the_adapter_along(flags, capsys)
 def test_an_evaluation_in_a_data_folder_hides_only_its_own_files(flags):
     Path("rows").mkdir()
     Path("rows/data.json").write_text(json.dumps(kit.chat_rows(3)))
-    evaluate.alone(train.parse(list(map(str, [*flags, "--out", "rows"]))))
-    assert len(train.plan(train.parse(list(map(str, [*flags, "--data.train", "rows"])))).sets["train"].members) == 3
+    standalone.alone(train.parse(list(map(str, [*flags, "--out", "rows"]))))
+    assert len(planning.plan(train.parse(list(map(str, [*flags, "--data.train", "rows"])))).sets["train"].members) == 3
 
 
 def test_copies_of_a_row_in_one_step_sample_differently(flags):
-    row = train.plan(train.parse(list(map(str, flags)))).load_step(1)[0][0]
+    row = planning.plan(train.parse(list(map(str, flags)))).rows_at(1)[0]
     seeds = rollout.seeds(0, 1, "train", [row] * 3)
     assert len(set(map(tuple, seeds))) == 3 and seeds[0] == rollout.seeds(0, 1, "train", [row])[0]
 

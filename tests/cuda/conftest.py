@@ -8,8 +8,9 @@ import torch
 from kit_cuda import ALIGNED, standin
 from test_grad import load
 
-from _internal.sampling import on_gpu
-from layers import varlen
+from puretune.decoding import on_gpu
+
+from layers.fast import varlen
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 

@@ -14,6 +14,7 @@ from kit_cuda import assert_alike, counted, on_the_cpu, standin
 
 import export
 import sample
+
 from hooks import Request
 
 RECIPES = ["sft", *kit_recipes.EXTRAS]
@@ -106,9 +107,9 @@ def test_an_older_card_trains_in_float32(run):
 def test_sample_py_answers_as_on_the_cpu(models, capsys):
     options = {"prompt": "why", "temperature": 0, "max_new_tokens": 20, "dtype": "float32"}
     with on_the_cpu():
-        sample.main(str(models()), **options)
+        sample.run(str(models()), **options)
     expected = capsys.readouterr().out
-    sample.main(str(models()), **options)
+    sample.run(str(models()), **options)
     assert capsys.readouterr().out == expected
 
 
@@ -120,7 +121,7 @@ def test_a_4_bit_export_is_merged_into_the_weights_that_were_trained(flags, monk
     kit.run(*flags, "--out", "plain")
     monkeypatch.setattr(bitsandbytes.functional, "quantize_4bit", rounding_otherwise_on_a_cpu)
     kit.run(*flags)
-    export.main(Path("run/checkpoints/step_1"), Path("again/export"))
+    export.run(Path("run/checkpoints/step_1"), Path("again/export"))
     torch.testing.assert_close(kit.weights("run"), kit.weights("plain"))
     torch.testing.assert_close(kit.weights("again"), kit.weights("plain"))
 

@@ -9,8 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import grad
 import pack
-from _internal.weight_names import is_lora
-from layers import varlen
+from layers.fast import varlen
+from layers.scoring import Scoring
+from layers.weight_names import is_lora
 
 GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 8, "sliding_window": 6}
 
@@ -56,7 +57,7 @@ def test_every_layer_of_gpt_oss_is_one_flash_call_with_its_sinks():
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_flash_with_sinks_agrees_with_the_formula(window):
-    assert varlen.difference(varlen.Scoring(1.0, window), 4, 2, 16, CUDA, torch.bfloat16, sinks=True) < 0.01
+    assert varlen.difference(Scoring(1.0, window), 4, 2, 16, CUDA, torch.bfloat16, sinks=True) < 0.01
 
 
 @counted
@@ -88,7 +89,7 @@ def test_what_flash_cannot_do_still_skips_what_its_window_hides(cap, size):
     batch, x = pack.to_device(pack.pack(rows_of(1, 4096)), CUDA), torch.zeros(4096, 1, size, device=CUDA)
 
     def flops(window):
-        scoring = varlen.Scoring(1.0, window, cap)
+        scoring = Scoring(1.0, window, cap)
         with FlopCounterMode(display=False) as counter:
             varlen.attend(varlen.choose(scoring, 1, 1, size, CUDA, torch.bfloat16), scoring, batch, x, x, x)
         return counter.get_total_flops()

@@ -7,10 +7,9 @@ import torch
 from kit_cuda import KINDS, casting, counted, fresh, moved, standin
 from kit_sampling import assert_as_the_full_pass, converse, full_pass, tree_of_prompts
 
-import decoding
-from _internal.sampling import on_gpu
-from _internal.sampling.session import Session
-from decoding import SampleConfig
+from puretune import decoding
+from puretune.decoding import SampleConfig, on_gpu
+from puretune.decoding.sessions import Session
 
 BFLOAT16 = casting(torch.bfloat16)
 QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 28}

@@ -1,1 +1,0 @@
-"""LoRA adapters as PEFT stores them."""

@@ -1,1 +1,0 @@
-"""The parts of the sampler. decoding.py is the page to read first."""

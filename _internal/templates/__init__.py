@@ -1,1 +1,0 @@
-"""Running a chat template, which is a stranger's code, within limits."""

@@ -1,0 +1,149 @@
+"""Compute what the cache lacks of some prompts: a packed batch as in training, whose rows go on from a past."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from puretune.decoding import pool
+from puretune.decoding.cache import STATE, Cache, Store
+from puretune.decoding.layout import Layout
+from puretune.decoding.network import Network
+from puretune.decoding.pool import on_device
+from puretune.decoding.requests import ID_BITS, Request
+
+import pack
+from grad import Batch
+from layers.pictures import FirstIds, coordinates, in_batch
+from layers.weights import Weights
+from pack import common_length, sort_key
+
+TOKENS_IN_A_PASS = 2048
+
+
+class Work(NamedTuple):
+    """The tokens from `start` to `stop` of a prompt, for a row that holds those before them."""
+
+    row: int
+    request: Request
+    start: int
+    stop: int
+
+    @property
+    def past(self) -> bytes:
+        """Two can share tokens only after the same past, and under the same reach."""
+        keys = self.request.prompt_keys
+        return np.append(keys[: self.start], keys[self.start] >> ID_BITS).tobytes()
+
+
+def passes(works: Sequence[Work]) -> Iterator[list[Work]]:
+    """Runs of like prompts. A shared token counts as it does in training, since its keys are gathered for each."""
+    run, cost = list[Work](), 0.0
+    for work in sorted(works, key=lambda work: sort_key(work.request.prompt_keys)):
+        shared = common_length(run[-1].request.prompt_keys, work.request.prompt_keys) if run else 0
+        if run and shared < work.stop and cost >= TOKENS_IN_A_PASS:
+            yield run
+            run, cost, shared = [], 0.0, 0
+        run.append(work)
+        cost += work.stop - max(shared, work.start) + pack.SHARED_TOKEN_COST * work.stop * (shared < work.stop)
+    yield run
+
+
+def _packed(works: list[Work], firsts: FirstIds) -> tuple[Batch, list[int], list[Work]]:
+    """The batch, each work's sequence in it, and a work for each of its pasts.
+
+    It also has, for each token, "pasts": which of those it goes on from; and "offsets": how far after that it comes.
+    """
+    pasts: dict[bytes, tuple[int, Work]] = {}
+    distinct: dict[bytes, tuple[int, Work, np.ndarray]] = {}
+    sequence_of = []
+    for work in works:
+        number, _ = pasts.setdefault(work.past, (len(pasts), work))
+        ids = work.request.prompt_keys[work.start : work.stop] % 2**ID_BITS + (number << ID_BITS)
+        sequence_of.append(distinct.setdefault(ids.tobytes(), (len(distinct), work, ids))[0])
+    batch = pack.pack([pack.Row([pack.marked_at_the_end(ids)]) for _, _, ids in distinct.values()], lag=0)
+
+    columns_T6 = np.empty((len(batch["tokens"]), 6), np.int64)
+    for (_, (_, request, start, stop), ids), path in zip(distinct.values(), _paths(batch), strict=True):
+        columns = [np.arange(start, stop), ids >> ID_BITS, request.prompt_keys[start:stop] >> ID_BITS]
+        columns_T6[path] = np.column_stack([*columns, coordinates(request.prompt, request.pictures)[start:stop]])
+    positions_T, pasts_T, reach_T = torch.from_numpy(columns_T6[:, :3].T.copy())
+    batch |= {"offsets": batch["positions"], "positions": positions_T, "pasts": pasts_T, "reach": reach_T}
+    if firsts:
+        batch |= in_batch(batch["tokens"].numpy(), firsts, []) | {"coordinates": torch.from_numpy(columns_T6[:, 3:])}
+    return batch, sequence_of, [work for _, work in pasts.values()]
+
+
+def _paths(batch: Batch) -> list[np.ndarray]:
+    return np.split(batch["paths"].numpy(), np.cumsum(batch["lengths"])[:-1])
+
+
+def _attention_plan(layout: Layout, batch: Batch, pasts: list[Work], paths: dict[Work, np.ndarray]) -> Batch:
+    """The batch's own plan, with each run's past before its keys; and where the new keys are to be kept."""
+    past_places = [layout.places(work.row, layout.kept(work.start)) for work in pasts]
+    ends = np.cumsum([0, *map(len, past_places)])
+    own_keys = np.split(batch["run_keys"].numpy() + ends[-1], batch["key_offsets"][1:-1].numpy())
+    of_runs = batch["pasts"].numpy()[[start for start, _, _ in batch["runs"]]]
+    keys = [np.r_[ends[i] : ends[i + 1], own] for i, own in zip(of_runs, own_keys, strict=True)]
+
+    to_places, from_tokens = [], []
+    for (row, _, start, stop), path in paths.items():
+        if row < len(layout.spans):
+            positions = layout.kept(stop)[start - stop :]
+            to_places.append(layout.places(row, positions))
+            from_tokens.append(path[positions - start])
+    places, firsts = np.unique(np.concatenate(to_places), return_index=True)
+    return {
+        "past": np.concatenate(past_places),
+        "run_keys": np.concatenate(keys),
+        "run_sizes": [(queries, len(its)) for (queries, _), its in zip(batch["run_sizes"], keys, strict=True)],
+        "query_offsets": batch["query_offsets"].numpy(),
+        "key_offsets": np.cumsum([0, *map(len, keys)], dtype=np.int32),
+        "to_places": places,
+        "from_tokens": np.concatenate(from_tokens)[firsts],
+    }
+
+
+def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds) -> Tensor:
+    """Put the works' tokens into the cache, and return the logits after each."""
+    count, device = len(works), network.device
+    if cache.has_bookmarks and any(layout.is_ring for layout in cache.layouts.values()):
+        marks = [work._replace(row=len(cache.rows) + work.row, stop=work.request.bookmark) for work in works]
+        works = works + [mark for mark in marks if mark.stop > mark.start]
+    batch, sequence_of, pasts = _packed(works, firsts)
+    by_sequence = _paths(batch)
+    paths = {work: by_sequence[i] for work, i in zip(works, sequence_of, strict=True)}
+    plans = {}
+    for window in cache.layouts.keys() - {STATE}:
+        plan = _attention_plan(cache.layouts[window], batch, pasts, paths)
+        plans[window] = {name: x if name == "run_sizes" else on_device(x, device) for name, x in plan.items()}
+    batch["pasts"] = torch.tensor([work.row for work in pasts])[batch["pasts"]]  # from here on, the row of its state
+    batch = pack.to_device(batch, device) | {"staged": True}
+    rows_and_sequences = on_device([[work.row for work in works], sequence_of], device)
+
+    def keep(store: Store, of_sequences: Any) -> None:
+        rows, sequences = rows_and_sequences
+        pool.write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(of_sequences)])
+
+    def mix(mixer: Any, store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
+        if store.window != STATE:
+            return mixer.around(w, projected, partial(pool.extend, mixer, plans[store.window], store.tensors))
+        if store.can_extend:
+            mixed, state = mixer.extend(w, projected, batch, store.tensors)
+        else:
+            state, mixed = mixer.remember(w, projected, batch, cache.capacity), mixer.packed(w, projected, batch)
+        keep(store, state)
+        return mixed
+
+    carry: Any = None
+    for i, (stage, weights) in enumerate(zip(network.stages, network.weights(), strict=True)):
+        function: Any = stage.fn
+        if i in cache.stores:
+            carry = function(weights, carry, batch, partial(mix, function.mixer, cache.stores[i]))
+        else:
+            carry = function(weights, carry, batch)
+    return carry[rows_and_sequences[1, :count]]

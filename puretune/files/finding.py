@@ -1,0 +1,55 @@
+"""What the user typed to a list of files, without those that only describe data or record a run."""
+
+import glob
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from puretune.files.hub_data import download
+from puretune.files.names import DATA_SUFFIXES, File, as_text, searched_folder, suffix
+from puretune.folder import is_from_a_run
+
+from safeio import require
+
+
+def _is_bookkeeping(path: Path) -> bool:
+    """What the datasets library keeps beside saved rows, and what our own cache keeps beside tokens."""
+    if path.name in ("dataset_info.json", "state.json"):
+        return any(path.parent.glob("*.arrow"))
+    if path.match("cache-*.arrow"):
+        return path.with_name("state.json").exists()
+    if path.name == "info.json":
+        return path.with_name("ids").exists() and path.with_name("ends").exists()
+    return path.name == "dataset_dict.json"
+
+
+def _data_files_in(folder: Path) -> list[Path]:
+    found = [path for path in folder.rglob("*") if suffix(path.name) in DATA_SUFFIXES]
+    return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+
+
+def _find(pattern: str, for_validation: bool) -> list[File]:
+    if pattern.startswith("hf://"):
+        return download(pattern, for_validation)
+    path, top, name = Path(pattern).expanduser(), searched_folder(pattern), as_text(pattern)
+    if path.is_file():
+        return [File(name, path)]
+    if path.is_dir():
+        found, lack = _data_files_in(path), f"no {', '.join(DATA_SUFFIXES)} file in it"
+    else:
+        found, lack = [Path(match) for match in glob.glob(str(path), recursive=True)], "no such file"
+    found = sorted(path for path in found if path.is_file())
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w-]+(:[\w.-]+)*", pattern) and not path.parent.exists():
+        lack += f"; a dataset on the hub is written hf://datasets/{pattern}"
+    require(found, f"{name}: {lack}")
+    found = [path for path in found if not is_from_a_run(path, top) and not _is_bookkeeping(path)]
+    require(found, f"{name}: only a run's or a data set's own records are there; name a file outright to read it")
+    return [File(as_text(str(path)), path) for path in found]
+
+
+def find(patterns: Iterable[str], for_validation: bool = False) -> list[File]:
+    """Files, the data files in folders, globs and hub addresses, in a fixed order.
+
+    `for_validation` chooses the split of a hub dataset whose address names none.
+    """
+    return [file for pattern in patterns for file in _find(pattern, for_validation)]

@@ -1,0 +1,245 @@
+"""A model as the trainer sees it, and model.py's decoder over a source's weights as one."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from puretune.hf import storage
+from puretune.hf.source import Read, Source
+from puretune.quantized import four_bits
+
+import ckpt
+import families
+import model
+import parallel
+from grad import Batch, Carry, Params, Stage, exact_names
+from layers.decoder import Arch
+from layers.experts import Experts
+from layers.formulas import FAST_PATHS
+from layers.weight_names import SCORE, is_lora
+from parallel import World
+from safeio import require, say
+
+
+_RECOMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # old files store them, and nothing reads them
+
+
+class Model(NamedTuple):
+    """What the trainer needs to know of a model. Build one to train your own."""
+
+    stages: list[Stage]
+    shapes: model.Shapes  # of every weight that the stages name
+    read: Read  # their first values
+    arch: Arch | None = None  # only model.py's decoder has one; sampling needs it
+    write: Callable[[Source, Path, torch.dtype], None] | None = None  # exports the weights, if renaming is not enough
+    fresh: tuple[str, ...] = ()  # weights that are new to the model: trained, under LoRA too
+    buffers: tuple[str, ...] = ()  # weights that are never trained
+    carried: tuple[str, ...] = ()  # the source's tensors that no stage uses; they go into the export as they are
+    stored_as: Mapping[str, str | list[str]] = {}  # a weight's name, or its pieces', in the source and the export
+    logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
+    config: Mapping[str, Any] = {}  # what changes in the exported config.json
+    tower: tuple[str, ...] = ()  # the weights that see pictures: trained only if asked, and then under LoRA too
+    packed: Mapping[str, four_bits.Packable] = {}  # the weights that are loaded in four bits
+    session: Any = None  # what the sampler keeps from call to call; see `decoding.session`
+
+
+def logit_stage(net: Model) -> Stage:
+    """The last stage, giving each target's logits rather than its log-probability."""
+    function = net.logits or (net.arch and partial(model.logits, net.arch))
+    assert function, "this model declares no logits"
+    return net.stages[-1]._replace(fn=function, compiled=None)
+
+
+def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs_head: bool) -> None:
+    for name, shape in expected.items():
+        require(name in source.shapes, f"{source.folder} lacks the tensor {name}")
+        found = source.shapes[name]
+        require(found == shape, f"{source.folder}: {name} has the shape {found}, where config.json implies {shape}")
+    for name in sorted(source.shapes.keys() - expected.keys()):
+        if name in ("lm_head.weight", "language_model.lm_head.weight"):
+            head, table, shape = partial(source.read, name), partial(source.read, embedding), source.shapes[name]
+            require(
+                not needs_head or (shape == source.shapes[embedding] and storage.are_equal(head, table, shape[0])),
+                f"{source.folder}: config.json ties {name} to the embedding, but they differ; "
+                "set tie_word_embeddings to false there to use both",
+            )
+        else:
+            require(
+                name.endswith(_RECOMPUTED),
+                f"{source.folder} has the tensor {name}, which its config.json gives no use for. If it is a weight of "
+                "your own, name the function that builds your model: --build FILE.py:NAME for sample.py and "
+                "evaluate.py, or train.train's `model`",
+            )
+
+
+def score_config(config: dict[str, Any]) -> dict[str, Any]:
+    """What makes transformers load the export as a classifier with one label."""
+    names = config.get("architectures") or []
+    stems = [re.sub(r"(Text)?For[A-Z]\w+$|LMHeadModel$", "", str(name)) for name in names]
+    if config["model_type"].endswith("_text"):
+        stems = [f"{stem}Text" for stem in stems]
+    return {
+        "architectures": [f"{stem}ForSequenceClassification" for stem in stems] or None,
+        "id2label": {"0": "LABEL_0"},
+        "label2id": {"LABEL_0": 0},
+    }
+
+
+def _with_adapters_of(
+    halves: Mapping[str, ckpt.Stored], stages: list[Stage], shapes: model.Shapes
+) -> tuple[list[Stage], model.Shapes]:
+    """Only the adapters that are stored, which may leave out some blocks."""
+    for name in halves:
+        advice = "As --model.source it is merged, and can then be trained"
+        require(
+            name in shapes,
+            f"--lora.adapter has {name}, but only the blocks' projections and experts are adapted. {advice}.",
+        )
+    shapes = {name: shape for name, shape in shapes.items() if not is_lora(name) or name in halves}
+    kept = [{local: name for local, name in stage.names.items() if name in shapes} for stage in stages]
+    return [stage._replace(names=names) for stage, names in zip(stages, kept, strict=True)], shapes
+
+
+def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, four_bits.Packable]:
+    found = {}
+    for name, shape in shapes.items():
+        pieces = [source.packed[piece] for piece in storage.pieces_of(name, stored_as) if piece in source.packed]
+        if len(pieces) == len(storage.pieces_of(name, stored_as)):
+            found[name] = pieces[0] if pieces[0].shape == shape else four_bits.joined(pieces, shape)
+    return {name: packable for name, packable in found.items() if packable}
+
+
+def _for_scores(arch: Arch, stages: list[Stage], shapes: model.Shapes) -> tuple[list[Stage], model.Shapes]:
+    """The chain with a reward model's head, and the shapes without the language model's."""
+    names = {local: name for local, name in stages[-1].names.items() if local != "head.rows"} | {"head.weight": SCORE}
+    shapes = {name: shape for name, shape in shapes.items() if not name.startswith("lm_head.")}
+    return [*stages[:-1], Stage(partial(model.score, arch), names)], shapes
+
+
+def with_score_head(net: Model, source: Source, seed: int) -> Model:
+    """A language model that is built already, as `decoder` would have built it with `score`."""
+    assert net.arch
+    (stages, shapes), head = (
+        _for_scores(net.arch, net.stages, net.shapes),
+        model.initial(SCORE, (1, net.arch.width), seed),
+    )
+    return net._replace(
+        stages=stages,
+        shapes=shapes | {SCORE: tuple(head.shape)},
+        read=lambda name, rows: head[rows].clone() if name == SCORE else net.read(name, rows),
+        fresh=(*net.fresh, SCORE),
+        stored_as={name: stored for name, stored in net.stored_as.items() if name in shapes},
+        config={**score_config(source.json("config.json")), **net.config},
+        packed={name: packed for name, packed in net.packed.items() if name in shapes},
+    )
+
+
+def decoder(
+    source: Source,
+    lora: model.LoraConfig,
+    seed: int = 0,
+    *,
+    fresh: Mapping[str, Tensor] | None = None,
+    score: bool = False,
+    balance: float = 0.0,
+    plain: bool = False,
+    **options: Any,
+) -> Model:
+    """model.py's decoder over a source's weights, with fresh adapters or its own. `options` go to `model.stages`.
+
+    `fresh` declares weights of your own, with the values that they start from unless the source has them.
+    `score` puts a head with one output in place of the language model's.
+    `balance` weighs the experts' balancing loss, and `plain` turns every fast path off.
+    """
+    config, fresh = source.json("config.json"), dict(fresh or {})
+    if SCORE in source.shapes:
+        uses = "--grpo.reward takes it as a reward, and the reward recipe with --val.only evaluates it"
+        require(score, f"{source.folder} is a reward model, not a language model; {uses}")
+        names = config.get("architectures") or []
+        config["architectures"] = [name.replace("ForSequenceClassification", "ForCausalLM") for name in names]
+    architecture = replace(families.from_config(config), balance=balance, trained_tokens=source.trained_tokens)
+    architecture = replace(architecture, formulas=frozenset(FAST_PATHS)) if plain else architecture
+    has_experts = any(isinstance(described.mlp, Experts) for described in architecture.blocks)
+    require(has_experts or not balance, "--model.balance-loss is for a model with experts, and this one has none")
+    require(has_experts or not lora.experts, "--lora.experts is for a model with experts, and this one has none")
+    halves = source.adapter.halves if source.adapter and lora.rank else {}
+    lora = replace(lora, targets=()) if halves else lora
+    stages = model.stages(architecture, lora, **options)
+    model.edits(architecture)  # so that the user hears of any now, and in a dry run too
+    shapes = model.layout(architecture, lora)[1]
+    if halves:
+        stages, shapes = _with_adapters_of(halves, stages, shapes)
+    if score:
+        stages, shapes = _for_scores(architecture, stages, shapes)
+        fresh[SCORE] = model.initial(SCORE, (1, architecture.width), seed)
+    shapes |= {name: tuple(value.shape) for name, value in fresh.items()}
+    missing = fresh.keys() - source.shapes.keys()
+
+    token_rows = {name for stage in stages for local, name in stage.names.items() if local.endswith(".rows")}
+    not_stored = {*missing, *token_rows, *(name for name in shapes if is_lora(name))}
+    loaded = {name: shape for name, shape in shapes.items() if name not in not_stored}
+    stored_as = storage.find(loaded, source.shapes, architecture.aliases)
+    expected = storage.stored_shapes(loaded, stored_as)
+    carried = _matching((name for name in source.shapes if name not in expected), architecture.carried)
+    if source.shapes:
+        expected.update({name: source.shapes[name] for name in carried})
+        embedding = stages[0].names["embed.weight"]
+        _check_weights(source, expected, str(stored_as.get(embedding, embedding)), needs_head=not score)
+    else:
+        say("The weights are not downloaded yet, so their names and shapes are not checked.")
+
+    def read(name: str, rows: slice) -> Tensor:
+        if name in missing:
+            return (fresh[name][rows] if fresh[name].ndim else fresh[name]).to(torch.float32, copy=True)
+        if name in token_rows:
+            table = name.removesuffix("rows") + "weight"
+            return torch.cat([read(table, slice(i, i + 1)) for i in source.trained_tokens])[rows]
+        if name in halves:
+            return ckpt.read(halves[name], rows)
+        if is_lora(name):
+            return model.initial(name, shapes[name], seed)[rows]
+        return storage.joined(source.read, shapes, stored_as, name, rows)
+
+    return Model(
+        stages,
+        shapes,
+        read,
+        architecture,
+        fresh=tuple(fresh),
+        buffers=_matching(shapes, architecture.buffers),
+        carried=carried,
+        stored_as=stored_as,
+        config=score_config(config) if score else {},
+        packed=_packable(source, loaded, stored_as),
+    )
+
+
+def load_weights(net: Model, names: Iterable[str], world: World, dtype: torch.dtype) -> Params:
+    """The first values of some of a model's weights. Under --shard, a rank reads only its own rows.
+
+    One in four bits stays packed, and whole on every rank, until a `Transport` gathers it.
+    """
+    weights: dict[str, Any] = {}
+    exact = exact_names(net.stages)  # a reference must have them as the model that is trained does
+    for name in names:
+        if name in net.packed:
+            weights[name] = four_bits.load(net.packed[name], world.device)
+            continue
+        shape = net.shapes[name]
+        require(shape or not world.mesh, f"--shard cannot split the scalar weight {name}")
+        part = net.read(name, parallel.own_rows(world, ckpt.row_count(shape)))
+        its_dtype = torch.float32 if name in exact else dtype
+        part = part.to(world.device, its_dtype, copy=not net.arch)  # a user's `read` may hand out its own tensor
+        weights[name] = parallel.from_rows(world, part, shape)
+    return weights

@@ -1,0 +1,242 @@
+"""Where a model comes from: the hub, a Hugging Face folder, an adapter, one of our checkpoints, or nothing."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import tokenizers
+from torch import Tensor
+
+from puretune.folder import read_stamp
+from puretune.hf import adapted, download, new_tokens, peft_folder, storage
+from puretune.hf.changes import Changes, reader, still_packed
+from puretune.hf.fingerprints import fingerprint_like
+from puretune.hf.peft_folder import LowRank, TokenRows
+from puretune.hf.quantizing import quantized
+from puretune.hf.source import Source, find_template, from_folder, small_files
+from puretune.quantized import bnb
+
+import ckpt
+import families
+import model
+from families import MAX_LAYERS
+from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
+from safeio import read_json, require, say, warn
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The model to start from."""
+
+    source: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id (or ID@REVISION), a Hugging Face folder, an adapter, a checkpoint, or "scratch" for random weights."""
+    freeze: tuple[str, ...] = ()
+    """Do not train the weights whose names match these patterns, such as '*embed*' 'model.layers.0.*'."""
+    scratch_layers: int = 4
+    """Blocks in a model from scratch."""
+    scratch_width: int = 128
+    """Width of a model from scratch: a multiple of 32."""
+    balance_loss: float = 0.0
+    """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
+    train_tower: bool = False
+    """Train the image tower and its projection too. They are trained in full, also under LoRA."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the blocks' frozen matrices in 4 bits, under LoRA. It needs bitsandbytes."""
+    add_tokens: tuple[str, ...] = ()
+    """Add these tokens, such as '<|im_end|>'. Their rows of the embedding and the head are trained, under LoRA too."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")
+        require(0 < self.scratch_layers <= MAX_LAYERS, f"--model.scratch-layers must be from 1 to {MAX_LAYERS}")
+        require(self.scratch_width > 0 and self.scratch_width % 32 == 0, "--model.scratch-width takes a multiple of 32")
+
+
+def _trained(folder: Path, info: dict[str, Any]) -> Changes:
+    stored = ckpt.tensors(folder, "params/")
+    model_type = read_json(folder / "config.json").get("model_type")
+    whole, low_rank, rows = {}, {}, {}
+    for module in adapted_modules(stored):
+        down, up = (stored[name] for name in lora_names(module))
+        experts = info["shapes"][module][0] if is_routed(module) else 0
+        transposed = model_type == ("gpt_oss" if experts else "gpt2")
+        low_rank[weight_of(module)] = LowRank(down, up, info["lora_scale"], transposed, experts)
+    for name, tensor in stored.items():
+        if name.endswith(".rows") and info.get("trained_tokens"):
+            own = TokenRows(tuple(info["trained_tokens"]), cache(partial(ckpt.read, tensor)))
+            rows[name.removesuffix("rows") + "weight"] = own
+        elif not is_lora(name):
+            whole[name] = partial(ckpt.read, tensor)
+    return Changes(whole, low_rank, rows)
+
+
+def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
+    """A checkpoint as a whole model: what it did not train comes from its base, and adapters are merged as read."""
+    info = ckpt.read_info(folder)
+    if info["base"] and base is None:
+        is_gone = Path(info["base"]).is_absolute() and not Path(info["base"]).exists()
+        require(not is_gone, f"{folder} needs the model that it was trained from, {info['base']}, which is gone")
+        config = ModelConfig(info["base"], quantize=info["identity"].get("--model.quantize"))
+        base, then = open_source(config), info["identity"]["model"]
+        require(fingerprint_like(then, base) == then, f"{folder} needs {info['base']}, which has changed")
+    changes, stored_as = _trained(folder, info), info.get("stored_as", {})
+    everything = info["shapes"] | info.get("carried", {})
+    merged_in = {name.removesuffix("weight") + "rows" for name in changes.rows}
+    merged_in.update(name for name in everything if is_lora(name))
+    shapes = {name: tuple(shape) for name, shape in everything.items() if name not in merged_in}
+    return Source(
+        str(folder.resolve()),
+        folder,
+        small_files(folder),
+        find_template(folder),
+        storage.stored_shapes(shapes, stored_as),
+        reader(base, shapes, stored_as, changes),
+        info["dtype"],
+        info.get("dtypes", {}),
+        still_packed(base, stored_as, changes) if base else {},
+    )
+
+
+def _from_scratch(config: ModelConfig, seed: int) -> Source:
+    """A small Llama with a token for each byte, and one to end a text."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    settings = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "tie_word_embeddings": True,
+        "hidden_size": config.scratch_width,
+        "intermediate_size": 3 * config.scratch_width,
+        "num_attention_heads": config.scratch_width // 32,
+        "num_hidden_layers": config.scratch_layers,
+        "vocab_size": 257,
+        "max_position_embeddings": 8192,
+        "bos_token_id": None,
+        "eos_token_id": 256,
+    }
+    contents = {
+        "config.json": settings,
+        "tokenizer.json": json.loads(tokenizer.to_str()),
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"},
+    }
+    shapes = model.layout(families.from_config(settings), model.LoraConfig())[1]
+    files = {name: json.dumps(content).encode() for name, content in contents.items()}
+
+    def read(name: str, rows: slice) -> Tensor:
+        return model.initial(name, shapes[name], seed)[rows]
+
+    return Source("scratch", None, files, None, shapes, read, "float32")
+
+
+def _find(name: str, download_weights: bool, flag: str) -> tuple[str, Path]:
+    """An address that gives the same files again, and their folder."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return str(path.resolve()), path
+    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", name), f"{flag} {path}: no such folder")
+    folder = download.download(name, download_weights, flag)
+    return f"{name.partition('@')[0]}@{folder.name}", folder
+
+
+def open_adapter(name: str) -> peft_folder.Adapter:
+    return peft_folder.read(*_find(name, False, "--lora.adapter"))
+
+
+def base_of(adapter: peft_folder.Adapter) -> str:
+    is_gone = Path(adapter.base).is_absolute() and not Path(adapter.base).exists()
+    require(
+        adapter.base not in ("", "scratch") and not is_gone,
+        f"{adapter.folder / peft_folder.CONFIG}: there is no model {adapter.base!r}. "
+        "Correct its base_model_name_or_path, or give the adapter to --lora.adapter and its base to --model.source.",
+    )
+    return adapter.base
+
+
+def check_base(adapter: peft_folder.Adapter, base: Source) -> None:
+    """One of our own adapters knows what it was trained on."""
+    then = read_stamp(adapter.folder).get("identity", {})
+    if then.get("--model.quantize") and not base.packed:
+        warn(f"{adapter.address} was trained with --model.quantize nf4, and here its base is not rounded")
+    if then.get("model") and base.shapes and fingerprint_like(then["model"], base) != then["model"]:
+        warn(f"{adapter.address} was trained on another model than {base.address} is now")
+
+
+def _from_adapter(adapter: peft_folder.Adapter, config: ModelConfig, download_weights: bool) -> Source:
+    address, folder = _find(base_of(adapter), download_weights, f"{adapter.folder / peft_folder.CONFIG} names the base")
+    require(
+        not peft_folder.is_adapter(folder),
+        f"the base of {adapter.address} is an adapter too; export.py merges that one",
+    )
+    base = _from_whole(address, folder, config, download_weights)
+    check_base(adapter, base)
+    return adapted.merged(base, adapter)
+
+
+def _from_whole(address: str, folder: Path, config: ModelConfig, download_weights: bool) -> Source:
+    if ckpt.is_checkpoint(folder):
+        damage = ckpt.damage(folder)
+        require(not damage, f"the checkpoint {folder} is damaged: {damage}")
+        source = from_checkpoint(folder.resolve())
+    else:
+        source = from_folder(address, folder, download_weights or Path(address).is_absolute())
+    if (folder / peft_folder.CONFIG).exists():
+        warn(f"{folder} holds a whole model and an adapter. The adapter is left out, unless --lora.adapter names it.")
+    if config.quantize and read_stamp(folder).get("was_in_four_bits"):
+        warn(
+            f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes most of the adapter; "
+            "give that to --lora.adapter instead."
+        )
+    will_be_packed = not source.shapes and bnb.is_used(read_json(folder / "config.json"))  # in a dry run
+    return quantized(source) if config.quantize or will_be_packed else source
+
+
+def _continued(base: Source, adapter: peft_folder.Adapter) -> Source:
+    require(
+        not peft_folder.is_adapter(base.folder), "--lora.adapter needs a whole model as --model.source, not an adapter"
+    )
+    check_base(adapter, base)
+    if adapter.settings.get("lora_dropout"):
+        say("The adapter's config asks for lora_dropout; puretune trains without it.")
+    source = adapted.continued(base, adapter)
+    if source.adapter and source.adapter.whole:
+        whole = source.adapter.whole
+        say(f"The adapter has {len(whole)} whole weight(s), such as {whole[0]}. They go on training too.")
+    return source
+
+
+def _open(config: ModelConfig, seed: int, download_weights: bool) -> Source:
+    if config.source == "scratch":
+        return _from_scratch(config, seed)
+    address, folder = _find(config.source, download_weights, "--model.source")
+    if peft_folder.is_adapter(folder):
+        return _from_adapter(peft_folder.read(address, folder), config, download_weights)
+    return _from_whole(address, folder, config, download_weights)
+
+
+def open_source(
+    config: ModelConfig,
+    seed: int = 0,
+    download_weights: bool = True,
+    *,
+    lora: model.LoraConfig | None = None,
+    template: str | None = None,
+) -> Source:
+    """Find the model and read its small files. No weight is loaded. Beneath an adapter, the base is quantized.
+
+    Given a run's `lora`, it is the model that the run starts from: with --lora.adapter, and with --model.add-tokens.
+    New tokens are special if the chat template writes them; `template` is the run's, if it is not the model's own.
+    """
+    source = _open(config, seed, download_weights)
+    if lora is None:
+        return source
+    if lora.adapter:
+        source = _continued(source, open_adapter(lora.adapter))
+    if config.add_tokens:
+        source = new_tokens.with_tokens(source, config.add_tokens, template or source.template or "")
+    trains_every_row = not lora.rank and not config.freeze
+    return source._replace(trained_tokens=()) if trains_every_row else source

@@ -1,0 +1,88 @@
+"""A model's weights go by the names that transformers holds them under, and files may have them otherwise.
+
+A weight may be stored under another name, or in pieces: all of a block's experts are one weight here, and most files
+have a matrix for each. The pieces are equal, and their rows, one after another, are the rows of the experts.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from puretune.hf.source import Read
+
+from model import Shapes
+
+StoredAs = Mapping[str, str | list[str]]
+# A weight of all experts -> the ways in which files name one expert's pieces of it.
+_PIECES = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["down_proj"], ["w2"]]}
+
+
+def find(shapes: Shapes, stored: Collection[str], aliases: tuple[tuple[str, str], ...] = ()) -> StoredAs:
+    """Where each weight is among the stored tensors, unless it is under its own name, or nowhere."""
+    found: dict[str, str | list[str]] = {}
+    for name, shape in shapes.items():
+        if name in stored:
+            continue
+        for spelling in [name, *(name.replace(ours, theirs, 1) for ours, theirs in aliases)]:
+            module, _, last = spelling.rpartition(".")
+            if spelling in stored:
+                found[name] = spelling
+            for parts in _PIECES.get(last, []):
+                if f"{module}.0.{parts[0]}.weight" in stored:
+                    found[name] = [f"{module}.{i}.{part}.weight" for i in range(shape[0]) for part in parts]
+    return found
+
+
+def pieces_of(name: str, stored_as: StoredAs) -> list[str]:
+    where = stored_as.get(name, name)
+    return [where] if isinstance(where, str) else where
+
+
+def stored_shapes(shapes: Shapes, stored_as: StoredAs) -> Shapes:
+    """The tensors that these weights are stored as."""
+    result = {}
+    for name, shape in shapes.items():
+        where = stored_as.get(name, name)
+        if isinstance(where, str):
+            result[where] = shape
+        else:
+            result.update(dict.fromkeys(where, (shape[0] * shape[1] // len(where), shape[2])))
+    return result
+
+
+def joined(read_stored: Read, shapes: Shapes, stored_as: StoredAs, name: str, rows: slice) -> Tensor:
+    """Some rows of a weight, from the stored tensors."""
+    where = stored_as.get(name, name)
+    if isinstance(where, str):
+        return read_stored(where, rows)
+    experts, *matrix = shapes[name]
+    each = len(where) // experts
+    first, stop, _ = rows.indices(experts)
+    pieces = [read_stored(piece, slice(None)) for piece in where[first * each : stop * each]]
+    return torch.cat(pieces).view(-1, *matrix) if pieces else torch.empty(0, *matrix)
+
+
+def splitting(read: Read, shapes: Shapes, stored_as: StoredAs) -> Read:
+    """From a reader of weights to one that also reads the tensors that they are stored as."""
+    renamed = {where: name for name, where in stored_as.items() if isinstance(where, str)}
+    pieces: dict[str, tuple[str, int]] = {}
+    for name, where in stored_as.items():
+        if not isinstance(where, str):
+            pieces.update({piece: (name, i) for i, piece in enumerate(where)})
+
+    def read_stored(stored: str, rows: slice) -> Tensor:
+        if stored not in pieces:
+            return read(renamed.get(stored, stored), rows)
+        name, i = pieces[stored]
+        each = len(stored_as[name]) // shapes[name][0]
+        expert, part = divmod(i, each)
+        return read(name, slice(expert, expert + 1))[0].chunk(each)[part][rows]
+
+    return read_stored
+
+
+def are_equal(a: Callable[[slice], Tensor], b: Callable[[slice], Tensor], count: int) -> bool:
+    """Are two weights' first `count` rows the same? They are read a few at a time."""
+    pieces = [slice(start, min(start + 4096, count)) for start in range(0, count, 4096)]
+    return all(torch.equal(a(rows), b(rows)) for rows in pieces)

@@ -1,0 +1,160 @@
+"""Rows with pictures to tokens, around a reading that knows only text.
+
+That reading gets the row with a mark for each picture, and the template writes one token for it. Once the text is
+tokenized, that token makes way for all of the picture's. A row without pictures passes through untouched.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puretune import chat, files, hf, prepare
+from puretune.code import code_behind
+from puretune.files.detecting import records
+from puretune.images import sources
+from puretune.images.processing import MODEL_TYPES, Processor, model_type, settings_of
+from puretune.images.records import MARK, take_pictures, without_content
+from puretune.prepare import Draft, Reading
+from puretune.rows import prompts
+from puretune.template import Chat, Message, Render
+
+from data import DataConfig
+from layers.pictures import Pictures
+from pack import Tokens
+from safeio import UserError, require
+
+_NO_PICTURE = f"have the mark {MARK} but no picture, so it is trained as text"
+
+
+def _as_parts(text: str, mark: str) -> list[dict[str, str]]:
+    parts = []
+    for i, piece in enumerate(text.split(mark)):
+        if i:
+            parts.append({"type": "image"})
+        if piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def with_image_parts(messages: list[Message], mark: str, unmarked: int) -> list[Message]:
+    """As a processor gives them to a template. Pictures that have no mark open the user's first turn."""
+    respelled = []
+    for message in messages:
+        text = message["content"] or ""
+        if message["role"] == "user":
+            text, unmarked = mark * unmarked + text, 0
+        respelled.append(dict(message, content=_as_parts(text, mark)) if mark in text else message)
+    return respelled
+
+
+def render_with_parts(render: Render, mark: str, unmarked: int, messages: list[Message], *rest: Any) -> str:
+    return render(with_image_parts(messages, mark, unmarked), *rest)
+
+
+def _count_marks(record: Any, mark: str, config: DataConfig) -> int:
+    said = prompts.prompt_of(record, config.fields)
+    if isinstance(said, str):
+        raise UserError("a picture needs a conversation, and this row is plain text")
+    replies = [message["content"] for message in said.messages if message["role"] == "assistant"]
+    require(not any(mark in reply for reply in replies), "a reply cannot hold a picture")
+    return sum(message["content"].count(mark) for message in said.messages)
+
+
+def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    if not take_pictures(record)[1]:
+        draft = reading.mark(config, tokenizer, record)
+        has_mark = any(isinstance(one, chat.Marked) and MARK in one.text for one in draft.sequences)
+        return draft._replace(notes={*draft.notes, _NO_PICTURE}) if has_mark else draft
+
+    text, given = take_pictures(record, processor.mark)
+    marks = _count_marks(text, processor.mark, config)
+    require(marks in (0, len(given)), f"the row has {len(given)} picture(s), but {marks} mark(s) or image part(s)")
+    pictures = tuple(processor.picture(sources.source_of(one, config.image_folder)) for one in given)
+    render = partial(render_with_parts, tokenizer.render, processor.mark, len(given) - marks)
+    draft = reading.mark(config, tokenizer._replace(render=render), text)
+    written = max((one.text.count(processor.token_text) for one in draft.sequences), default=len(given))
+    require(
+        written == len(given),
+        f"the row has {len(given)} picture(s), but its text has {processor.token_text} {written} time(s); "
+        "a picture has to stand in the prompt, and the chat template has to write image parts",
+    )
+    return draft._replace(pictures=pictures)
+
+
+def expanded(processor: Processor, sequence: Tokens, pictures: Pictures) -> tuple[Tokens, list[range]]:
+    """The sequence with all its pictures' tokens, none of which is a target; and where each picture now lies."""
+    ids, trained, spans, added = sequence.ids, sequence.trained, [], 0
+    for picture, place in zip(pictures, np.flatnonzero(ids == pictures[0].token), strict=False):
+        run, start = np.array(processor.layout(picture.width, picture.height).ids, np.int32), int(place) + added
+        ids = np.concatenate([ids[:start], run, ids[start + 1 :]])
+        trained = np.concatenate([trained[:start], np.zeros(len(run), bool), trained[start + 1 :]])
+        spans.append(range(start, start + len(run)))
+        added += len(run) - 1
+    return Tokens(ids, trained), spans
+
+
+def _fit(reading: Reading, processor: Processor, config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    if not draft.pictures:
+        return reading.fit(config, tokenizer, draft)
+    whole = [expanded(processor, sequence, draft.pictures) for sequence in draft.sequences]
+    split = [span for _, spans in whole for span in spans if config.max_len and config.max_len in span]
+    if split:  # the cut moves to before that picture
+        config = replace(config, max_len=max(min(span.start for span in split), 2))
+    fitted = reading.fit(config, tokenizer, draft._replace(sequences=[sequence for sequence, _ in whole]))
+    return fitted._replace(pictures=draft.pictures)
+
+
+def _stored(record: Any) -> bytes:
+    has_pictures = take_pictures(record)[1]
+    return files.to_json(without_content(record) if has_pictures else record)
+
+
+def _named_files(config: DataConfig, reading: Reading, data_files: list[files.File]) -> Iterator[str]:
+    for file in data_files:
+        for _, record in records(file, partial(reading.is_known, config.fields)):
+            with suppress(UserError):  # it is reported, with its line, when the row is read
+                found = [sources.source_of(one, config.image_folder) for one in take_pictures(record)[1]]
+                yield from (source for source in found if not source.startswith("data:"))
+
+
+class PictureWrapper(NamedTuple):
+    """Lets any reading take pictures. `prepare.load_sets` takes it as its `wrapper`."""
+
+    processor: Processor
+
+    def around(self, reading: Reading) -> Reading:
+        mark, fit = partial(_mark, reading, self.processor), partial(_fit, reading, self.processor)
+        return reading._replace(mark=mark, fit=fit, stored=_stored)
+
+    def key(self, config: DataConfig, reading: Reading, data_files: list[files.File]) -> list[Any]:
+        """A picture that is missing counts too, since its row may have been skipped."""
+        contents, model = hashlib.sha256(), self.processor.source
+        for path in dict.fromkeys(_named_files(config, reading, data_files)):
+            contents.update(ascii(path).encode())
+            with suppress(UserError):
+                contents.update(sources.digest(sources.read(path)).encode())
+        code = [sources.digest(path.read_bytes()) for path in code_behind(__name__, but=("hf", "pack"))]
+        return [contents.hexdigest(), model.json("config.json"), settings_of(model), code]
+
+
+def picture_wrapper(source: hf.Source, tokenizer: Chat) -> PictureWrapper | None:
+    """None if this model cannot take pictures."""
+    return PictureWrapper(Processor(source, tokenizer)) if model_type(source) in MODEL_TYPES else None
+
+
+def prompt_with_pictures(
+    source: hf.Source, tokenizer: Chat, turns: list[Message], given: list[str]
+) -> tuple[list[int], Pictures]:
+    """One prompt, read as a row is."""
+    require(model_type(source) in MODEL_TYPES, f"--image needs a model of the type {', '.join(MODEL_TYPES)}")
+    reading, config = PictureWrapper(Processor(source, tokenizer)).around(prepare.PROMPTS), DataConfig()
+    draft = reading.mark(config, tokenizer, {"messages": turns, "images": given})
+    require(not draft.dropped, f"--prompt is empty; to show the picture alone, give {MARK}")
+    tokens = chat.tokenize(tokenizer, list(draft.sequences))
+    draft = reading.fit(config, tokenizer, draft._replace(sequences=tokens))
+    return draft.sequences[0].ids.tolist(), draft.pictures

@@ -1,0 +1,111 @@
+"""The flags, the model and the data against each other: what one implies, and what cannot work together."""
+
+import math
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from puretune import hf
+from puretune.hf import peft_folder
+from puretune.hf.network import Model
+from puretune.hf.opening import ModelConfig, base_of
+from puretune.hf.peft_folder import Adapter
+from puretune.hf.source import Source
+from puretune.job.values import Job
+from puretune.template import decode
+
+import ckpt
+import data
+from layers.weight_names import is_routed
+from model import LoraConfig
+from safeio import require, say, warn
+
+# The model types for which transformers 5.27 has no class that scores a sequence.
+NO_CLASSIFIER = {"gemma4", "gemma4_text", "granite", "idefics3", "smolvlm"}
+NO_CLASSIFIER |= {"qwen2_5_vl", "qwen3_vl", "qwen3_5_moe", "qwen3_5_moe_text"}
+NO_CLASSIFIER |= {"gemma4_unified", "gemma4_unified_text", "lfm2", "mistral3"}
+
+
+def with_settings_of(adapter: Adapter, config: ModelConfig, lora: LoraConfig) -> tuple[ModelConfig, LoraConfig]:
+    """The options that an adapter brings along. A run's config.toml has them, so they may be given if they agree."""
+    targets = tuple(sorted({name.split(".")[-2] for name in adapter.low_rank if not is_routed(name)}))
+    has_experts = any(map(is_routed, adapter.low_rank))
+    agreements = {
+        f"--lora.rank {adapter.rank}": lora.rank in (0, adapter.rank),
+        f"--lora.alpha {adapter.alpha:g}": lora.alpha is None or math.isclose(lora.alpha, adapter.alpha, rel_tol=1e-5),
+        f"--lora.targets {' '.join(targets)}": set(lora.targets) in (set(), set(targets)),
+        "--lora.no-experts": has_experts or not lora.experts,
+    }
+    for own, agrees in agreements.items():
+        require(agrees, f"--lora.adapter brings its own {own}; leave that flag out")
+    if config.source == ModelConfig.source:
+        config = replace(config, source=base_of(adapter))
+        say(f"The base model is the adapter's own, {config.source}.")
+    return config, replace(lora, rank=adapter.rank, alpha=float(adapter.alpha), targets=targets, experts=has_experts)
+
+
+def check_own_model(net: Model, source: Source, config: ModelConfig, lora: LoraConfig) -> None:
+    """A model of the user's own may read the source's folder, and then has none of this."""
+    needs = {
+        "4-bit weights": source.packed,
+        "an adapter": source.adapter or peft_folder.is_adapter(source.folder),
+        "--model.add-tokens": config.add_tokens,
+    }
+    for what, is_used in needs.items():
+        require(net.arch or not is_used, f"only the built-in decoder takes {what}")
+    if lora.rank and peft_folder.is_adapter(source.folder):
+        say("PEFT cannot put an adapter on an adapter, so this run writes none. --lora.adapter goes on with the first.")
+
+
+def check_source(config: ModelConfig) -> None:
+    """A checkpoint is merged before a run starts from it, and rounding that would undo most of its adapters."""
+    identity = ckpt.read_info(Path(config.source).expanduser()).get("identity", {})
+    require(
+        not (config.quantize and identity.get("--model.quantize")),
+        f"{config.source} was trained over 4-bit weights. To go on in 4 bits, give its adapter to --lora.adapter: "
+        "the run's adapter/ folder, or the one that export.py writes for this checkpoint.",
+    )
+
+
+def has_chats(dataset: data.Dataset) -> bool:
+    """Plain text is trained from its second token on, and a chat is not."""
+    return not all(data.row(dataset, i).sequences[0].trained[1:].all() for i in (0, -1))
+
+
+def _knows_token(read: hf.Read, head: str, token: int) -> bool:
+    """A row of the head that was never trained is still near zero, or the same as the unused rows around it."""
+    row, near = read(head, slice(token, token + 1)), read(head, slice(max(token - 2, 0), token + 3))
+    return bool(row.norm() >= 1e-3 * near.norm() and (torch.cosine_similarity(row, near) > 0.999).sum() <= 1)
+
+
+def _check_stop(job: Job) -> None:
+    source, head, stop = job.source, job.net.stages[-1].names.get("head.weight"), job.tokenizer.stops[0]
+    can_learn_it = head is None or head in job.trained or stop in source.trained_tokens
+    if can_learn_it or not source.shapes or not has_chats(job.sets["train"]):
+        return
+    if stop not in hf.stop_ids(source) or not _knows_token(job.net.read, str(head), stop):
+        text = decode(job.tokenizer, [stop])
+        warn(
+            f"the model may never have learned the stop token {text}, and its head is frozen. Train that token's rows "
+            f"with --model.add-tokens {shlex.quote(text)}, and name the template's other markers there too."
+        )
+
+
+def check_job(job: Job) -> None:
+    """The rows' tokens against the model's, and a reward model against what transformers can load."""
+    arch, tokenizer, kind = job.net.arch, job.tokenizer.tokenizer, job.source.json("config.json").get("model_type")
+    if arch and tokenizer.get_vocab_size() > arch.vocab:
+        highest = max(int(dataset.arrays["ids"].max()) for dataset in job.sets.values())
+        require(highest < arch.vocab, f"the data has the token id {highest}, but the model has only {arch.vocab} rows")
+    if job.trained and job.objective.needs == "scores" and kind in NO_CLASSIFIER:
+        warn(
+            f"transformers has no reward model of the type {kind}, so the export will not load in "
+            "AutoModelForSequenceClassification. puretune takes it, as --grpo.reward or --val.reward."
+        )
+    if job.trained and arch:
+        _check_stop(job)
+        ids = job.sets["train"].arrays["ids"]
+        if unseen := [text for text in job.config.model.add_tokens if tokenizer.token_to_id(text) not in ids]:
+            warn(f"--model.add-tokens: no training row has {shlex.join(unseen)}")

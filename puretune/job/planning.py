@@ -1,0 +1,186 @@
+"""`plan` makes a job of a config: it opens the model and the data, and fills in what the user has left open."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puretune import hf, options, prepare, records
+from puretune.folder import RunFolder, read_stamp
+from puretune.hf.opening import open_adapter
+from puretune.images.marking import picture_wrapper
+from puretune.images.processing import with_image_settings
+from puretune.images.tower import can_see
+from puretune.job import checks
+from puretune.job.assembling import max_logits, ready_to_run, with_head_and_tower
+from puretune.job.learning import learning
+from puretune.job.values import Job, Schedule
+from puretune.memory import device_bytes
+from puretune.options import Config
+from puretune.scores import SCORING, data_key, scoring
+
+import ckpt
+import data
+import families
+import grad
+import parallel
+from layers.decoder import Arch
+from layers.weight_names import SCORE
+from safeio import read_text, require, say, warn
+
+BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
+
+
+def decoder(
+    config: Config,
+    source: hf.Source,
+    device: torch.device,
+    fresh: Mapping[str, Tensor] | None = None,
+    score: bool = False,
+) -> hf.Model:
+    """The model that is trained unless you pass your own. `hf.decoder` explains `fresh` and `score`."""
+    dropouts = families.dropouts(source.json("config.json"))
+    if dropouts:
+        say(f"The model's config asks for dropout ({', '.join(dropouts)}); puretune trains without it.")
+    return hf.decoder(
+        source,
+        config.lora,
+        config.seed,
+        fresh=fresh,
+        score=score or source.for_scores,
+        balance=config.model.balance_loss,
+        max_logits=max_logits(device),
+        compile=config.compile,
+        plain=config.plain,
+    )
+
+
+def _resolve(config: Config, objective: grad.Objective) -> Config:
+    """Fill in the run folder, the date and the metric that ranks checkpoints."""
+    out = options.run_folder(config)
+    # A template may print the date, and the data must not change under a resumed run.
+    trunk = ckpt.read_info(Path(config.ckpt.branch_from).expanduser()) if config.ckpt.branch_from else {}
+    day = config.data.date or records.first_day(out) or trunk.get("date") or str(date.today())
+    ranking = config.ckpt
+    if not ranking.metric and (config.data.val or config.data.val_fraction):
+        ranking = replace(ranking, metric=f"val:{objective.ranked_by}")
+    if objective.ranked_by != "loss" and re.split("[:/]", ranking.metric or "")[-1] == objective.ranked_by:
+        ranking = replace(ranking, higher_is_better=True)
+    compile = config.compile and not config.deterministic
+    return replace(config, out=str(out), compile=compile, data=replace(config.data, date=day), ckpt=ranking)
+
+
+def _open_model(config: Config, folder: RunFolder) -> tuple[Config, hf.Source, str | None]:
+    """The config with the options that its adapter brings, the model's files, and the chat template."""
+    if config.lora.adapter:
+        model, lora = checks.with_settings_of(open_adapter(config.lora.adapter), config.model, config.lora)
+        config = replace(config, model=model, lora=lora)
+    template = read_text(config.data.template) if config.data.template else None
+    open_source = partial(hf.open_source, lora=config.lora, template=template)
+    stamp = read_stamp(folder.base)  # a run that began from a checkpoint has its own copy of that
+    if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.model.source)):
+        source = open_source(replace(config.model, source=str(folder.base)))
+        source = source._replace(dtype=stamp["source_dtype"], dtypes=stamp.get("source_dtypes", {}))
+    else:
+        source = open_source(config.model, config.seed, download_weights=not config.dryrun)
+    template = source.template if template is None else template
+    require(template is None or template.strip(), "the chat template is empty; see --data.template")
+    return config, with_image_settings(source, config.data.image_tiles, config.data.image_pixels), template
+
+
+def _max_len(wanted: int | None, arch: Arch | None) -> int:
+    if arch is None:
+        return wanted or 2048
+    if wanted and wanted > arch.context:
+        message = f"--data.max-len {wanted} is more than the model's context of {arch.context} tokens"
+        require(not arch.gpt2, message)  # learned positions simply end
+        warn(message)
+    return wanted or min(2048, arch.context)
+
+
+def _identity(
+    config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: grad.Objective
+) -> dict[str, Any]:
+    """What makes a run the run that it is. Checkpoints store it, and a resume compares it."""
+    newer_flags = {
+        "--model.train-tower": config.model.train_tower,
+        "--model.quantize": config.model.quantize,
+        "--model.add-tokens": list(config.model.add_tokens),
+        "--lora.adapter": source.adapter and source.adapter.digest,
+        "--lora.also-train": sorted(config.lora.also_train),
+        "--lora.experts": config.lora.experts and config.lora.rank > 0,
+        SCORING: scoring(asdict(config), objective.scoring),  # like the validation sets, it may change at a resume
+    }
+    return {
+        "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
+        "objective": objective.name,
+        **{data_key(name): prepare.fingerprint(dataset) for name, dataset in sets.items()},
+        "--batch-size": config.batch_size,
+        "--seed": config.seed,
+        "--data.shuffle": config.data.shuffle,
+        "--lora.rank": config.lora.rank,
+        "--lora.alpha / rank": config.lora.scale,
+        "--lora.targets": sorted(config.lora.targets),
+        "--model.freeze": sorted(config.model.freeze),
+        **{flag: value for flag, value in newer_flags.items() if value},  # so that runs from before them resume
+    }
+
+
+def plan(
+    config: Config,
+    build: BuildModel = decoder,
+    encode: prepare.Encode | prepare.Reading | None = None,
+    loss: grad.Loss = grad.token_loss,
+    world: parallel.World | None = None,
+    trains: bool = True,
+) -> Job:
+    """The job that a config describes. Unless it `trains`, as in an evaluation, every weight is frozen."""
+    objective = grad.as_objective(loss)
+    config, world = _resolve(config, objective), world or parallel.find_world()
+    folder = RunFolder(Path(config.out or ""))
+    config, source, template = _open_model(config, folder)
+    is_a_reward_model = objective.needs == "scores" and SCORE in source.shapes
+    built = build(config, source._replace(for_scores=is_a_reward_model), world.device)
+    checks.check_own_model(built, source, config.model, config.lora)
+
+    config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, built.arch)))
+    chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
+    wrapper = picture_wrapper(source, chat) if built.arch else None
+    sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows, wrapper)
+    has_pictures = any(dataset.column("pictures").any() for dataset in sets.values())
+    sees = has_pictures or bool(objective.adds_pictures and wrapper and can_see(built))
+
+    whole = with_head_and_tower(built, config, source, chat, objective.needs, sees)
+    trained = learning(whole, source, config.lora, config.model) if trains else []
+    net = ready_to_run(whole, trained, objective, world.device)
+
+    dtype = parallel.compute_dtype(config.dtype, world.device)
+    steps_per_epoch = data.steps_per_epoch(sets["train"], config.batch_size) if "train" in sets else 1
+    total_steps = config.max_steps or config.epochs * steps_per_epoch
+    job = Job(
+        config=config,
+        world=world,
+        source=source,
+        tokenizer=chat,
+        net=net,
+        trained=trained,
+        objective=objective,
+        sets=sets,
+        held_out={name: dataset for name, dataset in sets.items() if name != "train"},
+        identity=_identity(config, source, sets, objective),
+        folder=folder,
+        schedule=Schedule(total_steps, steps_per_epoch, config.optim, config.val, config.ckpt),
+        dtype=dtype,
+        transport=parallel.transport(world, dtype),
+        micro_tokens=config.micro_tokens or parallel.usual_micro_tokens(world.device, dtype),
+        memory=device_bytes(world.device, config.memory_gb),
+    )
+    checks.check_job(job)
+    return job

@@ -1,0 +1,134 @@
+"""Users' own functions, named on the command line as FILE.py:NAME or MODULE:NAME."""
+
+import ast
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from puretune.importing import HAS_PLAIN_NAMES, ROOT
+from puretune.scripts import PLAIN_NAMES
+
+from safeio import UserError, require
+
+# Where an import looks, in this order. A checkout is first, since its files import each other by their plain names.
+_folders = [ROOT] if HAS_PLAIN_NAMES else []
+
+
+def _look_in(folder: Path) -> None:
+    if folder not in _folders:
+        _folders.append(folder)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+
+
+def _module_in(folder: Path, name: str) -> Path | None:
+    return next(filter(Path.is_file, [folder / name / "__init__.py", folder / f"{name}.py"]), None)
+
+
+def _imports(path: Path) -> list[str]:
+    """What the file imports anywhere, as it spells it: a relative import begins with dots."""
+    names = []
+    for node in ast.walk(ast.parse(path.read_bytes(), path)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names.append("." * node.level + (node.module or ""))
+    return names
+
+
+def _check_neighbours(path: Path, folder: Path, flag: str) -> None:
+    """A process has one module of each name. Refuse a file that would get another than the one beside it."""
+    if (folder / "puretune/importing.py").exists():  # another checkout, whose files stand for ours
+        return
+    files = [path]
+    for file in files:
+        for name in sorted({name.partition(".")[0] for name in _imports(file)} - {""}):
+            neighbour = _module_in(folder, name)
+            if neighbour and neighbour not in files:
+                first = next(filter(None, (_module_in(earlier, name) for earlier in _folders)))
+                clash = f"{file} imports {name}, which would be {first}, and not its neighbour {neighbour}"
+                require(first == neighbour, f"{flag}: {clash}; rename the neighbour")
+                files.append(neighbour)
+
+
+def _goes_by(name: str, path: Path) -> bool:
+    """Would `import name` give this file or folder?"""
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    return spec is not None and str(path) in [spec.origin, *(spec.submodule_search_locations or ())]
+
+
+def _import_file(path: Path, flag: str) -> ModuleType:
+    """Under its own name where that is free, so that a process that it spawns can import it too."""
+    dots = max((len(name) - len(name.lstrip(".")) for name in _imports(path)), default=0)
+    top = path.parents[dots - 1] if dots else path
+    while (top.parent / "__init__.py").is_file():
+        top = top.parent
+    for folder in (top.parent, path.parent):
+        _look_in(folder)
+    _check_neighbours(path, top.parent if dots else path.parent, flag)
+    if dots:  # only then is its package run, which may import much that the file does not need
+        is_free = "." not in top.name and _goes_by(top.name, top)
+        require(is_free, f"{flag}: {path} is part of a package that cannot be imported as {top.name}; rename {top}")
+        return importlib.import_module(".".join(path.relative_to(top.parent).with_suffix("").parts))
+    alias = re.sub(r"\W", "_", str(path))
+    if alias not in sys.modules and "." not in path.stem and _goes_by(path.stem, path):
+        return importlib.import_module(path.stem)
+    if alias not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(alias, path)
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[alias])
+    return sys.modules[alias]
+
+
+def _import_module(name: str, flag: str) -> ModuleType:
+    """An installed one, or one in the working directory."""
+    _look_in(Path.cwd())
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        require(not f"{name}.".startswith(f"{error.name}."), f"{flag}: there is no module {name}")
+        raise
+    if own := _module_in(Path.cwd(), name.replace(".", "/")):
+        _check_neighbours(own, Path.cwd(), flag)
+    return module
+
+
+def _name_the_main_module() -> None:
+    """After `python train.py`, a hook that imports train must get the module that is running, and not a second copy."""
+    main = sys.modules["__main__"]
+    path = Path(getattr(main, "__file__", "")).resolve()
+    if HAS_PLAIN_NAMES and ROOT in (path.parent, path.parent.parent) and path.stem != "__main__":
+        sys.modules.setdefault(".".join(path.relative_to(ROOT).with_suffix("").parts), main)
+
+
+def load_named(address: str, flag: str) -> Any:
+    """NAME from FILE.py or from MODULE. A file is run once, however many of its names are asked for."""
+    where, _, name = address.rpartition(":")
+    is_file, is_module = where.endswith(".py"), all(map(str.isidentifier, where.split(".")))
+    require(name and (is_file or is_module), f"{flag} takes FILE.py:NAME or MODULE:NAME, not {address!r}")
+    require(not is_file or Path(where).is_file(), f"{flag}: there is no file {where}")
+    _name_the_main_module()
+    try:
+        module = _import_file(Path(where).resolve(), flag) if is_file else _import_module(where, flag)
+    except SyntaxError as error:
+        raise UserError(f"{flag}: {error.filename}:{error.lineno}: {error.msg}") from None
+    except ModuleNotFoundError as error:
+        advice = f"write `from puretune import {error.name}`, or let `python -m puretune upgrade FILE` do that"
+        require(error.name not in PLAIN_NAMES, f"{flag}: {where} imports {error.name}; if that is ours, {advice}")
+        raise
+    except SystemExit:
+        advice = "put what it does as a script under `if __name__ == '__main__':`"
+        raise UserError(f"{flag}: {where} exits when it is imported; {advice}") from None
+    require(hasattr(module, name), f"{flag}: {module.__file__ or where} has no function {name}")
+    return getattr(module, name)
+
+
+def load_function(address: str, flag: str) -> Any:
+    function, (where, _, name) = load_named(address, flag), address.rpartition(":")
+    require(callable(function), f"{flag}: {where} has no function {name}")
+    return function

@@ -1,0 +1,77 @@
+"""Settings of the whole process: the allocator, determinism and the debugger."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from puretune.options.run import RunConfig
+
+from safeio import UserError, say, warn
+
+
+def _tune_allocator(save_memory: bool) -> None:
+    """Memory that glibc gives back has to be zeroed again at the next step, and memory that it keeps gets fragmented.
+
+    So keep freed blocks of up to 16 MB, unless the user is short of memory; map larger ones afresh, in huge pages.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    with suppress(OSError, AttributeError):
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**18 if save_memory else 2**24)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**24 if save_memory else 2**31 - 1)
+
+
+def _tune_gpu_allocator() -> None:
+    """No two micro-batches have the same size, so blocks of fixed sizes would leave ever more gaps."""
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def _make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    if torch.cuda.device_count():  # an image tower's fused attention would only warn, and still vary
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+    if "PYTHONHASHSEED" not in os.environ:
+        warn("PYTHONHASHSEED is not set, so sets in your own code may change order from run to run")
+
+
+def _wait_for_debugger() -> None:
+    try:
+        import debugpy
+    except ImportError:
+        raise UserError("--debugger needs `pip install debugpy`") from None
+    debugpy.listen(("127.0.0.1", 3002))
+    say("Waiting for a debugger on 127.0.0.1:3002")
+    debugpy.wait_for_client()
+
+
+def configure_process(config: RunConfig) -> None:
+    """Call this before CUDA starts."""
+    _tune_allocator(save_memory=config.shard or config.remat)
+    _tune_gpu_allocator()
+    torch.manual_seed(config.seed)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and our shapes rarely repeat
+    if config.deterministic:
+        _make_deterministic()
+    if config.debugger and os.environ.get("RANK", "0") == "0":
+        _wait_for_debugger()
+
+
+@contextmanager
+def advise_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            error.add_note(
+                "Out of memory. These flags need less and give the same result: a lower --micro-tokens, --remat, and "
+                "--shard under torchrun. These change the result: --lora.rank 16, and a lower --data.max-len."
+            )
+        raise

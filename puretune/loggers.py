@@ -1,0 +1,210 @@
+"""The console, JSON Lines files, TensorBoard and W&B. Each is a hook, runs on rank 0, and owns its format."""
+
+import json
+import sys
+import textwrap
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
+from safeio import aside, printable, read_json, require, with_nulls, write_json
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    """What is logged, and where. The console and metrics.jsonl are always on."""
+
+    every_steps: int = 1
+    """Log the training metrics every N steps, and at the last."""
+    tensorboard: bool = True
+    """Write event files to OUT/tensorboard."""
+    wandb: str | None = None
+    """Log to this Weights & Biases project."""
+    conversations: int = 0
+    """Log up to N training rows at an interval, and N validation rows at each validation."""
+    conversations_every_steps: int = 50
+    """That interval. The first and last steps are logged too."""
+
+    def __post_init__(self) -> None:
+        require(self.every_steps > 0, "--log.every-steps must be at least 1")
+        require(self.conversations_every_steps > 0, "--log.conversations-every-steps must be at least 1")
+        require(self.conversations >= 0, "--log.conversations cannot be negative")
+
+
+def _step_summary(metrics: Metrics) -> str:
+    """The loss, whatever the objective and the hooks have added, the rate and the speed."""
+    names = {name: name.removeprefix("train/") for name in metrics}
+    added = "".join(f"  {short} {metrics[name]:.4g}" for name, short in names.items() if short not in STEP_METRICS)
+    speed = metrics.get("train/sampled_tokens", metrics["train/tokens"]) / metrics["train/step_seconds"]
+    return f"loss {metrics['train/loss']:.4f}{added}  lr {metrics['train/lr']:.1e}  {speed:,.0f} tokens/s"
+
+
+def console() -> Hook:
+    """A progress bar on a terminal, and plain lines elsewhere."""
+    bar: Any = None
+    began = 0.0
+
+    def write(text: str) -> None:
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+    def hook(event: Event) -> None:
+        nonlocal bar, began
+        if event.name == "pre_training_step" and bar is None:
+            layout = "step {n}/{total} {bar} {desc}  {remaining} left"
+            bar = tqdm(
+                total=event.total_steps, initial=event.resumed_from, bar_format=layout, file=sys.stdout, disable=None
+            )
+            began = time.monotonic()
+        elif event.name == "post_training_step":
+            bar.set_description_str(printable(_step_summary(event.metrics)), refresh=False)
+            bar.update()
+        elif event.name == "metrics" and "train/tokens" not in event.metrics:
+            write(f"step {event.step}: " + "  ".join(f"{name} {value:.4f}" for name, value in event.metrics.items()))
+        elif event.name == "metrics" and bar.disable:
+            pace = (time.monotonic() - began) / (event.step - event.resumed_from)
+            left = tqdm.format_interval(pace * (event.total_steps - event.step))
+            write(f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {left} left")
+        elif event.name == "metrics":  # by now, later hooks have added theirs
+            bar.set_description_str(printable(_step_summary(event.metrics)))
+        elif event.name == "conversations":
+            for row in [row for row in event.rows if "reply" in row][:4]:
+                asked = " ".join(row["prompt"].split())
+                write(f"  > {'...' * (len(asked) > 300)}{asked[-300:]}\n{textwrap.indent(row['reply'][:400], '    ')}")
+        elif event.name == "checkpoint_loaded":
+            write(f"Resuming from {event.path}")
+        elif event.name == "post_training" and bar is not None:
+            bar.close()
+
+    return hook
+
+
+def _purge(path: Path, after_step: int) -> None:
+    """Drop the lines of steps that are about to be repeated, and a line that a kill cut short."""
+    if not path.exists():
+        return
+    with open(path, "rb") as old, open(aside(path), "wb") as new:
+        for line in old:
+            try:
+                if after_step and json.loads(line)["step"] <= after_step:
+                    new.write(line.rstrip(b"\r\n") + b"\n")
+            except (ValueError, KeyError, TypeError):
+                continue
+    aside(path).replace(path)
+
+
+def jsonl(out: Path) -> Hook:
+    """metrics.jsonl and conversations.jsonl. JSON has no NaN or infinity, so they are written as null."""
+
+    def hook(event: Event) -> None:
+        if event.name == "pre_training":
+            for name in ("metrics", "conversations"):
+                _purge(out / f"{name}.jsonl", event.resumed_from)
+        elif event.name in ("metrics", "conversations"):
+            with open(out / f"{event.name}.jsonl", "a") as file:
+                for entry in event.rows or [{"step": event.step, **event.metrics}]:
+                    file.write(json.dumps(with_nulls(entry)) + "\n")
+
+    return hook
+
+
+def _as_markdown(row: dict[str, Any]) -> str:
+    """An indented block is the one Markdown form that nothing inside it can end."""
+    facts = "  ".join(f"{name} {value:.4f}" for name, value in row.items() if isinstance(value, float))
+    text = f"{row['file']}:{row['line']}  {facts}\n\n{row['text']}"
+    text += f"\n\nReply:\n{row['reply']}" if "reply" in row else ""
+    return "\n".join(f"    {line}" for line in printable(text).splitlines())
+
+
+def _by_key(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Options as TensorBoard's HParams table takes them: numbers, switches and text."""
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            flat.update(_by_key(value, f"{prefix}{key}."))
+        else:
+            text = " ".join(map(str, value)) if isinstance(value, list | tuple | dict) else str(value)
+            flat[f"{prefix}{key}"] = value if isinstance(value, int | float) else printable(text)
+    return flat
+
+
+def _write_options(folder: Path, config: dict[str, Any]) -> None:
+    """TensorBoard believes the first options that it reads, so each launch writes them over the first file.
+
+    With no list of columns from any run, it takes those of all runs together.
+    """
+    from tensorboard.compat.proto import event_pb2
+    from tensorboard.summary.writer.record_writer import RecordWriter
+    from torch.utils.tensorboard.summary import hparams
+
+    _, options, _ = hparams(_by_key(config), {})
+    with open(folder / "events.out.tfevents.0.options", "wb") as file:
+        RecordWriter(file).write(event_pb2.Event(wall_time=time.time(), summary=options).SerializeToString())
+
+
+def tensorboard(folder: Path, summary: Callable[[], Metrics] = dict) -> Hook:
+    """`summary` gives more metrics for the HParams table, when the run ends."""
+    writer: Any = None
+
+    def hook(event: Event) -> None:
+        nonlocal writer
+        if event.name == "pre_training":
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = SummaryWriter(str(folder), purge_step=event.resumed_from and event.resumed_from + 1)
+            _write_options(folder, asdict(event.config) if event.config else {})
+        elif event.name == "metrics":
+            for name, value in event.metrics.items():
+                writer.add_scalar(name, value, event.step)
+            writer.flush()  # so that what a checkpoint has passed is on disk before it
+        elif event.name == "conversations":
+            for i, row in enumerate(event.rows, 1):
+                writer.add_text(f"{row['split']}/conversations/{i}", _as_markdown(row), event.step)
+        elif event.name == "post_training":
+            for name, value in summary().items():
+                writer.add_scalar(name, value, event.step)
+            writer.close()
+
+    return forgiving(hook, "TensorBoard")
+
+
+def wandb(out: Path, project: str) -> Hook:
+    """One W&B run for a run folder. W&B cannot take a step back, so steps that it already has are not sent again."""
+    run: Any = None
+    note, first_step, open_step = out / "wandb.json", 0, None
+
+    def hook(event: Event) -> None:
+        nonlocal run, first_step, open_step
+        import wandb
+
+        if event.name == "pre_training":
+            saved = read_json(note) if note.exists() and event.resumed_from else {"id": uuid.uuid4().hex[:12]}
+            config = json.loads(json.dumps(asdict(event.config), default=str))
+            run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], resume="allow", config=config)
+            first_step = int(saved.get("next_step", 0)) if run.offline else run.step  # online, the server knows
+            write_json(note, {"format_version": 1, "id": run.id, "next_step": first_step})
+        elif event.name == "metrics" and event.step >= first_step:
+            run.log(event.metrics, step=(open_step := event.step))
+        elif event.name == "conversations" and event.step >= first_step:
+            columns: list[Any] = list(dict.fromkeys(name for row in event.rows for name in row))
+            table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
+            run.log({f"{event.rows[0]['split']}/conversations": table}, step=(open_step := event.step))
+        elif event.name in ("pre_training_step", "post_training") and open_step is not None:
+            run.log({}, step=open_step, commit=True)
+            write_json(note, {"format_version": 1, "id": run.id, "next_step": open_step + 1})
+            open_step = None
+        if event.name == "post_training" and run:
+            run.finish(exit_code=int(event.outcome == "failed"))
+
+    return forgiving(hook, "W&B")
+
+
+def from_config(config: LogConfig, out: Path, summary: Callable[[], Metrics] = dict) -> list[Hook]:
+    optional = [tensorboard(out / "tensorboard", summary)] if config.tensorboard else []
+    return [jsonl(out), console(), *optional, *([wandb(out, config.wandb)] if config.wandb else [])]

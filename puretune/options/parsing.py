@@ -1,0 +1,185 @@
+"""Defaults, then a TOML file, then flags, then `key.path=value` overrides, to one checked and frozen config."""
+
+import argparse
+import dataclasses
+import difflib
+import tomllib
+import types
+import typing
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Literal, TypeVar
+
+import tomli_w
+import tyro
+
+from puretune.options import trl_names
+
+from safeio import UserError, read_text, require
+
+_C = TypeVar("_C")
+Table = dict[str, Any]
+FORMAT_VERSION = 1
+
+
+def _coerce(value: Any, kind: Any) -> Any:
+    """The value as the annotation wants it, or TypeError."""
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # X | None. TOML has no null, so it is spelt "None"
+        return None if value in (None, "None") else _coerce(value, options[0])
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if options[-1] is ... or len(items) == len(options):
+            return tuple(_coerce(item, options[0]) for item in items)
+    elif (value in options) if origin is Literal else type(value) is (origin or kind):
+        return value
+    elif kind is float and type(value) is int:
+        return float(value)
+    elif kind is str and hasattr(value, "isoformat"):  # a bare TOML date
+        return value.isoformat()
+    raise TypeError
+
+
+def _keys(cls: Any, prefix: str = "") -> list[str]:
+    hints = typing.get_type_hints(cls).items()
+    nested = (
+        _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name] for name, kind in hints
+    )
+    return [key for keys in nested for key in keys]
+
+
+def _merged(old: Table, new: Table) -> Table:
+    both = {key for key in old.keys() & new.keys() if isinstance(old[key], dict) and isinstance(new[key], dict)}
+    return old | new | {key: _merged(old[key], new[key]) for key in both}
+
+
+def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | None:
+    """For a key that is ours in another group, or is TRL's."""
+    name, keys = key.split(".")[-1], _keys(root)
+    if name in trl_names.NOT_NEEDED:
+        return f"leave it out, since {trl_names.NOT_NEEDED[name]}"
+    if translated := [ours for ours in trl_names.OURS.get(name, "").split() if ours in keys]:
+        return f"here that is {' or '.join(map(spell, translated))} (see docs/trl.md)"
+    misplaced = [ours for ours in keys if ours.endswith(f".{name}")]
+    return f"did you mean {' or '.join(map(spell, misplaced))}?" if misplaced else None
+
+
+def _nearest(key: str, root: Any) -> str:
+    close = difflib.get_close_matches(key, [*_keys(root), *typing.get_type_hints(root)], n=1)
+    return _advice(key, root) or (f"did you mean {close[0]}?" if close else "--help lists the options")
+
+
+def _check_flags(cls: Any, flags: Sequence[str]) -> None:
+    """tyro reports the other unknown ones."""
+    for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
+        key = flag[2:].replace("-", "_")
+        if (
+            "." not in key
+            and key not in _keys(cls)
+            and (advice := _advice(key, cls, lambda x: f"--{x.replace('_', '-')}"))
+        ):
+            raise UserError(f"unknown flag {flag}; {advice}")
+
+
+def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
+    """The table with its keys as the dataclass spells them, and its values of the right types."""
+    hints, result = typing.get_type_hints(cls), {}
+    for spelling, value in table.items():
+        key = spelling.replace("-", "_")
+        if hints.get(key[3:]) is bool and key.startswith("no_") and isinstance(value, bool):  # as the flag is written
+            key, value = key[3:], not value
+        if key not in hints:
+            raise UserError(f"{where}: unknown key {prefix}{spelling}; {_nearest(prefix + key, root)}")
+        require(key not in result, f"{where}: {prefix}{key} is given twice")
+        if dataclasses.is_dataclass(kind := hints[key]):
+            require(isinstance(value, dict), f"{where}: {prefix}{key} should be a table, not {value!r}")
+            result[key] = _checked(kind, value, where, root, f"{prefix}{key}.")
+            continue
+        try:
+            result[key] = _coerce(value, kind)
+        except TypeError:
+            wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+            if typing.get_origin(kind) is Literal:
+                wanted = " or ".join(map(repr, typing.get_args(kind)))
+            raise UserError(f"{where}: {prefix}{key} should be {wanted}, not {value!r}") from None
+    return result
+
+
+def read_toml(path: str) -> Table:
+    try:
+        table = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+    version = table.pop("format_version", FORMAT_VERSION)
+    require(version in range(1, FORMAT_VERSION + 1), f"{path} has format_version {version}; it needs a newer puretune")
+    return table
+
+
+def _override(cls: Any, argument: str) -> Table:
+    """One `key.path=value`. The value is read as TOML if the key takes that, and is otherwise plain text."""
+    path, equals, text = argument.partition("=")
+    require(equals and path, f"after --, expected key.path=value, not {argument!r}")
+
+    def nest(value: Any) -> Table:
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        return _checked(cls, value, "after --", cls)
+
+    try:
+        value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    try:
+        return nest(value)
+    except UserError:
+        return nest(text)
+
+
+def _build(cls: Any, table: Table, default: Any = None) -> Any:
+    """A config from its table. What a group's table leaves out comes from that group's default in the class."""
+    hints, values = typing.get_type_hints(cls), {}
+    for key, value in table.items():
+        is_group = dataclasses.is_dataclass(hints[key])
+        values[key] = _build(hints[key], value, getattr(cls, key, None)) if is_group else value
+    return dataclasses.replace(default, **values) if default else cls(**values)
+
+
+def _split(argv: Sequence[str]) -> tuple[str | None, list[str], Sequence[str]]:
+    """The config file, the other flags, and the overrides."""
+    flags, overrides = (argv[: argv.index("--")], argv[argv.index("--") + 1 :]) if "--" in argv else (argv, [])
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config")
+    named, others = parser.parse_known_args(flags)
+    return named.config, others, overrides
+
+
+def mentions(argv: Sequence[str], group: str) -> bool:
+    """Does the command line, or its config file, give any option of this group?"""
+    path, flags, overrides = _split(argv)
+    is_given = any(x.startswith(f"--{group}.") for x in flags) or any(x.startswith(f"{group}.") for x in overrides)
+    return is_given or bool(path and group in read_toml(path))
+
+
+def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:
+    """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
+    path, flags, overrides = _split(argv)
+    _check_flags(cls, flags)
+    from_file = _checked(cls, read_toml(path), path, cls) if path else {}
+
+    def layered(defaults: Table) -> Table:
+        below = _build(cls, _merged(_checked(cls, defaults, "the defaults", cls), from_file))
+        flagged: Any = tyro.cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
+        return reduce(_merged, (_override(cls, argument) for argument in overrides), dataclasses.asdict(flagged))
+
+    table = layered({})
+    return _build(cls, layered(defaults) if (defaults := fallback(table)) else table)
+
+
+def to_toml(config: Any) -> str:
+    def spell(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: spell(item) for key, item in value.items()}
+        return "None" if value is None else value
+
+    table = {key: value for key, value in dataclasses.asdict(config).items() if key != "dryrun"}
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **spell(table)})

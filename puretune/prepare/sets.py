@@ -1,0 +1,186 @@
+"""The training and validation sets that a config names, from the cache where all that decides them is unchanged."""
+
+import bisect
+import hashlib
+import inspect
+import re
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import tokenizers
+
+from puretune import files
+from puretune.code import code_behind
+from puretune.files.names import looks_held_out, named, short_name
+from puretune.prepare.drafts import Reading, Wrapper
+from puretune.prepare.producing import describe, produce
+from puretune.prepare.replies import REPLIES, Encode, own_reading
+from puretune.template import Chat
+
+import data
+from data import DataConfig, Dataset, Source
+from safeio import UserError, require, warn
+
+_MAX_UNNAMED = 10  # more entries than this, with no name or repeats, are one source's shards, as a shell lists them
+_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]
+
+
+def _source_names(entries: tuple[str, ...]) -> list[str]:
+    """Entries that were given the same name share it. Other names that would clash are spelt out."""
+    short, names = {entry: short_name(entry) for entry in entries}, []
+    for entry in entries:
+        is_unique = short[entry] and list(short.values()).count(short[entry]) == 1
+        is_clear = named(entry)[0] or is_unique
+        names.append(short[entry] if is_clear else re.sub(r"[^\w.-]+", "_", entry.removeprefix("hf://datasets/")))
+    return names
+
+
+def _with_sources(dataset: Dataset, config: DataConfig, file_counts: list[int]) -> Dataset:
+    """The training set as a mixture, if it is one. Its stored rows do not depend on the names or the repeats."""
+    is_asked_for = config.repeats or any(named(entry)[0] for entry in config.train)
+    if not is_asked_for and not 1 < len(config.train) <= _MAX_UNNAMED:
+        return dataset
+    file_edges = list(accumulate(file_counts, initial=0))
+    row_edges = [bisect.bisect_left(dataset.arrays["rows"]["file"], edge) for edge in file_edges]
+    repeats = config.repeats or [1.0] * len(config.train)
+    parts = zip(_source_names(config.train), pairwise(file_edges), pairwise(row_edges), repeats, strict=True)
+    sources = [Source(name, range(*files), range(*rows), repeat) for name, files, rows, repeat in parts]
+    mixture = dataset._replace(sources=tuple(sources))
+    for source in sources:
+        if source.stored and not data.rows_of(mixture, source):
+            warn(f"--data.val-fraction holds out every row of {source.name}, so none of it is trained")
+    require(any(data.draws(mixture, source) for source in sources), "--data.repeats leaves nothing to train on")
+    return mixture
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _code_files(reading: Reading) -> list[Path] | None:
+    """The source that decides the rows: the data path's and the reading's. None if some of it is in no file."""
+    paths = code_behind("prepare", "vocab", but=["pack"])  # an edit to the training code must not tokenize all again
+    for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
+        if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
+            return None
+        paths.append(Path(inspect.getfile(function)))
+    return paths if all(path.is_file() for path in paths) else None
+
+
+def _key(config: DataConfig, tokenizer: Chat, name: str, sources: list[files.File], code: list[Path]) -> list[Any]:
+    return [
+        [(files.suffix(file.name), _digest(file.path)) for file in sources],
+        [tokenizer.tokenizer.to_str(), tokenizer.template, tokenizer.bos, tokenizer.stops, tokenizer.variables],
+        config.date if "strftime_now" in tokenizer.template else None,
+        [name, *(getattr(config, option) for option in _OPTIONS)],
+        [tokenizers.__version__, jinja2.__version__, *map(_digest, code)],
+    ]
+
+
+def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
+    for line in describe(dataset.report, dataset.files):
+        warn(line)
+    used = set(np.unique(dataset.column("file")).tolist())
+    for number, name in enumerate(dataset.files):
+        if number not in used:
+            warn(f"{name} gives no row to use")
+    cut = np.flatnonzero(dataset.column("cut"))
+    if len(cut):
+        first = data.row(dataset, cut[0])
+        warn(f"{len(cut)} row(s) were cut to --data.max-len {max_len} (first: {first.file}:{first.line})")
+
+
+def _load(
+    config: DataConfig,
+    tokenizer: Chat,
+    reading: Reading,
+    wrapper: Wrapper | None,
+    sources: list[files.File],
+    cache: bool,
+) -> Dataset:
+    code = _code_files(reading) if cache else None
+    cache_dir = data.cache_folder(config) if code else None
+    try:
+        key = _key(config, tokenizer, reading.name, sources, code) if code else None
+        if key and wrapper:
+            key.append(wrapper.key(config, reading, sources))
+        rows = partial(produce, config, tokenizer, wrapper.around(reading) if wrapper else reading, sources)
+        dataset = data.store(rows, [file.name for file in sources], cache_dir, key)
+    except OSError as error:
+        raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
+    _warn_of_losses(dataset, config.max_len)
+    return dataset
+
+
+def _training_files(pattern: str) -> list[files.File]:
+    found = files.find([pattern])
+    splits = ", ".join(file.name for file in found if looks_held_out(file, pattern))
+    if splits:
+        advice = "name the training files alone, and give the others to --data.val"
+        warn(f"these are trained on, though they look like test or validation data: {splits}; {advice}")
+    return found
+
+
+def _validation_patterns(config: DataConfig) -> dict[str, list[str]]:
+    patterns: dict[str, list[str]] = {}
+    for name, pattern in map(named, config.val):
+        patterns.setdefault(name or "val", []).append(pattern)
+    require("train" not in patterns, "--data.val: a validation set cannot be named train")
+    require(not (config.val_fraction and "val" in patterns), "with --data.val-fraction, write --data.val as NAME=FILE")
+    return patterns
+
+
+def _reading(config: DataConfig, encode: Encode | Reading | None) -> Reading:
+    require(config.prompt_field or not config.response_field, "--data.response-field needs --data.prompt-field")
+    if isinstance(encode, Reading):
+        return encode
+    has_both = config.response_field or not config.prompt_field
+    require(has_both, "give --data.prompt-field and --data.response-field together")
+    return own_reading(encode) if encode else REPLIES
+
+
+def load_sets(
+    config: DataConfig,
+    tokenizer: Chat,
+    encode: Encode | Reading | None,
+    seed: int,
+    max_val_rows: int | None,
+    wrapper: Wrapper | None = None,
+) -> dict[str, Dataset]:
+    """The sets by name: "train", then "val" for unnamed validation data, and the user's own names.
+
+    `encode` is None for supervised rows, a `Reading`, or a user's own function. The last is never cached, since we
+    cannot see all that it depends on; and never wrapped, since it gets each record as the file has it.
+    With no training data, as in evaluate.py, "train" is one validation row, so that a job can still be planned.
+    """
+    reading, val_patterns = _reading(config, encode), _validation_patterns(config)
+    counts = f"{len(config.repeats)} number(s) for {len(config.train)} of them: {' '.join(config.train)}"
+    require(len(config.repeats) in (0, len(config.train)), f"--data.repeats needs one for each --data.train; {counts}")
+    if encode and not isinstance(encode, Reading):
+        wrapper = None
+    load = partial(_load, config, tokenizer, reading, wrapper)
+
+    train, held_out = None, {}
+    if config.train:
+        by_entry = [_training_files(pattern) for _, pattern in map(named, config.train)]
+        train = load([file for found in by_entry for file in found], config.cache)
+        if config.val_fraction:  # before any row is repeated, or its copies would lie on both sides
+            train, held_out["val"] = data.split(train, config.val_fraction, seed)
+        train = _with_sources(train, config, [len(found) for found in by_entry])
+    cache = config.cache if config.val_cache is None else config.val_cache
+    for name, patterns in val_patterns.items():
+        held_out[name] = load(files.find(patterns, for_validation=True), cache)
+    if train is None:
+        require(held_out, "name the data to train on with --data.train")
+        first = next(iter(held_out.values()))
+        train = first._replace(members=first.members[:1])
+
+    sets = {"train": train}
+    for name, dataset in held_out.items():
+        sets[name] = dataset._replace(members=dataset.members[:max_val_rows])
+    return sets

@@ -1,0 +1,172 @@
+"""The user's tools and environments: loading them, and the life of a class's instances.
+
+TRL's rules hold for a class. Its public methods are tools, `reset` begins an episode, and `get_reward` scores one.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from puretune import launch, prepare
+from puretune.rollout.calls import Limits, call_all, raise_first, takes, try_all
+from puretune.rollout.prompts import mark_with_tools
+from puretune.rollout.replies import Tools, transformers_utils
+from puretune.template import Message
+
+from safeio import UserError, require
+
+Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next
+
+
+class Kind(NamedTuple):
+    """What a row is played in."""
+
+    schemas: Tools = []  # noqa: RUF012
+    respond: Respond | None = None
+    make: Callable[[], Any] | None = None
+    made: Any = None  # the class of what that makes
+    methods: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Environment:
+    """All that may answer a reply, as `load_environment` gives it."""
+
+    kinds: dict[str | None, Kind]  # by a row's `environment`; or a single one, under None
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # the tools of every kind
+    limits: Limits = Limits()
+    column_names: list[str] = field(default_factory=list)  # of all the run's rows
+    idle: dict[Any, list[Any]] = field(default_factory=dict)  # instances, by what made them
+    in_use: list[tuple[Kind, Any]] = field(default_factory=list)
+    spoiled: set[int] = field(default_factory=set)  # the ids of those in which a late call may still be running
+    warned_of: set[str] = field(default_factory=set)
+
+    @property
+    def has_tools(self) -> bool:
+        return any(kind.schemas for kind in self.kinds.values())
+
+    @property
+    def reading(self) -> prepare.Reading:
+        """For `train`'s `encode`: prompts with their tools."""
+        if not any(kind.schemas or kind.make or name for name, kind in self.kinds.items()):
+            return prepare.PROMPTS
+        return prepare.PROMPTS._replace(mark=partial(mark_with_tools, self.kind_of))
+
+    def kind_of(self, record: Any) -> Kind:
+        if None in self.kinds:
+            return self.kinds[None]
+        name = record.get("environment") if isinstance(record, dict) else None
+        is_known = isinstance(name, str) and name in self.kinds
+        require(is_known, f"the row's `environment` is {name!r}, and --grpo.env has {', '.join(map(str, self.kinds))}")
+        return self.kinds[name]
+
+    def _entered(self, kind: Kind) -> Any:
+        instance = kind.make() if kind.make else None
+        if hasattr(instance, "__enter__"):
+            instance.__enter__()  # type: ignore[union-attr]
+        elif hasattr(instance, "__aenter__"):
+            return self._entered_async(kind, instance)
+        self.in_use.append((kind, instance))
+        return instance
+
+    async def _entered_async(self, kind: Kind, instance: Any) -> Any:
+        await instance.__aenter__()
+        self.in_use.append((kind, instance))
+        return instance
+
+    def instances(self, kinds: Sequence[Kind]) -> list[Any]:
+        """One for each, which is the caller's until the end of `leaving`. None for a kind that has no class."""
+        found = [self.idle[kind.make].pop(0) if self.idle.get(kind.make) else None for kind in kinds]
+        self.in_use += [(kind, one) for kind, one in zip(kinds, found, strict=True) if one is not None]
+        missing = [i for i, kind in enumerate(kinds) if kind.make and found[i] is None]
+        calls = [("--grpo.env failed to make an environment", partial(self._entered, kinds[i])) for i in missing]
+        made = dict(zip(missing, call_all(calls, self.limits), strict=True))
+        return [made.get(i, one) for i, one in enumerate(found)]
+
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Play and score episodes within this. However it ends, each context manager is left.
+
+        Other instances are kept, and reset for later episodes.
+        """
+        error: BaseException | None = None
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            used, self.in_use, exits = self.in_use, [], []
+            cause = (type(error), error, error.__traceback__) if error else (None, None, None)
+            for kind, instance in used:
+                if leave := getattr(instance, "__exit__", None) or getattr(instance, "__aexit__", None):
+                    exits.append(partial(leave, *cause))
+                elif id(instance) not in self.spoiled:
+                    self.idle.setdefault(kind.make, []).append(instance)
+            self.spoiled.clear()
+            results = try_all(exits, self.limits._replace(retries=0))
+            if not error:
+                raise_first(["--grpo.env failed to leave an environment"] * len(exits), results)
+
+
+def _schema(tool: Any, flag: str) -> dict[str, Any]:
+    is_function = inspect.isfunction(tool) or inspect.ismethod(tool)
+    require(is_function, f"{flag}: a tool must be a function or a method, and {tool!r:.80} is none")
+    utils = transformers_utils()
+    try:
+        return utils.get_json_schema(tool)
+    except (utils.DocstringParsingException, utils.TypeHintParsingException, NameError) as error:
+        advice = "A tool needs a docstring, and for each argument a type hint and a line under `Args:`"
+        advice += ". To hide a method from the model, begin its name with an underscore" * inspect.ismethod(tool)
+        raise UserError(f"{flag}: the tool {tool.__qualname__}: {str(error).rstrip('.')}. {advice}") from None
+
+
+def _is_factory(given: Any) -> bool:
+    """A function that needs no argument may yet be one of (messages, row), under a decorator or with defaults."""
+    if inspect.isclass(given):
+        return True
+    signature = inspect.signature(given)
+    return takes(signature, 0) and not takes(signature, 99) and "messages" not in signature.parameters
+
+
+def _kind(given: Any, environment: Environment, schemas: Tools, where: str) -> Kind:
+    forms = "a class, a function that makes an instance with no arguments, or a function of (messages, row)"
+    require(callable(given), f"{where} must be {forms}")
+    if not _is_factory(given):
+        require(takes(inspect.signature(given), 2), f"{where} must be {forms}")
+        return Kind(schemas, respond=given)
+    require(takes(inspect.signature(given), 0), f"{where} needs arguments; name a function that calls it with them")
+    with environment.leaving():
+        [instance] = environment.instances([Kind(make=given)])
+        names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if name[0] != "_"]
+        advice = "add `def reset(self, **row)`, which begins an episode"
+        require("reset" in names, f"{where}: {type(instance).__name__} has no method reset; {advice}")
+        methods = tuple(name for name in names if name not in ("reset", "get_reward"))
+        own = [_schema(getattr(instance, name), "--grpo.env") for name in methods]
+    return Kind(schemas + own, make=given, made=type(instance), methods=methods)
+
+
+def load_environment(address: str | None, tools: Sequence[str] = (), limits: Limits = Limits()) -> Environment | None:  # noqa: B008
+    """As --grpo.env and --grpo.tools take them. None if there is neither."""
+    if not address and not tools:
+        return None
+    loaded = [launch.load_named(one, "--grpo.tools") for one in tools]
+    functions = [tool for one in loaded for tool in (one if isinstance(one, list | tuple) else [one])]
+    schemas = [_schema(tool, "--grpo.tools") for tool in functions]
+    environment = Environment({None: Kind(schemas)}, {tool.__name__: tool for tool in functions}, limits)
+    if address:
+        given, where = launch.load_named(address, "--grpo.env"), f"--grpo.env {address}"
+        each = given if isinstance(given, dict) else {None: given}
+        require(each, f"{where} is empty")
+        environment.kinds = {
+            name: _kind(one, environment, schemas, f"{where}[{name!r}]" if name else where)
+            for name, one in each.items()
+        }
+    for kind in environment.kinds.values():
+        names = [schema["function"]["name"] for schema in kind.schemas]
+        for name in names:
+            require(names.count(name) == 1, f"two tools are called {name}; rename one, or the model cannot choose")
+    return environment

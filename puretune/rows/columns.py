@@ -1,0 +1,120 @@
+"""One column's value to the turns that it holds, still as the file spells them."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from puretune.files.json_rows import json_text
+from puretune.rows.parts import is_typed_part
+from puretune.rows.turns import CONTENT, ROLES, speaker_of
+from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, has_value
+
+from safeio import UserError, require
+
+CHATS = ["messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns"]
+PROMPTS = ["instruction", "prompt", "question", "questions", "query", "problem", "q", "user", "human"]
+PROMPTS += ["input", "inputs"]
+RESPONSES = ["output", "completion", "response", "solution", "answer", "answers", "assistant", "reply"]
+RESPONSES += ["target", "outputs", "targets", "responses", "bot", "a"]
+
+Given = list[dict[str, Any]]  # turns as they are in the file
+
+_STARTS_LIKE_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
+_NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+
+
+def _is_turn(item: Any) -> bool:
+    """A reply may be an object of its own, and have a `role` or a `from` that means something else."""
+    if not isinstance(item, dict):
+        return False
+    turn = Keys(item)
+    has_content = any(name in turn.names for name in CONTENT)
+    return speaker_of(turn) in ROLES or ("role" in turn.names and has_content)
+
+
+def _unpacked(text: str, role: str, what: str) -> Any:
+    """A table's cell may hold turns as text. Any other text stays as it is."""
+    if not (_STARTS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text)):
+        return text
+    if text.lstrip().startswith("["):
+        return as_objects(text, what)
+    with suppress(UserError):
+        turn = Keys(decoded(text, what))
+        if ROLES.get(speaker_of(turn)) == role and any(name in turn.names for name in CONTENT):
+            return turn.given
+    return text
+
+
+def holds_turns(value: Any, what: str) -> bool:
+    """Is this prompt made of turns? It is then whole, and no other column belongs in it."""
+    value = _unpacked(value, "user", what) if isinstance(value, str) else value
+    return _is_turn(value[0] if isinstance(value, list) and value else value)
+
+
+def column_turns(value: Any, role: str, what: str) -> Given:
+    """A prompt or a response: turns, one turn, parts, or else the content of a turn by `role`."""
+    if isinstance(value, str):
+        value = _unpacked(value, role, what)
+    if _is_turn(value):
+        return [value]
+    is_objects = isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+    if not is_objects:
+        return [{"role": role, "content": as_text(value, what)}]
+    if _is_turn(value[0]):
+        return list(value)
+    return [{"role": role, "content": value if any(map(is_typed_part, value)) else json_text(value)}]
+
+
+def _exchange(prompt: Any, response: Any) -> Given:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+
+
+def _is_two_texts(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
+
+
+def _unpaired(item: dict[str, Any], notes: Notes) -> Given:
+    """A turn as it is, or the turns in {"human": ..., "assistant": ...}."""
+    if "role" in item or "from" in item:
+        return [item]
+    pair = Keys(item)
+    prompt, response = pair.take(*PROMPTS), pair.take(*RESPONSES)
+    if speaker_of(pair) or prompt is None or response is None:
+        return [item]
+    system = pair.take_filled("system")
+    pair.report("turn key", notes)
+    opening = [{"role": "system", "content": system}] if system else []
+    return opening + _exchange(prompt, response)
+
+
+def chat_turns(row: Keys, column: str, notes: Notes) -> Given:
+    """A column that holds a whole conversation."""
+    value = decoded(row.take(column), column)
+    if isinstance(value, list) and value and all(map(_is_two_texts, value)):
+        return [turn for pair in value for turn in _exchange(*pair)]
+    turns = [turn for item in as_objects(value, column) for turn in _unpaired(item, notes)]
+    require(turns, f"{column} is empty")
+    return turns
+
+
+def history_turns(row: Keys) -> Given:
+    """Alpaca's earlier exchanges."""
+    history = decoded(row.take_filled("history"), "history") or []
+    are_pairs = isinstance(history, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in history)
+    require(are_pairs, "history should be a list of [prompt, response] pairs")
+    return [turn for pair in history for turn in _exchange(*pair)]
+
+
+def input_columns(row: Keys, prompt: str, response: str | None) -> list[str]:
+    names = [name for name in ("input", "context") if name not in (prompt, response) and has_value(row.get(name))]
+    return [] if not names or holds_turns(row.get(prompt), prompt) else names
+
+
+def prompt_turns(row: Keys, prompt: str, response: str | None) -> Given:
+    """The prompt column. Alpaca's input follows one that is text."""
+    turns = column_turns(row.take(prompt), "user", prompt)
+    if extras := input_columns(row, prompt, response):
+        values = [turns[-1].get("content"), *map(row.take, extras)]
+        texts = [as_text(value, "the prompt or its input") for value in values]
+        turns[-1] = dict(turns[-1], content="\n\n".join(filter(str.strip, texts)))
+    return turns

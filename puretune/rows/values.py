@@ -1,0 +1,118 @@
+"""Single values of a record: finding them by name, knowing which were used, and turning them into text or objects."""
+
+import ast
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from puretune.files.json_rows import json_text, parse_json, to_json
+
+from safeio import UserError, require
+
+Notes = set[str]  # what the user should know about a row; each completes the sentence "3 row(s) ..."
+MEDIA_ADVICE = "docs/images.md says which models take pictures, and in which forms"
+_MEDIA = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_files?)?")
+_PICTURE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
+# A data URL, a PNG or JPEG in base64, or a file's name.
+_PICTURE_TEXT = re.compile(
+    r"data:image/|iVBORw0KGgo|/9j/|.{1,500}\.(?i:png|jpe?g|webp|gif|bmp|tiff?)(\?\S*|['\"]\])?\Z"
+)
+
+
+@lru_cache(4096)
+def plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def has_value(value: Any) -> bool:
+    """0 and false are values."""
+    return value not in (None, "", [], {})
+
+
+class Keys:
+    """An object's values, by names in any letter case. It remembers which were taken, so the rest can be reported."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
+        self.names = {plain(key): key for key in given}
+        self._taken = {"id"}  # it only labels a row, a turn or a part
+
+    def get(self, name: str) -> Any:
+        """Look at a value without taking it."""
+        return self.given[self.names[name]] if name in self.names else None
+
+    def present(self) -> list[str]:
+        return [name for name, key in self.names.items() if self.given[key] is not None]
+
+    def take(self, *names: str) -> Any:
+        """The first of these synonyms that is not null. Those that only repeat it are taken too."""
+        value = None
+        for name in names:
+            found = self.get(name)
+            if found is not None and (value is None or found == value):
+                value = found
+                self._taken.add(name)
+        return value
+
+    def take_filled(self, *names: str) -> Any:
+        """As `take`, for a value that is of no use if it is empty, 0 or false."""
+        return self.take(*filter(self.get, names))
+
+    def left(self) -> list[str]:
+        used = {self.names.get(name) for name in self._taken}
+        return [key for key, value in self.given.items() if key not in used and has_value(value)]
+
+    def report(self, what: str, notes: Notes) -> None:
+        notes.update(f"have the {what} {key!r}, which is not used" for key in self.left())
+
+
+def refuse_media(keys: Keys, but: Iterable[str] = ()) -> None:
+    media = [name for name in keys.names if _MEDIA.fullmatch(name) and keys.get(name) and name not in but]
+    if media:
+        raise UserError(f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
+
+
+def holds_a_picture(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(holds_a_picture, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes):
+        return value.startswith(_PICTURE_BYTES)
+    return isinstance(value, str) and bool(_PICTURE_TEXT.match(value))
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    require(value is not None and value == value, f"{what} is null")  # pandas writes NaN for null
+    require(not isinstance(value, list), f"{what} is a list, where text was expected")
+    return json_text(value)
+
+
+def _python_literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip())  # reads constants, and runs nothing
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise UserError("this is a list or object as Python prints it, but not a whole one; save it as JSON") from None
+
+
+def decoded(value: Any, what: str) -> Any:
+    """Tables and some exporters hold lists and objects as JSON text; pandas writes them as Python prints them."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        is_python = re.match(r"[\s\[{(]+'", value)
+        result = _python_literal(value) if is_python else parse_json(value)
+        to_json(result)  # the limits on a row hold for what was packed inside it, too
+    except UserError as error:
+        raise UserError(f"{what}: {error}") from None
+    return result
+
+
+def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
+    value = decoded(value, what) or []
+    items = [decoded(item, what) for item in value] if isinstance(value, list) else [value]
+    require(all(isinstance(item, dict) for item in items), f"{what} should be a list of objects")
+    return items

@@ -1,0 +1,108 @@
+"""Save the last finished step when SIGTERM comes during a long one.
+
+torchrun, SLURM and Kubernetes all kill a process about 30 s after they have asked it to end. If the loop has not begun
+to save within a few seconds, a thread does. It uses no collective, since the other ranks may be stuck in one: each
+rank writes its part, and rank 0 commits the checkpoint once it sees them all.
+"""
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from puretune.job import Job
+from puretune.runs import checkpoints
+
+import ckpt
+from hooks import Metrics
+from optim import TrainState
+from parallel import World
+from safeio import aside, publish, warn, write_json
+
+Finished = Callable[[], tuple[TrainState, Metrics]]  # gives the last finished step
+_GRACE_SECONDS = 3.0
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a signal to a child is not one to the run
+
+
+def _write_part(world: World, state: TrainState, draft: Path) -> None:
+    note, parts = draft / f"rank-{world.rank}.json", ckpt.own_parts(world, state)
+    if parts and not note.exists() and not ckpt.not_finite(parts):
+        draft.mkdir(parents=True, exist_ok=True)
+        write_json(note, ckpt.write(draft, world.rank, parts))
+
+
+def _commit(job: Job, step: int, metrics: Metrics, draft: Path) -> None:
+    notes, path = list(draft.glob("rank-*.json")), job.folder.checkpoint(step)
+    if len(notes) < job.world.shards:
+        return
+    checksums = {name: checksum for note in notes for name, checksum in json.loads(note.read_text()).items()}
+    if not all((draft / name).exists() for name in checksums):
+        return
+    ckpt.complete(draft, checksums, checkpoints.info_at(job, step, metrics), checkpoints.model_files(job))
+    for note in notes:
+        note.unlink()
+    publish(draft, path)
+    warn(f"this step is taking long, so {path} was saved in the meantime")
+
+
+class _Watcher:
+    def __init__(self, job: Job, finished: Finished) -> None:
+        self.job, self.finished = job, finished
+        self.lock = threading.Lock()  # held while the state is read
+        self.consumed_step = -1  # the state of this step is being written into
+        self.ended = threading.Event()
+
+    def release_state(self) -> None:
+        with self.lock:
+            self.consumed_step = self.finished()[0].step
+
+    def try_to_save(self) -> None:
+        with self.lock:
+            state, metrics = self.finished()
+            path = self.job.folder.checkpoint(state.step)
+            # A draft may be an earlier step's, written in the background. That save ends by clearing all drafts away.
+            if state.step in (0, self.consumed_step) or path.exists() or any(path.parent.glob(".step_*.partial")):
+                return
+            draft = aside(path.with_name(f"rescued_{path.name}"))
+            _write_part(self.job.world, state, draft)
+            if self.job.world.rank == 0:
+                _commit(self.job, state.step, metrics, draft)
+
+    def run(self, signals: int) -> None:
+        while os.read(signals, 1)[0] != signal.SIGTERM:
+            continue
+        pause = _GRACE_SECONDS
+        while not self.ended.wait(pause):
+            with suppress(OSError, SafetensorError):  # as when the loop's own save has cleared the draft away
+                self.try_to_save()
+            pause = 0.5
+
+
+@contextmanager
+def saving_on_sigterm(job: Job, finished: Finished) -> Iterator[Callable[[], None]]:
+    """Yield a function to call before the finished state is written into. That waits if the thread is saving it."""
+    watcher = _Watcher(job, finished)
+    if threading.current_thread() is not threading.main_thread():  # no signal comes here
+        yield watcher.release_state
+        return
+    # Python runs a handler only between the main thread's operations, but it writes to this pipe at once.
+    from_signals, to_thread = os.pipe()
+    os.set_blocking(to_thread, False)
+    previous = signal.set_wakeup_fd(to_thread)
+    thread = threading.Thread(target=watcher.run, args=[from_signals], daemon=True)
+    thread.start()
+    try:
+        yield watcher.release_state
+    finally:
+        signal.set_wakeup_fd(previous)
+        watcher.ended.set()
+        with suppress(OSError):
+            os.write(to_thread, bytes([signal.SIGTERM]))  # closing would not wake it, if a fork has the pipe too
+        thread.join()
+        os.close(to_thread)
+        os.close(from_signals)

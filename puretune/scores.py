@@ -1,0 +1,90 @@
+"""What a metric's name says, and which of a run's scores compare with each other."""
+
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+# 1 where higher is better, and -1 where lower is. Other metrics have no best value.
+DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
+DIRECTIONS["pass@k"] = 1
+SCORING = "scoring"  # where a run's identity has `scoring`, unless that is empty or an earlier release wrote it
+_OF_THE_FILES_REPLIES = ("loss", "perplexity", "token_accuracy", "margin")
+
+
+def under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def beside(ours: Collection[str], logged: dict[str, Any]) -> dict[str, Any]:
+    """What a reward has logged, with logged_ before each name that is one of ours, so that both are kept."""
+    return {f"logged_{name}" if name in ours else name: value for name, value in logged.items()}
+
+
+def kind_of(name: str) -> str:
+    """What a metric measures, whatever its split, set or reward function: val/gsm/loss is a loss."""
+    parts = name.split("/")[1:]
+    return "reward" if "reward" in parts[:-1] else re.sub(r"^pass@\d+$", "pass@k", parts[-1])
+
+
+def data_key(set_name: str) -> str:
+    """Where a run's identity has a set's fingerprint."""
+    return f"data ({set_name})"
+
+
+def data_sets(identity: dict[str, Any]) -> dict[str, str]:
+    """Each set's fingerprint, by its name."""
+    matches = (re.fullmatch(r"data \((.+)\)", key) for key in identity)
+    return {match[1]: identity[match[0]] for match in matches if match}
+
+
+def validation_sets(identity: dict[str, Any]) -> dict[str, str]:
+    return {name: fingerprint for name, fingerprint in data_sets(identity).items() if name != "train"}
+
+
+def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
+    """A digest of each option that decides how replies are scored, by its flag. `options` is a config as a dict."""
+    val = options.get("val", {})
+    keys = ["val.generate", "val.reward", "val.max_new_tokens"] if val.get("generate") else []
+    if val.get("samples", 1) > 1 or val.get("temperature") not in (None, "None"):
+        keys += ["val.samples", "val.temperature"]
+    digests = {}
+    for key in [*keys, *more]:
+        group, name = key.split(".")
+        value = options.get(group, {}).get(name)
+        value = None if value == "None" else value  # as a config.toml has it
+        digests[f"--{key.replace('_', '-')}"] = f"{zlib.crc32(json.dumps(value).encode()):08x}"
+    return digests
+
+
+def conditions_of(identity: dict[str, Any], if_unknown: dict[str, str]) -> dict[str, str]:
+    """What a score depends on besides the weights: a digest of each validation set, and of each option in `scoring`.
+
+    `if_unknown` stands in for the options of a checkpoint that has recorded none.
+    """
+    return validation_sets(identity) | identity.get(SCORING, if_unknown)
+
+
+def measured_on(name: str, conditions: dict[str, str]) -> list[str]:
+    """Those of the conditions that one metric depends on: its own validation set, or all of them together.
+
+    The sets share out the replies that are generated, so a set's reward depends on the others too.
+    """
+    sets = {key: value for key, value in conditions.items() if not key.startswith("--")}
+    flags = sorted(conditions.keys() - sets.keys())
+    if name.startswith("train/") or name.rpartition("/")[2] in _OF_THE_FILES_REPLIES:
+        flags = [flag for flag in flags if not flag.startswith("--val.")]
+    settings = [flag + conditions[flag] for flag in flags]
+    if name.startswith("train/"):
+        return settings
+    its_set = name.removeprefix("val/").rpartition("/")[0].partition("/")[0]
+    is_its_own = its_set in sets and kind_of(name) not in ("reward", "pass@k")
+    return settings + ([its_set, sets[its_set]] if is_its_own else sorted(sets.values()))
+
+
+def comparable_steps(name: str, infos: dict[int, dict[str, Any]]) -> list[int]:
+    """The checkpoints that have measured the metric `name` under the same conditions as the newest has."""
+    newest = infos[max(infos)]["identity"].get(SCORING, {}) if infos else {}
+    found = {step: measured_on(name, conditions_of(info["identity"], newest)) for step, info in infos.items()}
+    return [step for step in infos if found[step] == found[max(infos)]]

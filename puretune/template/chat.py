@@ -1,0 +1,141 @@
+"""A `Chat`: a tokenizer with its template, and what a few trial renderings show about how that ends a reply."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from puretune.template.limits import OverLimit
+from puretune.template.sandbox import Render, compile_template, with_parts
+from puretune.template.tokenizer import load_tokenizer
+
+from safeio import UserError, require, warn
+
+# For a base model that has no template. docs/data.md shows it.
+PLAIN_TEMPLATE = """\
+{%- if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- message.role | capitalize + ':\\n' }}
+    {%- if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n' }}{% endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
+    {{- eos_token + '\\n' if message.role == 'assistant' else '\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
+
+MARK = "Zq7Mark"  # stands in for a reply, to see what a template puts around one
+
+
+class Chat(NamedTuple):
+    """A tokenizer and a template, and what `make_chat` has learned about them."""
+
+    tokenizer: Tokenizer
+    template: str
+    variables: dict[str, Any]  # bos_token, eos_token, ...
+    render: Render
+    bos: list[int]  # what the tokenizer puts before plain text
+    ending: str  # what the template writes to end a reply; empty if nothing
+    trailer: str  # what it writes after that, at the end of a conversation
+    stops: list[int]  # the tokens at which generation ends; first, the one that ends a reply
+
+
+def common_start(a: str, b: str) -> str:
+    """The shared start of two texts, without a tag that they only begin to share."""
+    return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))  # noqa: RUF071
+
+
+def _around_reply(render: Render) -> tuple[str, str, str]:
+    """What the template writes after a reply: always; after that, if the conversation ends; and if it goes on."""
+    question, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
+    _, written, at_the_end = render([question, reply]).partition(MARK)
+    _, _, going_on = render([question, reply, {"role": "user", "content": "b"}]).partition(MARK)
+    prints_a_list = at_the_end.startswith("'")
+    require(written and not prints_a_list, "the chat template drops a reply")
+    ending = common_start(at_the_end, going_on).rstrip() or at_the_end.rstrip()
+    if render([question]) == render([question], None, True):  # it may open a next reply, asked or not
+        tag, bracket, _ = ending.partition(">")
+        ending = tag + bracket
+    return ending, at_the_end[len(ending) :], going_on[len(ending) :]
+
+
+def _study(render: Render) -> tuple[Render, str, str, str]:
+    try:
+        return render, *_around_reply(render)
+    except UserError as error:
+        if not isinstance(error, OverLimit):
+            with suppress(UserError):
+                return partial(with_parts, render), *_around_reply(partial(with_parts, render))
+        raise UserError(f"even for a plain question and reply, {error} (see --data.template)") from None
+
+
+def _strip_extras(tokenizer: Tokenizer) -> list[int]:
+    """Make the tokenizer give a text's own tokens and no others. Returns the BOS that it used to add, if any."""
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    first = tokenizer.encode("a").ids[:1]
+    tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that spans are mapped by
+    return [] if first == tokenizer.encode("a").ids[:1] else first
+
+
+def _template_stop(tokenizer: Tokenizer, ending: str, next_turn: str, stops: Sequence[int]) -> list[int]:
+    """The token with which the template ends a reply, if there is one."""
+    if not ending:  # with no terminator, generation may stop at the token that opens the next turn
+        opener = tokenizer.encode(next_turn).ids[:1]
+        return opener if set(opener) <= set(stops) else []
+    ids = tokenizer.encode(ending).ids
+    if ids and ids[-1] in tokenizer.get_added_tokens_decoder():
+        return [ids[-1]]
+    warn(f"the chat template ends a reply with {ending!r}, which is no special token, so generation will not stop")
+    return []
+
+
+def _call_stop(tokenizer: Tokenizer, render: Render, ending: str) -> list[int]:
+    """The token with which the template ends a reply that calls a tool. gpt-oss and Gemma 4 have one for that."""
+    calls = [{"type": "function", "function": {"name": MARK, "arguments": {}}}]
+    with suppress(UserError):
+        text = render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": calls}])
+        if ending and ending not in text.rpartition(MARK)[2] and (tag := re.search(r"<\|\w+\|?>\Z", text)):
+            return [token for token in [tokenizer.token_to_id(tag[0])] if token is not None]
+    return []
+
+
+def make_chat(
+    tokenizer_json: bytes,
+    template: str | None,
+    special_tokens: dict[str, str],
+    stops: Sequence[int] = (),
+    template_vars: dict[str, Any] | None = None,
+    day: date | None = None,
+) -> Chat:
+    tokenizer = load_tokenizer(tokenizer_json)
+    eos = tokenizer.token_to_id(special_tokens.get("eos_token", ""))
+    if eos is None:
+        raise UserError("the model's tokenizer_config.json names no eos_token")
+    bos = _strip_extras(tokenizer)
+    if not template:
+        template = "{{ bos_token }}" + PLAIN_TEMPLATE if bos else PLAIN_TEMPLATE
+    # Variables become defaults inside the template, so the cache key and the export carry them too.
+    defaults = [f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in (template_vars or {}).items()]
+    template = "".join(defaults) + template
+    render, ending, trailer, next_turn = _study(compile_template(template, special_tokens, day or date.today()))
+    stops = [*_template_stop(tokenizer, ending, next_turn, stops), eos, *stops, *_call_stop(tokenizer, render, ending)]
+    return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, list(dict.fromkeys(stops)))
+
+
+def encode(chat: Chat, text: str) -> list[int]:
+    """The ids of a text as it stands, with no BOS or EOS added."""
+    return chat.tokenizer.encode(text).ids
+
+
+def vocabulary(chat: Chat) -> dict[str, int]:
+    return chat.tokenizer.get_vocab(with_added_tokens=True)
+
+
+def decode(chat: Chat, ids: Any) -> str:
+    return chat.tokenizer.decode(np.asarray(ids, int).tolist(), skip_special_tokens=False)

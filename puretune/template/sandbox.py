@@ -1,0 +1,156 @@
+"""Running a chat template as transformers does, with every loop, call and growing text put on a meter."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
+from functools import wraps
+from typing import Any
+
+import jinja2.ext
+import jinja2.sandbox
+from jinja2 import nodes
+
+from puretune.template.limits import MAX_TEXT, Meter, OverLimit, foreseen_size, size
+
+from safeio import UserError
+
+Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
+Render = Callable[..., str]  # (messages, tools=None, add_generation_prompt=False) -> text
+
+_meter = Meter()
+
+
+class _Generation(jinja2.ext.Extension):
+    """Some templates mark replies with {% generation %}. We do not need the marks."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and type(left) is type(right) is str:  # by far the most usual, so it is kept quick
+            _meter.build(len(left) + len(right))
+            return left + right
+        _meter.build(foreseen_size(operator, [left, right]))
+        return _counted(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _meter.step()
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        owner = getattr(method, "__self__", None)
+        if isinstance(owner, str):
+            args = _listed(args) if method.__name__ == "join" else args
+            _meter.build(foreseen_size(method.__name__, [owner, *args, *kwargs.values()]))
+        return _counted(super().call(context, function, *args, **kwargs))
+
+    @staticmethod
+    def concat(texts: Iterable[str]) -> str:
+        """Jinja joins the output of a template, a macro or a block with this."""
+        kept, length = [], 0
+        for text in texts:
+            kept.append(text)
+            length += len(text)
+            if length > MAX_TEXT:
+                break
+        _meter.build(length)
+        return "".join(kept)
+
+
+def _counted(value: Any) -> Any:
+    _meter.build(size(value))
+    return value
+
+
+def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Items that are made on demand cannot be measured ahead."""
+    return tuple(list(arg) if isinstance(arg, (Iterator, range, tuple)) else arg for arg in args)
+
+
+def _stepped(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _meter.step()
+        yield item
+
+
+def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    skip = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja hands some filters its own state first
+
+    @wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        args = _listed(args) if name == "join" else args
+        _meter.build(foreseen_size(name, [*args[skip:], *kwargs.values()]))
+        return _counted(function(*args, **kwargs))
+
+    return metered
+
+
+def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _metered(tree: nodes.Template) -> nodes.Template:
+    """The sandbox sees neither loops nor the operator ~, so their operands are sent through filters that do."""
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = _through("_stepped", loop.iter)  # type: ignore[arg-type]
+    for joined in list(tree.find_all(nodes.Concat)):
+        joined.nodes = [_through("_counted", operand) for operand in joined.nodes]
+    return tree
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _sandbox(day: date) -> _Sandbox:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.filters = {name: _metered_filter(name, function) for name, function in sandbox.filters.items()}
+    sandbox.filters.update(_stepped=_stepped, _counted=_counted)
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=day.strftime, documents=None)
+    del sandbox.globals["lipsum"]  # random text, of any length
+    return sandbox
+
+
+def compile_template(template: str, variables: dict[str, Any], day: date) -> Render:
+    sandbox = _sandbox(day)
+    _meter.reset()  # Jinja works out constant expressions as it compiles
+    try:
+        compiled = sandbox.from_string(_metered(sandbox.parse(template)).set_environment(sandbox))  # type: ignore[arg-type]
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"the chat template has a mistake on line {error.lineno}: {error.message}") from None
+    except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits on nesting and on numbers
+        raise UserError(f"the chat template cannot be compiled: {error}") from None
+
+    compiled.globals = dict(compiled.globals)  # Jinja copies them for each rendering, and its ChainMap is slow at that
+
+    def render(messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        _meter.reset()
+        try:
+            return compiled.render(variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+        except OverLimit:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UserError(f"the chat template refuses this row: {error}") from None
+
+    return render
+
+
+def with_parts(render: Render, messages: list[Message], *rest: Any) -> str:
+    """For the templates, most of them vision models', that take content only as a list of parts."""
+    respelled = []
+    for message in messages:
+        if isinstance(message["content"], str):
+            message = dict(message, content=[{"type": "text", "text": message["content"]}])
+        respelled.append(message)
+    return render(respelled, *rest)

@@ -1,0 +1,117 @@
+"""tokenizer.json is not the whole tokenizer: transformers changes it by the files beside it, and so do we.
+
+The result is one tokenizer.json that needs no such changes. We train with it and export it, so both give the same ids.
+"""
+
+import json
+from typing import Any
+
+from tokenizers import AddedToken, pre_tokenizers
+
+from puretune.template.tokenizer import load_tokenizer
+from puretune.vocab.settings import TOKEN_FLAGS, Files, named_tokens, settings, text_of
+
+from safeio import to_json
+
+Token = dict[str, Any]  # content, and some of TOKEN_FLAGS
+
+
+def _class_of(config: dict[str, Any]) -> str:
+    return (config.get("tokenizer_class") or "").removesuffix("Fast")
+
+
+def _as_token(given: str | dict[str, Any], **defaults: bool) -> Token:
+    token: Token = {"content": text_of(given), **defaults}
+    if isinstance(given, dict):
+        token.update({flag: given[flag] for flag in TOKEN_FLAGS if flag in given})
+    return token
+
+
+def _special_tokens(files: Files) -> list[Token]:
+    tokens = list(named_tokens(files).values())
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        values = settings(files, name)
+        more = values.get("extra_special_tokens") or values.get("additional_special_tokens") or []
+        tokens += more.values() if isinstance(more, dict) else more
+    return [_as_token(token, special=True, normalized=False) for token in tokens if text_of(token)]
+
+
+def _tokens_to_add(files: Files, added: list[Token]) -> list[Token]:
+    """The tokens that the other files list and tokenizer.json lacks or flags otherwise, in the order of their ids."""
+    known = {token["content"]: token for token in added}
+    special = _special_tokens(files)
+    listed = settings(files, "tokenizer_config.json").get("added_tokens_decoder")
+    if listed is not None:
+        tokens = [_as_token(listed[key]) for key in sorted(listed, key=int)]
+    else:  # the older way
+        ids = {text: i for text, i in settings(files, "added_tokens.json").items() if i is not None}
+        special_texts = {token["content"] for token in special}
+        texts = [text for text in sorted(ids, key=ids.__getitem__) if text not in known]
+        tokens = [
+            _as_token(text, special=text in special_texts, normalized=text not in special_texts) for text in texts
+        ]
+    tokens = [token for token in tokens if not token.items() <= known.get(token["content"], {}).items()]
+    have = known.keys() | {token["content"] for token in tokens}
+    return tokens + [token for token in special if token["content"] not in have]
+
+
+def _prepends_a_space(spec: dict[str, Any]) -> bool:
+    """Llama 2's file puts a ▁ before every stretch of text between special tokens."""
+    return '"Prepend"' in json.dumps(spec.get("normalizer"))
+
+
+def _prepend_scheme(config: dict[str, Any], hides_special_tokens: bool) -> str | None:
+    """Where transformers' Llama class puts that ▁ instead. None if nothing speaks against the file."""
+    if _class_of(config) != "LlamaTokenizer":
+        return None
+    if config.get("add_prefix_space") is False:
+        return "never"
+    if config.get("legacy") is False or hides_special_tokens:
+        return "always" if config.get("legacy") else "first"
+    return None
+
+
+def whole_tokenizer(files: Files) -> bytes:
+    """tokenizer.json with all that the other files say. It is the very same bytes if they say nothing new."""
+    spec, config = settings(files, "tokenizer.json"), settings(files, "tokenizer_config.json")
+    missing = _tokens_to_add(files, spec.get("added_tokens") or [])
+    if not missing and not _prepends_a_space(spec):
+        return files["tokenizer.json"]
+    tokenizer = load_tokenizer(files["tokenizer.json"])
+    tokenizer.add_tokens([AddedToken(**token) for token in missing])
+    if _prepends_a_space(spec):
+        # A normalized token gets the ▁ too, so "</s>" is found only after a space, and is otherwise spelled out.
+        added = tokenizer.get_added_tokens_decoder().values()
+        hidden = [token for token in added if token.special and token.normalized]
+        scheme = _prepend_scheme(config, bool(hidden))
+        if scheme:
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        for token in hidden:
+            flags = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
+            tokenizer.add_tokens([AddedToken(token.content, normalized=False, special=True, **flags)])
+    return tokenizer.to_str().encode()
+
+
+def _class_would_rebuild(config: dict[str, Any], spec: dict[str, Any]) -> bool:
+    """transformers 5 takes only the vocabulary from tokenizer.json for these classes, and has rules of its own."""
+    if _class_of(config) == "LlamaTokenizer":
+        return bool((spec.get("model") or {}).get("byte_fallback"))
+    return _class_of(config) == "GPT2Tokenizer" and (spec.get("pre_tokenizer") or {}).get("type") != "ByteLevel"
+
+
+def self_contained(files: Files) -> Files:
+    """The files, such that transformers 4 and 5 both take the tokenizer that we train with as it is."""
+    result = dict(files)
+    result["tokenizer.json"] = whole_tokenizer(files)
+    spec, config = settings(result, "tokenizer.json"), settings(files, "tokenizer_config.json")
+    if result["tokenizer.json"] != files["tokenizer.json"]:
+        config["added_tokens_decoder"] = {str(token["id"]): _as_token(token) for token in spec["added_tokens"]}
+    if _class_would_rebuild(config, spec):
+        if _class_of(config) == "LlamaTokenizer":
+            config.setdefault("padding_side", "left")  # that class's default
+        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if config != settings(files, "tokenizer_config.json"):
+        result["tokenizer_config.json"] = to_json(config).encode()
+    return result

@@ -1,0 +1,233 @@
+"""The edges of the program: printing, errors for the user, reading text, and writing that a crash cannot spoil."""
+
+import fcntl
+import gzip
+import io
+import json
+import math
+import os
+import re
+import shutil
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+# Printing: once for all processes, and with users' text kept as text
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot drive a terminal, and any that it cannot show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Print once, however many processes run."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(message), flush=True)
+
+
+def warn(message: str, every_rank: bool = False) -> None:
+    if every_rank or os.environ.get("RANK", "0") == "0":
+        print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def aligned(cells: list[list[str]], gap: int) -> str:
+    """A table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in cells]
+    return "\n".join((" " * gap).join(line) for line in lines)
+
+
+# Errors that the command line reports as a message, with no traceback
+
+
+class UserError(Exception):
+    """A mistake in flags, config, data or model files. The command line prints it and exits with status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on, for a known cause. The command line prints it and exits with status 1."""
+
+
+class WriteError(RunError, OSError):
+    """The disk is full, or failing."""
+
+
+class NotFiniteError(RunError, FloatingPointError):
+    """The gradients or the weights have become NaN or infinite."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def _show_as_text(show: Callable[..., object], *error: Any) -> None:
+    """Print a traceback with its control characters spelled out, since it may quote what a model or a server wrote."""
+    with redirect_stderr(io.StringIO()) as shown:
+        show(*error)
+    print(printable(shown.getvalue()), end="", file=sys.stderr)
+
+
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, RunError) as error:
+        message = "\n".join([str(error), *getattr(error, "__notes__", [])])
+        print(f"error: {printable(message)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception:
+        sys.excepthook = partial(_show_as_text, sys.excepthook)
+        raise
+
+
+# Reading text
+
+
+def open_text(path: str | Path) -> TextIO:
+    """Open UTF-8, UTF-16 or UTF-32, with or without a BOM. A file whose name ends in .gz is unpacked.
+
+    Bytes that are not UTF-8 arrive as lone surrogates, so that the reader can name the line that holds them.
+    """
+    stream: Any = (gzip.open if str(path).lower().endswith(".gz") else open)(path, "rb")
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
+
+
+def read_pieces(path: str | Path, size: int = 2**16) -> Iterator[str]:
+    """A file's text, `size` characters at a time."""
+    line = 1
+    try:
+        with open_text(path) as file:
+            while piece := file.read(size):
+                if bad := re.search("[\x00\ud800-\udfff]", piece):
+                    line += piece.count("\n", 0, bad.start())
+                    raise UserError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
+                line += piece.count("\n")
+                yield piece
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_text(path: str | Path) -> str:
+    return "".join(read_pieces(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    require(isinstance(value, dict), f"{path} should hold one JSON object")
+    return value
+
+
+# Writing that a crash cannot leave half done
+
+
+def crc32(path: Path) -> int:
+    value = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def aside(path: Path) -> Path:
+    """Where a file or folder is built before it takes its name. Whatever is found there is ours, and unfinished."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_text(path: Path, text: str) -> None:
+    """After a crash the file is whole: either the old one or the new one."""
+    aside(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+    sync(aside(path))
+    aside(path).replace(path)
+
+
+def with_nulls(numbers: dict[str, Any]) -> dict[str, Any]:
+    """Put None in place of NaN and infinity, which JSON does not have."""
+    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in numbers.items()}
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value))
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a half-deleted folder never stands under its own name."""
+    trash = aside(path.with_name(path.name + ".old"))
+    shutil.rmtree(trash, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.rename(trash))
+
+
+def _previous(path: Path) -> Path:
+    return path.with_name(f".{path.name}.previous")
+
+
+def recover(path: Path) -> None:
+    """Finish or undo a replacement of this folder that was interrupted between its two renames."""
+    if _previous(path).exists() and not path.exists():
+        _previous(path).rename(path)
+    remove_folder(_previous(path))
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Sync a finished folder, and give it its name. The old one is deleted only once the new one stands."""
+    for file in draft.iterdir():
+        if file.suffix == ".safetensors" and not file.is_symlink():  # the library lets only their owner read them
+            file.chmod(draft.stat().st_mode & 0o666)
+        if file.exists():  # not a dangling link
+            sync(file)
+    sync(draft)
+    try:
+        if path.exists():
+            path.rename(_previous(path))
+        draft.rename(path)
+        sync(path.parent)
+    finally:
+        recover(path)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path`, synced to disk, if the block succeeds."""
+    recover(path)
+    draft = aside(path)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def lock(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold a lock that dies with the process. If another holds it, wait; or raise `refusal`, if one is given."""
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except BlockingIOError:
+            raise UserError(refusal) from None
+        yield
