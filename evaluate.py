@@ -12,7 +12,6 @@ from puretune.job import decoder
 from puretune.options import parsing
 from puretune.validation import alone
 from recipes import grpo
-
 from safeio import UserError, exit_on_user_error
 
 

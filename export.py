@@ -8,12 +8,11 @@ from typing import Literal
 
 import tyro
 
+import ckpt
 from puretune.folder import check_replaceable
 from puretune.hf import peft_folder
 from puretune.hf.exports import export, merge_adapter
 from puretune.hf.writing import small_files, write_weights
-
-import ckpt
 from safeio import exit_on_user_error, recover, require, say
 
 __all__ = ["small_files", "write_weights"]  # for a loop of your own, as in examples/minimal.py

@@ -14,11 +14,10 @@ from typing import Literal
 
 import tyro
 
-from puretune import decoding, files, hf
-from puretune.talk import answers, conversation, questions, speaker
-
 import parallel
+from puretune import decoding, files, hf
 from data import DataConfig
+from puretune.talk import answers, conversation, questions, speaker
 from safeio import exit_on_user_error, require
 
 

@@ -16,7 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import ckpt
+import data
+import grad
+import pack
+import parallel
 from puretune import capacity, feeds, options, validation
+from grad import Batch, Params
+from hooks import Dispatcher, Hook, Metrics, Request
+from optim import Optimizer, TrainState, adamw, scaled_update
+from profile import span
 from puretune.job import BuildModel, Job, decoder, plan
 from puretune.options import Config
 from puretune.prepare import Encode, Reading
@@ -27,16 +36,6 @@ from puretune.runs.saver import Saver
 from puretune.runs.watching import Agenda, hooks_running, report_step
 from puretune.scores import under
 from puretune.validation import breakdown
-
-import ckpt
-import data
-import grad
-import pack
-import parallel
-from grad import Batch, Params
-from hooks import Dispatcher, Hook, Metrics, Request
-from optim import Optimizer, TrainState, adamw, scaled_update
-from profile import span
 from safeio import exit_on_user_error, require
 
 # (state, this rank's micro-batches) -> (the next state, metrics, each micro-batch's values for its targets)

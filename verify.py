@@ -10,7 +10,6 @@ import sys
 import train
 from puretune import options
 from puretune.verifying import compare
-
 from safeio import say
 
 

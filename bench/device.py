@@ -30,10 +30,6 @@ import torch.distributed as dist
 import workloads
 from torch import Tensor
 
-from puretune import decoding, hf
-from puretune.decoding import on_gpu
-from puretune.decoding.sessions import Session
-
 import families
 import grad
 import model
@@ -41,11 +37,14 @@ import optim
 import pack
 import parallel
 import profile
+from puretune import decoding, hf
 from grad import Params
 from hooks import Event
 from layers import flops
 from layers.fast import head, varlen
 from layers.scoring import Scoring
+from puretune.decoding import on_gpu
+from puretune.decoding.sessions import Session
 
 DEVICE = parallel.find_world().device
 ON_GPU = DEVICE.type == "cuda"

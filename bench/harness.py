@@ -15,11 +15,10 @@ sys.path.insert(0, str(ROOT))
 
 import torch  # noqa: E402
 
-import train  # noqa: E402
-from puretune.job import plan  # noqa: E402
-
 import data  # noqa: E402
+import train  # noqa: E402
 from hooks import Event  # noqa: E402
+from puretune.job import plan  # noqa: E402
 
 Result = dict[str, Any]
 _seen: Result = {"ends": [], "losses": [], "steps": [], "loopback": []}

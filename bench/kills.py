@@ -25,7 +25,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch._dynamo  # noqa: F401  (imported once here, rather than in every child)
 
 import train
-
 from hooks import Event, Hook
 
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink"}

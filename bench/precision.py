@@ -17,9 +17,8 @@ import peers
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import train
-
 import parallel
+import train
 
 _ATEN = torch.ops.aten
 _ATTENTION = (

@@ -17,14 +17,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # it is also loaded as
 import harness
 import torch
 
+import families
+import model
 from puretune import hf
+from hooks import Event
 from puretune.capacity.steps import placeholders
 from puretune.hf import writing
 from puretune.hf.quantizing import quantized
-
-import families
-import model
-from hooks import Event
 
 LORA = model.LoraConfig(rank=16)
 RANDOM = {

@@ -22,9 +22,8 @@ from typing import Any
 import harness
 
 from puretune import files, options
-from puretune.rows import pairs, prompts
-
 from hooks import Event
+from puretune.rows import pairs, prompts
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 BATCH_SIZES = {"dpo": 8, "reward": 8, "grpo": 4, "distill": 8, "agents": 4}

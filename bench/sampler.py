@@ -36,9 +36,8 @@ def serve(checkout: str) -> None:
     import numpy as np
     import torch
 
-    from puretune import decoding, hf, launch, options
-
     import parallel
+    from puretune import decoding, hf, launch, options
 
     config = options.Config()
     launch.configure_process(config)

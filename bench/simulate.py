@@ -21,17 +21,16 @@ import torch
 import workloads
 from counting import LINK_BYTES, PEAK_FLOPS, Counter, size_of
 
-import train
-from puretune import launch
-from puretune.capacity.steps import count, of_step
-from puretune.job import planning
-from puretune.runs import checkpoints
-
 import families
 import model
 import optim
 import pack
+import train
+from puretune import launch
 from layers.weight_names import is_lora
+from puretune.capacity.steps import count, of_step
+from puretune.job import planning
+from puretune.runs import checkpoints
 
 _META, _ATEN = torch.device("meta"), torch.ops.aten
 _TOKEN_KERNELS = 750

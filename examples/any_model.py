@@ -17,13 +17,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 import transformers
+from puretune.grad import Batch, Params, Stage
+from puretune.safeio import UserError, require
 from torch import Tensor
 from torch.nn import Linear
 from transformers.core_model_loading import revert_weight_conversion
 
 from puretune import export, hf, model, pack, train
-from puretune.grad import Batch, Params, Stage
-from puretune.safeio import UserError, require
 
 
 def as_stored(module: Any, source: hf.Source) -> tuple[dict[str, str], tuple[str, ...]]:

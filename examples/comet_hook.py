@@ -6,7 +6,6 @@ python train.py --hooks examples/comet_hook.py:hook
 from typing import Any
 
 import comet_ml
-
 from puretune.hooks import Event, forgiving
 
 experiment: Any = None

@@ -14,12 +14,12 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
-from torch import Tensor
-
-from puretune import chat, grad, hf, parallel, prepare, train
 from puretune.model import LoraConfig
 from puretune.pack import Tokens
 from puretune.safeio import require
+from torch import Tensor
+
+from puretune import chat, grad, hf, parallel, prepare, train
 from puretune.template import Chat
 
 

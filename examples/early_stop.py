@@ -8,8 +8,9 @@ It goes by --ckpt.metric, and keeps no state: the history is in metrics.jsonl, s
 import json
 from pathlib import Path
 
-from puretune import ckpt, records
 from puretune.hooks import Event, Request
+
+from puretune import ckpt, records
 
 
 def hook(event: Event) -> Request | None:

@@ -7,8 +7,9 @@
 import re
 from typing import Any
 
-from puretune import rows
 from puretune.safeio import UserError
+
+from puretune import rows
 
 
 def final_answer(text: str) -> float | None:

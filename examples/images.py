@@ -18,11 +18,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import transformers
 from PIL import Image, ImageOps
-
-from puretune import chat, hf, rows, train
 from puretune.examples.any_model import transformers_model
 from puretune.pack import Tokens
 from puretune.safeio import UserError, require
+
+from puretune import chat, hf, rows, train
 from puretune.template import Chat, Message, decode
 
 PLACEHOLDER = "<image>"

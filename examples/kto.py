@@ -17,13 +17,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
 import torch
+from puretune.grad import Batch, Objective, Params, Sums
+from puretune.pack import Row, Tokens
+from puretune.safeio import UserError, require
 from torch import Tensor
 
 from puretune import capacity, chat, feeds, rollout, rows, train
-from puretune.grad import Batch, Objective, Params, Sums
 from puretune.job import Job
-from puretune.pack import Row, Tokens
-from puretune.safeio import UserError, require
 from puretune.template import Chat
 
 SIGNS = {"true": 1.0, "1": 1.0, "false": -1.0, "0": -1.0}  # a CSV file has its labels as text

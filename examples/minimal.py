@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 import tyro
-
-from puretune import data, export, grad, hf, optim, pack, prepare
 from puretune.model import LoraConfig
 from puretune.safeio import exit_on_user_error, require
+
+from puretune import data, export, grad, hf, optim, pack, prepare
 
 
 def main(

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import mlflow
-
 from puretune.hooks import Event, forgiving
 
 

@@ -12,10 +12,10 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
+from puretune.grad import Params
 from torch import Tensor
 
 from puretune import optim, train
-from puretune.grad import Params
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

@@ -16,14 +16,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
+from puretune.grad import Batch, Carry, Objective, Params, Sums
+from puretune.pack import Row
+from puretune.safeio import require
 from torch import Tensor
 
 from puretune import feeds, hf, model, prepare, rollout, train
 from puretune.decoding import SampleConfig
-from puretune.grad import Batch, Carry, Objective, Params, Sums
 from puretune.job import Job, decoder
-from puretune.pack import Row
-from puretune.safeio import require
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
-from torch import Tensor
-
-from puretune import data, grad, hf, hooks, pack, train
 from puretune.grad import Batch, Params
 from puretune.model import LoraConfig
 from puretune.safeio import say, write_text
+from torch import Tensor
+
+from puretune import data, grad, hf, hooks, pack, train
 
 
 def gradient_norm(net: hf.Model, params: Params, batch: Batch) -> float:

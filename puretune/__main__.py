@@ -4,7 +4,6 @@ import importlib
 import sys
 
 from puretune import __version__, scripts
-
 from safeio import exit_on_user_error, require
 
 _MODULES = {name: f"recipes.{name}" for name in scripts.RECIPES}

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from puretune.job import Job
-
 import pack
 from grad import Batch, Params
 from pack import Row
+from puretune.job import Job
 
 
 class Fed(NamedTuple):

@@ -6,10 +6,9 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import ckpt
 from puretune import folder
 from puretune.folder import RunFolder, is_cut_config, is_written_config, looks_like_ours
-
-import ckpt
 from safeio import say, warn, write_json, write_text
 
 

@@ -19,21 +19,20 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from puretune import hf
-from puretune.code import code_behind
-from puretune.images.processing import settings_of
-from puretune.job import Job
-from puretune.scores import data_key
-
 import data
 import families
 import grad
 import parallel
+from puretune import hf
 from grad import Batch, Params
 from layers.pictures import digests
 from layers.traits import Traits, traits_of
 from model import edits
 from pack import Row
+from puretune.code import code_behind
+from puretune.images.processing import settings_of
+from puretune.job import Job
+from puretune.scores import data_key
 from safeio import lock, say, warn, write_text
 
 _Batches = list[dict[str, Any]]  # for each batch of a set, its rows' values by `_key`

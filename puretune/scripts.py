@@ -7,7 +7,6 @@ from pathlib import Path
 import tyro
 
 from puretune.importing import ROOT, TOP_LEVEL, as_installed, rewritten
-
 from safeio import UserError, aside, require, say
 
 RECIPES = ("dpo", "reward", "grpo", "distill")

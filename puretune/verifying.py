@@ -12,7 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import ckpt
+import data
+import grad
+import parallel
 from puretune import hf, launch, options, rows, template
+from grad import Params
+from layers.weight_names import adapted_modules, is_lora, lora_names
+from pack import Row
 from puretune.hf.peft_folder import is_adapter
 from puretune.images import comparing
 from puretune.images.processing import Processor
@@ -20,14 +27,6 @@ from puretune.job import Job, plan
 from puretune.quantized import four_bits, mxfp4
 from puretune.template import decode
 from puretune.template.sandbox import with_parts
-
-import ckpt
-import data
-import grad
-import parallel
-from grad import Params
-from layers.weight_names import adapted_modules, is_lora, lora_names
-from pack import Row
 from safeio import UserError, read_json, require, say
 
 _ROWS = 4

@@ -16,22 +16,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import grad
+import pack
 import train
 from puretune import feeds, hf, options, prepare, rollout
+from grad import Batch, Objective, Params, Stage, Sums
+from hooks import Hook
+from model import LoraConfig
+from optim import OptimConfig, TrainState
+from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
 from puretune.images.processing import with_image_settings
 from puretune.images.tower import with_tower_like
 from puretune.job import Job, decoder
 from puretune.template import decode, vocabulary
-
-import grad
-import pack
-from grad import Batch, Objective, Params, Stage, Sums
-from hooks import Hook
-from model import LoraConfig
-from optim import OptimConfig, TrainState
-from pack import Row
 from safeio import UserError, require, warn
 
 

@@ -15,16 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import data
 import train
 from puretune import feeds, options, prepare, reference_cache
-from puretune.capacity import Held
-from puretune.job import Job
-
-import data
 from grad import Batch, Objective, Params, Sums
 from hooks import Hook
 from optim import OptimConfig, TrainState
 from pack import Row
+from puretune.capacity import Held
+from puretune.job import Job
 from safeio import require
 
 

@@ -17,8 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import data
+import grad
+import model
 import train
 from puretune import feeds, hf, options, prepare, rollout
+from grad import Batch, Objective, Params, Sums
+from hooks import STEP_METRICS, Hook
+from optim import OptimConfig, TrainState
+from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
 from puretune.job import Job, decoder
@@ -26,14 +33,6 @@ from puretune.loggers import LogConfig
 from puretune.rollout import Environment, Episode
 from puretune.scores import beside
 from puretune.template import Chat
-
-import data
-import grad
-import model
-from grad import Batch, Objective, Params, Sums
-from hooks import STEP_METRICS, Hook
-from optim import OptimConfig, TrainState
-from pack import Row
 from safeio import require, warn
 
 _METRICS = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "groups", "kl", "logprob_gap"]

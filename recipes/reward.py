@@ -14,11 +14,10 @@ from torch import Tensor
 
 import train
 from puretune import options, prepare
-from puretune.job import decoder
-
 from grad import Batch, Objective, Sums
 from hooks import Hook
 from optim import OptimConfig, TrainState
+from puretune.job import decoder
 from safeio import require
 
 

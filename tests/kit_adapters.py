@@ -9,14 +9,13 @@ import peft
 import torch
 import transformers
 
-import train
-from puretune import hf
-from puretune.job import planning
-
 import grad
 import pack
 import parallel
+import train
+from puretune import hf
 from model import LoraConfig
+from puretune.job import planning
 
 IDS = np.random.RandomState(0).randint(3, 250, 40)
 WORLD = parallel.World(0, 1, torch.device("cpu"))

@@ -8,13 +8,12 @@ import kit
 import pytest
 import torch
 
-from puretune import hf
-
 import families
 import grad
 import model
 import pack
 import parallel
+from puretune import hf
 
 CUDA = torch.device("cuda", 0)
 standin = sys.modules.get("standin")

@@ -6,10 +6,9 @@ from pathlib import Path
 import kit
 import torch
 
+import data
 from puretune import prepare
 from puretune.template import make_chat
-
-import data
 
 END = "<|im_end|>"
 

@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 
-from puretune import decoding
-
 import grad
 import pack
+from puretune import decoding
 
 STOPS = [2, *range(280, 301)]
 

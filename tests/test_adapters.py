@@ -14,10 +14,9 @@ from kit_adapters import IDS, assert_same_logits, edit, logits_of, open_net, pla
 from safetensors.torch import load_file, save_file
 
 import export
+import hooks
 import train
 from puretune import hf, options, verifying
-
-import hooks
 from safeio import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of ties and resizing

@@ -16,9 +16,8 @@ from kit_agents import THEIRS, TOOLS, call, script, write
 from kit_recipes import run
 from test_recipes import EXACT, assert_same_as, our_gradients, peer_options
 
-from puretune import launch
-
 import ckpt
+from puretune import launch
 from hooks import Request
 from safeio import UserError
 

@@ -12,7 +12,6 @@ import pytest
 from puretune import template
 from puretune.chat.replies import prompt_and_reply, special_stops, without_stop
 from puretune.rollout.replies import find_reader, read
-
 from safeio import UserError
 
 TYPES = {"code": "string", "note": "string", "count": "integer", "share": "number", "on": "boolean", "items": "array"}

@@ -13,6 +13,10 @@ import numpy as np
 import pytest
 import torch
 
+import ckpt
+import hooks
+import optim
+import pack
 import train
 from puretune import capacity, prepare
 from puretune.capacity import fitting, hardest
@@ -20,11 +24,6 @@ from puretune.capacity.estimator import Estimator
 from puretune.capacity.steps import of_step
 from puretune.job import planning
 from puretune.runs import checkpoints
-
-import ckpt
-import hooks
-import optim
-import pack
 
 
 def need(job, optimizer, batches=None):

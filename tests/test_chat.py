@@ -10,7 +10,6 @@ from kit_data import Spy, make, turns
 
 from puretune import chat, rows
 from puretune.template import decode
-
 from safeio import UserError
 
 DOCS = kit.ROOT / "docs" / "data.md"

@@ -15,11 +15,10 @@ import kit
 import pytest
 import torch
 
-import export
-import sample
-
 import ckpt
+import export
 import hooks
+import sample
 from hooks import Request
 from safeio import UserError
 

@@ -13,18 +13,17 @@ import torch
 import torch.nn.functional as F
 from test_seams import snippets
 
+import grad
+import hooks
+import optim
 import sample
 import train
 from puretune import capacity, hf, prepare
+from grad import Objective, Stage
 from puretune.job import planning
 from puretune.runs import checkpoints
 from puretune.validation import standalone
 from recipes import reward
-
-import grad
-import hooks
-import optim
-from grad import Objective, Stage
 from safeio import UserError
 
 opened_files = []

@@ -11,14 +11,13 @@ import prepare._sets
 import pytest
 import transformers
 
-import train
-from puretune import files
-from puretune.job import planning
-
 import data
 import hooks
 import safeio
+import train
+from puretune import files
 from pack import Tokens
+from puretune.job import planning
 from safeio import UserError
 
 

@@ -15,15 +15,14 @@ import transformers
 from kit_sampling import assert_as_the_full_pass, converse, counting_tokens, tree_of_prompts
 from test_grad import load
 
-from puretune import decoding, hf, memory
-from puretune.decoding import SampleConfig, layout, network, prefill
-from puretune.decoding.sessions import Session
-
 import grad
 import model
 import parallel
+from puretune import decoding, hf, memory
 from layers.attention import Attention
 from layers.weights import Linear
+from puretune.decoding import SampleConfig, layout, network, prefill
+from puretune.decoding.sessions import Session
 from safeio import UserError
 
 STOPS = [2, *range(250, 301)]

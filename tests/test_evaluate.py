@@ -19,7 +19,6 @@ from puretune.job import planning
 from puretune.options import parsing
 from puretune.validation import standalone
 from recipes import distill, dpo, grpo, reward
-
 from safeio import UserError
 
 REWARDS = """

@@ -23,11 +23,10 @@ import transformers
 from PIL import Image, ImageDraw
 from test_model import PLAIN, reference_steps
 
-import train
-from puretune import hf, launch
-
 import ckpt
 import optim
+import train
+from puretune import hf, launch
 from hooks import Request
 from safeio import UserError
 

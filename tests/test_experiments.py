@@ -17,12 +17,11 @@ import pytest
 import trl
 from kit_recipes import run
 
+import ckpt
 from puretune import options
+from hooks import Request
 from puretune.options import parsing, trl_names
 from recipes import dpo, grpo
-
-import ckpt
-from hooks import Request
 from safeio import UserError
 
 

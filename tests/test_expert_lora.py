@@ -8,13 +8,12 @@ import pytest
 import torch
 from test_families import IDS, ROWS, assert_close, assert_same_logits, load, logits, one_step
 
-from puretune import decoding, hf
-from puretune.capacity.counting import LiveBytes
-
 import grad
 import model
 import pack
 import parallel
+from puretune import decoding, hf
+from puretune.capacity.counting import LiveBytes
 from safeio import UserError
 
 BOTH = ["experts.down_proj", "experts.gate_up_proj"]

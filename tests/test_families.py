@@ -18,12 +18,11 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import export
-from puretune import decoding, hf, options
-
 import families
 import grad
 import model
 import pack
+from puretune import decoding, hf, options
 from layers.attention import Attention
 from layers.convolution import ShortConvolution
 from layers.delta import GatedDelta

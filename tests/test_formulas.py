@@ -15,11 +15,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from puretune import decoding, hf
-
 import grad
 import model
 import pack
+from puretune import decoding, hf
 from layers import formulas, recurrence
 from layers.attention import Attention
 from layers.delta import GatedDelta
@@ -124,7 +123,7 @@ def test_the_flag_reaches_teachers_references_and_reward_models(recipe, setups, 
     kit_recipes.run(recipe, *setups[recipe], *more, "--plain", "--max-steps", 1)
     assert devices <= {"meta"}  # where the memory is estimated
     assert "edited_formulas" not in json.loads(Path("run/export/puretune.json").read_text())
-    with pytest.raises(UserError, match="--plain .* --compile"):
+    with pytest.raises(UserError, match=r"--plain .* --compile"):
         kit_recipes.run(recipe, *setups[recipe], "--plain", "--compile")
 
 

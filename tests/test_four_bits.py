@@ -24,12 +24,11 @@ from kit_adapters import (
 from safetensors.torch import load_file, save_file
 
 import export
+import hooks
 import train
 from puretune import hf, verifying
 from puretune.capacity.steps import frozen_bytes, placeholders
 from puretune.quantized import four_bits
-
-import hooks
 from safeio import UserError
 
 QLORA = ["--model.quantize", "nf4", "--lora.rank", 2]

@@ -8,11 +8,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from puretune import hf
-
 import grad
 import optim
 import pack
+from puretune import hf
 from model import LoraConfig
 
 

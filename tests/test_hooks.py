@@ -11,9 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
-import export
-
 import ckpt
+import export
 import hooks
 from hooks import Request
 from safeio import UserError

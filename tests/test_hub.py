@@ -12,7 +12,6 @@ import pyarrow.parquet
 import pytest
 
 from puretune import files
-
 from safeio import UserError
 
 ROW = '{"q": "cat", "a": "dog"}\n'

@@ -21,17 +21,16 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
+import data
+import grad
+import pack
+import safeio
 import sample
 import train
 from puretune import decoding, feeds, hf, options, prepare, rollout, verifying
 from puretune.images.processing import Processor
 from puretune.job import planning
 from puretune.template import decode
-
-import data
-import grad
-import pack
-import safeio
 from safeio import UserError
 
 # family -> its template among TRL's, and its processor

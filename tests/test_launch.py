@@ -11,11 +11,10 @@ from pathlib import Path
 import kit
 import pytest
 
+import ckpt
 import train
 from puretune import launch, options
 from puretune.options import parsing
-
-import ckpt
 from safeio import UserError
 
 TOML = 'batch-size = 3\nepochs = 2\n[data]\ntrain = "é.csv"\nno_shuffle = true\n'

@@ -10,7 +10,6 @@ from kit_data import Spy, load, make, stored
 
 from puretune import chat
 from puretune.template import encode, limits
-
 from safeio import UserError
 
 

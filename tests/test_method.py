@@ -12,11 +12,10 @@ from kit_recipes import run
 from test_recipes import EXACT, our_gradients, sampled  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import model
 import sample
 from puretune import options, rollout
 from recipes import grpo
-
-import model
 from safeio import UserError
 
 

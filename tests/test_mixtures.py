@@ -10,12 +10,11 @@ import kit_data
 import numpy as np
 import pytest
 
+import data
+import hooks
 import train
 from puretune import options, prepare
 from recipes import distill, dpo, grpo, reward
-
-import data
-import hooks
 from safeio import UserError
 
 

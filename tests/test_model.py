@@ -12,10 +12,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from puretune import decoding, hf
-
 import grad
 import pack
+from puretune import decoding, hf
 from model import LoraConfig
 from safeio import UserError
 

@@ -11,10 +11,9 @@ import pytest
 from kit_data import END, load, make, shown, stored, targets, turns
 
 from puretune import chat, prepare, rows
+from pack import Tokens
 from puretune.rows import pairs
 from puretune.template import decode, encode
-
-from pack import Tokens
 from safeio import UserError
 
 HISTORY = turns("Hi", "Hello", "Pet?")

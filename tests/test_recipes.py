@@ -16,18 +16,17 @@ import trl
 import trl.rewards
 import wandb
 from kit_recipes import EXTRAS, REWARDS, pairs, prompts, run
+from puretune.job.padding import NO_CLASSIFIER
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
-
-from puretune import decoding, launch, options
-from puretune.job.padding import NO_CLASSIFIER
 
 import ckpt
 import families
 import grad
 import model as model_file
 import pack
+from puretune import decoding, launch, options
 from hooks import Request
 from safeio import UserError
 

@@ -18,10 +18,9 @@ import torch
 from kit_recipes import EXTRAS
 from kit_recipes import run as run_recipe
 
+import ckpt
 import sample
 from puretune.options import parsing
-
-import ckpt
 
 FIRST, SECOND = RELEASES = "7d2a4bb", "e32cb75"
 UNPACKED = ("Tokens", "Reply", "Fed", "TrainState", "Optimizer")  # released code unpacks them, so they gain no field

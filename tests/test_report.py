@@ -15,17 +15,16 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 
+import ckpt
 import export
+import hooks
 import train
 from puretune import folder, hf
+from hooks import Request
 from puretune.job import planning
 from puretune.options import parsing
 from puretune.report.card import model_card
 from recipes import reward
-
-import ckpt
-import hooks
-from hooks import Request
 from safeio import UserError
 
 CHECKPOINTS = Path("run/checkpoints")

@@ -15,9 +15,8 @@ import trl
 from kit_data import turns
 from kit_recipes import prompts, run
 
-from puretune import decoding, launch
-
 import ckpt
+from puretune import decoding, launch
 from safeio import RunError, UserError
 
 IN_ORDER = ["--data.no-shuffle", "--data.val"]

@@ -10,7 +10,6 @@ import pyarrow.parquet
 import pytest
 
 from puretune import files, rows
-
 from safeio import UserError
 
 PAIRS = [("007", "NA"), ('Say "hi", é猫', "line one\nline; two")]

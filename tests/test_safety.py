@@ -23,17 +23,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from test_model import assert_same_logits, edited, load
 
-import export
-import train
-from puretune import hf, launch
-from puretune.job import planning
-
 import ckpt
+import export
 import grad
 import hooks
 import pack
 import parallel
+import train
+from puretune import hf, launch
 from hooks import Request
+from puretune.job import planning
 from safeio import UserError
 
 CHECKPOINTS = Path("run/checkpoints")

@@ -11,15 +11,14 @@ import pytest
 import torch
 from test_grad import load, random_rows
 
-from puretune import hf
-from puretune.job import planning
-
 import families
 import grad
 import model
 import pack
+from puretune import hf
 from grad import Objective, Stage
 from hooks import Request
+from puretune.job import planning
 from safeio import UserError
 
 

@@ -24,7 +24,6 @@ from test_model import edited
 import sample
 from puretune import decoding
 from puretune.talk import speaker
-
 from safeio import UserError, printable
 
 SYSTEM = {"role": "system", "content": "the dog sleeps"}

@@ -13,11 +13,10 @@ import torch
 import trl
 from test_recipes import EXACT, TIGHT, assert_same_as, our_gradients, peer_options
 
+import grad
 import train
 from puretune import hf, launch, options, prepare, rollout
 from puretune.job import planning
-
-import grad
 from safeio import UserError
 
 

@@ -13,7 +13,6 @@ import pytest
 from kit_data import END, load, make, shown, targets, turns
 
 from puretune import prepare, rows
-
 from safeio import UserError
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import verify
-
 from layers.rope import Rope
 
 

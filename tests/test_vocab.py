@@ -15,7 +15,6 @@ from kit_data import END, turns
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from puretune import vocab
-
 from safeio import UserError
 
 INSTRUCT = (

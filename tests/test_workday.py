@@ -10,11 +10,10 @@ from kit_recipes import run
 
 import train
 from puretune import rollout
+from hooks import Request
 from puretune.job import planning
 from puretune.scores import measured_on
 from puretune.validation import standalone
-
-from hooks import Request
 from safeio import UserError
 
 

@@ -7,15 +7,14 @@ from collections.abc import Callable
 
 import torch
 
+import parallel
+from optim import Optimizer
 from puretune.capacity import fitting
 from puretune.capacity.estimator import Estimator
 from puretune.capacity.held import Held
 from puretune.decoding.sessions import Session
 from puretune.job import Job
 from puretune.options import Config
-
-import parallel
-from optim import Optimizer
 from safeio import say
 
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 from functools import cached_property
 
 from puretune import rollout
+from optim import Optimizer
 from puretune.capacity import fitting, hardest, held
 from puretune.capacity.held import Held, Parts, Sampling
 from puretune.capacity.steps import Need, of_step
 from puretune.decoding import SampleConfig
 from puretune.decoding.sessions import Session
 from puretune.job import Job
-
-from optim import Optimizer
 
 
 class Estimator:

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import torch
 
-from puretune.capacity.steps import Need
-from puretune.job import Job
-from puretune.options import Config
-
 import ckpt
 import parallel
 from layers.traits import traits_of
+from puretune.capacity.steps import Need
+from puretune.job import Job
+from puretune.options import Config
 from safeio import UserError, say
 
 MICRO_TOKENS = (16384, 8192, 4096, 2048, 1024, 512)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puretune.job import Job
-
 import data
 import pack
 from grad import Batch, Objective
+from puretune.job import Job
 
 _STRIDE = 8  # tokens that are compared at a time
 

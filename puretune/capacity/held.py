@@ -6,17 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+import grad
+import pack
 from puretune import hf
+from grad import Batch
 from puretune.capacity.counting import LiveBytes
 from puretune.capacity.steps import Need, meta_transport, placeholders
 from puretune.decoding import SampleConfig
 from puretune.decoding.cache import STATE, Cache, batch_size, budget, least_saving
 from puretune.decoding.prefill import TOKENS_IN_A_PASS
 from puretune.job import Job
-
-import grad
-import pack
-from grad import Batch
 
 _META = torch.device("meta")
 _LOGIT_COPIES = 8  # float32 tensors of the logits' size that drawing a token, or a divergence, has at once

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puretune import hf
-from puretune.capacity.counting import LiveBytes
-from puretune.job import Job
-
 import grad
 import pack
 import parallel
+from puretune import hf
 from grad import Batch, Params, Stage
 from optim import Optimizer
+from puretune.capacity.counting import LiveBytes
+from puretune.job import Job
 
 _META = torch.device("meta")
 _COMPILED = 1.25  # the compiler does without the hand-written pullbacks, and keeps a third tensor of each MLP's width

@@ -14,7 +14,6 @@ from puretune.chat.tokens import Marked
 from puretune.rows import Conversation
 from puretune.template import Chat, Message
 from puretune.template.limits import OverLimit
-
 from safeio import UserError, require
 
 # Each spelling of a tool call that some template insists on, the most usual first: (arguments as text, content as null)

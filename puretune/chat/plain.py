@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from pack import Tokens
 from puretune.chat.replies import special_stops
 from puretune.chat.tokens import PIECE, Marked, pieces, slices
 from puretune.template import Chat, decode
-
-from pack import Tokens
 
 _EDGE = 1000  # enough characters at either end of a document to see a BOS or a stop token there
 

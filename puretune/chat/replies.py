@@ -11,7 +11,6 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from puretune.template import MARK, Chat, Message, common_start, decode, encode
-
 from safeio import require
 
 _CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puretune.template import Chat
-
 from pack import Tokens
+from puretune.template import Chat
 
 PIECE = 2**16  # characters of one text that are tokenized at once
 _BATCH = 2**18  # characters of many

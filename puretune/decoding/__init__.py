@@ -18,7 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import grad
+import pack
 from puretune import hf
+from grad import Params, Transport
+from layers.fast import packed_products
+from layers.pictures import Pictures
+from model import BlockStage, edits
+from pack import sort_key
 from puretune.decoding import bursts, prefill, step
 from puretune.decoding.cache import Cache, budget
 from puretune.decoding.network import Network, opened
@@ -26,14 +33,6 @@ from puretune.decoding.pool import on_device
 from puretune.decoding.requests import Request, request
 from puretune.decoding.sessions import Session
 from puretune.memory import device_bytes
-
-import grad
-import pack
-from grad import Params, Transport
-from layers.fast import packed_products
-from layers.pictures import Pictures
-from model import BlockStage, edits
-from pack import sort_key
 from safeio import require
 
 

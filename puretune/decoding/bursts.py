@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from layers.traits import traits_of
 from puretune.decoding import step
 from puretune.decoding.cache import Cache
 from puretune.decoding.network import Network
 from puretune.decoding.pool import on_device
 from puretune.decoding.sessions import Session
 from puretune.decoding.step import Drawing, Inputs
-
-from layers.traits import traits_of
 
 LONGEST = {"cuda": 16}  # tokens between two looks at which replies have ended; each look waits for the device
 

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from puretune.decoding import layout as layouts
-from puretune.decoding import pool
-from puretune.decoding.layout import Layout
-from puretune.decoding.requests import Request
-
 from grad import Stage
 from layers.attention import Attention
 from model import BlockStage, edits
 from pack import common_length, sort_key
+from puretune.decoding import layout as layouts
+from puretune.decoding import pool
+from puretune.decoding.layout import Layout
+from puretune.decoding.requests import Request
 
 STATE = 0  # in place of a window: the mixer has one state for a row, which stands for all its tokens
 

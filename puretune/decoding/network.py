@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from puretune.memory import free_bytes, give_back_freed_blocks
-
 import grad
 from grad import Params, Stage, Transport
 from layers.fast import packed_products
 from layers.traits import traits_of
 from layers.weights import Linear
 from model import BlockStage
+from puretune.memory import free_bytes, give_back_freed_blocks
 
 # Projections of one input, which `Weights.linears` then takes as one. A block has at most one of the first two.
 _JOINED = [("q", "k", "v"), ("q", "k"), ("gate", "up"), ("delta_qkv", "delta_gate", "delta_rate", "delta_decay")]

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layers.attention import Attention
 from puretune.decoding.layout import Layout, Span
 from puretune.decoding.pool import HIDDEN, dense, write
-
-from layers.attention import Attention
 
 
 class Plan(NamedTuple):

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puretune.decoding import layout as layouts
-from puretune.decoding.layout import Layout
-from puretune.decoding.pool import HIDDEN, dense, on_device, write
-
 from layers.attention import Attention
 from layers.fast import varlen
 from layers.fast.first_use import agrees
 from layers.scoring import Scoring
+from puretune.decoding import layout as layouts
+from puretune.decoding.layout import Layout
+from puretune.decoding.pool import HIDDEN, dense, on_device, write
 
 # The plan for a token. Its shapes follow from the number of rows and parts alone, so a graph can hold it.
 

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+import pack
+from grad import Batch
+from layers.pictures import FirstIds, coordinates, in_batch
+from layers.weights import Weights
+from pack import common_length, sort_key
 from puretune.decoding import pool
 from puretune.decoding.cache import STATE, Cache, Store
 from puretune.decoding.layout import Layout
 from puretune.decoding.network import Network
 from puretune.decoding.pool import on_device
 from puretune.decoding.requests import ID_BITS, Request
-
-import pack
-from grad import Batch
-from layers.pictures import FirstIds, coordinates, in_batch
-from layers.weights import Weights
-from pack import common_length, sort_key
 
 TOKENS_IN_A_PASS = 2048
 

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from grad import Params
+from layers.pictures import FirstIds
 from puretune.decoding.cache import Cache
 from puretune.decoding.network import Network
 from puretune.decoding.step import Inputs
 from puretune.memory import give_back_freed_blocks
-
-from grad import Params
-from layers.pictures import FirstIds
 from safeio import warn
 
 

@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from puretune.decoding import on_cpu, on_gpu, pool
-from puretune.decoding.cache import STATE, Cache, Store
-from puretune.decoding.network import Network
-from puretune.decoding.requests import Request
-
 from grad import Batch
 from layers.attention import Attention
 from layers.decoder import Mixer
 from layers.weights import Weights
+from puretune.decoding import on_cpu, on_gpu, pool
+from puretune.decoding.cache import STATE, Cache, Store
+from puretune.decoding.network import Network
+from puretune.decoding.requests import Request
 
 
 class Drawing(NamedTuple):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from puretune.files.json_rows import has_a_row_a_line, json_lines, json_values
 from puretune.files.names import JSON_SUFFIXES, TABLE_SUFFIXES, File, suffix
 from puretune.files.tables import Known, NoRow, arrow_rows, find_header, table
-
 from safeio import UserError, open_text, read_text, require, warn
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from puretune.files.hub_data import download
 from puretune.files.names import DATA_SUFFIXES, File, as_text, searched_folder, suffix
 from puretune.folder import is_from_a_run
-
 from safeio import require
 
 

@@ -12,7 +12,6 @@ from urllib.parse import quote
 from puretune.files import splits
 from puretune.files.names import File, as_text
 from puretune.hub import explain, status
-
 from safeio import UserError, lock, read_json, read_text, require, say, warn, write_json
 
 _ONE_FILE = re.compile(r"hf://datasets/([^/@:]+/[^/@:]+)(?:@([^/:]+))?/(.+)")

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from puretune.files.names import DATA_SUFFIXES, JSON_SUFFIXES, suffix
-
 from safeio import UserError, require, warn
 
 Subset = dict[str, Any]  # an entry of `configs` in the card

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from puretune.files.json_rows import MAX_ROW_CHARS
 from puretune.files.names import File, suffix
-
 from safeio import UserError, open_text, require
 
 MAX_COLUMNS = 10_000

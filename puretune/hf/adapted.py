@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+import ckpt
+import model
 from puretune import vocab
+from layers.decoder import Arch
+from layers.experts import Experts
+from layers.weight_names import SCORE, TEXT_PREFIX, lora_names
 from puretune.hf import peft_folder, storage
 from puretune.hf.changes import Changes, applied
 from puretune.hf.fingerprints import fingerprint
 from puretune.hf.network import score_config
 from puretune.hf.peft_folder import Adapter
 from puretune.hf.source import SMALL_FILES, Continued, Source, architecture, find_template, with_settings
-
-import ckpt
-import model
-from layers.decoder import Arch
-from layers.experts import Experts
-from layers.weight_names import SCORE, TEXT_PREFIX, lora_names
 from safeio import read_json, require
 
 _Rows = Callable[[slice], Tensor]

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model import Shapes
 from puretune.hf import storage
 from puretune.hf.peft_folder import LowRank, TokenRows
 from puretune.hf.source import Read, Source
 from puretune.quantized.four_bits import Packable
-
-from model import Shapes
 
 
 class Changes(NamedTuple):

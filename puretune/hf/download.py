@@ -7,7 +7,6 @@ from pathlib import Path
 from puretune.hf import peft_folder
 from puretune.hf.source import SMALL_FILES, weight_files
 from puretune.hub import explain
-
 from safeio import UserError
 
 

@@ -13,13 +13,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+import ckpt
 from puretune import hf
 from puretune.folder import STAMP, as_written, check_replaceable, read_stamp, unedited
 from puretune.hf import peft_folder, peft_writing
 from puretune.hf.source import architecture
 from puretune.hf.writing import checked_cast, small_files, write_weights
-
-import ckpt
 from safeio import (
     UserError,
     atomic_folder,

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 from puretune.hf.source import Source
-
 from safeio import lock, write_text
 
 _PREFIX = "sha256:"  # format version 1 had none

@@ -11,10 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puretune.hf import storage
-from puretune.hf.source import Read, Source
-from puretune.quantized import four_bits
-
 import ckpt
 import families
 import model
@@ -25,8 +21,10 @@ from layers.experts import Experts
 from layers.formulas import FAST_PATHS
 from layers.weight_names import SCORE, is_lora
 from parallel import World
+from puretune.hf import storage
+from puretune.hf.source import Read, Source
+from puretune.quantized import four_bits
 from safeio import require, say
-
 
 _RECOMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # old files store them, and nothing reads them
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from puretune import vocab
+from model import Shapes
 from puretune.hf import changes, storage
 from puretune.hf.fingerprints import fingerprint
 from puretune.hf.peft_folder import TokenRows
 from puretune.hf.source import Source, architecture, with_settings
-
-from model import Shapes
 from safeio import require
 
 

@@ -10,6 +10,11 @@ from typing import Any, Literal
 import tokenizers
 from torch import Tensor
 
+import ckpt
+import families
+import model
+from families import MAX_LAYERS
+from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
 from puretune.folder import read_stamp
 from puretune.hf import adapted, download, new_tokens, peft_folder, storage
 from puretune.hf.changes import Changes, reader, still_packed
@@ -18,12 +23,6 @@ from puretune.hf.peft_folder import LowRank, TokenRows
 from puretune.hf.quantizing import quantized
 from puretune.hf.source import Source, find_template, from_folder, small_files
 from puretune.quantized import bnb
-
-import ckpt
-import families
-import model
-from families import MAX_LAYERS
-from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
 from safeio import read_json, require, say, warn
 
 

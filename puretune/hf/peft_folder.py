@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from puretune.quantized.four_bits import Factors
-
 import ckpt
 from layers.weight_names import is_routed, weight_of
+from puretune.quantized.four_bits import Factors
 from safeio import UserError, read_json, require, warn
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."

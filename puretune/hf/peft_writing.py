@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from puretune.hf.peft_folder import PREFIX, ROWS, peft_names
-
 import ckpt
 from layers.weight_names import SCORE, adapted_modules, is_lora, is_routed, lora_names
+from puretune.hf.peft_folder import PREFIX, ROWS, peft_names
 
 _HEAD = "lm_head"
 

@@ -4,14 +4,13 @@ from functools import partial
 
 from torch import Tensor
 
+import model
+from layers.decoder import Arch
+from layers.weight_names import adapted_modules
 from puretune.hf import storage
 from puretune.hf.fingerprints import fingerprint
 from puretune.hf.source import Source, architecture
 from puretune.quantized import four_bits
-
-import model
-from layers.decoder import Arch
-from layers.weight_names import adapted_modules
 
 
 def _matrices(arch: Arch) -> model.Shapes:

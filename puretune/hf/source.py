@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from puretune import vocab
-from puretune.quantized import bnb, four_bits, fp8, mxfp4
-from puretune.template import Chat
-
 import ckpt
 import families
 import model
+from puretune import vocab
 from layers.decoder import Arch
+from puretune.quantized import bnb, four_bits, fp8, mxfp4
+from puretune.template import Chat
 from safeio import UserError, read_json, read_text, require
 
 Read = Callable[[str, slice], Tensor]  # (a weight's name, its rows) -> those rows, in float32

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from puretune.hf.source import Read
-
 from model import Shapes
+from puretune.hf.source import Read
 
 StoredAs = Mapping[str, str | list[str]]
 # A weight of all experts -> the ways in which files name one expert's pieces of it.

@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from puretune import hf, vocab
-
 import ckpt
 import families
+from puretune import hf, vocab
 from safeio import require, to_json, write_json
 
 

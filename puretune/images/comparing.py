@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layers.pictures import Pictures, placed
+from pack import Row, Tokens
 from puretune.images.marking import expanded, render_with_parts
 from puretune.images.processing import Processor
 from puretune.images.records import take_pictures
 from puretune.rows import Conversation, Fields, parse
-
-from layers.pictures import Pictures, placed
-from pack import Row, Tokens
 
 
 def conversation(

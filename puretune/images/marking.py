@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puretune import chat, files, hf, prepare
+from data import DataConfig
+from layers.pictures import Pictures
+from pack import Tokens
 from puretune.code import code_behind
 from puretune.files.detecting import records
 from puretune.images import sources
@@ -22,10 +25,6 @@ from puretune.images.records import MARK, take_pictures, without_content
 from puretune.prepare import Draft, Reading
 from puretune.rows import prompts
 from puretune.template import Chat, Message, Render
-
-from data import DataConfig
-from layers.pictures import Pictures
-from pack import Tokens
 from safeio import UserError, require
 
 _NO_PICTURE = f"have the mark {MARK} but no picture, so it is trained as text"

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from puretune import hf
+from layers.pictures import Picture
 from puretune.images import sources
 from puretune.template import Chat, encode
-
-from layers.pictures import Picture
 from safeio import UserError, require, to_json
 
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}

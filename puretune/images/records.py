@@ -5,7 +5,6 @@ from typing import Any
 
 from puretune.files.json_rows import MAX_NESTING
 from puretune.rows.values import decoded, has_value, plain
-
 from safeio import require
 
 MARK = "<image>"  # as LLaVA's files have it

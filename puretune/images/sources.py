@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from puretune.images.records import Given, unwrapped
-
 from safeio import UserError, require
 
 EXTRA = "pictures need transformers and Pillow: pip install 'transformers>=5.27' pillow"

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from puretune import hf
-from puretune.hf import storage
-from puretune.images.processing import MODEL_TYPES, Processor, import_transformers, model_type
-from puretune.template import Chat
-
 from grad import Batch, Carry, Params, Stage
 from layers.pictures import Picture
 from layers.traits import BUILT_IN, declare, traits_of
+from puretune.hf import storage
+from puretune.images.processing import MODEL_TYPES, Processor, import_transformers, model_type
+from puretune.template import Chat
 from safeio import require
 
 _PREFIX = "model."  # of every weight of the module that holds both the tower and the decoder

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 
 from puretune import hf
+from grad import Objective, Stage
+from layers.traits import traits_of
+from model import as_under_autocast
 from puretune.decoding.sessions import Session
 from puretune.hf.network import with_score_head
 from puretune.images.tower import with_tower
 from puretune.options import Config
 from puretune.template import Chat
-
-from grad import Objective, Stage
-from layers.traits import traits_of
-from model import as_under_autocast
 
 
 def max_logits(device: torch.device) -> int:

@@ -7,7 +7,11 @@ from pathlib import Path
 
 import torch
 
+import ckpt
+import data
 from puretune import hf
+from layers.weight_names import is_routed
+from model import LoraConfig
 from puretune.hf import peft_folder
 from puretune.hf.network import Model
 from puretune.hf.opening import ModelConfig, base_of
@@ -15,11 +19,6 @@ from puretune.hf.peft_folder import Adapter
 from puretune.hf.source import Source
 from puretune.job.values import Job
 from puretune.template import decode
-
-import ckpt
-import data
-from layers.weight_names import is_routed
-from model import LoraConfig
 from safeio import require, say, warn
 
 # The model types for which transformers 5.27 has no class that scores a sequence.

@@ -3,12 +3,11 @@
 import fnmatch
 from collections.abc import Sequence
 
+from layers.weight_names import adapted_modules, is_lora, lora_names
+from model import LoraConfig
 from puretune.hf.network import Model
 from puretune.hf.opening import ModelConfig
 from puretune.hf.source import Source
-
-from layers.weight_names import adapted_modules, is_lora, lora_names
-from model import LoraConfig
 from safeio import require, warn
 
 

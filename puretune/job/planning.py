@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import ckpt
+import data
+import families
+import grad
+import parallel
 from puretune import hf, options, prepare, records
+from layers.decoder import Arch
+from layers.weight_names import SCORE
 from puretune.folder import RunFolder, read_stamp
 from puretune.hf.opening import open_adapter
 from puretune.images.marking import picture_wrapper
@@ -25,14 +32,6 @@ from puretune.job.values import Job, Schedule
 from puretune.memory import device_bytes
 from puretune.options import Config
 from puretune.scores import SCORING, data_key, scoring
-
-import ckpt
-import data
-import families
-import grad
-import parallel
-from layers.decoder import Arch
-from layers.weight_names import SCORE
 from safeio import read_text, require, say, warn
 
 BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]

@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from puretune import hf
-from puretune.folder import RunFolder
-from puretune.options import Config, ValConfig
-from puretune.template import Chat
-
 import data
 import grad
 import model
 import pack
 import parallel
+from puretune import hf
 from ckpt import CkptConfig
 from grad import Batch, Params
 from hooks import ENDING, NOTHING, Request
 from layers import flops
 from optim import OptimConfig, learning_rate
+from puretune.folder import RunFolder
+from puretune.options import Config, ValConfig
+from puretune.template import Chat
 
 
 class Schedule(NamedTuple):

@@ -11,7 +11,6 @@ from typing import Any
 
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.scripts import PLAIN_NAMES
-
 from safeio import UserError, require
 
 # Where an import looks, in this order. A checkout is first, since its files import each other by their plain names.

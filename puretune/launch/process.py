@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 import torch
 
 from puretune.options.run import RunConfig
-
 from safeio import UserError, say, warn
 
 

@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from puretune import records
+from ckpt import CkptConfig, read_info
+from data import DataConfig
+from model import LoraConfig
+from optim import OptimConfig
+from profile import ProfileConfig
 from puretune.files.names import short_name
 from puretune.folder import RunFolder, has_weights, trunk_of
 from puretune.hf import ModelConfig
@@ -16,12 +21,6 @@ from puretune.importing import ROOT
 from puretune.loggers import LogConfig
 from puretune.options import parsing
 from puretune.options.run import RunConfig
-
-from ckpt import CkptConfig, read_info
-from data import DataConfig
-from model import LoraConfig
-from optim import OptimConfig
-from profile import ProfileConfig
 from safeio import require
 
 

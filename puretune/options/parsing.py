@@ -14,7 +14,6 @@ import tomli_w
 import tyro
 
 from puretune.options import trl_names
-
 from safeio import UserError, read_text, require
 
 _C = TypeVar("_C")

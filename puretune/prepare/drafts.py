@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from puretune import files, rows
+from data import DataConfig
+from layers.pictures import Pictures
+from pack import Tokens
 from puretune.rows.pairs import has_sides
 from puretune.rows.prompts import has_prompt
 from puretune.rows.values import Keys
 from puretune.template import Chat
-
-from data import DataConfig
-from layers.pictures import Pictures
-from pack import Tokens
 from safeio import UserError, read_pieces
 
 NO_TARGET = "have no target"

@@ -3,14 +3,13 @@
 from typing import Any
 
 from puretune import chat
+from data import DataConfig
+from pack import Tokens, marked_at_the_end
 from puretune.chat.plain import with_bos
 from puretune.prepare.drafts import NO_TARGET, TOO_LONG, Draft, Reading, cut_to, is_overlong, with_advice
 from puretune.prepare.replies import seam_notes, stop_notes
 from puretune.rows.pairs import has_sides, pair_columns, plain_pair, read_pair
 from puretune.template import Chat
-
-from data import DataConfig
-from pack import Tokens, marked_at_the_end
 from safeio import UserError
 
 _PLAIN = "have no prompt column, so the words that both sides begin with are the prompt, with no chat template"

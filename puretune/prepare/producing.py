@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from puretune import chat, files
+from data import DataConfig, Prepared
 from puretune.files.detecting import PlainText, records
 from puretune.files.tables import NoRow
 from puretune.prepare.drafts import Draft, Reading
 from puretune.template import Chat
-
-from data import DataConfig, Prepared
 from safeio import UserError, printable, require
 
 Report = dict[str, Any]  # for each note: how many rows it is true of, and the first of them

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from data import DataConfig
 from puretune.chat import Marked
 from puretune.chat.marking import left_out, stops_inside
 from puretune.chat.plain import with_bos
@@ -10,8 +11,6 @@ from puretune.chat.replies import without_reasoning_fields
 from puretune.prepare.drafts import TOO_LONG, Draft, Reading, is_overlong
 from puretune.rows.prompts import ADDED, has_prompt, read_prompt
 from puretune.template import Chat
-
-from data import DataConfig
 
 _EMPTY = "have an empty prompt"
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from puretune import chat
+from data import DataConfig
+from pack import Tokens
 from puretune.chat.plain import streamed_windows
 from puretune.chat.replies import joins_its_reply
 from puretune.prepare.drafts import (
@@ -24,9 +26,6 @@ from puretune.prepare.drafts import (
 from puretune.rows.pairs import side_columns
 from puretune.rows.shapes import columns_of, is_wanted, read_row
 from puretune.template import Chat
-
-from data import DataConfig
-from pack import Tokens
 from safeio import UserError, read_pieces, require
 
 Encode = Callable[[Chat, Any], list[Tokens]]  # a user's own: (chat, a record as it is in the file) -> its sequences

@@ -13,16 +13,15 @@ import jinja2
 import numpy as np
 import tokenizers
 
+import data
 from puretune import files
+from data import DataConfig, Dataset, Source
 from puretune.code import code_behind
 from puretune.files.names import looks_held_out, named, short_name
 from puretune.prepare.drafts import Reading, Wrapper
 from puretune.prepare.producing import describe, produce
 from puretune.prepare.replies import REPLIES, Encode, own_reading
 from puretune.template import Chat
-
-import data
-from data import DataConfig, Dataset, Source
 from safeio import UserError, require, warn
 
 _MAX_UNNAMED = 10  # more entries than this, with no name or repeats, are one source's shards, as a shell lists them

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from puretune.prepare.producing import BAD, DROPPED
-from puretune.template import Chat, decode
-
 import data
 from data import Dataset
+from puretune.prepare.producing import BAD, DROPPED
+from puretune.template import Chat, decode
 from safeio import warn
 
 

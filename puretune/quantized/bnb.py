@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from puretune.quantized.four_bits import Packable, library
-
 import ckpt
+from puretune.quantized.four_bits import Packable, library
 from safeio import UserError, require
 
 _STATE = ".quant_state.bitsandbytes__"

@@ -10,11 +10,10 @@ from typing import Any
 
 import tomli_w
 
+from layers.weight_names import is_lora
 from puretune.job import Job
 from puretune.report.curves import HEADER, Curve, cells, footnote, number, one_line
 from puretune.scores import data_sets
-
-from layers.weight_names import is_lora
 
 _REPOSITORY = r"\w[\w.-]*(?:/[\w.-]+)?"
 # These do not change the model; or, like [custom] and a template's variables, may hold anything, secrets too.

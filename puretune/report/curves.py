@@ -7,13 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from puretune import records
-from puretune.folder import RunFolder
-from puretune.scores import DIRECTIONS, kind_of, measured_on
-
 import ckpt
 import grad
+from puretune import records
 from hooks import STEP_METRICS
+from puretune.folder import RunFolder
+from puretune.scores import DIRECTIONS, kind_of, measured_on
 from safeio import aligned
 
 Point = tuple[int, float]  # a step and its value

@@ -10,7 +10,6 @@ import numpy as np
 from puretune.folder import CURVES_OPENING, is_curves
 from puretune.report.curves import Curve, Point, one_line
 from puretune.scores import kind_of
-
 from safeio import warn, write_text
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]  # Okabe and Ito's, for any eyes

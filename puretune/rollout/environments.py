@@ -15,7 +15,6 @@ from puretune.rollout.calls import Limits, call_all, raise_first, takes, try_all
 from puretune.rollout.prompts import mark_with_tools
 from puretune.rollout.replies import Tools, transformers_utils
 from puretune.template import Message
-
 from safeio import UserError, require
 
 Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next

@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from puretune.decoding import Reply
-from puretune.rows import Conversation
-from puretune.template import Message
-
 import data
 from layers.pictures import digests
 from pack import Row, Tokens
+from puretune.decoding import Reply
+from puretune.rows import Conversation
+from puretune.template import Message
 
 
 class Episode(NamedTuple):

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puretune import hf
+from pack import common_length
 from puretune.job import Job
 from puretune.rollout.calls import by_name, takes
 from puretune.rollout.episodes import Episode
 from puretune.rows.prompts import prompt_as_text
 from puretune.rows.values import decoded
 from puretune.template import Chat, Message, decode
-
-from pack import common_length
 from safeio import require
 
 _TRL = {"completions", "completion_ids", "environments"}

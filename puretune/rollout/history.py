@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from layers.pictures import Pictures
+from pack import Tokens
 from puretune.chat.plain import with_bos
 from puretune.images import sources
 from puretune.images.marking import expanded, with_image_parts
@@ -17,9 +19,6 @@ from puretune.rollout.replies import Reader, read
 from puretune.rows.turns import ROLES, read_turns
 from puretune.rows.values import MEDIA_ADVICE
 from puretune.template import MARK, Chat, Message, encode
-
-from layers.pictures import Pictures
-from pack import Tokens
 from safeio import UserError, require
 
 PICTURE = "\0a picture\0"  # stands for one in a text, until it becomes a part

@@ -5,14 +5,13 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from puretune import hf
-from puretune.job import Job
-
 import grad
 import pack
 import parallel
+from puretune import hf
 from grad import Batch, Carry, Params, Stage
 from pack import Row
+from puretune.job import Job
 
 
 def rows_at(job: Job, step: int, round: int = 0) -> list[Row]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from puretune import feeds, files
+from pack import Row
 from puretune.chat.prompts import already_rendered
 from puretune.images.marking import with_image_parts
 from puretune.images.records import take_pictures
@@ -18,8 +19,6 @@ from puretune.rollout.setting import Episodes, Setting
 from puretune.rows import Conversation
 from puretune.rows.prompts import prompt_as_text, question_of
 from puretune.template import Message, decode
-
-from pack import Row
 from safeio import UserError, require
 
 

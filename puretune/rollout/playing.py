@@ -5,7 +5,11 @@ from functools import partial
 
 from tqdm import tqdm
 
+import data
+import parallel
 from puretune import decoding
+from grad import Params
+from pack import Row
 from puretune.decoding import SampleConfig
 from puretune.job import Job
 from puretune.rollout.environments import Environment, Respond
@@ -15,11 +19,6 @@ from puretune.rollout.replies import find_reader
 from puretune.rollout.setting import Setting
 from puretune.rollout.turns import answered, with_reply
 from puretune.template import decode
-
-import data
-import parallel
-from grad import Params
-from pack import Row
 from safeio import say
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from data import DataConfig
 from puretune.chat import Marked
 from puretune.chat.marking import left_out, stops_inside
 from puretune.chat.prompts import already_rendered, prompt_text
@@ -16,8 +17,6 @@ from puretune.rows.columns import CHATS
 from puretune.rows.prompts import read_prompt
 from puretune.rows.values import Notes, has_value, plain
 from puretune.template import Chat
-
-from data import DataConfig
 from safeio import UserError, require
 
 NEEDS_TURNS = "tools and environments need a prompt with turns, and this row's is one text"

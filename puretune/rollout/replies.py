@@ -12,7 +12,6 @@ from puretune.chat.marking import DIALECTS, respelled
 from puretune.chat.replies import prompt_and_reply, special_stops, without_stop
 from puretune.rollout.formats import FORMATS, REASONING_FIELDS, Format
 from puretune.template import MARK, Chat, Message
-
 from safeio import UserError
 
 Tools = list[dict[str, Any]]  # their schemas

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import grad
+import pack
+import parallel
 from puretune import feeds, hf, launch
+from layers.weight_names import SCORE
+from model import LoraConfig
 from puretune.images.processing import Processor
 from puretune.images.tower import with_tower
 from puretune.job import Job
@@ -20,12 +25,6 @@ from puretune.rollout.environments import Environment
 from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.forms import Context, Reward, bound
 from puretune.rollout.history import whole_chat
-
-import grad
-import pack
-import parallel
-from layers.weight_names import SCORE
-from model import LoraConfig
 from safeio import UserError, require, warn
 
 _LARGEST = 1e38  # float32 holds it, and its square fits a Python float

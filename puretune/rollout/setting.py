@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from puretune import hf
+from data import DataConfig, Dataset
 from puretune.chat.prompts import prompt_text
 from puretune.images.processing import Processor
 from puretune.images.sources import EXTRA
@@ -14,8 +15,6 @@ from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.history import read_given, rendered
 from puretune.rollout.replies import Reader, find_reader
 from puretune.template import Chat, Message
-
-from data import DataConfig, Dataset
 from safeio import require, warn
 
 Episodes = dict[int, Episode]  # some of a rank's, by their places among all of them

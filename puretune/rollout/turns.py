@@ -15,7 +15,6 @@ from puretune.rollout.setting import Episodes, Setting
 from puretune.rollout.tools import run_calls
 from puretune.rows.prompts import followed_by
 from puretune.template import Message, decode
-
 from safeio import require
 
 _TAIL = 64  # tokens of a context: enough to hold the opening of the reply

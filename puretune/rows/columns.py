@@ -8,7 +8,6 @@ from puretune.files.json_rows import json_text
 from puretune.rows.parts import is_typed_part
 from puretune.rows.turns import CONTENT, ROLES, speaker_of
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, has_value
-
 from safeio import UserError, require
 
 CHATS = ["messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns"]

@@ -18,7 +18,6 @@ from puretune.rows.columns import (
 from puretune.rows.shapes import Conversation, Fields, columns_of, conversation, first_of, found_columns
 from puretune.rows.turns import Turn, read_turns
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, has_value, plain, refuse_media
-
 from safeio import UserError, require
 
 _SIDES = [

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 from puretune.files.json_rows import json_text
 from puretune.rows.values import MEDIA_ADVICE, Keys, Notes, as_objects, as_text, decoded, plain
 from puretune.template import Message
-
 from safeio import UserError, require
 
 REASONING = ("reasoning_content", "thinking", "reasoning")

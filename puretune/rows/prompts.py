@@ -15,7 +15,6 @@ from puretune.rows.shapes import Conversation, Fields, conversation, first_of, f
 from puretune.rows.turns import Turn, read_turns
 from puretune.rows.values import Keys, Notes, as_text, has_value, holds_a_picture, plain, refuse_media
 from puretune.template import Message
-
 from safeio import UserError, require
 
 ADDED = "which is added to the prompt; rename it if it is only for the rewards"

@@ -9,7 +9,6 @@ from puretune.rows.parts import listed_parts, tool_definitions
 from puretune.rows.turns import Turn, as_switch, read_turns
 from puretune.rows.values import Keys, Notes, as_text, plain, refuse_media
 from puretune.template import Message
-
 from safeio import UserError, require
 
 Fields = tuple[str, str] | None  # the user's own names for the prompt and the response; the second may be empty

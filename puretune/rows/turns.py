@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from puretune.rows.parts import REASONING, Part, content_parts, listed_parts, tool_call
 from puretune.rows.values import Keys, Notes, as_objects, as_text, refuse_media
 from puretune.template import Message
-
 from safeio import UserError, require
 
 _CALLERS = ("function_call", "tool_call")  # speakers whose content is a tool call

@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 from puretune.files.json_rows import json_text, parse_json, to_json
-
 from safeio import UserError, require
 
 Notes = set[str]  # what the user should know about a row; each completes the sentence "3 row(s) ..."

@@ -7,15 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import ckpt
+import parallel
 from puretune import launch, prepare, records
+from hooks import Request
 from puretune.folder import STAMP, has_trained
 from puretune.job import Job
 from puretune.options.parsing import to_toml
 from puretune.runs import checkpoints, claiming, exporting, reranking, summary
-
-import ckpt
-import parallel
-from hooks import Request
 from safeio import require, say, warn
 
 

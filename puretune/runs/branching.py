@@ -4,13 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import ckpt
 from puretune.folder import RunFolder, has_weights, read_stamp, trunk_of
 from puretune.job import Job
 from puretune.records import trained_options
 from puretune.runs import checkpoints
 from puretune.scores import SCORING, data_key, validation_sets
-
-import ckpt
 from safeio import atomic_folder, require, say
 
 

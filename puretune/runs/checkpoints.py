@@ -4,21 +4,20 @@ from pathlib import Path
 
 import torch
 
+import ckpt
+import model
+import parallel
 from puretune import hf
+from grad import Params
+from hooks import Metrics
+from layers.weight_names import SCORE
+from optim import Optimizer, TrainState
 from puretune.hf.peft_folder import is_adapter
 from puretune.hf.writing import small_files
 from puretune.job import Job
 from puretune.job.checks import has_chats
 from puretune.scores import comparable_steps
 from puretune.template import decode
-
-import ckpt
-import model
-import parallel
-from grad import Params
-from hooks import Metrics
-from layers.weight_names import SCORE
-from optim import Optimizer, TrainState
 from safeio import to_json, warn
 
 

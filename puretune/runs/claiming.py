@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import ckpt
+import parallel
 from puretune import hf, records
 from puretune.folder import RunFolder, check_weights, read_stamp
 from puretune.job import Job
 from puretune.runs import branching
 from puretune.scores import SCORING, data_key, data_sets, validation_sets
-
-import ckpt
-import parallel
 from safeio import UserError, recover, require, say
 
 _NEW_DATA = (

@@ -7,6 +7,7 @@ from typing import Any
 import tomli_w
 from torch import Tensor
 
+import ckpt
 from puretune import records
 from puretune.folder import STAMP, RunFolder, read_stamp
 from puretune.hf import exports
@@ -15,8 +16,6 @@ from puretune.options.parsing import to_toml
 from puretune.report.card import model_card
 from puretune.report.curves import read_curves
 from puretune.scores import comparable_steps
-
-import ckpt
 from safeio import read_json, require, warn, write_text
 
 

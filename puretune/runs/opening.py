@@ -6,18 +6,17 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import ckpt
+import grad
+import parallel
 from puretune import hf, launch, options, records
+from hooks import Hook
 from puretune.folder import STAMP, RunFolder, check_for_evaluation, check_replaceable, has_weights, read_stamp
 from puretune.hf.exports import copy_exactly
 from puretune.job import BuildModel, Job, plan
 from puretune.job.checks import check_source
 from puretune.prepare import Encode, Reading
 from puretune.runs import branching
-
-import ckpt
-import grad
-import parallel
-from hooks import Hook
 from safeio import UserError, say, write_json
 
 

@@ -6,11 +6,10 @@ A change is {"from_step": ..., "was": conditions, "now": conditions}, as `scores
 from pathlib import Path
 from typing import Any
 
+import ckpt
 from puretune import records
 from puretune.job import Job
 from puretune.scores import SCORING, conditions_of, data_key, measured_on, scoring
-
-import ckpt
 from safeio import say
 
 Change = dict[str, Any]

@@ -10,11 +10,6 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Self
 
-from puretune.job import Job
-from puretune.memory import free_host_bytes
-from puretune.runs import checkpoints
-from puretune.runs.sigterm import saving_on_sigterm
-
 import ckpt
 import parallel
 from ckpt import Parts
@@ -22,6 +17,10 @@ from grad import Params
 from hooks import Dispatcher, Metrics
 from optim import TrainState
 from profile import span
+from puretune.job import Job
+from puretune.memory import free_host_bytes
+from puretune.runs import checkpoints
+from puretune.runs.sigterm import saving_on_sigterm
 from safeio import warn
 
 # A small checkpoint is waited for, unless the disk is slow, so that its event comes at its own step.

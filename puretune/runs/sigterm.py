@@ -15,13 +15,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from puretune.job import Job
-from puretune.runs import checkpoints
-
 import ckpt
 from hooks import Metrics
 from optim import TrainState
 from parallel import World
+from puretune.job import Job
+from puretune.runs import checkpoints
 from safeio import aside, publish, warn, write_json
 
 Finished = Callable[[], tuple[TrainState, Metrics]]  # gives the last finished step

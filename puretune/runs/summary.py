@@ -4,15 +4,14 @@ import shlex
 import sys
 from pathlib import Path
 
+import ckpt
+from layers.weight_names import SCORE
 from puretune.folder import RunFolder, read_stamp
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.job import Job
 from puretune.report import svg
 from puretune.report.curves import Curve, as_table, read_curves
 from puretune.runs.exporting import ranked_steps, run_step
-
-import ckpt
-from layers.weight_names import SCORE
 from safeio import say
 
 

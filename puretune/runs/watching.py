@@ -5,18 +5,17 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import hooks
+import parallel
+import profile
 from puretune import loggers
+from hooks import ENDING, NOTHING, Dispatcher, Event, Hook, Metrics, Request
+from optim import TrainState
+from pack import Row
 from puretune.job import Job
 from puretune.report.curves import best_values
 from puretune.runs import checkpoints
 from puretune.runs.saver import Saver
-
-import hooks
-import parallel
-import profile
-from hooks import ENDING, NOTHING, Dispatcher, Event, Hook, Metrics, Request
-from optim import TrainState
-from pack import Row
 
 
 def _built_in(job: Job, first_step: int) -> list[Hook]:

@@ -9,14 +9,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+import ckpt
+import parallel
 from puretune import decoding, files
 from puretune.folder import ANSWER_COLUMNS, holds_answers
 from puretune.talk.questions import Question
 from puretune.talk.speaker import Speaker, seeds
 from puretune.template import decode
-
-import ckpt
-import parallel
 from safeio import UserError, aside, require, say, sync, warn
 
 _BATCH = 128  # questions for each process at a time; the sampler runs as many side by side as its cache holds

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from layers.pictures import Pictures
 from puretune.talk.speaker import Speaker, prompt_of, speak
 from puretune.template import Chat, Message
-
-from layers.pictures import Pictures
 from safeio import UserError, warn
 
 

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from puretune import chat, files, prepare
+from data import DataConfig
+from layers.pictures import Pictures
 from puretune.chat.prompts import already_rendered
 from puretune.images.marking import picture_wrapper
 from puretune.images.records import take_pictures
@@ -13,9 +15,6 @@ from puretune.rows import prompts
 from puretune.rows.prompts import question_of
 from puretune.talk.speaker import Opened
 from puretune.template import Chat
-
-from data import DataConfig
-from layers.pictures import Pictures
 from safeio import UserError, require, warn
 
 

@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import torch
 
+import grad
+import parallel
 from puretune import decoding, hf, launch
+from layers.pictures import Pictures
+from model import LoraConfig
 from puretune.images.marking import prompt_with_pictures
 from puretune.images.tower import with_tower
 from puretune.options import Config
 from puretune.template import Chat, Message, decode, encode
-
-import grad
-import parallel
-from layers.pictures import Pictures
-from model import LoraConfig
 from safeio import UserError, printable, require, warn
 
 _NO_CHARACTER = "\ufffd"  # what a tokenizer makes of bytes that are no character, or not one yet

@@ -14,7 +14,6 @@ from tokenizers import Tokenizer
 from puretune.template.limits import OverLimit
 from puretune.template.sandbox import Render, compile_template, with_parts
 from puretune.template.tokenizer import load_tokenizer
-
 from safeio import UserError, require, warn
 
 # For a base model that has no template. docs/data.md shows it.

@@ -11,7 +11,6 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from puretune.template.limits import MAX_TEXT, Meter, OverLimit, foreseen_size, size
-
 from safeio import UserError
 
 Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puretune import hf
-from puretune.job import Job
-
 import grad
 import model
+from puretune import hf
 from grad import Batch, Carry, Objective, Params, Sums
 from hooks import Metrics
 from layers.traits import traits_of
+from puretune.job import Job
 
 _HITS, _TRIES = "token_accuracy (hits)", "token_accuracy (targets)"  # among the sums, until they are divided
 

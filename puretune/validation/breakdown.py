@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puretune import feeds
-from puretune.job import Job
-from puretune.template import decode
-
 import data
 import parallel
+from puretune import feeds
 from grad import Batch, Objective
 from hooks import Metrics
+from puretune.job import Job
+from puretune.template import decode
 
 Shown = dict[str, Any]  # a row as it is logged
 

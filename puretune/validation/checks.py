@@ -2,14 +2,13 @@
 
 import re
 
+import ckpt
+import data
 from puretune import rollout
+from hooks import STEP_METRICS
 from puretune.job import Job
 from puretune.scores import DIRECTIONS, kind_of
 from puretune.validation import accuracy, breakdown, replies
-
-import ckpt
-import data
-from hooks import STEP_METRICS
 from safeio import require, warn
 
 

@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 
+import hooks
 from puretune import prepare
+from data import Dataset
+from hooks import Metrics
 from puretune.folder import EVALUATION_KEY
 from puretune.options import Config, ValConfig
 from puretune.template import Chat
 from puretune.validation.breakdown import Shown
 from puretune.validation.sets import first_places, groups
-
-import hooks
-from data import Dataset
-from hooks import Metrics
 from safeio import aligned, with_nulls, write_json
 
 

@@ -1,6 +1,9 @@
 """Replies to validation rows, and their rewards. They are sampled and scored as GRPO's episodes are."""
 
 from puretune import feeds, rollout
+from grad import Params
+from hooks import Metrics
+from pack import Row
 from puretune.decoding import SampleConfig
 from puretune.job import Job
 from puretune.options import ValConfig
@@ -8,10 +11,6 @@ from puretune.rows import Conversation
 from puretune.rows.prompts import question_of
 from puretune.scores import beside
 from puretune.validation.breakdown import Shown
-
-from grad import Params
-from hooks import Metrics
-from pack import Row
 from safeio import warn
 
 

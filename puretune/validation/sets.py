@@ -8,19 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import data
+import parallel
 from puretune import feeds
+from grad import Batch, Params
+from hooks import Dispatcher, Metrics
+from pack import Row
 from puretune.job import Job
 from puretune.scores import beside, under
 from puretune.template import Chat, decode
 from puretune.validation import accuracy, breakdown
 from puretune.validation.breakdown import Shown
 from puretune.validation.replies import answer, mean_rewards, with_replies
-
-import data
-import parallel
-from grad import Batch, Params
-from hooks import Dispatcher, Metrics
-from pack import Row
 
 _EXCERPT = 60
 

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+import ckpt
+import grad
+import hooks
+import parallel
 from puretune import feeds, hf, loggers, options, prepare
+from hooks import Event, Hook, Metrics
+from optim import TrainState
 from puretune.folder import read_stamp
 from puretune.hf import peft_folder
 from puretune.hf.opening import open_adapter
@@ -17,13 +23,6 @@ from puretune.runs.opening import opened
 from puretune.validation import output
 from puretune.validation import sets as validation
 from puretune.validation.checks import check
-
-import ckpt
-import grad
-import hooks
-import parallel
-from hooks import Event, Hook, Metrics
-from optim import TrainState
 from safeio import require, say
 
 # On its own

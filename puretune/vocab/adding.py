@@ -8,7 +8,6 @@ from tokenizers import AddedToken
 from puretune.template.tokenizer import load_tokenizer
 from puretune.vocab.settings import TOKEN_FLAGS, Files, is_text, settings
 from puretune.vocab.tokenizer import whole_tokenizer
-
 from safeio import require, to_json
 
 

@@ -7,7 +7,6 @@ from puretune.template import Chat, make_chat
 from puretune.template.tokenizer import load_tokenizer
 from puretune.vocab.settings import Files, check, named_tokens, settings, text_of
 from puretune.vocab.tokenizer import self_contained, whole_tokenizer
-
 from safeio import to_json
 
 

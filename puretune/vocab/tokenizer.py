@@ -10,7 +10,6 @@ from tokenizers import AddedToken, pre_tokenizers
 
 from puretune.template.tokenizer import load_tokenizer
 from puretune.vocab.settings import TOKEN_FLAGS, Files, named_tokens, settings, text_of
-
 from safeio import to_json
 
 Token = dict[str, Any]  # content, and some of TOKEN_FLAGS

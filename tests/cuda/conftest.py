@@ -8,9 +8,8 @@ import torch
 from kit_cuda import ALIGNED, standin
 from test_grad import load
 
-from puretune.decoding import on_gpu
-
 from layers.fast import varlen
+from puretune.decoding import on_gpu
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 

@@ -14,7 +14,6 @@ from kit_cuda import assert_alike, counted, on_the_cpu, standin
 
 import export
 import sample
-
 from hooks import Request
 
 RECIPES = ["sft", *kit_recipes.EXTRAS]
