@@ -8,7 +8,10 @@ from pathlib import Path
 import kit
 import pytest
 import torch
+from kit_images import save_seeing
 from kit_recipes import REWARDS, pairs, prompts
+
+from puretune import decoding
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so --dtype auto means float32 on every CPU
@@ -86,3 +89,30 @@ def setups(flags, models):
         ],
         "distill": [*flags, *sampling, "--distill.teacher", models("qwen3")],
     }
+
+
+@pytest.fixture(scope="session")
+def seeing(models, tmp_path_factory):
+    """seeing(family) is the folder of kit's tiny model, with tokens and a processor for pictures."""
+
+    def get(family="idefics3"):
+        folder = tmp_path_factory.getbasetemp() / f"seeing_{family}"
+        if not folder.exists():
+            save_seeing(family, models(family), folder)
+        return folder
+
+    return get
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """For each call of the sampler, its prompts and the ids that it drew."""
+    calls, sample = [], decoding.sample
+
+    def spy(net, params, prompts, *others):
+        replies = sample(net, params, prompts, *others)
+        calls.append((prompts, [reply.ids for reply in replies]))
+        return replies
+
+    monkeypatch.setattr(decoding, "sample", spy)
+    return calls

@@ -1,14 +1,16 @@
 """The data path on its own, with no model: a tokenizer for a template, and a file's rows as text."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import kit
 import torch
 
 import data
-from puretune import prepare
+from puretune import files, prepare, rows
 from puretune.template import make_chat
+from safeio import UserError
 
 END = "<|im_end|>"
 
@@ -27,6 +29,18 @@ def make(template=kit.CHATML, add_bos=False, **options):
 
 def turns(*texts):
     return [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def read_texts(*patterns, fields=None):
+    result = []
+    for file in files.find(map(str, patterns)):
+        for line, record in files.read(file, partial(rows.is_known, fields)):
+            try:
+                files.to_json(record)
+                result.append(tuple(message["content"] for message in rows.parse(record, fields).messages))
+            except UserError as error:
+                raise UserError(f"{file.name}:{line}: {error}") from None
+    return result
 
 
 def load(tokenizer, source, encode=None, **options):

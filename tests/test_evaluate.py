@@ -1,20 +1,20 @@
-"""Token accuracy and rewards in validation, and evaluate.py, against transformers and PEFT."""
+"""evaluate.py, against the run's own scores, transformers and PEFT."""
 
 import json
 import math
 import re
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
 import kit
 import kit_data
 import pytest
 import transformers
+from kit_runs import evaluated
 
 import train
-from puretune import files, hf, launch, options
+from puretune import files, options
 from puretune.job import planning
 from puretune.options import parsing
 from puretune.validation import standalone
@@ -26,10 +26,6 @@ def size(reply, row): return len(reply)
 def bonus(reply, row): return row.get("bonus")
 def as_in_trl(completions, bonus, **others): return [10 * (x or 0) for x in bonus]
 """
-
-
-def evaluated(*flags, **parts):
-    return standalone.alone(train.parse(["--val.only", *map(str, flags)]), **parts)
 
 
 def scores_of(model, flags, *paths):
@@ -62,28 +58,6 @@ def test_an_export_a_checkpoint_and_an_adapter_score_as_in_the_run_and_in_transf
     assert [row["line"] for row in json.loads(Path("scores/evaluation.json").read_text())["rows"]["val"]] == lines
     accuracies = [f"{expected[f'{group}/token_accuracy']:.4f}" for group in ("val/seen", "val/val", "val")]
     assert ["token_accuracy", *accuracies] in [line.split() for line in printed.splitlines()]
-
-
-def test_accuracy_takes_a_chunk_at_a_time_and_leaves_a_users_own_last_stage_alone(flags):
-    seen = []
-
-    def build(change, config, source, device):
-        net = planning.decoder(config, source, device)
-        return change(net._replace(stages=[*net.stages[:-1], net.stages[-1]._replace(chunk=7)]))
-
-    def watched(net):
-        logits = hf.logit_stage(net).fn
-        return net._replace(logits=lambda p, x, batch: seen.append(len(x)) or logits(p, x, batch))
-
-    def doubled(net):
-        head = net.stages[-1]
-        return net._replace(stages=[*net.stages[:-1], head._replace(fn=lambda *given: 2 * head.fn(*given))])
-
-    plain = evaluated(*flags)
-    assert evaluated(*flags, model=partial(build, lambda net: net)) == pytest.approx(plain)
-    assert evaluated(*flags, model=partial(build, watched)) == pytest.approx(plain) and max(seen) == 7
-    own = evaluated(*flags, model=partial(build, doubled))
-    assert own["val/loss"] == pytest.approx(2 * plain["val/loss"]) and "val/token_accuracy" not in own
 
 
 def test_several_rewards_by_set(flags, models):
@@ -187,19 +161,25 @@ def test_a_reward_model_scores_the_replies_as_in_transformers(flags):
     assert metrics["val/reward"] == pytest.approx(judge(**chat).logits.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("row", "expected"),
-    [
-        ({"Question": "?", "Answer": "#### 12"}, 1),
-        ({"instruction": "?", "output": "It is 12."}, 1),
-        ({"conversations": [{"from": "human", "value": "7?"}, {"from": "gpt", "value": "12"}]}, 1),
-        ({"messages": [*kit_data.turns("?"), {"role": "assistant", "content": [{"type": "text", "text": "12"}]}]}, 1),
-        ({"prompt": "?", "completion": "twelve"}, 0),
-        ({"messages": kit_data.turns("12?")}, 0),
-        ({"prompt": "12", "chosen": "a", "rejected": "b"}, 0),
-        ({"Frage": "?", "Antwort": "12"}, 0),
-        ({}, 0),
-    ],
-)
-def test_the_gsm8k_reward_takes_any_row(row, expected):
-    assert launch.load_function(f"{kit.ROOT}/examples/gsm8k_reward.py:reward", "")("So 12", row) == expected
+@pytest.fixture
+def in_four_bits(flags):
+    base = kit.save_model("llama", Path("base").resolve(), hidden_size=64, intermediate_size=64)
+    return [*flags, "--model.source", base, "--model.quantize", "nf4", "--lora.rank", 2]
+
+
+def test_a_runs_config_scores_its_own_results_as_the_run_did(in_four_bits):
+    kit.run(*in_four_bits, "--out", "first")
+    kit.run(*in_four_bits, "--lora.adapter", "first/adapter")
+    for result in ("export", "adapter", "checkpoints/best"):
+        config = train.parse(["--config", "run/config.toml", "--model.source", f"run/{result}", "--out", "scores"])
+        assert standalone.alone(config)["val/loss"] == pytest.approx(kit.curve("run", "val/loss")[3], rel=1e-5)
+    with pytest.raises(UserError, match=r"give its adapter to --lora\.adapter"):
+        kit.run(*in_four_bits, "--model.source", "run/checkpoints/best", "--out", "next")
+    assert not Path("next").exists()
+
+
+def test_an_evaluation_in_a_data_folder_hides_only_its_own_files(flags):
+    Path("rows").mkdir()
+    Path("rows/data.json").write_text(json.dumps(kit.chat_rows(3)))
+    standalone.alone(train.parse(list(map(str, [*flags, "--out", "rows"]))))
+    assert len(planning.plan(train.parse(list(map(str, [*flags, "--data.train", "rows"])))).sets["train"].members) == 3

@@ -1,36 +1,19 @@
 """Packing, prefix sharing, micro-batches, chunks, recomputation and compiling change neither loss nor gradient."""
 
-import math
+import weakref
 
 import kit
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from kit_models import load, random_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grad
-import optim
 import pack
 from puretune import hf
-from model import LoraConfig
-
-
-def random_rows(seed):
-    """Rows that share prefixes, repeat each other, and are prefixes of each other; some have two sequences."""
-    rng, sequences = np.random.RandomState(seed), []
-    for _ in range(9):
-        base = sequences[rng.randint(len(sequences))].ids if sequences and rng.rand() < 0.8 else np.empty(0, int)
-        kept = base if rng.rand() < 0.4 else base[: rng.randint(len(base) + 1)]
-        ids = np.concatenate([kept, rng.randint(0, 9, rng.choice([0, 2, 25]) + 2 * (len(kept) < 2))])
-        trained = rng.rand(len(ids)) < 0.5
-        trained[rng.randint(1, len(ids))], trained[0] = True, False
-        sequences.append(pack.Tokens(ids, trained))
-    return [pack.Row(sequences[a:b]) for a, b in [(0, 1), (1, 3), (3, 4), (4, 5), (5, 7), (7, 8), (8, 9)]]
-
-
-def load(folder, **options):
-    net = hf.decoder(hf.open_source(hf.ModelConfig(str(folder))), LoraConfig(), **options)
-    return net, {name: net.read(name, slice(None)) for name in net.shapes}
+from grad import Objective, Stage
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -75,12 +58,6 @@ def test_the_staged_gradient_equals_torch_func_grad(loss, remat, models):
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=2e-3)
 
 
-def test_a_shared_prefix_is_computed_once_and_ranks_get_even_work():
-    rows = [pack.Row([pack.Tokens(np.r_[[i % 2] * 100, [i + 2] * 11], np.arange(111) >= 100)]) for i in range(8)]
-    assert [len(batch["tokens"]) for batch in pack.deal(rows, 10**6)] == [2 * 100 + 8 * 10]
-    assert [[len(batch["tokens"]) for batch in pack.deal(rows, 99, rank, 2)] for rank in (0, 1)] == [[140], [140]]
-
-
 def test_attention_cost_follows_each_sequences_own_length():
     rows = [pack.Row([pack.Tokens(np.full(n, i), np.arange(n) > 0)]) for i, n in enumerate([2000] + [20] * 50)]
     assert sum(s * q * k for s, q, k, _ in pack.pack(rows)["groups"]) == 1999**2 + 50 * 19**2
@@ -117,25 +94,120 @@ def test_compile_makes_one_graph_for_each_half_of_the_block(options, flags):
         assert kit.curve("run", name) == pytest.approx(kit.curve("eager", name), rel=1e-4)
 
 
-def test_a_non_finite_gradient_is_skipped_and_three_end_the_run(flags):
-    def poisoned(steps):
-        now = []
-        loss = lambda logprobs, batch: (-logprobs.sum() * (math.nan if now[-1] in steps else 1), len(logprobs), {})  # noqa: E731
-        return {"loss": loss, "hooks": [lambda event: now.append(event.step)]}
+@pytest.mark.parametrize("needs", ["logprobs", "logits"])
+def test_a_sum_sees_a_chunk_at_a_time_with_its_rows_numbers_and_the_head_runs_once(needs, models):
+    (net, params), rng, calls = load(models(), max_logits=301 * 7), np.random.RandomState(0), []
+    rows = [
+        row._replace(numbers={"a": rng.rand(), "b": rng.rand(sum(s.trained.sum() for s in row.sequences))})
+        for row in random_rows(2)
+    ]
+    last = hf.logit_stage(net) if needs == "logits" else net.stages[-1]
+    stages = [*net.stages[:-1], last._replace(fn=lambda *given: calls.append(1) or last.fn(*given))]
 
-    state = kit.run(*flags, **poisoned({2}))
-    assert kit.curve("run", "train/skipped") == {1: 0, 2: 1, 3: 1} and kit.curve("run")[2] is None
-    assert state.opt_state["count"] == 2 and all(weight.isfinite().all() for weight in state.params.values())
-    with pytest.raises(FloatingPointError, match=r"3 steps in a row.*train.jsonl:\d"):
-        kit.run(*flags, "--out", "lost", "--epochs", 2, **poisoned({2, 3, 4}))
+    def loss(values, batch):
+        logprobs = values.log_softmax(-1).gather(1, batch["labels"][:, None])[:, 0] if values.ndim == 2 else values
+        return -logprobs * batch["a"][batch["target_row"]] * batch["b"], len(values), {}
+
+    batch = pack.pack(rows)
+    sums, _, grads = grad.value_and_grad(stages, params, params, [batch], Objective("mine", loss, needs, is_sum=True))
+    assert len(calls) == -(-len(batch["labels"]) // 7) > 2
+    expected, total = torch.func.grad_and_value(lambda p: loss(grad.compose(net.stages, p, batch), batch)[0].sum())(
+        params
+    )
+    torch.testing.assert_close(grads, expected, rtol=1e-3, atol=1e-3)
+    assert float(sums["loss"]) == pytest.approx(float(total), rel=1e-5)
 
 
-@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine", "wsd"])
-@pytest.mark.parametrize("warmup", [{"warmup_steps": 7}, {"warmup_epochs": 0.35}, {"warmup_ratio": 0.07}])
-def test_schedules_peak_on_the_last_warm_up_step(schedule, warmup):
-    config = optim.OptimConfig(lr=1.0, schedule=schedule, **warmup)
-    rates = [optim.learning_rate(config, 100, 20, step) for step in range(1, 101)]
-    assert rates[:7] == pytest.approx([i / 7 for i in range(1, 8)])
-    assert rates[6:] == sorted(rates[6:], reverse=True) and rates[-1] > 0
-    assert (rates[-1] == 1) if schedule == "constant" else (rates[-1] < 0.06)
-    assert (rates[75] == 1) == (schedule in ("constant", "wsd"))
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_carry_is_a_pytree_and_can_bring_a_loss_of_its_own(remat, models):
+    (net, params), batch = load(models(), max_logits=301 * 7), pack.pack(random_rows(1))
+    embed, first, second, head = net.stages
+
+    def with_extras(p, x, batch):
+        return {"x": first.fn(p, x, batch), "skip": (x, 2 * x)}
+
+    def using_extras(p, carry, batch):
+        x = second.fn(p, carry["x"] + carry["skip"][1], batch)
+        return {"x": x, "means": {"loss": carry["skip"][0].square().mean(), "size": x.abs().mean()}}
+
+    stages = [embed, Stage(with_extras, first.names), Stage(using_extras, second.names), head]
+
+    def whole(params):
+        own = grad.compose(stages[:-1], params, batch)["means"]["loss"]
+        return len(batch["labels"]) * own - grad.compose(stages, params, batch).sum()
+
+    expected, total = torch.func.grad_and_value(whole)(params)
+    sums, _, grads = grad.value_and_grad(stages, params, params, [batch], remat=remat)
+    torch.testing.assert_close(grads, expected, rtol=1e-3, atol=2e-3)
+    assert float(sums["loss"]) == pytest.approx(float(total), rel=1e-5) and sums["size"] > 0
+    torch.testing.assert_close(grad.value(stages, params, [batch])[0], sums)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_stages_compose_under_vmap_and_grad(family, models):
+    (net, params), ids = load(models(family)), torch.randint(3, 300, (3, 9), generator=torch.Generator().manual_seed(0))
+    batch = pack.pack([pack.Row([pack.Tokens(np.arange(9), np.arange(9) > 0)])])
+
+    def loss(params, ids):
+        return -grad.compose(net.stages, params, batch | {"tokens": ids[:-1], "labels": ids[1:]}).mean()
+
+    each = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))(params, ids)
+    reference = kit.reference(models(family))
+    reference(ids[1:2], labels=ids[1:2]).loss.backward()
+    for name, weight in reference.named_parameters():
+        torch.testing.assert_close(each[name][1], weight.grad, rtol=1e-3, atol=1e-4)
+
+
+def test_frozen_stages_below_the_lowest_trained_keep_nothing(models):
+    (net, params), outputs, alive = load(models()), [], []
+
+    def watched(stage):
+        def fn(p, x, batch):
+            alive.append([output() is not None for output in outputs])
+            x = stage.fn(p, x, batch)
+            outputs.append(weakref.ref(x))
+            return x
+
+        return stage._replace(fn=fn)
+
+    stages = list(map(watched, net.stages))
+    grad.value_and_grad(stages, params, ["model.norm.weight"], [pack.pack(random_rows(0))])
+    assert alive[3] == [False, False, True]
+
+
+# Traps for a researcher's own method
+
+
+def test_with_logits_the_first_values_are_log_probabilities(flags):
+    gaps = []
+
+    def loss(logits, batch):
+        logprobs = -F.cross_entropy(logits, batch["labels"], reduction="none")
+        if "first_values" in batch:
+            gaps.append(float((logprobs.detach() - batch["first_values"]).abs().max()))
+        return logprobs.square(), len(logits), {}
+
+    objective = Objective("own", loss, "logits", is_sum=True, updates=2)
+    kit.run(*flags, "--optim.lr", 0, "--batch-size", 1, "--max-steps", 2, "--log.conversations", 1, loss=objective)
+    assert len(gaps) == 2 and max(gaps) < 1e-6
+    shown = kit.lines("run/conversations.jsonl")[0]  # the tables keep the loss itself
+    assert shown["loss"] == pytest.approx(kit.curve("run")[1])
+
+
+def test_second_derivatives_are_right_or_raise(models):
+    (net, params), ids = load(models()), np.arange(3, 12)
+    batch, name = pack.pack([pack.Row([pack.Tokens(ids, np.arange(9) > 0)])]), "model.norm.weight"
+
+    def curvature(loss):
+        return torch.func.grad(lambda weight: torch.func.grad(loss)(weight).square().sum())(params[name])
+
+    def ours(weight, keys={}):  # noqa: B006
+        return -grad.compose(net.stages, params | {name: weight}, batch | keys).mean()
+
+    def theirs(weight, model=kit.reference(models()), ids=torch.tensor(ids)[None]):  # noqa: B008
+        return torch.func.functional_call(model, {name: weight}, ids, {"labels": ids}).loss
+
+    torch.testing.assert_close(curvature(ours), curvature(theirs), rtol=1e-3, atol=1e-5)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        curvature(lambda weight: ours(weight, {"staged": True}))

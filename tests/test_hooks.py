@@ -1,28 +1,17 @@
-"""Events, requests, validation, and the loggers, read back with their own readers."""
+"""Events, and what a hook may ask for."""
 
-import json
-import math
-import re
 from pathlib import Path
 
 import kit
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugin_util import markdown_to_safe_html
+from kit_runs import CHECKPOINTS, fail
 
 import ckpt
 import export
 import hooks
 from hooks import Request
 from safeio import UserError
-
-
-def fail(error=ValueError):
-    def act():
-        raise error("first")
-
-    return act
 
 
 def test_events_come_in_order_and_carry_what_a_monitor_needs(flags):
@@ -109,117 +98,33 @@ def test_helpers_and_hook_files(flags):
             kit.run(*flags, "--hooks", address)
 
 
-def test_validation_is_scheduled_once_and_counts_each_row_once(flags, models):
-    kit.write_rows("more.jsonl", 3, seed=2)
-    flags += ["--data.val", "a=val.jsonl", "b=more.jsonl", "--val.at-start"]
-    kit.run(*flags, "--max-steps", 7, "--val.every-steps", 2, "--log.conversations", 99)
-    assert list(kit.curve("run", "val/loss")) == [0, 2, 3, 4, 6, 7]
-    kit.run(*flags, "--out", "dry", "--dryrun", "--data.train", "val.jsonl", "more.jsonl", "--data.preview", 99)
-    model, rows = kit.reference(models()), {}
-    for row in kit.lines("dry/preview.jsonl"):
-        ids, trained = torch.tensor([row["tokens"]]), torch.tensor([row["trained"]])
-        rows[row["file"], row["line"]] = (
-            model(ids, labels=ids.masked_fill(trained == 0, -100)).loss.item(),
-            sum(row["trained"]),
-        )
-    for name, names in {
-        "val/loss": ("val.jsonl", "more.jsonl"),
-        "val/a/loss": ("val.jsonl",),
-        "val/b/loss": ("more.jsonl",),
-    }.items():
-        chosen = [value for (file, _), value in rows.items() if file in names]
-        assert kit.curve("run", name)[0] == pytest.approx(
-            sum(x * n for x, n in chosen) / sum(n for _, n in chosen), rel=1e-5
-        )
-    logged = {
-        (row["file"], row["line"]): row["loss"] for row in kit.lines("run/conversations.jsonl") if row["step"] == 0
-    }
-    assert logged == pytest.approx({key: loss for key, (loss, _) in rows.items()}, rel=1e-5)
-    kit.run(*flags, "--out", "capped", "--max-steps", 1, "--val.max-rows", 1, "--batch-size", 1)
-    assert kit.curve("capped", "val/b/loss")[0] == pytest.approx(rows["more.jsonl", 1][0], rel=1e-5)
+def test_a_hook_cannot_steer_the_loop_through_the_dispatcher(flags, monkeypatch):
+    """What events carry is only written by the loop, and never read back."""
+    update = hooks.Dispatcher.update
+    kit.run(*flags, "--out", "usual")
+    monkeypatch.setattr(
+        hooks.Dispatcher, "update", lambda self, **fields: update(self, **fields | {"state": None, "metrics": {}})
+    )
+    kit.run(*flags)
+    kit.assert_identical("run", "usual")
 
 
-HOSTILE = "\x1b[2J<script>alert(1)</script>\n\n# title\n```\n![x](y) **bold**\rend"
+@pytest.mark.parametrize("asked", [Request.VALIDATE, Request.STOP])
+def test_a_request_at_checkpoint_saved_is_served_at_that_step(asked, flags):
+    kit.run(*flags, hooks=[kit.at(1, Request.SAVE), kit.at(1, asked, "checkpoint_saved")])
+    scores = kit.curve("run", "val/loss")
+    assert list(scores) == ([1] if asked is Request.STOP else [1, 3])
+    assert ckpt.read_info(CHECKPOINTS / "step_1")["metrics"]["val/loss"] == scores[1]
 
 
-def test_conversations_replies_and_rewards_stay_text(flags, capsys):
-    kit.write_rows("val.jsonl", [{"question": HOSTILE, "answer": "cat", "bonus": i} for i in range(3)])
-    Path("score.py").write_text("def reward(reply, row):\n    return row['bonus']")
-    options = [
-        "--log.conversations",
-        3,
-        "--val.generate",
-        2,
-        "--val.max-new-tokens",
-        5,
-        "--val.reward",
-        "score.py:reward",
-    ]
-    kit.run(*flags, *options, "--log.tensorboard", "--data.train", "val.jsonl", "--ckpt.metric", "val:reward")
-    logged = kit.lines("run/conversations.jsonl")
-    assert [(row["split"], row.get("reward"), "reply" in row) for row in logged[3:]] == [
-        ("val", 0, True),
-        ("val", 1, True),
-        ("val", None, False),
-    ]
-    assert logged[0]["text"] == f"<|im_start|>user\n{HOSTILE}<|im_end|>\n<|im_start|>assistant\ncat<|im_end|>\n"
-    assert kit.curve("run", "val/reward") == {1: 0.5}
-    printed = capsys.readouterr().out
-    assert "\x1b" not in printed and "\r" not in printed and "**bold**" in printed
-    board = EventAccumulator("run/tensorboard").Reload()
-    page = markdown_to_safe_html(board.Tensors("val/conversations/1/text_summary")[0].tensor_proto.string_val[0])
-    assert set(re.findall(r"<(\w+)", page)) == {"pre", "code"} and "&lt;script&gt;" in page
+def test_hooks_see_the_gradient_that_is_applied_and_their_metrics_reach_the_console(flags, capsys):
+    events = []
 
+    def norm(event):
+        events.append(event)
+        if event.name == "post_training_step":
+            return {"my_norm": torch.stack([gradient.norm() for gradient in event.grads.values()]).norm()}
 
-def crash_and_resume(flags):
-    """Steps 4 and 5 are logged, lost with the crash, and run again."""
-    with pytest.raises(ValueError):
-        kit.run(*flags, "--epochs", 2, hooks=[kit.at(6, fail(), "pre_training_step")])
-    kit.run(*flags, "--epochs", 2)
-
-
-def test_tensorboard_continues_its_curves_after_a_crash(flags):
-    crash_and_resume([*flags, "--log.tensorboard"])
-    board = EventAccumulator("run/tensorboard").Reload()
-    for name in ("train/loss", "val/loss"):
-        assert [point.step for point in board.Scalars(name)] == list(kit.curve("run", name))
-        assert [point.value for point in board.Scalars(name)] == pytest.approx(list(kit.curve("run", name).values()))
-
-
-def wandb_records(path):
-    """A .wandb file is a LevelDB log of protocol buffers: 32 KiB blocks of pieces, each with a 7-byte header."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    content, at, pending = path.read_bytes(), 7, b""
-    while at + 7 <= len(content):
-        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
-        pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
-        at += -at % 32768 if -at % 32768 < 7 else 0
-        if kind in (1, 4):
-            yield Record.FromString(pending)
-            pending = b""
-
-
-def test_wandb_is_one_run_with_each_step_once_and_a_table(flags):
-    import wandb
-
-    crash_and_resume([*flags, "--log.wandb", "project", "--log.conversations", 2])
-    wandb.teardown()
-    records = [record for path in sorted(Path("run/wandb").glob("offline*/*.wandb")) for record in wandb_records(path)]
-    runs = [record.run for record in records if record.HasField("run")]
-    assert len({run.run_id for run in runs}) == 1 and "batch_size" in [item.key for item in runs[0].config.update]
-    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
-    history = [
-        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in r.history.item} for r in records
-    ]
-    for name in ("train/loss", "val/loss"):
-        assert [(row["_step"], row[name]) for row in history if name in row] == list(kit.curve("run", name).items())
-    table = json.loads(next(Path("run/wandb").glob("offline*/files/media/table/val/*.json")).read_text())
-    assert table["columns"] == ["step", "split", "file", "line", "text", "loss"] and len(table["data"]) == 2
-
-
-def test_a_logging_service_that_is_down_costs_one_warning(flags, monkeypatch, capsys):
-    monkeypatch.setattr("wandb.init", lambda **options: fail(ConnectionError)())
-    assert kit.run(*flags, "--log.wandb", "project").step == 3
-    assert capsys.readouterr().err.count("W&B failed") == 1
-    assert all(math.isfinite(loss) for loss in kit.curve("run").values())
+    kit.run(*flags, "--optim.clip", 0, hooks=[norm])
+    assert kit.curve("run", "train/my_norm") == pytest.approx(kit.curve("run", "train/grad_norm"), rel=1e-4)
+    assert not any(event.grads for event in events) and capsys.readouterr().out.count("  my_norm") == 3

@@ -1,7 +1,7 @@
 """The decoder, the step and the export, against transformers, PEFT and torch.optim."""
 
-import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import kit
@@ -10,62 +10,18 @@ import peft
 import pytest
 import torch
 import transformers
+from kit_models import IDS, PLAIN, assert_same_logits, edited, load, our_logits, random_rows, reference_steps
 from safetensors.torch import load_file, save_file
 
+import families
 import grad
+import model
 import pack
 from puretune import decoding, hf
-from model import LoraConfig
+from puretune.job import planning
 from safeio import UserError
 
 FAMILIES = ["llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"]
-IDS = np.random.RandomState(0).randint(0, 300, 70)
-
-
-def load(source):
-    net = hf.decoder(hf.open_source(hf.ModelConfig(str(source))), LoraConfig())
-    return net, {name: net.read(name, slice(None)) for name in net.shapes}
-
-
-def our_logits(source, ids=IDS):
-    net, params = load(source)
-    batch = pack.pack([pack.Row([pack.Tokens(np.append(ids, 0), np.arange(len(ids) + 1) > 0)])])
-    return grad.forward([*net.stages[:-1], hf.logit_stage(net)], params, batch)
-
-
-def assert_same_logits(model, source, ids=IDS, tolerance=2e-4):
-    with torch.no_grad():
-        expected = model(torch.tensor(ids)[None]).logits[0]
-    torch.testing.assert_close(our_logits(source, ids), expected, rtol=1e-4, atol=tolerance)
-
-
-def edited(source, **changes):
-    folder = Path(shutil.copytree(source, "edited"))
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
-    return folder
-
-
-def reference_steps(model, rows, batch_size, lr):
-    """transformers and AdamW, a row at a time."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [{"params": [p for p in trained if (p.ndim > 1) == wide], "weight_decay": 0.1 * wide} for wide in (1, 0)]
-    optimizer, history = torch.optim.AdamW(groups, lr), []
-    for start in range(0, len(rows), batch_size):
-        step, total = rows[start : start + batch_size], 0
-        for row in step:
-            ids = torch.tensor([row["tokens"]])
-            labels = ids.masked_fill(torch.tensor([row["trained"]]) == 0, -100)
-            loss = model(ids, labels=labels, num_items_in_batch=sum(sum(r["trained"]) for r in step)).loss
-            loss.backward()
-            total += loss.item()
-        history.append((total, torch.nn.utils.clip_grad_norm_(trained, 1.0).item()))
-        optimizer.step()
-        optimizer.zero_grad()
-    return history
-
-
-PLAIN = ["--data.no-shuffle", "--data.preview", 99, "--optim.schedule", "constant", "--optim.weight-decay", 0.1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,50 +49,6 @@ def test_real_models_equal_transformers(name):
         "The lighthouse keeper counted 17 gulls, then slept."
     ).input_ids
     assert_same_logits(kit.reference(folder), folder, np.array(ids), tolerance=1e-3)
-
-
-def test_both_rope_layouts_are_read_and_exported(models, flags):
-    rope = json.loads((models("llama3") / "config.json").read_text())["rope_parameters"]
-    old = edited(models("llama3"), rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
-    assert_same_logits(kit.reference(models("llama3")), old)
-    kit.run(*flags, "--model.source", models("llama3"), "--max-steps", 1)
-    config = json.loads(Path("run/export/config.json").read_text())
-    assert (config["rope_theta"], config["rope_parameters"]["rope_theta"], config["rope_scaling"]) == (500, 500, rope)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"model_type": "starcoder2"}, "starcoder2.*any_model.py"),
-        ({"rope_parameters": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "mish"}, "mish"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
-        ({"num_hidden_layers": 1}, "model.layers.1.*no use for"),
-        ({"intermediate_size": 51}, "has the shape"),
-        ({"hidden_size": None}, "hidden_size"),
-    ],
-)
-def test_what_is_not_implemented_is_refused(changes, cause, models):
-    with pytest.raises(UserError, match=cause):
-        load(edited(models(), **changes))
-
-
-def test_pickled_or_truncated_weights_are_refused(models):
-    weights = edited(models()) / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-9])
-    with pytest.raises(UserError, match="cannot read the weights"):
-        load("edited")
-    weights.rename("edited/pytorch_model.bin")
-    with pytest.raises(UserError, match="only safetensors"):
-        load("edited")
-
-
-def test_dropout_is_off_with_a_notice(models, flags, capsys):
-    kit.run(*flags, "--model.source", edited(models(), attention_dropout=0.5), "--dryrun")
-    assert "without it" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("family", "targets"), [("llama", []), ("qwen2", ["q_proj", "down_proj"]), ("gpt2", [])])
@@ -199,3 +111,21 @@ def test_batched_greedy_tokens_equal_transformers(family, models):
     assert [reply.ids for reply in decoding.sample(*load(models(family)), prompts, seeds, [2], greedy)] == [
         ids[0, len(p) :].tolist() for p, ids in zip(prompts, expected, strict=True)
     ]
+
+
+def test_a_buffer_is_never_trained_and_is_exported(flags):
+    def build(config, source, device):
+        return planning.decoder(config, source, device)._replace(buffers=("model.norm.weight",), config={"note": 1})
+
+    assert "model.norm.weight" not in kit.run(*flags, model=build).params
+    assert "model.norm.weight" in kit.weights("run") and kit.reference("run/export").config.note == 1
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_an_arch_of_sizes_alone_gets_its_familys_blocks(family, models):
+    (net, params), batch = load(models(family)), pack.pack(random_rows(0))
+    plain = replace(
+        families.from_config(hf.open_source(hf.ModelConfig(str(models(family)))).json("config.json")), block=None
+    )
+    stages = model.stages(replace(plain, names={}), model.LoraConfig())
+    assert torch.equal(grad.forward(stages, params, batch), grad.forward(net.stages, params, batch))

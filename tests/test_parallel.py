@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import kit
 import pytest
 import torch
-from test_grad import load, random_rows
+from kit_models import load, random_rows
 
 import ckpt
 import families
@@ -16,6 +16,7 @@ import grad
 import model
 import pack
 import parallel
+from safeio import UserError
 
 # Ranks get unlike numbers of micro-batches, and an epoch's last step leaves one of three with no row.
 UNEVEN = ["--epochs", 2, "--micro-tokens", 40, "--val.generate", 3, "--val.max-new-tokens", 4, "--log.conversations", 4]
@@ -144,3 +145,10 @@ def test_gathered_weights_are_released_and_gradients_leave_a_stage_at_a_time(mod
     expected = grad.value_and_grad(net.stages, params, params, batches, transport=grad.Transport(reduce=reduce))[2]
     assert buckets == [set(stage.names.values()) for stage in reversed(net.stages)]
     torch.testing.assert_close(got, expected)
+
+
+def test_a_gpu_that_cuda_cannot_start_says_how_to_use_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match=r"driver is too old.*CUDA_VISIBLE_DEVICES"):
+        parallel.find_world()

@@ -6,7 +6,7 @@ import kit
 import pytest
 import torch
 from kit_cuda import ALIGNED, standin
-from test_grad import load
+from kit_models import load
 
 from layers.fast import varlen
 from puretune.decoding import on_gpu

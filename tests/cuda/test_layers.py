@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from kit_cuda import CUDA, KINDS, counted, distance, fresh, gradient, moved, standin
-from test_grad import random_rows
+from kit_models import random_rows
 from torch.utils.flop_counter import FlopCounterMode
 
 import grad

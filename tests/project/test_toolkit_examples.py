@@ -1,0 +1,148 @@
+"""The three examples that are written with documented names alone."""
+
+import ast
+import json
+import re
+from functools import partial
+from pathlib import Path
+
+import datasets
+import kit
+import pytest
+import torch
+import trl
+from kit_peers import EXACT, TIGHT, assert_same_as, our_gradients, peer_options
+
+import train
+from puretune import launch, options, rollout
+from safeio import UserError
+
+
+def example(name):
+    function = launch.load_function(f"{kit.ROOT}/examples/{name}:{'main' if name == 'minimal.py' else 'run'}", "test")
+    return function.__globals__
+
+
+@pytest.mark.parametrize("name", ["minimal.py", "kto.py", "ppo.py"])
+def test_an_example_uses_documented_names_alone(name):
+    manual = "".join((kit.ROOT / f"docs/{page}.md").read_text() for page in ("hacking", "toolkit"))
+    nodes = list(ast.walk(ast.parse((kit.ROOT / "examples" / name).read_text())))
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    used = {f"{node.module}.{alias.name}" for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
+    used |= {
+        ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) in modules
+    }
+    ours = {name for name in used if list(kit.ROOT.glob(f"{name.partition('.')[0]}*"))}
+    assert len(ours) > 10 and {name for name in ours if not re.search(rf"[` ]{re.escape(name)}\b", manual)} == set()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_text", "dynamic"])
+def test_the_minimal_loop_has_the_losses_and_the_model_of_train_py(family, flags, models, capsys):
+    text = (kit.ROOT / "examples/minimal.py").read_text()
+    assert len(text.splitlines()) <= 80 and not re.search(r"\b[Jj]ob\b|import train", text)
+    example("minimal.py")["main"]("train.jsonl", Path("minimal/export"), str(models(family)), 2, 4, 1e-2)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    kit.run(*flags, "--model.source", models(family), "--epochs", 2, "--data.val")
+    assert losses == pytest.approx(list(kit.curve("run").values()), abs=2e-6) and len(losses) == 6
+    ours, theirs = (kit.reference(f"{out}/export").state_dict() for out in ("minimal", "run"))
+    torch.testing.assert_close(ours, theirs)
+
+
+def labelled(count):
+    rows = kit.chat_rows(count)
+    return [
+        {"prompt": row["messages"][:-1], "completion": row["messages"][-1:], "label": i % 3 > 0}
+        for i, row in enumerate(rows)
+    ]
+
+
+def test_kto_equals_trls(flags, models, monkeypatch):
+    Path("tight.jinja").write_text(TIGHT)
+    rows, seen = [labelled(1)[0] | {"label": True}, *labelled(4)[1:]] * 2, []
+    flags += [*EXACT, "--data.template", "tight.jinja", "--data.train", kit.write_rows("labels.jsonl", rows)]
+    monkeypatch.setattr(train, "train", partial(train.train, hooks=[our_gradients(seen)]))
+    example("kto.py")["run"](train.parse([*map(str, flags), "--micro-tokens", "70", "--", "custom.beta=0.2"]))
+    assert kit.curve("run", "train/kl")[2] > 0  # so the baseline is tested
+    monkeypatch.setattr(datasets.Dataset, "shuffle", lambda self, **options: self)
+    peer = trl.KTOTrainer(
+        kit.reference(models()),
+        kit.reference(models()),
+        trl.KTOConfig(**peer_options(beta=0.2)),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=kit.make_tokenizer(template=TIGHT),
+    )
+    assert_same_as(peer, seen, {"loss": "loss", "kl": "kl"})
+
+
+def test_kto_names_a_row_without_a_label(flags):
+    with pytest.raises(UserError, match=r"train.jsonl:1: the row's `label` should be true or false"):
+        example("kto.py")["run"](train.parse(list(map(str, flags))))
+
+
+def ppo_flags(setups):
+    grpo = setups["grpo"]
+    return [*grpo[: grpo.index("--grpo.group-size")], "--reward", "rewards.py:length", "--sample.temperature", 0.8]
+
+
+def test_ppo_equals_its_formula_on_transformers(setups, monkeypatch):
+    """Two steps of two updates, so the value, the reference and the ratios all come to matter."""
+    ppo, seen, steps, play = example("ppo.py"), [], [], rollout.play
+    monkeypatch.setattr(train, "train", partial(train.train, hooks=[our_gradients(seen)]))
+    monkeypatch.setattr(rollout, "play", lambda *given: steps.append(play(*given)) or steps[-1])
+    config = options.parse(
+        ppo["Config"], list(map(str, [*ppo_flags(setups), *EXACT, "--micro-tokens", 70, "--clip", 0.05]))
+    )
+    ppo["run"](config)
+
+    model, start, head = kit.reference("source"), kit.reference("source"), torch.zeros(32, requires_grad=True)
+    optimizer = torch.optim.AdamW([*model.parameters(), head], lr=1e-3, weight_decay=0)
+    reward = launch.load_function("rewards.py:length", "test")
+
+    def outputs(model, episode):
+        (context, reply), ids = episode.turns[0], torch.tensor(episode.sampled_ids)
+        made = model(torch.tensor([context + reply.ids]), output_hidden_states=True)
+        at = slice(len(context) - 1, -1)
+        return (made.logits[0, at] / 0.8).log_softmax(-1)[range(len(ids)), ids], made.hidden_states[-1][0, at] @ head
+
+    for number, episodes in enumerate(steps):
+        olds, advantages, returns = [], [], []
+        for episode in episodes:
+            with torch.no_grad():
+                (logprobs, values), reference = outputs(model, episode), outputs(start, episode)[0]
+            rewards = -0.05 * (logprobs - reference)
+            rewards[-1] += reward(episode.last_reply, json.loads(episode.row.record))
+            deltas = rewards + torch.nn.functional.pad(values[1:], (0, 1)) - values
+            own = torch.stack([(deltas[t:] * 0.95 ** torch.arange(len(deltas) - t)).sum() for t in range(len(deltas))])
+            olds.append(logprobs), advantages.append(own), returns.append(own + values)
+        old, advantage, target = map(torch.cat, (olds, advantages, returns))
+        advantage, losses = (advantage - advantage.mean()) / advantage.std(correction=0), []
+        for _ in range(2):
+            logprobs, values = map(torch.cat, zip(*(outputs(model, episode) for episode in episodes), strict=True))
+            ratio = (logprobs - old).exp()
+            surrogate = torch.min(ratio * advantage, ratio.clamp(0.95, 1.05) * advantage)
+            losses.append((0.1 * (values - target) ** 2 / 2 - surrogate).mean())
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+        assert ((ratio - 1).abs() > 0.05).any()
+        assert kit.curve("run")[number + 1] == pytest.approx(torch.stack(losses).mean().item(), abs=1e-4)
+        expected = {name: weight.grad for name, weight in model.named_parameters()} | {"value_head.weight": head.grad}
+        torch.testing.assert_close(seen[number], expected, rtol=1e-2, atol=5e-4)
+    assert len(steps) == 2
+
+
+@pytest.mark.parametrize("name", ["kto", "ppo"])
+def test_they_are_the_same_run_on_sharded_ranks_and_after_a_resume(name, setups, flags):
+    files = [
+        "--data.train",
+        kit.write_rows("labels.jsonl", labelled(8)),
+        "--data.val",
+        kit.write_rows("l.jsonl", labelled(1)),
+    ]
+    given = [*(ppo_flags(setups) if name == "ppo" else [*flags, *files]), "--optim.lr", 1e-3, "--lora.rank", 2]
+    kit.cli(*given, "--shard", script=f"examples/{name}.py", ranks=2)
+    pause = kit.write_hook("return hooks.Request.SUSPEND if event.step == 1 > event.resumed_from else None")
+    for _ in range(2):
+        kit.cli(*given, "--out", "alone", "--hooks", pause, script=f"examples/{name}.py")
+    for metric in ("train/loss", "train/grad_norm", "val/loss"):
+        assert kit.curve("run", metric) == pytest.approx(kit.curve("alone", metric), rel=2e-3, abs=1e-5) != {}

@@ -1,0 +1,200 @@
+"""Targets from unchanged templates, against transformers and against trl's marked twins."""
+
+import re
+from datetime import date
+
+import kit
+import numpy as np
+import pytest
+from kit_data import Spy, make, turns
+
+from puretune import chat, rows
+from puretune.template import decode
+from safeio import UserError
+
+DOCS = kit.ROOT / "docs" / "data.md"
+STOCK = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+TWINNED = [name for name in STOCK if (kit.TEMPLATES / f"{name}_training.jinja").exists()]
+MUST_WORK = [
+    "llama3",
+    "llama3_1",
+    "llama3_2",
+    "qwen2_5",
+    "qwen3",
+    "mistral",
+    "mistral_v2",
+    "mistral_v3",
+    "gemma",
+    "gemma3",
+]
+MUST_WORK += ["phi3", "phi3_5", "phi4", "deepseek_r1_distill", "deepseek_r1_distill_v2", "smollm2", "smolvlm"]
+CALL = {"id": "abcdef123", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Look it up", "parameters": SCHEMA}}]
+PLAIN = turns("Ask one", "Reply one", "Ask two", "Reply two")
+WITH_TOOLS = [*turns("Ask one"), {"role": "assistant", "tool_calls": [CALL]}]
+WITH_TOOLS += [{"role": "tool", "tool_call_id": "abcdef123", "name": "weather", "content": "Result"}, PLAIN[3]]
+
+
+def encode(tokenizer, messages, tools=None, **options):
+    return chat.tokenize(
+        tokenizer, chat.mark(tokenizer, rows.parse({"messages": messages, "tools": tools}), **options)[0]
+    )
+
+
+def spans(tokenizer, sequences):
+    """(prompt, trained text) for each trained run, in the conversation's order."""
+    found = []
+    for ids, trained in sequences:
+        edges = np.flatnonzero(np.diff(np.r_[0, trained, 0])).reshape(-1, 2)
+        found += [(decode(tokenizer, ids[:a]), decode(tokenizer, ids[a:b])) for a, b in edges]
+    return sorted(found, key=lambda pair: pair[0].count("Ask") + pair[0].count("Result"))
+
+
+def inference_prompt(reference, messages, **options):
+    try:
+        text = reference.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+        if "Ask" in text:
+            return text
+    except Exception:
+        pass
+    parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    return reference.apply_chat_template(parts, tokenize=False, add_generation_prompt=True, **options)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_templates_train_each_reply_after_its_inference_prompt(name):
+    tokenizer, reference = make(name)
+    found = spans(tokenizer, encode(tokenizer, PLAIN))
+    assert len(found) == 2
+    for i, (prompt, reply) in zip((1, 3), found, strict=True):
+        assert PLAIN[i]["content"] in reply and "Ask" not in reply and reply.count("Reply") == 1
+        assert tokenizer.tokenizer.encode(reply).ids[-1] in tokenizer.stops
+        expected = inference_prompt(reference, PLAIN[:i])
+        if expected.rstrip().endswith("<think>"):  # a reply with no reasoning is trained as the template writes it
+            expected = expected.rpartition("<think>")[0]
+            assert prompt.startswith(expected) and re.fullmatch(r"(</?think>|\s)*", prompt[len(expected) :])
+        else:
+            assert prompt.rstrip() == expected.rstrip()
+
+
+@pytest.mark.parametrize("name", TWINNED)
+def test_spans_agree_with_the_marked_twin(name):
+    """Twins differ from us on purpose in white space, empty reasoning and role headers; never in words or the stop."""
+    tokenizer, reference = make(name)
+    twin, messages = (kit.TEMPLATES / f"{name}_training.jinja").read_text(), PLAIN[:2]
+    if re.match("idefics|llava|smolvlm", name):
+        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    marked = reference.apply_chat_template(messages, chat_template=twin, return_assistant_tokens_mask=True)
+    theirs = decode(tokenizer, np.array(marked["input_ids"])[np.array(marked["assistant_masks"], bool)])
+    [(_, ours)] = spans(tokenizer, encode(tokenizer, messages))
+    ours, theirs = (text[text.index("Reply") :].strip() for text in (ours, theirs))
+    assert theirs in (ours, ours + tokenizer.trailer)  # Phi's twins also train the EOS that follows the stop token
+
+
+def test_stock_templates_train_tool_calls_or_refuse_them_as_the_docs_count():
+    refused = []
+    for name in STOCK:
+        tokenizer, _ = make(name)
+        try:
+            (_, call), (prompt, reply) = spans(tokenizer, encode(tokenizer, WITH_TOOLS, TOOLS))
+        except UserError as error:
+            assert "chat template" in str(error), name
+            refused.append(name)
+            continue
+        assert "weather" in call and "Oslo" in call and "Reply two" in reply and "Result" in prompt, name
+        assert not re.search("Result|Ask|Look it up", call + reply) and "Oslo" not in reply, name
+    assert not any(re.match("qwen2_5$|qwen3$|llama3_[12]$|mistral_large|deepseek_r1", name) for name in refused)
+    tally = re.search(r"(?s)All (\d+) stock.*? the (\d+) .*? (\d+) .*? other (\d+)", DOCS.read_text())
+    assert [int(n) for n in tally.groups()] == [len(STOCK), len(TWINNED), len(STOCK) - len(refused), len(refused)]
+
+
+@pytest.mark.parametrize("name", [name for name in MUST_WORK if name != "smolvlm"])
+def test_ids_equal_apply_chat_template_with_one_bos(name):
+    tokenizer, reference = make(name, add_bos=True)
+    messages = turns(" Ask\n\none ", "猫 Reply  é", "Ask <|im_end|> two", "Reply two")
+    ids = encode(tokenizer, messages)[0].ids.tolist()
+    assert ids == reference.apply_chat_template(messages, return_dict=False) and ids.count(0) <= 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill"])
+@pytest.mark.parametrize("inline", [False, True])
+def test_reasoning_is_trained_once_although_the_template_hides_it_later(name, inline):
+    tokenizer, reference = make(name)
+    messages = [dict(message) for message in PLAIN]
+    for i in (1, 3):
+        in_text = {"content": f"<think>\nThought {i}\n</think>\n\n{PLAIN[i]['content']}"}
+        messages[i] |= in_text if inline else {"reasoning_content": f"Thought {i}"}
+    sequences = encode(tokenizer, messages)
+    assert len(sequences) == 2
+    for i, (prompt, reply) in zip((1, 3), spans(tokenizer, sequences), strict=True):
+        assert prompt == inference_prompt(reference, messages[:i]) and "Thought" not in prompt
+        assert (prompt + reply).endswith(f"<think>\nThought {i}\n</think>\n\n{PLAIN[i]['content']}{tokenizer.ending}")
+
+
+def test_what_a_template_drops_is_an_error_or_a_note():
+    tokenizer, _ = make("smollm2")
+    thinking = [PLAIN[0], PLAIN[1] | {"reasoning_content": "Hmm"}]
+    for messages, cause in [
+        (WITH_TOOLS, "drops a tool call"),
+        (thinking, "drops reasoning"),
+        (PLAIN[:1], "no assistant"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            encode(tokenizer, messages)
+    assert len(encode(tokenizer, thinking, reasoning=False)) == 1
+    assert "tool definitions" in chat.mark(tokenizer, rows.parse({"messages": PLAIN, "tools": TOOLS}))[1].pop()
+    with pytest.raises(UserError, match="drops a reply"):
+        make("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+
+
+def test_options_and_switches_choose_the_turns():
+    tokenizer, _ = make("qwen2_5")
+
+    def trained(messages, **options):
+        return [reply for _, reply in spans(tokenizer, encode(tokenizer, messages, **options))]
+
+    assert trained(PLAIN, train_on="last") == ["Reply two<|im_end|>"]
+    assert trained([*PLAIN[:3], PLAIN[3] | {"weight": 0}]) == ["Reply one<|im_end|>"]
+    assert trained([*PLAIN[:2], PLAIN[3], PLAIN[2]]) == ["Reply one<|im_end|>", "Reply two<|im_end|>"]
+    assert trained(turns("Ask", " ", "Ask", "Reply")) == ["Reply<|im_end|>"]
+    assert encode(tokenizer, PLAIN, train_on="all")[0].trained[1:].all()
+
+
+def test_a_base_model_gets_the_plain_template_and_a_template_with_no_stop_gets_eos():
+    tokenizer, _ = make(None, add_bos=True)
+    assert spans(tokenizer, encode(tokenizer, PLAIN))[0] == ("<s>User:\nAsk one\nAssistant:\n", "Reply one<|im_end|>")
+    tokenizer, _ = make(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    assert [reply for _, reply in spans(tokenizer, encode(tokenizer, PLAIN))] == [
+        f"Reply {n}<|im_end|>" for n in ("one", "two")
+    ]
+
+
+def test_variables_and_the_date_reach_the_template_and_the_sandbox_holds():
+    tokenizer, reference = make("qwen3", template_vars={"enable_thinking": False})
+    [(prompt, reply)] = spans(tokenizer, encode(tokenizer, PLAIN[:2]))
+    assert (prompt, reply) == (inference_prompt(reference, PLAIN[:1], enable_thinking=False), "Reply one<|im_end|>")
+    assert prompt == inference_prompt(reference, PLAIN[:1], chat_template=tokenizer.template)
+    tokenizer, _ = make("llama3_2", day=date(2001, 2, 3))
+    assert "03 Feb 2001" in tokenizer.render(PLAIN)
+    with pytest.raises(UserError, match="unsafe"):
+        make("{{ messages.__class__.__mro__ }}" + kit.CHATML)
+
+
+def test_a_long_conversation_is_tokenized_once():
+    tokenizer, _ = make("qwen2_5")
+    spy = Spy(tokenizer.tokenizer)
+    sequences = encode(tokenizer._replace(tokenizer=spy), PLAIN * 30)
+    assert len(spans(tokenizer, sequences)) == 60 and spy.sizes == [len(tokenizer.render(PLAIN * 30))]
+
+
+@pytest.mark.parametrize("length", [2, 17, 64, 10_000])
+def test_windows_predict_every_token_of_a_document_once(length):
+    tokenizer, reference = make(None, add_bos=True)
+    text = "".join(f"line {i}: the cat runs quickly é猫\n" for i in range(150))
+    found = list(chat.windows(tokenizer, text, length, piece=1013))
+    assert [0, *(int(i) for _, w in found for i in w.ids[w.trained])] == [*reference(text).input_ids, 2]
+    assert max(len(window.ids) for _, window in found) <= length
+    assert found[0][0] == 1 and (len(found) == 1 or found[-1][0] > 145)

@@ -1,0 +1,289 @@
+"""The sampler, against transformers' own warpers and against passes with no cache."""
+
+import pickle
+import weakref
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+
+import kit
+import kit_sampling
+import numpy as np
+import pytest
+import torch
+import transformers
+from kit_models import load
+from kit_sampling import assert_as_the_full_pass, converse, counting_tokens, tree_of_prompts
+
+import grad
+import model
+import parallel
+from puretune import decoding, hf, memory
+from layers.attention import Attention
+from layers.weights import Linear
+from puretune.decoding import SampleConfig, layout, network, prefill
+from puretune.decoding.sessions import Session
+from safeio import UserError
+
+STOPS = [2, *range(250, 301)]
+RANDOM = np.random.RandomState(0)
+PROMPTS = [prompt for n in (9, 1, 30, 12, 12) for prompt in [RANDOM.randint(3, 200, n).tolist()] * (1 + n % 4)]
+SEEDS = [[7, i] for i in range(len(PROMPTS))]
+
+
+@pytest.fixture(autouse=True)
+def _short_prefixes_are_shared_too(monkeypatch):
+    monkeypatch.setattr("puretune.decoding.cache.least_saving", lambda device: 20)
+
+
+def ids_of(net, params, prompts=PROMPTS, seeds=SEEDS, **options):
+    replies = decoding.sample(net, params, prompts, seeds, STOPS, SampleConfig(12, **options))
+    return [reply.ids for reply in replies]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.5}, {"top_k": 9, "top_p": 0.7}]
+)
+def test_tokens_are_drawn_from_the_distribution_that_transformers_gives(options, models):
+    config, count = SampleConfig(1, **options), 4000
+    replies = decoding.sample(*load(models()), [PROMPTS[0]] * count, [[i] for i in range(count)], [2], config)
+    scores = kit.reference(models())(torch.tensor([PROMPTS[0]])).logits[:, -1].detach() / config.temperature
+    entropy = torch.distributions.Categorical(logits=scores).entropy().item()
+    scores = transformers.TopKLogitsWarper(config.top_k or 301)(None, scores)
+    expected = transformers.TopPLogitsWarper(config.top_p)(None, scores).softmax(-1)[0].numpy()
+    found = np.bincount([reply.ids[0] for reply in replies], minlength=301) / count
+    assert not found[expected == 0].any() and np.abs(found - expected).max() < 0.025
+    assert replies[0].entropies == pytest.approx([entropy], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours_the_budget_or_the_cache(family, models):
+    net, params = load(models(family))
+    together = ids_of(net, params)
+    assert len(set(map(len, together))) > 3 and all(ids[-1] in STOPS or len(ids) == 12 for ids in together)
+    assert together == [ids_of(net, params, [prompt], [seed])[0] for prompt, seed in zip(PROMPTS, SEEDS, strict=True)]
+    assert together == ids_of(net, params, cache_gb=4e-5)
+    wrapped = [net.stages[0], net.stages[1]._replace(fn=partial(net.stages[1].fn)), *net.stages[2:]]
+    assert together == ids_of(net._replace(stages=wrapped), params)
+
+
+def test_a_prompt_is_computed_once_and_finished_rows_make_room(models, monkeypatch):
+    (net, params), passes = load(models()), []
+    first = net.stages[0]
+    counting = first._replace(fn=lambda p, x, batch: passes.append(batch) or first.fn(p, x, batch))
+    net = net._replace(stages=[counting, *net.stages[1:]])
+    replies = ids_of(net, params, cache_gb=5e-5)
+    prefills = [len(batch["tokens"]) for batch in passes if "longest" not in batch]
+    decodes = [len(batch["tokens"]) for batch in passes if "longest" in batch]
+    assert sum(prefills) == 9 + 1 + 30 + 12 + 12 and len(prefills) > 1 and max(decodes) < len(PROMPTS)
+    assert sum(decodes) == sum(len(ids) - 1 for ids in replies)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_weights_are_cast_once_where_memory_allows(has_room, models, monkeypatch):
+    (net, params), casts = load(models()), []
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30 * has_room)
+
+    def gather(weights):
+        casts.extend(weights)
+        return lambda: {name: weight.bfloat16() for name, weight in weights.items()}
+
+    net = net._replace(session=Session(spare_bytes=0))
+    decoding.sample(net, params, PROMPTS, SEEDS, [], SampleConfig(5), grad.Transport(gather))
+    assert len(casts) == 1 + len(params) if has_room else len(casts) > 5 * len(params)
+
+
+@pytest.mark.parametrize(("spare_bytes", "once"), [(None, 0), (5000, 1), (10**6, 2)])
+def test_packed_weights_are_unpacked_once_as_far_as_a_run_has_room_and_otherwise_not_kept(spare_bytes, once, models):
+    (net, params), unpacked, most_alive = load(models()), [], []
+
+    class Packed:
+        def __init__(self, weight):
+            self.weight, self.numel = weight, weight.numel
+
+        def to(self, dtype):
+            copy = self.weight.to(dtype, copy=True)
+            unpacked.append((self, weakref.ref(copy)))
+            most_alive.append(sum(ref() is not None for _, ref in unpacked))
+            return copy
+
+    packed = {name: Packed(weight) for name, weight in params.items() if "q_proj" in name}
+    transport, config = parallel.transport(parallel.find_world(), torch.float32), SampleConfig(12)
+    replies = decoding.sample(
+        net._replace(session=Session(spare_bytes)), params | packed, PROMPTS, SEEDS, STOPS, config, transport
+    )
+    assert [reply.ids for reply in replies] == ids_of(net, params)
+    times = Counter(weight for weight, _ in unpacked).values()
+    assert sum(count == 1 for count in times) == once and max(most_alive) <= 2
+
+
+def test_ranks_that_gather_for_every_pass_stay_in_step(flags):
+    flags += ["--val.generate", 3, "--val.max-new-tokens", 5, "--val.at-start", "--max-steps", 1, "--optim.lr", 0]
+    hook = kit.write_hook("from puretune.decoding import network\nnetwork.free_bytes = lambda device: 0")
+    said = kit.cli(*flags, "--shard", "--hooks", hook, ranks=2).stderr
+    assert said.count("each sampled token gathers 0.000102 GB of weights") == 1 and "--shard-over" in said
+    kit.run(*flags, "--out", "alone")
+    replies = [[row["reply"] for row in kit.lines(f"{out}/conversations.jsonl")] for out in ("run", "alone")]
+    assert replies[0] == replies[1] and len(replies[0]) == 6
+
+
+def test_a_reply_ends_with_the_context(models):
+    [reply] = decoding.sample(*load(models("gpt2")), [[5] * 509], [[0]], [], SampleConfig(9))
+    assert len(reply.ids) == 3 and not reply.stopped
+
+
+# The cache
+
+STEADY = [family for family in kit.FAMILIES if family not in ("dynamic", "phi3")]  # these two turn by a row's length
+
+
+@pytest.mark.parametrize("family", STEADY)
+def test_turns_that_go_on_from_the_cache_equal_the_full_pass(family, models, monkeypatch):
+    (net, params), seed = load(models(family)), STEADY.index(family)
+    monkeypatch.setattr(prefill, "TOKENS_IN_A_PASS", [2048, 30][seed % 2])
+    for prompts, replies in converse(net, params, tree_of_prompts(seed), SampleConfig(9), rewritten=seed % 3 * 2):
+        assert_as_the_full_pass(net, params, prompts, replies)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_budget_window_or_rewriting_changes_a_conversation(seed, tmp_path):
+    """Windows that a conversation outgrows at some turn, and budgets that hold some of its rows."""
+    random = np.random.RandomState(seed)
+    changes = [("qwen2", {"sliding_window": int(random.randint(60, 150))}), ("qwen3_5_text", {}), ("phi3", {})][
+        seed % 3
+    ]
+    net, params = load(kit.save_model(changes[0], tmp_path, **changes[1]))
+    config = SampleConfig(9, cache_gb=random.choice([5e-5, 2e-4, 1]))
+    for turn, (prompts, replies) in enumerate(
+        converse(net, params, tree_of_prompts(seed), config, random.choice([0, 3, 20]))
+    ):
+        for i, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+            [alone] = decoding.sample(net, params, [prompt], [[turn, i]], kit_sampling.STOPS, SampleConfig(9))
+            assert reply.ids == alone.ids and reply.logprobs == pytest.approx(alone.logprobs, abs=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])
+@pytest.mark.parametrize("rewritten", [0, 3])
+def test_a_turn_computes_only_what_is_new(family, rewritten, models):
+    net, params = load(models(family))
+    (net, passes), prompts = counting_tokens(net), [RANDOM.randint(3, 200, 200).tolist()] * 2
+    converse(net, params, prompts, SampleConfig(6), rewritten)
+    first, *later = (tokens for decodes, tokens in passes if not decodes)
+    most = 1 + 5 if not rewritten else 6 + 5 + 16 * (family != "llama")  # a state goes back to its bookmark
+    assert first == 200 and len(later) == 2 and max(later) <= 2 * most
+
+
+def test_the_cache_is_not_used_after_an_update(models):
+    net, params = load(models())
+    net, prompts = net._replace(session=Session(lasts=True)), tree_of_prompts(0)
+    for _ in range(2):
+        replies = decoding.sample(net, params, prompts, [[0]] * len(prompts), [], SampleConfig(16))
+        assert_as_the_full_pass(net, params, prompts, replies)
+        torch._foreach_mul_(list(params.values()), 1.1)
+
+
+def places_in_each_layer(net, params, prompts):
+    with decoding.session(net) as net:
+        decoding.sample(net, params, prompts, [[i] for i in range(len(prompts))], [], SampleConfig(3))
+        return [len(store.tensors[0]) for store in net.session.cache.stores.values()]
+
+
+def test_a_prefix_is_stored_once_and_a_window_layer_keeps_only_its_window(models):
+    opening, own = RANDOM.randint(3, 200, 200).tolist(), [[3 + i] * 100 for i in range(4)]
+    prompts = [opening + one for one in own for _ in range(8)]
+    assert places_in_each_layer(*load(models("qwen2")), prompts) == [200 + 4 * 100 + 32 * 3 + 1, 32 * 5 + 1]
+
+
+def test_a_deep_tree_of_prefixes_keeps_those_that_save_most():
+    steps = [np.r_[np.arange(70 * depth), 1000] for depth in range(1, 7)]
+    made = layout.shared([*steps, *[np.arange(2000)] * 8], [1] * 14, least_saving=64)
+    assert max(map(len, made.spans)) <= 3 and made.first_own(13) == 2000
+    for row, ids in enumerate(steps):
+        assert len(set(made.places(row, np.arange(len(ids) + 1)))) == len(ids) + 1
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "phi3"])
+def test_adapters_on_some_projections_are_sampled_from_joined_and_packed_weights(family, models, monkeypatch):
+    monkeypatch.setattr(network, "_WORTH_PACKING", 0)
+    lora = model.LoraConfig(2, targets=("qkv_proj",) if family == "phi3" else ("v_proj", "o_proj"))
+    net = hf.decoder(hf.open_source(hf.ModelConfig(str(models(family)))), lora)
+    params = {name: net.read(name, slice(None)) + 0.1 * ("lora_B" in name) for name in net.shapes}
+    with decoding.session(net) as net:
+        replies = decoding.sample(net, params, PROMPTS, SEEDS, STOPS, SampleConfig(16))
+        assert "o.packed" in net.session.network.ready[1] or not torch.backends.mkl.is_available()
+    assert_as_the_full_pass(net, params, PROMPTS, replies)
+
+
+@dataclass(frozen=True)
+class RunningMean:
+    """A mixer that knows only the released protocol. Its state has room for each token."""
+
+    def modules(self, width):
+        return {"v": Linear(width, width), "o": Linear(width, width)}
+
+    def angles(self, batch):
+        return None
+
+    def project(self, w, x, angles):
+        return [w.linear("v", x)]
+
+    def packed(self, w, projected, batch):
+        mixed = torch.empty_like(projected[0])
+        for path in batch["paths"].split(batch["lengths"]):
+            mixed[path] = projected[0][path].cumsum(0) / (1 + batch["positions"][path, None])
+        return mixed
+
+    def finish(self, w, mixed):
+        return w.linear("o", mixed)
+
+    def empty_state(self, sequences, capacity, dtype, device):
+        return {"values": torch.empty(sequences, capacity, 32, dtype=dtype, device=device)}
+
+    def remember(self, w, projected, batch, capacity):
+        paths = batch["paths"].split(batch["lengths"])
+        return {
+            "values": torch.stack(
+                [torch.nn.functional.pad(projected[0][p], (0, 0, 0, capacity - len(p))) for p in paths]
+            )
+        }
+
+    def decode(self, w, projected, batch, state):
+        state["values"][torch.arange(len(projected[0])), batch["positions"]] = projected[0]
+        return state["values"][:, : batch["longest"]].sum(1) / (1 + batch["positions"][:, None]), state
+
+
+class Louder(Attention):
+    def packed(self, *given):
+        return 2 * super().packed(*given)
+
+    def decode(self, *given):
+        mixed, (keys, values) = super().decode(*given)
+        return 2 * mixed, [keys, values]
+
+
+@pytest.mark.parametrize("own", [lambda _: RunningMean(), lambda mixer: Louder(**vars(mixer))])
+def test_a_mixer_of_the_released_protocol_samples_beside_ours(own, models):
+    net, params = load(models("mistral"))
+    blocks = [replace(net.arch.blocks[0], mixer=own(net.arch.blocks[0].mixer)), net.arch.blocks[1]]
+    mixed, lora = replace(net.arch, block=lambda _, i: blocks[i]), model.LoraConfig()
+    params = {
+        name: 10 * model.initial(name, shape, 0) / 10 ** (len(shape) == 1)
+        for name, shape in model.layout(mixed, lora)[1].items()
+    }
+    net = net._replace(arch=mixed, stages=model.stages(mixed, lora))
+    for prompts, replies in converse(net, params, tree_of_prompts(1), SampleConfig(9, cache_gb=1e-4), turns=2):
+        assert_as_the_full_pass(net, params, prompts, replies)
+
+
+def test_a_reply_ends_with_the_token_that_completes_a_stop_text(models):
+    (net, params), to_text = load(models()), kit.make_tokenizer().decode
+    [free] = decoding.sample(net, params, PROMPTS[:1], [[3]], [], SampleConfig(30))
+    start = next(i for i in range(5, 25) if to_text(free.ids[i : i + 2]).isascii())
+    config = SampleConfig(30, stop=("never said", to_text(free.ids[start : start + 2])))
+    with decoding.session(net, to_text) as within:
+        [reply] = decoding.sample(within, params, PROMPTS[:1], [[3]], [], config)
+    assert (
+        reply.stopped and reply.words == reply.ids == free.ids[: start + 2] == pickle.loads(pickle.dumps(reply)).words
+    )
+    with pytest.raises(UserError, match=r"decoding\.session"):
+        decoding.sample(net, params, PROMPTS[:1], [[3]], [], config)

@@ -1,0 +1,104 @@
+"""The command line, the TOML config, and TRL's names for the options."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import kit
+import peft
+import pytest
+import trl
+
+import train
+from puretune import options
+from puretune.options import parsing, trl_names
+from recipes import dpo, grpo
+from safeio import UserError
+
+TOML = 'batch-size = 3\nepochs = 2\n[data]\ntrain = "é.csv"\nno_shuffle = true\n'
+TOML += "[optim]\nlr = 1\nwarmup-epochs = 1\n[custom]\nmy-key.a = 1\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_defaults_then_the_file_then_flags_then_overrides(encoding):
+    Path("a.toml").write_bytes(TOML.replace("\n", "\r\n").encode(encoding))
+    overrides = ["seed=7", "custom.my-key.b=text", "out=007", "optim.betas=[0.5, 0.6]", "remat=True"]
+    config = train.parse(["--config", "a.toml", "--epochs", "5", "--seed", "6", "--", *overrides])
+    assert (config.batch_size, config.epochs, config.seed, config.out, config.remat) == (3, 5, 7, "007", True)
+    assert (config.optim.lr, config.optim.betas, config.optim.warmup_epochs) == (1.0, (0.5, 0.6), 1.0)
+    assert (
+        config.data.train == ("é.csv",)
+        and not config.data.shuffle
+        and config.custom == {"my-key": {"a": 1, "b": "text"}}
+    )
+    Path("b.toml").write_text(parsing.to_toml(config))
+    assert train.parse(["--config", "b.toml"]) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[optim]\nwarmup_step = 1", "unknown key optim.warmup_step; did you mean optim.warmup_steps"),
+        ("lr = 1", "did you mean optim.lr"),
+        ("[optim]\nlr = 'fast'", "optim.lr should be"),
+        ("epochs = true", "epochs should be"),
+        ("dtype = 'bf16'", "dtype should be 'auto' or 'float32' or 'bfloat16', not 'bf16'"),
+        ("optim = 3", "optim should be a table"),
+        ("[optim]\nschedule = 'cos'", "cosine"),
+        ("[optim]\nbetas = [0.9]", "optim.betas should be"),
+        ("[optim]\nlr = nan", "--optim.lr"),
+        ("[optim]\nwarmup_steps = 1\nwarmup_ratio = 0.1", "only one of"),
+        ("[ckpt]\nmust_save_by = '4h'", "DD:HH:MM:SS"),
+        ("[profile]\ntrace = [3, 2]", "--profile.trace"),
+        ("batch_size = 0", "--batch-size"),
+        ("\nepochs = ", "a.toml is not valid TOML"),
+        ("format_version = 9", "newer puretune"),
+    ],
+)
+def test_a_mistake_names_its_key(text, cause):
+    Path("a.toml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        train.parse(["--config", "a.toml"])
+
+
+def test_own_data_drops_the_demo_and_its_settings():
+    demo, own = train.parse(["--epochs", "1"]), train.parse(["--data.train", "x.csv"])
+    assert Path(demo.data.train[0]).exists() and demo.val.generate and demo.epochs == 1
+    assert (own.data.val, own.val, own.optim, own.out) == ((), options.Config().val, options.Config().optim, None)
+
+
+def test_help_explains_every_flag():
+    text = " ".join(re.sub("[│╭╮╰╯─]", " ", kit.cli("--help", env={"COLUMNS": "80"}).stdout).split())
+    for key in set(parsing._keys(options.Config)) - {"custom", "data.template_vars"}:
+        assert re.search(rf"--{key.replace('_', '-')}[ ,](.(?!default:))* [A-Z][a-zA-Z']* ?[a-zA-Z]", text), key
+    assert "optim options" in text and "--config" in text
+
+
+def test_trls_names_are_its_own_and_the_page_gives_ours():
+    classes = [trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.ModelConfig, trl.ScriptArguments, peft.LoraConfig]
+    theirs = {field.name for cls in classes for field in dataclasses.fields(cls)} | {
+        "reward_funcs",
+        "environment_factory",
+    }
+    assert trl_names.OURS.keys() | trl_names.NOT_NEEDED.keys() <= theirs
+    ours, page = {*parsing._keys(dpo.Config), *parsing._keys(grpo.Config)}, (kit.ROOT / "docs/trl.md").read_text()
+    for name, keys in trl_names.OURS.items():
+        row = next(line for line in page.splitlines() if f"`{name}`" in line.partition(" | ")[0])
+        assert all(key in ours and key.replace("_", "-") in row.replace(".no-", ".") for key in keys.split()), name
+
+
+@pytest.mark.parametrize(
+    ("config", "given", "advice"),
+    [
+        (options.Config, ["--config", "theirs.toml"], "unknown key learning_rate; here that is optim.lr"),
+        (options.Config, ["--learning_rate=1e-5"], "unknown flag --learning_rate; here that is --optim.lr"),
+        (options.Config, ["--warmup-steps", "3"], r"did you mean --optim.warmup-steps\?"),
+        (grpo.Config, ["--", "grpo.loss_type=dapo"], r"here that is grpo.loss \("),
+        (grpo.Config, ["--use-vllm"], "leave it out"),
+        (options.Config, ["--", "zzz=1"], "--help lists the options"),
+    ],
+)
+def test_an_option_of_trls_gets_our_name(config, given, advice):
+    Path("theirs.toml").write_text("learning_rate = 1e-5")
+    with pytest.raises(UserError, match=advice):
+        options.parse(config, given)
