@@ -25,25 +25,27 @@ Loss = Callable[[Tensor, Batch], tuple[Tensor, Any, Sums]]
 
 
 class Stage(NamedTuple):
+    """One link of a model: the embedding, a block, or the head."""
+
     fn: Callable[[Params, Carry, Batch], Carry]  # (params, carry, batch) -> carry; the first stage's carry is None
     names: dict[str, str]  # what `fn` calls a weight -> its name in the model
     chunk: int = 0  # last stage only: run on this many rows of the carry at a time; batch["chunk"] is their slice
     compiled: Callable[[Params, Carry, Batch], Carry] | None = None  # `fn` under torch.compile, for training
-    exact: tuple[str, ...] = ()  # what `fn` calls the weights that it wants in float32, whatever it computes in
+    exact: tuple[str, ...] = ()  # the weights that `fn` gets in float32, whatever type the run computes in
 
 
 class Transport(NamedTuple):
-    """How weights reach a stage and gradients leave it. A call starts the work and returns a wait for its result.
+    """How weights reach a stage, and how gradients leave it. parallel.py makes one.
 
-    A frozen weight may be stored packed, as any object whose `to(dtype)` makes a new tensor of it.
+    Each call starts the work, and returns a function that waits for its result. A frozen weight may be stored packed,
+    as any object whose `to(dtype)` makes a new tensor of it.
     """
 
     gather: Callable[[Params], Callable[[], Params]] = lambda weights: lambda: weights
     reduce: Callable[[Params], Callable[[], Params]] = lambda grads: lambda: grads
     sharded: bool = False  # gathered weights are copies, to be freed after use; reduce after every micro-batch
-    gather_exact: Callable[[Params], Callable[[], Params]] | None = None  # for `Stage.exact`. None: as the others
-    # Once a step, on what `reduce` has given: the sum over the groups of --shard-over
-    reduce_again: Callable[[Params], Callable[[], Params]] | None = None
+    gather_exact: Callable[[Params], Callable[[], Params]] | None = None  # for `Stage.exact`; None: use `gather`
+    reduce_again: Callable[[Params], Callable[[], Params]] | None = None  # once a step, over --shard-over's groups
 
 
 ONE_PROCESS = Transport()
@@ -51,26 +53,26 @@ ONE_PROCESS = Transport()
 
 @dataclass(frozen=True)
 class Objective:
-    """A loss, and what the trainer has to know about it. It is called as its loss is."""
+    """A loss, and how to call it. The gradient needs only the first four fields."""
 
-    name: str  # part of a run's identity
+    name: str  # a run folder does not resume under another
     loss: Loss
-    # Each target's log-probability (N), the score at each marked token (N), or each target's logits (N, V).
+    # What the loss is given: each target's log-probability (N), a score at each marked token (N), or logits (N, V).
     needs: Literal["logprobs", "scores", "logits"] = "logprobs"
-    is_sum: bool = False  # each target adds a term of its own, so the loss can be given a chunk of them at a time
-    # On each step's rows. From the second on, batch["first_values"] has the values of the first; in place of logits,
-    # each target's log-probability.
+    is_sum: bool = False  # each target adds a term of its own, so the loss can be given a chunk of targets at a time
+
+    # The rest is for the trainer around the gradient. "An objective" in docs/hacking.md explains each.
     updates: int = 1
-    metrics: tuple[str, ...] | None = None  # all that it and its feed log, if known: --ckpt.metric is checked by it
-    ranked_by: str = "loss"  # the default for --ckpt.metric val:NAME; any but the loss is better when higher
-    by_row: Callable[[Tensor, Batch], dict[str, Tensor]] | None = None  # a row's columns in the conversation tables
-    is_cross_entropy: bool = False  # so exp(loss) is a perplexity
-    holds_a_model: bool = False  # the loss itself may open --model.source, and keep it in memory
-    replies: int = 0  # its feed samples this many for each row; the memory estimate needs to know
-    reply_tokens: int = 0  # and each is at most this long
-    scoring: tuple[str, ...] = ()  # options, such as "grpo.reward", across whose change scores do not compare
-    adds_pictures: bool = False  # its feed may, to rows that have none; so a model that sees needs its tower
-    float32_logits: bool = False  # the head multiplies in float32, in the sampler too
+    metrics: tuple[str, ...] | None = None
+    ranked_by: str = "loss"
+    by_row: Callable[[Tensor, Batch], dict[str, Tensor]] | None = None
+    is_cross_entropy: bool = False
+    holds_a_model: bool = False
+    replies: int = 0
+    reply_tokens: int = 0
+    scoring: tuple[str, ...] = ()
+    adds_pictures: bool = False
+    float32_logits: bool = False
 
     def __post_init__(self) -> None:
         if self.needs == "logits" and not self.is_sum:
@@ -88,17 +90,15 @@ token_loss = Objective("sft", _cross_entropy, is_sum=True, metrics=(), is_cross_
 
 
 def as_objective(loss: Loss) -> Objective:
-    """A bare function is an objective that needs all log-probabilities at once, and goes by its own name.
-
-    With no feed to rely on, it may well hold a reference of its own.
-    """
+    """A plain function is given all log-probabilities at once. We assume that it may keep a reference model."""
     if isinstance(loss, Objective):
         return loss
     function = loss.func if isinstance(loss, partial) else loss
     return Objective(getattr(function, "__name__", type(function).__name__), loss, holds_a_model=True)
 
 
-def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
+def _add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
+    """The sums, with what the loss has returned added to them."""
     total, count, metrics = result
     sums = dict(sums)
     for name, value in {"loss": total.sum() if isinstance(total, Tensor) else total, "count": count, **metrics}.items():
@@ -108,7 +108,7 @@ def add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sum
 
 
 def averages(sums: Sums) -> dict[str, float]:
-    """The loss and its metrics are sums until here, where each is divided once."""
+    """Divide the summed loss and metrics by their count. That happens only here, once for a whole step."""
     return {name: total / (sums["count"] or 1) for name, total in sums.items() if name != "count"}
 
 
@@ -129,7 +129,7 @@ def _gather(stage: Stage, params: Params, transport: Transport) -> Callable[[], 
 
 
 def gathered(stages: Sequence[Stage], params: Params, transport: Transport) -> Iterator[Params]:
-    """Each stage's weights in turn, with the next stage's already on their way."""
+    """Yield each stage's weights in turn, while those of the next stage are being gathered."""
     waits = (_gather(stage, params, transport) for stage in stages)
     wait = next(waits, None)
     while wait:
@@ -147,7 +147,7 @@ def compose(stages: Sequence[Stage], params: Params, batch: Batch) -> Carry:
 
 
 def _staged(batch: Batch) -> Batch:
-    """Tell the stages that at most one first derivative follows, so they may use pullbacks written by hand."""
+    """Tell the stages that no second derivative will be taken, so that they may use their fast paths."""
     return batch | {"staged": True}
 
 
@@ -173,13 +173,13 @@ def _apply(stage: Stage, weights: Params, carry: Carry, batch: Batch) -> Carry:
 
 
 def _only_chunk(batch: Batch) -> Batch:
-    """The batch as a loss that is a sum sees it: what has an entry for each target is cut to the chunk."""
+    """The batch, with each tensor that has an entry for each target cut to the chunk's targets."""
     rows = batch.get("chunk", slice(None))
     return batch | {key: batch[key][rows] for key in batch.get("per_target", ())}
 
 
 def _kept(objective: Objective, values: Tensor, terms: Tensor, chunk: Batch, with_logprobs: bool = False) -> Tensor:
-    """What is remembered of each target. Logits are too large, so there it is minus its term of the loss."""
+    """The value that is kept for each target. Logits are too large, so we keep minus the target's loss instead."""
     if objective.needs != "logits":
         return values
     if not with_logprobs:
@@ -189,9 +189,9 @@ def _kept(objective: Objective, values: Tensor, terms: Tensor, chunk: Batch, wit
 
 
 def _take_means(carry: Carry) -> tuple[Carry, dict[str, Tensor]]:
-    """A carry of {"x": what the last stage takes, "means": scalars} passes the scalars around the last stage.
+    """Split a carry of {"x": ..., "means": scalars} into the last stage's input and the scalars, which bypass it.
 
-    They are metrics, and perhaps a "loss" of the model's own.
+    The scalars are metrics, and perhaps a "loss" of the model's own, such as the experts' balancing loss.
     """
     if not isinstance(carry, dict) or "means" not in carry:
         return carry, {}
@@ -238,7 +238,7 @@ def value(
         for piece, chunk in _chunks(last, carry, batch) if objective.is_sum else [(carry, batch)]:
             values = last.fn(weights, piece, chunk) if objective.is_sum else _apply(last, weights, piece, chunk)
             result = objective(values, _only_chunk(chunk))
-            sums = add_loss(sums, result, batch["weight"])
+            sums = _add_loss(sums, result, batch["weight"])
             kept.append(_kept(objective, values, result[0], chunk))
         totals = _add_sums(totals, _add_means(sums, means))
         outputs.append(torch.cat(kept))
@@ -267,7 +267,7 @@ def _compiled_vjp(fn: Callable[..., Carry], *inputs: Any) -> tuple[Carry, Callab
 
 
 def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Carry, batch: Batch) -> tuple[Carry, Pullback]:
-    """A stage's output, and its pullback to (gradients of its trained weights by model name, of its carry)."""
+    """A stage's output, and a pullback that gives the gradients of its trained weights and of its input."""
     learning = {local: weights[local] for local, name in stage.names.items() if name in trained}
 
     def fn(learning: Params, carry: Carry = None) -> Carry:
@@ -287,14 +287,14 @@ def _vjp(stage: Stage, weights: Params, trained: Collection[str], carry: Carry, 
 
 
 def _copies(stage: Stage, params: Params, transport: Transport) -> list[str]:
-    """The stage's weights that take more memory gathered than stored, and so must not be kept."""
+    """The stage's sharded or 4-bit weights. Gathered, they take more memory than stored, so they are not kept."""
     return [local for local, name in stage.names.items() if transport.sharded or not isinstance(params[name], Tensor)]
 
 
 def _tape(
     stage: Stage, weights: Params, trained: Collection[str], carry: Carry, batch: Batch, remat: bool, copies: list[str]
 ) -> tuple[Carry, Callable[[Params], Pullback]]:
-    """Run a stage forward. Return its output, and a function from its weights, gathered again, to its pullback."""
+    """Run a stage forward. Return its output, and a function that makes its pullback once given its weights again."""
     if remat:  # keep only the input; a compiled stage runs as it will later, so that one graph serves both
         out = _vjp(stage, weights, trained, carry, batch)[0] if stage.compiled else stage.fn(weights, carry, batch)
         return out, lambda again: _vjp(stage, again, trained, carry, batch)[1]
@@ -348,9 +348,9 @@ def _pull_last(
     grads: Params,
     with_logprobs: bool,
 ) -> tuple[Tensor, Sums, Carry]:
-    """The last stage and the loss: its values, its sums and its carry's cotangent. Its gradients go into `grads`.
+    """Run the last stage and the loss, and pull them back: (values, sums, the gradient of the stage's input).
 
-    Each chunk is pulled back at once, so that only one chunk's logits ever exist.
+    The weights' gradients go into `grads`. Each chunk is pulled back at once, so only one chunk's logits ever exist.
     """
     carry, means = _take_means(carry)
     chunks = _chunks(stage, carry, batch)
@@ -358,14 +358,14 @@ def _pull_last(
     cotangents = None
     if len(chunks) > 1 and not objective.is_sum:  # the loss needs all values first, so the stage has to run twice
         result, cotangents = _pull_loss(objective, _apply(stage, weights, carry, batch), batch)
-        sums = add_loss(sums, result, batch["weight"])
+        sums = _add_loss(sums, result, batch["weight"])
 
     kept, to_pieces = [], []
     for piece, chunk in chunks:
         values, pullback = _vjp(stage, weights, trained, piece, chunk)
         if cotangents is None:
             result, cotangent = _pull_loss(objective, values, _only_chunk(chunk))
-            sums = add_loss(sums, result, batch["weight"])
+            sums = _add_loss(sums, result, batch["weight"])
         else:
             cotangent = cotangents[chunk["chunk"]]
         to_weights, to_piece = pullback(cotangent)
@@ -407,9 +407,9 @@ def value_and_grad(
 ) -> tuple[Sums, list[Tensor], Params]:
     """Return this process's sums, each micro-batch's last-stage values, and the gradient of the summed loss.
 
-    The gradient covers the weights named in `trained` and is reduced over processes; nothing is divided yet.
-    In place of logits, a target's value is minus its term of the loss; `with_logprobs` puts its log-probability beside
-    that, in a second column.
+    The gradient covers the weights named in `trained`, and is summed over the processes; nothing is divided yet.
+    If the loss needs logits, a target's value is minus its loss, and `with_logprobs` adds its log-probability as a
+    second column.
     """
     objective, buckets = as_objective(loss), _buckets(stages, trained)
     lowest = min(i for i, bucket in enumerate(buckets) if bucket)  # no gradient is needed below this stage
@@ -422,7 +422,7 @@ def value_and_grad(
     outputs: list[Tensor] = []
     unsent: Params = {}  # gradients that are still being added up on this process
     reduced: Params = {}
-    in_flight: Callable[[], Params] = dict  # waits for the bucket that was sent last
+    in_flight: Callable[[], Params] | None = None  # waits for the gradients that were sent last
     for number, batch in enumerate(map(_staged, batches), 1):
         supply = gathered(visits, params, transport)
         carry, tape = None, {}
@@ -444,9 +444,11 @@ def value_and_grad(
                     to_weights, cotangent = pullback(cotangent)
                     _add(unsent, to_weights)
                 if buckets[i] and (transport.sharded or number == len(batches)):
-                    _add(reduced, in_flight())
+                    if in_flight:
+                        _add(reduced, in_flight())
                     in_flight = transport.reduce({name: unsent.pop(name) for name in buckets[i]})
-    _add(reduced, in_flight())
+    if in_flight:
+        _add(reduced, in_flight())
     if transport.reduce_again:
         for bucket in filter(None, buckets):
             reduced |= transport.reduce_again({name: reduced.pop(name) for name in bucket})()

@@ -1,4 +1,4 @@
-"""Events, their dispatch, and the hooks that stop a run. The loop validates and saves; hooks watch and ask."""
+"""Events, how they reach the hooks, and the built-in hooks. A hook watches, and may ask to validate, save or stop."""
 
 import enum
 import math
@@ -90,7 +90,7 @@ class Event:
     rows: Sequence[dict[str, Any]] = ()  # conversations; in post_training_step, each row's file and line
     outcome: str | None = None  # post_training: completed, stopped or failed
     error: BaseException | None = None
-    grads: dict[str, Any] = field(default_factory=dict, repr=False)  # post_training_step: as applied; then emptied
+    grads: dict[str, Any] = field(default_factory=dict, repr=False)  # only during post_training_step, as applied
 
 
 Hook = Callable[[Event], Request | Mapping[str, float] | None]
@@ -114,7 +114,7 @@ def from_logger(logger: Callable[[Metrics, int], object]) -> Hook:
 
 
 def forgiving(hook: Hook, name: str) -> Hook:
-    """For a logging service: its failure costs one warning, not the run."""
+    """Wrap the hook of a logging service, so that its errors give one warning, and do not end the run."""
     warned = False
 
     def guarded(event: Event) -> Any:
@@ -135,7 +135,7 @@ class Dispatcher:
 
     hooks: Sequence[Hook]
     now: Event  # what every event carries
-    started: int = 0
+    started: int = 0  # how many of the hooks have had an event
     requests: Request = NOTHING
 
     def update(self, **fields: Any) -> None:
@@ -164,7 +164,7 @@ class Dispatcher:
 
 @contextmanager
 def running(hooks: Sequence[Hook], first: Event) -> Iterator[Dispatcher]:
-    """Start the hooks; at the end, whatever happens, tell each that started, in reverse. The first error is raised."""
+    """Emit pre_training, and at the end post_training, in reverse order. An error is raised only after that."""
     emit, failure = Dispatcher(hooks, first), None
     try:
         emit("pre_training")
@@ -261,9 +261,9 @@ def _process_age() -> float:
 
 
 def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _process_age, saves: int = 1) -> Hook:
-    """Suspend while there is still time for one more step, a validation and `saves` saves: one may be under way.
+    """Suspend the run once the time left would not cover one more step, a validation and `saves` saves.
 
-    `save_seconds` is a first guess.
+    A save may be under way in the background, and then `saves` is 2. `save_seconds` is a guess, until one is timed.
     """
     began, longest = {}, {"training_step": 0.0, "validation": 0.0, "save": saves * save_seconds}
 
@@ -288,7 +288,7 @@ def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _pr
 
 
 def save_every(seconds: float) -> Hook:
-    """Bound what a crash can cost, however long an epoch is."""
+    """Save by the clock too, so that a crash costs little even in a long epoch."""
     last = time.monotonic()
 
     def hook(event: Event) -> Request | None:

@@ -53,7 +53,7 @@ class TrainState(NamedTuple):
 
 
 class Optimizer(NamedTuple):
-    """The state is a flat dict of tensors, so any optimizer's is saved and sharded alike."""
+    """Two functions. The state is a flat dict of tensors, so that every optimizer is saved and sharded in one way."""
 
     init: Callable[[Params], Params]  # params -> state
     # Returns the new params and state.
@@ -79,7 +79,7 @@ def scaled_update(
 def adamw(config: OptimConfig) -> Optimizer:
     """m <- b1 m + (1 - b1) g;  v <- b2 v + (1 - b2) g^2;  p <- p - lr (m' / (sqrt(v') + eps) + decay p).
 
-    m' and v' are m and v over (1 - b^count). `update` consumes its params and state: it writes into them.
+    m' and v' are m and v over (1 - b^count). `update` writes into its params and state.
     """
 
     def init(params: Params) -> Params:

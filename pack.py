@@ -52,7 +52,7 @@ _Inputs = Callable[[Row], list[np.ndarray]]
 
 
 class _Path(NamedTuple):
-    """Where a sequence's tokens are computed in a micro-batch."""
+    """Where in a micro-batch each of a sequence's tokens is computed."""
 
     places: np.ndarray
     shared: int  # this many of its first tokens are computed for an earlier sequence
@@ -90,10 +90,10 @@ def _targets(sequence: Tokens, lag: int) -> np.ndarray:
 
 
 def _inputs(row: Row, lag: int, reach: Reach | None, picture_ids: FirstIds) -> list[np.ndarray]:
-    """The tokens to compute for each sequence: none after the one where the last target is read off.
+    """The ids to compute for each of a row's sequences, up to the token that predicts its last target.
 
-    Tokens must be equal only if they are computed alike. So a picture's have ids of their own, and above its id each
-    token has its sequence's reach.
+    Two prefixes are shared if these numbers are equal. So each picture's tokens get ids of their own, and a sequence's
+    reach goes into the high bits of its ids.
     """
     inputs = []
     for sequence in row.sequences:
@@ -297,7 +297,7 @@ def _split(
     cost_up_to = list(accumulate(cost - saving for cost, saving in zip(alone, saved, strict=True)))
 
     def cut(most: float) -> list[list[Row]]:
-        """Greedily, into runs that cost at most this much, or hold one row."""
+        """Cut greedily into runs that cost at most this much. A row that costs more is a run by itself."""
         runs, start = [], 0
         while start < len(rows):
             free = cost_up_to[start] - alone[start]  # a run's first row follows no other, so it pays in full
@@ -326,7 +326,7 @@ def deal(
 ) -> list[Batch]:
     """This rank's micro-batches of a step. Every rank works out the same deal, so none has to ask another.
 
-    Each rank gets at least one micro-batch and, in `lockstep`, as many as any other; fillers make up the number.
+    Each rank gets at least one micro-batch, and in `lockstep` as many as any other. Fillers of weight 0 make that up.
     `shared_cost` is the memory that a shared token takes in each sequence, as a share of a computed one's.
     """
     numbered = [row._replace(slot=i) for i, row in enumerate(rows)]
@@ -334,9 +334,11 @@ def deal(
     picture_ids = first_ids(row.pictures for row in rows)
     inputs_of = partial(_inputs, lag=lag, reach=reach, picture_ids=picture_ids)
     by_rank = _split(numbered, inputs_of, SHARED_TOKEN_COST, parts=ranks)
-    hands = [_split(hand, inputs_of, max(shared_cost, SHARED_TOKEN_COST), limit=micro_tokens) for hand in by_rank]
-    mine = [pack(run, lag=lag, reach=reach) for run in hands[rank]] if rank < len(hands) else []
+    of_each_rank = [
+        _split(mine, inputs_of, max(shared_cost, SHARED_TOKEN_COST), limit=micro_tokens) for mine in by_rank
+    ]
+    mine = [pack(run, lag=lag, reach=reach) for run in of_each_rank[rank]] if rank < len(of_each_rank) else []
 
-    wanted = max(map(len, hands)) if lockstep else 1
+    wanted = max(map(len, of_each_rank)) if lockstep else 1
     shortest = min(numbered, key=lambda row: sum(len(sequence.ids) for sequence in row.sequences))
     return mine + [pack([shortest], weight=0.0, lag=lag, reach=reach) for _ in range(wanted - len(mine))]

@@ -1,4 +1,4 @@
-"""Processes: who we are, how tensors are split among us, and every collective that a run uses.
+"""Several processes: which one this is, how tensors are split among them, and every collective that a run uses.
 
 With one process each function here is the identity, so the step has a single path.
 """
@@ -43,7 +43,7 @@ class World(NamedTuple):
 
     @property
     def shards(self) -> int:
-        """How many ranks hold one copy of the weights between them. The first copy is on the first ranks."""
+        """Over how many ranks one copy of the weights is split. Ranks 0 to shards - 1 hold the first copy."""
         return 1 if self.mesh is None else self.mesh.shape[-1]
 
 
@@ -57,7 +57,7 @@ def find_world() -> World:
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:
-    """A CPU without AMX multiplies it several times slower than float32. ONEDNN_MAX_CPU_ISA=AVX2 turns AMX off."""
+    """Without AMX, a CPU is several times slower in bfloat16 than in float32. ONEDNN_MAX_CPU_ISA=AVX2 turns AMX off."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     has_amx = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
@@ -74,7 +74,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def usual_micro_tokens(device: torch.device, dtype: torch.dtype) -> int:
-    """A CPU builds its bfloat16 kernels anew for each size of micro-batch, so there they are few and large."""
+    """A CPU builds its bfloat16 kernels anew for each size of micro-batch, so it gets fewer and larger ones."""
     if device.type == "cuda":
         return 4096
     return 2048 if dtype == torch.bfloat16 else 1024
@@ -121,7 +121,7 @@ def connect(shard: bool, alone: bool = False, shard_over: int | None = None) -> 
 
 
 def side_channel(world: World) -> World:
-    """The same ranks with a group of their own, for a thread. All ranks call this together."""
+    """A second group of the same ranks, for use by a thread. All ranks call this together."""
     return world._replace(host=dist.new_group(backend="gloo", timeout=_PATIENCE)) if world.size > 1 else world
 
 
@@ -130,7 +130,7 @@ class _PeerFailed(Exception):
 
 
 def _roll_call(world: World) -> None:
-    """Every message between the hosts starts with this, so a rank that has failed is heard wherever the others are."""
+    """Ask whether any rank has failed. Each message on the CPU group starts with this, so a failure is always heard."""
     failures = torch.zeros(1)
     dist.all_reduce(failures, group=world.host)
     if failures:
@@ -148,8 +148,8 @@ def _tell_of_failure(world: World) -> bool:
 
 
 @contextmanager
-def failing_together(world: World, last_act: Callable[[], object]) -> Iterator[None]:
-    """If the block raises on any rank, it does on all, after they have done `last_act`, which may use collectives."""
+def failing_together(world: World, last_act: Callable[[], object] | None = None) -> Iterator[None]:
+    """If the block raises on any rank, all ranks do `last_act`, which may use collectives, and then raise."""
     try:
         yield
         if world.size > 1:
@@ -160,7 +160,8 @@ def failing_together(world: World, last_act: Callable[[], object]) -> Iterator[N
             raise
         traceback.clear_frames(error.__traceback__)  # they may hold the very memory that ran out
         causes = collect(world, (isinstance(error, UserError), str(error)) if is_ours else None)
-        last_act()
+        if last_act:
+            last_act()
         if is_ours:
             raise
         rank, (is_mistake, message) = next((rank, cause) for rank, cause in enumerate(causes) if cause)
@@ -168,7 +169,7 @@ def failing_together(world: World, last_act: Callable[[], object]) -> Iterator[N
 
 
 def add_up(world: World, values: list[float]) -> list[float]:
-    """Sums over ranks."""
+    """Each value, summed over all ranks."""
     totals = torch.tensor(values, dtype=torch.float64)
     if world.size > 1:
         _roll_call(world)
@@ -224,7 +225,7 @@ def own_rows(world: World, rows: int) -> slice:
 
 
 def from_rows(world: World, part: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Make this rank's rows into the tensor of the given shape that they are a part of."""
+    """Under --shard, wrap this rank's rows as a DTensor of the whole weight's shape."""
     if world.mesh is None:
         return part
     from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -244,7 +245,7 @@ def _padded(part: Tensor, rows: int) -> Tensor:
 
 
 def _start(collective: Callable[..., Any], mesh: Any, along: int, *tensors: Tensor) -> Callable[[], object]:
-    """Returns the wait for it. On the meta device, where capacity/ estimates a step's memory, nothing is sent."""
+    """Start a collective, and return the wait for it. On the meta device, for the memory estimate, nothing is sent."""
     if tensors[0].is_meta:
         return lambda: tensors
     group = mesh.get_group(along) if mesh is not None and mesh.ndim == 2 else None
@@ -257,7 +258,7 @@ def _own_part(world: World, shard: Any) -> Tensor:
 
 
 def _all_gather(world: World, dtype: torch.dtype, shards: dict[str, Any]) -> Callable[[], Params]:
-    """A stage's weights: a collective for each large one, and one for the rest. Every rank has all of a packed one."""
+    """Gather a stage's weights: each large one alone, and the rest together. A 4-bit weight is never sharded."""
     split = {name: shard for name, shard in shards.items() if isinstance(shard, Tensor)}
     small = {name: shard for name, shard in split.items() if shard.numel() <= _UNBUCKETED}
     buckets = [small, *({name: shard} for name, shard in split.items() if name not in small)]

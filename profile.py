@@ -2,9 +2,9 @@
 
 
 def __getattr__(name: str) -> object:
-    """This file hides Python's own `profile`, which cProfile and so torch need. Hand over what they ask for.
+    """In a checkout, this file hides Python's own `profile`, which cProfile, and so torch, needs. Give them its names.
 
-    It stands above the imports because they may be the ones asking.
+    This stands above the imports, because importing torch may call it.
     """
     import runpy
     import sysconfig

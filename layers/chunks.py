@@ -83,9 +83,9 @@ def last_tokens(batch: Batch) -> Tensor:
 
 
 def from_the_past(recent_SWF: Tensor, batch: Batch, tokens_B: Tensor, after: int) -> Tensor:
-    """The W inputs that come before each of these tokens, or end with it if `after` is 1, as far as a state has them.
+    """From a decoding state: the W inputs before each of these tokens; or, if `after` is 1, the W that end with it.
 
-    Those that the batch has itself are zeros.
+    An input that is in the batch itself, and so not in the state, is given as zeros.
     """
     width = recent_SWF.shape[1]
     column_BW = batch["offsets"][tokens_B, None] + torch.arange(after, after + width, device=tokens_B.device)

@@ -30,7 +30,7 @@ class ShortConvolution:
         }
 
     def angles(self, batch: Batch) -> None:
-        """The order of the tokens is all that it knows of their positions."""
+        """None: this mixer has no RoPE."""
 
     def project(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
         """The convolution's input, and the gate on its output."""

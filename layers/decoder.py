@@ -22,8 +22,8 @@ from layers.weights import Modules, Weights
 class Mixer(Protocol):
     """The part of a block that lets tokens see each other. `project` and `finish` work on each token alone.
 
-    One whose state does not grow may also have `extend`, as delta.py's does. The sampler then keeps its state
-    between turns, and captures it in graphs. Its `decode` must leave a row's state alone unless batch["alive"].
+    A mixer whose state does not grow may also have `extend`, as delta.py's does. The sampler then keeps that state
+    between turns, and uses CUDA graphs. Such a `decode` must leave a row's state alone unless batch["alive"].
     """
 
     def modules(self, width: int) -> Modules:
@@ -66,7 +66,7 @@ class Block:
     scaled: bool = False  # its output is multiplied by a stored number
     lends: str | None = None  # later blocks borrow its keys and values, by this name
     borrows: str | None = None
-    names: tuple[tuple[str, str], ...] = ()  # where this block's differ from the Arch's
+    names: tuple[tuple[str, str], ...] = ()  # the weights' names, where this block's differ from `Arch.names`
 
     def modules(self, width: int) -> Modules:
         modules: Modules = {name: self.norm.shapes(width) for name in self.norms}
@@ -129,7 +129,7 @@ class Arch:
     rope_base: float = 10000.0
     rope_llama3: tuple[float, float, float, float] | None = None  # factor, low, high, original context
     padding_id: int | None = None
-    rope_scaling: Scaling | None = None  # of any kind but Llama 3's
+    rope_scaling: Scaling | None = None  # any other kind of scaling
     # (this, i) -> block i. The norm before the head is of the last block's kind.
     block: Callable[["Arch", int], Block] | None = field(default=None, compare=False)
     # What the stages call a module -> its name in a checkpoint. With a "position", positions are learned.

@@ -22,7 +22,6 @@ from torch import Tensor
 from grad import Batch
 from layers import chunks, recurrence
 from layers.fast import scan
-from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 from layers.mlp import ACTIVATIONS
 from layers.norm import Norm
 from layers.weights import Linear, Modules, Weights
@@ -31,7 +30,7 @@ _INPUTS = ["delta_qkv", "delta_gate", "delta_rate", "delta_decay"]
 
 
 def _gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
-    """Zeros stand for no token: with no rate and no decay, padding leaves the memory as it is."""
+    """These tokens' rows, and zeros for padding. With a rate and a decay of zero, that leaves the memory as it is."""
     return F.pad(x_TF, (0, 0, 0, 1)).index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
 
 
@@ -68,7 +67,7 @@ class GatedDelta:
         }
 
     def angles(self, batch: Batch) -> None:
-        """The order of the tokens is all that it knows of their positions."""
+        """None: this mixer has no RoPE."""
 
     def _inputs(self, w: Weights, x_TD: Tensor) -> list[Tensor]:
         if not self.by_key_head:
@@ -87,7 +86,7 @@ class GatedDelta:
         return [qkv_TF, rate_TH.float().sigmoid(), log_decay_TH, gate_TF]
 
     def _qkv(self, kernel_F1W: Tensor, x_BWF: Tensor) -> list[Tensor]:
-        """Chunks, each after the tokens that precede it, to queries and keys (B, G, C, K) and values, in float32."""
+        """Convolve chunks, each with the tokens before it, into float32 queries and keys (B, G, C, K) and values."""
         # As a picture one pixel high, the channels can stay last in memory.
         y_BF1C = F.conv2d(rearrange(x_BWF, "b w f -> b f 1 w"), kernel_F1W[:, None], groups=len(kernel_F1W))
         y_BCF = ACTIVATIONS[self.activation](rearrange(y_BF1C, "b f 1 c -> b c f")).float()
@@ -128,22 +127,12 @@ class GatedDelta:
     def _no_memory(self, tree: chunks.Tree) -> Tensor:
         return torch.zeros(1, self.heads, self.key_size, self.value_size, device=tree.places_T.device)
 
-    def _by_hand(self, tree: chunks.Tree, trains_kernel: bool, *inputs: Tensor) -> Pulled:
-        """It keeps its inputs, and each chunk's memory and errors. The terms, which are far larger, are made again."""
-        outputs_BHCU, *kept = scan.scan(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
-
-        def pullback(doutputs_BHCU: Tensor) -> list[Tensor | None]:
-            learning, frozen = (inputs, ()) if trains_kernel else (inputs[:-1], inputs[-1:])
-            terms, pull = torch.func.vjp(lambda *given: self._terms(tree, *given, *frozen), *learning)[:2]
-            dterms = scan.pull_scan(tree.parents, terms, doutputs_BHCU.contiguous(), *kept)
-            return [*pull(dterms, retain_graph=False, create_graph=False), *(None for _ in frozen)]
-
-        return [outputs_BHCU], pullback
-
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
         tree, inputs = self._tree(batch), [*projected[:3], w.tensors["convolution.weight"]]
         if "delta" in w.fast:
-            (outputs_BHCU,) = by_rule(partial(self._by_hand, tree, needs_gradient(inputs[-1])), *inputs)
+            outputs_BHCU = scan.with_pullback(
+                tree.parents, partial(self._no_memory, tree), partial(self._terms, tree), *inputs
+            )
         else:
             outputs_BHCU, _ = recurrence.formula(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
         return self._gated(w, _by_token(outputs_BHCU, tree), projected[-1])

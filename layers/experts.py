@@ -17,8 +17,7 @@ from torch import Tensor
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 from layers.mlp import ACTIVATIONS, Mlp
 from layers.norm import Norm
-from layers.products import product
-from layers.weights import Modules, Weights
+from layers.weights import Modules, Weights, product
 
 _ALIGNMENT = 8  # the grouped product wants rows of whole 16 bytes
 
@@ -35,7 +34,7 @@ def _generation(x: Tensor) -> int | None:
 
 
 def _grouped_product_waits(weight: Tensor) -> bool:
-    """Without a kernel for it, torch fetches the groups' sizes from the GPU, and makes a product for each."""
+    """Where torch has no grouped kernel, it waits for the groups' sizes from the GPU, and makes a product for each."""
     return weight.is_cuda and (weight.dtype != torch.bfloat16 or _generation(weight) not in (9, 10))
 
 
@@ -190,7 +189,7 @@ class Experts:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsBesideMlp(Experts):
-    """Gemma 4's. The MLP, the experts and the router each have norms of their own, so it takes x with none."""
+    """Gemma 4's experts, beside a dense MLP. Each, and the router, has its own norm, so x arrives without one."""
 
     dense: Mlp
     norm: Norm

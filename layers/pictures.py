@@ -16,7 +16,7 @@ _FIRST_ID = 2**31
 
 @dataclass(frozen=True, order=True)
 class Picture:
-    """Two with the same content are equal, wherever they come from."""
+    """Two pictures with the same content are equal, wherever they come from."""
 
     digest: str  # of its file's bytes
     width: int
@@ -32,7 +32,7 @@ FirstIds = dict[Picture, int]
 
 
 def digests(pictures: Pictures) -> bytes:
-    """Nothing at all for a row of text."""
+    """The pictures' digests, joined. A row of text gives no bytes, so its own digest stays that of its tokens."""
     return "".join(picture.digest for picture in pictures).encode()
 
 
@@ -83,7 +83,7 @@ def coordinates(ids: np.ndarray, pictures: Pictures) -> np.ndarray:
 
 
 def lead(ids: Sequence[int], pictures: Pictures) -> int:
-    """By how much the place of a token that follows these is ahead of its coordinates."""
+    """For a token after these: its index minus its coordinate. A picture has more tokens than coordinates."""
     return len(ids) - 1 - int(coordinates(np.asarray(ids), pictures).max()) if pictures else 0
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grad import Batch
-from layers.fast import rope as fast_rope
+from layers.fast import elementwise
 from layers.weights import constant
 
 
@@ -131,16 +131,16 @@ class Rope:
     def made_once(self, batch: Batch, size: int, dtype: torch.dtype) -> Any:
         """For decoding: what `rotate` takes in place of the angles, so that all layers share the work on those."""
         waves = self.waves(self.angles(batch), dtype)
-        return fast_rope.as_matrices(self.rotate, waves, size) if waves[0].is_cuda else waves
+        return elementwise.as_matrices(self.rotate, waves, size) if waves[0].is_cuda else waves
 
     def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
         """Channel k is paired with channel k + K / 2. If `staged`, the pullback may be the hand-written one."""
-        if isinstance(angles_TK, fast_rope.Matrices):
+        if isinstance(angles_TK, elementwise.Matrices):
             return [x @ angles_TK.turns_TKK for x in heads_THK]
         is_made = isinstance(angles_TK, list)
         cos_T1K, signed_sin_T1K = angles_TK if is_made else self.waves(angles_TK, heads_THK[0].dtype)
         if staged and self.size == heads_THK[0].shape[-1]:
-            return fast_rope.rotate(cos_T1K, signed_sin_T1K, *heads_THK)
+            return elementwise.rotate(cos_T1K, signed_sin_T1K, *heads_THK)
 
         def turn(x: Tensor) -> Tensor:
             return torch.addcmul(x * cos_T1K, x.roll(self.size // 2, -1), signed_sin_T1K)

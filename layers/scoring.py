@@ -9,7 +9,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from layers.products import product
+from layers.weights import product
 
 
 class Scoring(NamedTuple):

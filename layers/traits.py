@@ -1,6 +1,6 @@
-"""What a stage's function declares about itself, and the trainer may then count on.
+"""What a stage's function declares about itself, so that the trainer can count on it.
 
-It stands on the function, so a function of the user's that wraps one of ours declares nothing.
+The declaration is an attribute of the function. A user's function that wraps one of ours therefore declares nothing.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,6 @@ def declare(traits: Traits) -> Callable[[_F], _F]:
 
 
 def traits_of(function: Any) -> Traits:
-    """A `partial` has those of its function."""
+    """A `partial` has the traits of its function."""
     declared = [getattr(one, "traits", None) for one in (function, getattr(function, "func", None))]
     return next((traits for traits in declared if isinstance(traits, Traits)), Traits())

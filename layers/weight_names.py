@@ -8,7 +8,7 @@ _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 
 
 def lora_names(module: str) -> tuple[str, str]:
-    """Those of a module's adapter: A, which projects down to the rank, and B, which projects up again."""
+    """The names of a module's adapter: A, which projects down to the rank, and B, which projects up again."""
     return module + _DOWN, module + _UP
 
 
@@ -22,7 +22,7 @@ def adapted_modules(names: Iterable[str]) -> list[str]:
 
 
 def is_routed(module: str) -> bool:
-    """All of a block's routed experts are two weights. Each has an adapter of its own, as if it were a module."""
+    """A block keeps all its routed experts in two weights. Each of the two gets an adapter, as a module does."""
     return module.endswith((".experts.gate_up_proj", ".experts.down_proj"))
 
 

@@ -66,3 +66,11 @@ def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
     """Copied to the device once. A tensor that is made under a transform belongs to it, and must not be kept."""
     with torch._C._DisableFuncTorch():
         return torch.tensor(values, device=device)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. On a GPU, an inner size of 1, here or in the pullback, would need Triton and a C compiler."""
+    is_pulled_back = a.requires_grad or b.requires_grad
+    if not a.is_cpu and (a.shape[-1] == 1 or (is_pulled_back and 1 in (a.shape[-2], b.shape[-1]))):
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
+    return a @ b

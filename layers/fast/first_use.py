@@ -1,4 +1,4 @@
-"""Hold a kernel that only a GPU has to its reference, on the user's own device."""
+"""Compare a GPU kernel with its reference, on the user's own device, before its first use."""
 
 from collections.abc import Callable
 

@@ -3,9 +3,12 @@
 Only the memory's update is in the loop over depths, where each operator is a launch of its own.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 from layers.recurrence import Terms, levels_of, solved
 
 
@@ -40,7 +43,7 @@ def after(terms: Terms, before_BHKU: Tensor, errors_BHCU: Tensor, chunks: slice 
     return _add_product(terms.left_BH11[chunks] * before_BHKU[chunks], terms.k_out_BHCK[chunks].mT, errors_BHCU[chunks])
 
 
-def pull_scan(
+def _pull_scan(
     parents: list[Tensor], terms: Terms, doutputs_BHCU: Tensor, before_BHKU: Tensor, errors_BHCU: Tensor
 ) -> Terms:
     """The cotangents of the terms, from those of the outputs."""
@@ -63,3 +66,26 @@ def pull_scan(
         k_out_BHCK=errors_BHCU @ dafter_BHKU.mT,
         left_BH11=dafter_BHKU.mul_(before_BHKU).sum((2, 3), keepdim=True),
     )
+
+
+def with_pullback(
+    parents: list[Tensor], no_memory: Callable[[], Tensor], terms_of: Callable[..., Terms], *inputs: Tensor
+) -> Tensor:
+    """The chunks' outputs for `terms_of(*inputs)`. The last input is the convolution's weight, which may be frozen.
+
+    It keeps the inputs, and each chunk's memory and errors. The terms, which are far larger, are made again.
+    """
+    learning = len(inputs) if needs_gradient(inputs[-1]) else len(inputs) - 1
+
+    def rule(*inputs: Tensor) -> Pulled:
+        outputs_BHCU, *kept = scan(parents, no_memory(), terms_of(*inputs))
+
+        def pullback(doutputs_BHCU: Tensor) -> list[Tensor | None]:
+            frozen = inputs[learning:]
+            terms, pull = torch.func.vjp(lambda *given: terms_of(*given, *frozen), *inputs[:learning])[:2]
+            dterms = _pull_scan(parents, terms, doutputs_BHCU.contiguous(), *kept)
+            return [*pull(dterms, retain_graph=False, create_graph=False), *(None for _ in frozen)]
+
+        return [outputs_BHCU], pullback
+
+    return by_rule(rule, *inputs)[0]

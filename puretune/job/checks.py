@@ -1,4 +1,4 @@
-"""The flags, the model and the data against each other: what one implies, and what cannot work together."""
+"""Check the flags, the model and the data against each other, before anything is trained."""
 
 import math
 import shlex
@@ -28,7 +28,7 @@ NO_CLASSIFIER |= {"gemma4_unified", "gemma4_unified_text", "lfm2", "mistral3"}
 
 
 def with_settings_of(adapter: Adapter, config: ModelConfig, lora: LoraConfig) -> tuple[ModelConfig, LoraConfig]:
-    """The options that an adapter brings along. A run's config.toml has them, so they may be given if they agree."""
+    """Take rank, alpha, targets and base from the adapter. The user may give them too, as a config.toml does."""
     targets = tuple(sorted({name.split(".")[-2] for name in adapter.low_rank if not is_routed(name)}))
     has_experts = any(map(is_routed, adapter.low_rank))
     agreements = {
@@ -46,7 +46,7 @@ def with_settings_of(adapter: Adapter, config: ModelConfig, lora: LoraConfig) ->
 
 
 def check_own_model(net: Model, source: Source, config: ModelConfig, lora: LoraConfig) -> None:
-    """A model of the user's own may read the source's folder, and then has none of this."""
+    """A model of the user's own may load the source's folder itself, and would silently miss these changes to it."""
     needs = {
         "4-bit weights": source.packed,
         "an adapter": source.adapter or peft_folder.is_adapter(source.folder),
@@ -59,7 +59,7 @@ def check_own_model(net: Model, source: Source, config: ModelConfig, lora: LoraC
 
 
 def check_source(config: ModelConfig) -> None:
-    """A checkpoint is merged before a run starts from it, and rounding that would undo most of its adapters."""
+    """A run starts from a checkpoint with its adapters merged in. Rounding that to 4 bits would undo most of them."""
     identity = ckpt.read_info(Path(config.source).expanduser()).get("identity", {})
     require(
         not (config.quantize and identity.get("--model.quantize")),

@@ -1,13 +1,14 @@
-"""RoPE with fewer passes: a pullback for training, and a matrix for each token for decoding on a GPU."""
+"""RoPE and RMSNorm with fewer passes over memory: pullbacks for training, and fewer kernels for decoding on a GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from layers.fast.pullbacks import Pulled, by_rule
+from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 
 def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pulled:
@@ -42,3 +43,27 @@ def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def as_matrices(rotate: Callable[..., list[Tensor]], waves: list[Tensor], size: int) -> Matrices:
     """A turn is linear, so its matrix is what it makes of the identity."""
     return Matrices(rotate(waves, _identity(size, waves[0].dtype, waves[0].device).expand(len(waves[0]), -1, -1))[0])
+
+
+def _rms_norm_rule(eps: float, is_trained: bool, x: Tensor, weight: Tensor) -> Pulled:
+    """A CPU has no kernel for RMSNorm. Its pullback is LayerNorm's at a mean of 0, but for one term, which we undo."""
+    size = x.shape[-1]
+    inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(size).add_(eps).rsqrt_()
+
+    def pullback(dy: Tensor) -> list[Tensor | None]:
+        statistics = torch.zeros_like(inverse), inverse
+        wanted = [True, is_trained, False]
+        dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(dy, x, [size], *statistics, weight, None, wanted)
+        return [dx.add_((dy @ weight)[..., None] * inverse, alpha=1 / size), dweight]
+
+    return [(x * inverse).mul_(weight)], pullback
+
+
+def rms_norm_on_cpu(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return by_rule(partial(_rms_norm_rule, eps, needs_gradient(gain)), x, gain)[0]
+
+
+def rms_norm_plus_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Two kernels, where widening to float32 takes five."""
+    unit = F.rms_norm(x, x.shape[-1:], eps=eps)
+    return torch.addcmul(unit, unit, weight.to(x.dtype))
