@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,20 +35,24 @@ def serve(checkout: str) -> None:
     """One side: for each line of its input, it times that case."""
     sys.path[0] = checkout
     import numpy as np
-    import torch
 
     import parallel
-    from puretune import decoding, hf, launch, options
+
+    package = "puretune." if Path(checkout, "puretune").exists() else ""  # an older commit has them at the top level
+    decoding, hf, launch, options = (import_module(package + name) for name in ("decoding", "hf", "launch", "options"))
 
     config = options.Config()
     launch.configure_process(config)
     net, world = hf.decoder(hf.open_source(config.model), config.lora), parallel.find_world()
-    params, random = hf.load_weights(net, net.shapes, world, torch.float32), np.random.RandomState(0)
+    params, random = (
+        {name: net.read(name, slice(None)).to(world.device) for name in net.shapes},
+        np.random.RandomState(0),
+    )
 
     def text(length: int) -> list[int]:
         return random.randint(10, min(net.arch.vocab if net.arch else 0, 30000), length).tolist()
 
-    def sample(net: hf.Model, prompts: list[list[int]], tokens: int) -> list[decoding.Reply]:
+    def sample(net: Any, prompts: list[list[int]], tokens: int) -> list[Any]:
         seeds = [[i] for i in range(len(prompts))]
         return decoding.sample(net, params, prompts, seeds, [], decoding.SampleConfig(tokens))
 
