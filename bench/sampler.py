@@ -44,10 +44,8 @@ def serve(checkout: str) -> None:
     config = options.Config()
     launch.configure_process(config)
     net, world = hf.decoder(hf.open_source(config.model), config.lora), parallel.find_world()
-    params, random = (
-        {name: net.read(name, slice(None)).to(world.device) for name in net.shapes},
-        np.random.RandomState(0),
-    )
+    params = {name: net.read(name, slice(None)).to(world.device) for name in net.shapes}
+    random = np.random.RandomState(0)
 
     def text(length: int) -> list[int]:
         return random.randint(10, min(net.arch.vocab if net.arch else 0, 30000), length).tolist()

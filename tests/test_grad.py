@@ -88,7 +88,7 @@ def test_compile_makes_one_graph_for_each_half_of_the_block(options, flags):
     counters.clear()
     flags += [*options, "--epochs", 2, "--micro-tokens", 70]
     kit.run(*flags, "--compile")
-    assert counters["stats"]["unique_graphs"] == 2
+    assert counters["stats"]["unique_graphs"] == 3  # the last block has a second half of its own, for the targets
     kit.run(*flags, "--out", "eager")
     for name in ("train/loss", "train/grad_norm", "val/loss"):
         assert kit.curve("run", name) == pytest.approx(kit.curve("eager", name), rel=1e-4)

@@ -44,7 +44,7 @@ def test_the_head_in_bfloat16_keeps_the_gradient_of_a_sure_target():
     logits = (x @ weight.T).float().requires_grad_()
     expected = -F.cross_entropy(logits, labels, reduction="none")
     dlogits = torch.autograd.grad(expected.sum(), logits)[0]
-    ours, pull = torch.func.vjp(partial(head.logprobs, labels_N=labels, block_size=7), x, weight)
+    ours, pull = torch.func.vjp(partial(head.logprobs, labels_N=labels), x, weight)
     dx, dweight = pull(torch.ones(40), create_graph=False)
     assert expected[-1] > -1e-3
     torch.testing.assert_close(ours, expected.detach(), rtol=0.03, atol=1e-6)
