@@ -7,7 +7,7 @@ _OFFLINE = "With no network, `python train.py --config examples/scratch.toml` tr
 
 
 def status(error: BaseException | None) -> int | None:
-    """Of the hub's answer, if there was one."""
+    """The HTTP status of the hub's answer, or None if the hub did not answer."""
     return getattr(getattr(error, "response", None), "status_code", None)
 
 

@@ -1,4 +1,4 @@
-"""Which reader a file gets. Its content decides where it can, since names often mislead."""
+"""Choose a file's reader, and read its records. The content decides where it can, since names often mislead."""
 
 import csv
 import re
@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from puretune.files.json_rows import has_a_row_a_line, json_lines, json_values
+from puretune.files.json_rows import is_json_lines, json_lines, json_values
 from puretune.files.names import JSON_SUFFIXES, TABLE_SUFFIXES, File, suffix
 from puretune.files.tables import Known, NoRow, arrow_rows, find_header, table
 from safeio import UserError, open_text, read_text, require, warn
 
+_GZIP_START = "\x1f\udc8b"  # the first two bytes of a gzip file, as `open_text` decodes them
+
 
 class Document(NamedTuple):
-    """A plain text file, whole."""
+    """The whole text of a plain text file."""
 
     text: str
 
@@ -39,9 +41,10 @@ def _records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     with open_text(file.path) as stream:
         start = stream.read(2**16)
     require(not start.startswith(("PK\x03", "%PDF")), f"{file.name} is a zip, Office or PDF file; save it as text")
+    require(not start.startswith(_GZIP_START), f"{file.name} is gzipped; add .gz to its name")
     is_json = kind in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', start)
     with open_text(file.path) as stream:
-        if is_json and has_a_row_a_line(start, kind):
+        if is_json and is_json_lines(start, kind):
             yield from json_lines(stream)
         elif is_json:
             yield from json_values(stream, file.name)
@@ -52,7 +55,7 @@ def _records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
 
 
 def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
-    """As `read`, but plain text is left on the disk, and a line that is `NoRow` is left to the caller."""
+    """Like `read`, but a plain text file comes unread, as `PlainText`, and a line that is not data as `NoRow`."""
     line = 0
     try:
         for line, record in _records(file, known):
@@ -63,7 +66,7 @@ def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
 
 
 def read(file: File, known: Known) -> Iterator[tuple[int, Any]]:
-    """Yield (line, record). The record is a UserError where one row is broken but the file can be read on."""
+    """Yield (line, record). A broken row comes as a UserError, if the rows after it can still be read."""
     for line, record in records(file, known):
         if isinstance(record, NoRow):
             warn(f"1 row(s) {record.reason}, and were dropped ({file.name}:{line})")

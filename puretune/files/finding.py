@@ -1,4 +1,4 @@
-"""What the user typed to a list of files, without those that only describe data or record a run."""
+"""Turn the paths, globs and hub addresses that the user typed into a list of data files."""
 
 import glob
 import re
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from puretune.files.hub_data import download
-from puretune.files.names import DATA_SUFFIXES, File, as_text, searched_folder, suffix
+from puretune.files.names import DATA_SUFFIXES, File, escaped, searched_folder, suffix
 from puretune.folder import is_from_a_run
 from safeio import require
 
 
 def _is_bookkeeping(path: Path) -> bool:
-    """What the datasets library keeps beside saved rows, and what our own cache keeps beside tokens."""
+    """Is this a file that `datasets` writes beside saved rows, or that our own cache writes beside tokens?"""
     if path.name in ("dataset_info.json", "state.json"):
         return any(path.parent.glob("*.arrow"))
     if path.match("cache-*.arrow"):
@@ -30,24 +30,24 @@ def _data_files_in(folder: Path) -> list[Path]:
 def _find(pattern: str, for_validation: bool) -> list[File]:
     if pattern.startswith("hf://"):
         return download(pattern, for_validation)
-    path, top, name = Path(pattern).expanduser(), searched_folder(pattern), as_text(pattern)
+    path, top, name = Path(pattern).expanduser(), searched_folder(pattern), escaped(pattern)
     if path.is_file():
         return [File(name, path)]
     if path.is_dir():
-        found, lack = _data_files_in(path), f"no {', '.join(DATA_SUFFIXES)} file in it"
+        found, problem = _data_files_in(path), f"no {', '.join(DATA_SUFFIXES)} file in it"
     else:
-        found, lack = [Path(match) for match in glob.glob(str(path), recursive=True)], "no such file"
+        found, problem = [Path(match) for match in glob.glob(str(path), recursive=True)], "no such file"
     found = sorted(path for path in found if path.is_file())
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w-]+(:[\w.-]+)*", pattern) and not path.parent.exists():
-        lack += f"; a dataset on the hub is written hf://datasets/{pattern}"
-    require(found, f"{name}: {lack}")
+        problem += f"; a dataset on the hub is written hf://datasets/{pattern}"
+    require(found, f"{name}: {problem}")
     found = [path for path in found if not is_from_a_run(path, top) and not _is_bookkeeping(path)]
     require(found, f"{name}: only a run's or a data set's own records are there; name a file outright to read it")
-    return [File(as_text(str(path)), path) for path in found]
+    return [File(escaped(str(path)), path) for path in found]
 
 
 def find(patterns: Iterable[str], for_validation: bool = False) -> list[File]:
-    """Files, the data files in folders, globs and hub addresses, in a fixed order.
+    """The data files that these paths, folders, globs and hub addresses stand for, in a fixed order.
 
     `for_validation` chooses the split of a hub dataset whose address names none.
     """

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines to records, and a record back to JSON. Numbers keep their spelling both ways."""
+"""Read records from JSON and JSON Lines, and write a record as JSON. Numbers keep their spelling both ways."""
 
 import json
 import re
@@ -13,10 +13,10 @@ _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 _WRAPPER = re.compile(r'\s*\{[^][{}]*?"(data|rows|records|items|examples|samples|instances|train)"\s*:\s*(?=\[)')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
-_PIECE = 2**20
+_CHARS_AT_ONCE = 2**20
 
 
-class _Spelled(float):
+class _SpelledFloat(float):
     """A number that remembers how the file wrote it, so that an answer of 2.50 is not trained as 2.5."""
 
     spelling: str
@@ -25,12 +25,12 @@ class _Spelled(float):
 def _number(spelling: str) -> float:
     if repr(float(spelling)) == spelling:
         return float(spelling)
-    number = _Spelled(spelling)
+    number = _SpelledFloat(spelling)
     number.spelling = spelling
     return number
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         for key, item in pairs:
@@ -38,7 +38,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-_decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_number, strict=False)
+_decoder = json.JSONDecoder(object_pairs_hook=_object_with_unique_keys, parse_float=_number, strict=False)
 _encoder = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
@@ -52,8 +52,8 @@ def parse_json(text: str) -> Any:
 
 
 def json_text(value: Any, levels: int = MAX_NESTING) -> str:
-    """As `json.dumps` writes it, but with each number as the file spelled it."""
-    if isinstance(value, _Spelled):
+    """Like `json.dumps`, but each number is written as the file spelled it."""
+    if isinstance(value, _SpelledFloat):
         return value.spelling
     if not isinstance(value, (dict, list)):
         return _encoder.encode(value)
@@ -76,8 +76,8 @@ def to_json(record: Any) -> bytes:
         raise UserError("the row is not valid UTF-8 text; save the file as UTF-8") from None
 
 
-def has_a_row_a_line(start: str, suffix: str) -> bool:
-    """Is the file that starts so JSON Lines, where a broken row can be skipped?"""
+def is_json_lines(start: str, suffix: str) -> bool:
+    """Tell from the start of a file whether each line is one row, so that a broken row can be skipped."""
     first_line = start.lstrip().partition("\n")[0].rstrip()
     two_objects = re.match(r"\{.*\}\n+\{", start)
     list_of_turns = re.match(r'\[\{[^{}]*"(role|from)":.*\]$', first_line)
@@ -93,7 +93,7 @@ def json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_CHARS)
             continue
-        line = line.strip().lstrip("\ufeff\x1a")  # joined files keep each one's byte order mark
+        line = line.strip().lstrip("\ufeff\x1a")  # files that were joined keep their byte order marks
         if line:
             try:
                 yield number, parse_json(line.removesuffix(","))
@@ -101,7 +101,7 @@ def json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
                 yield number, error
 
 
-def _mistake(error: ValueError, text: str, start: int) -> tuple[int, str]:
+def _locate_error(error: ValueError, text: str, start: int) -> tuple[int, str]:
     """How many lines after `start` the decoder gave up, and why."""
     where, cause = getattr(error, "pos", start), getattr(error, "msg", str(error))
     reached_the_end = "Unterminated" in cause or where > len(text) - 10
@@ -110,8 +110,8 @@ def _mistake(error: ValueError, text: str, start: int) -> tuple[int, str]:
 
 
 def json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
-    """The items of an array, bare or as in {"data": [...]}, or one object after another; read a piece at a time."""
-    text = file.read(_PIECE)
+    """Read the items of an array, which may be wrapped as in {"data": [...]}, or one object after another."""
+    text = file.read(_CHARS_AT_ONCE)
     wrapper = _WRAPPER.match(text)
     at = wrapper.end() if wrapper else 0
     line, in_array = 1 + text.count("\n", 0, at), False
@@ -131,16 +131,16 @@ def json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
             raise UserError(f"{name}:{line}: {_TOO_DEEP}") from None
         except UserError as error:
             raise UserError(f"{name}:{line}: {error}") from None
-        except ValueError as error:  # a mistake, or only the end of what has been read so far
+        except ValueError as error:  # either the JSON is invalid, or the value goes on in the next piece of the file
             unread = len(text) - at
-            more = file.read(max(_PIECE, unread)) if unread <= MAX_ROW_CHARS else ""
+            more = file.read(max(_CHARS_AT_ONCE, unread)) if unread <= MAX_ROW_CHARS else ""
             if more:
                 text, at = text[at:] + more, 0
                 continue
             if not unread:
                 require(not in_array, f"{name}:{line}: the file ends before its array does")
                 return
-            lines_on, cause = _mistake(error, text, at)
+            lines_on, cause = _locate_error(error, text, at)
             raise UserError(f"{name}:{line + lines_on}: {cause}") from None
         yield line, value
         line, at = line + text.count("\n", at, end), end

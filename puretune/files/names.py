@@ -1,4 +1,4 @@
-"""A data file, and what its name says; and the entries of --data.train and --data.val that name such files."""
+"""What can be told from the name of a data file, or from an entry of --data.train or --data.val."""
 
 import glob
 import os
@@ -19,16 +19,17 @@ class File(NamedTuple):
 
 
 def suffix(name: str) -> str:
+    """The ending that tells the format, in lower case and without .gz."""
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def as_text(name: str) -> str:
+def escaped(name: str) -> str:
     """Spell out line breaks, escapes and bytes that are not text, so that a name cannot pass for a message."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0]).strip("'"), name)
 
 
 def named(entry: str) -> tuple[str | None, str]:
-    """NAME=FILE in its two parts. A path may have an = of its own, as in split=train/*.parquet."""
+    """Split NAME=FILE, unless the entry is a path with an = in it, such as split=train/*.parquet."""
     match = re.fullmatch(r"([\w.:+-]+)=(.+)", entry)
     if not match or os.path.exists(entry) or glob.glob(entry):
         return None, entry
@@ -36,14 +37,14 @@ def named(entry: str) -> tuple[str | None, str]:
 
 
 def short_name(entry: str) -> str:
-    """The name that an entry was given, or else that of its file, folder or hub dataset."""
+    """The name that an entry was given, or else the name of its file, folder or hub dataset."""
     name, pattern = named(entry)
     ending = "[.@:]" if pattern.startswith("hf://") else "[.]"
     return name or re.sub(r"[^\w-]", "", re.split(ending, Path(pattern).name)[0])
 
 
 def searched_folder(pattern: str) -> Path:
-    """The folder that a pattern searches: itself, or what stands before its first wildcard."""
+    """The folder that a pattern searches: the path up to its first wildcard."""
     path = Path(pattern).expanduser()
     if path.exists():
         return path

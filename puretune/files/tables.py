@@ -1,6 +1,6 @@
-"""Tables to records: CSV and TSV; and Parquet and Arrow, through pyarrow.
+"""Read records from tables: CSV and TSV, and through pyarrow, Parquet and Arrow.
 
-A text table's header is the first line that names columns we know, and it settles the delimiter.
+In CSV and TSV, the header is the first line that names columns we know, and that line also decides the delimiter.
 """
 
 import csv
@@ -20,13 +20,13 @@ _DELIMITERS = ",;\t|"
 _FENCE = "```"
 _TOTAL = re.compile(r"(grand )?totals?:?( [\d.,]+)?", re.IGNORECASE)
 _QUOTED_CELL = re.compile('"([^"]|"")*"')
+_ROWS_AT_ONCE = 64
 
 Known = Callable[[Iterable[str]], bool]  # do these column names make a shape that we can train on?
-_ROWS_AT_ONCE = 64
 
 
 class Header(NamedTuple):
-    lines_above: int  # they are a title
+    lines_above: int  # the lines of a title
     delimiter: str
     width: int
 
@@ -46,7 +46,7 @@ def _header_with(delimiter: str, lines: list[str], known: Known) -> Header | Non
         cells = next(csv.reader([line], delimiter=delimiter))
         names = [cell.strip(' "') for cell in cells if cell.strip()]
         if known(names):
-            # Under lines that are all as wide, this is a row that happens to say "text", and the header is unknown.
+            # If the lines above are just as wide, this is no header, but a row with a cell such as "text".
             inside_a_table = len(names) > 1 and set(widths) == {len(names)}
             if inside_a_table and any(known([name]) for name in names):
                 return None
@@ -56,21 +56,21 @@ def _header_with(delimiter: str, lines: list[str], known: Known) -> Header | Non
 
 
 def find_header(lines: list[str], known: Known) -> Header | None:
-    """The highest line with known columns. One that splits into several wins over one that does not."""
+    """The first line that names known columns. A line with several columns is preferred to a line with one."""
     csv.field_size_limit(MAX_ROW_CHARS)
     found = [_header_with(delimiter, lines, known) for delimiter in _DELIMITERS]
     return min(filter(None, found), key=lambda header: (header.width < 2, header.lines_above), default=None)
 
 
 def _first_line_as_header(lines: list[str]) -> Header:
-    """With no known header, the first row will be refused, and the error will list these columns."""
+    """The fallback when no header is known. The first row will be refused, with an error that lists the columns."""
     first = next((i for i, line in enumerate(lines) if line.strip()), 0)
     delimiter = max(_DELIMITERS, key=lines[first].count)
     return Header(first, delimiter, lines[first].count(delimiter) + 1)
 
 
 def _is_raw_tsv(path: Path) -> bool:
-    """Spreadsheets quote cells; scripts only join them with tabs, and then a quote is just text."""
+    """Are the quotes in this file just text? Spreadsheets quote cells, but scripts often only join them with tabs."""
     widths, stray_quote = set(), False
     with open_text(path) as file:
         for line in filter(str.strip, file):
@@ -90,7 +90,7 @@ def _columns(cells: list[str], where: str) -> list[str]:
 
 
 def _record(cells: list[str], columns: list[str], delimiter: str) -> dict[str, str] | UserError | None:
-    """None for an empty line, and for the header again, which joined files repeat."""
+    """Gives None for an empty line, and for a repeat of the header, as in files that were joined."""
     if "".join(cells[len(columns) :]).strip():
         advice = f"put quotes around text that holds {delimiter!r}"
         return UserError(f"{len(cells)} cells under {len(columns)} columns; {advice}")
@@ -104,8 +104,8 @@ def _is_a_total(record: Any) -> bool:
     return bool(filled and _TOTAL.fullmatch(filled[0])) and not any(map(str.isalpha, "".join(filled[1:])))
 
 
-def _without_a_total(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """Only the last row can be a spreadsheet's total."""
+def _marking_the_total(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Mark a spreadsheet's total as `NoRow`. Only the last row can be one, so such a row waits for the next."""
     held = None
     for line, record in records:
         if held:
@@ -119,7 +119,7 @@ def _without_a_total(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, 
 
 
 def table(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
-    return _without_a_total(_rows(stream, file, known))
+    return _marking_the_total(_rows(stream, file, known))
 
 
 def _rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
@@ -147,7 +147,7 @@ def _rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]
 
 
 def _without_nulls(value: Any) -> Any:
-    """One schema serves all rows, so each row has a null for every key that only others have."""
+    """Remove the nulls that the shared schema gives a row for each key that only other rows have."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -161,7 +161,7 @@ def _batches(stream: BinaryIO, kind: str) -> Iterator[Any]:
 
     if kind == ".parquet":
         return pyarrow.parquet.ParquetFile(stream).iter_batches(_ROWS_AT_ONCE)
-    has_index = stream.read(6) == b"ARROW1"  # the datasets library writes the other form, a stream
+    has_index = stream.read(6) == b"ARROW1"  # Arrow's file format; `datasets` writes the stream format instead
     stream.seek(0)
     if has_index:
         reader = pyarrow.ipc.open_file(stream)
