@@ -1,4 +1,4 @@
-"""One column's value to the turns that it holds, still as the file spells them."""
+"""The usual names of columns, and the turns that a column holds, whether as text, as messages or as a transcript."""
 
 import re
 from contextlib import suppress
@@ -6,7 +6,7 @@ from typing import Any
 
 from puretune.files.json_rows import json_text
 from puretune.rows.parts import is_typed_part
-from puretune.rows.turns import CONTENT, ROLES, speaker_of
+from puretune.rows.turns import CONTENT, ROLES, Turn, read_turns, speaker_of
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, has_value
 from safeio import UserError, require
 
@@ -16,14 +16,15 @@ PROMPTS += ["input", "inputs"]
 RESPONSES = ["output", "completion", "response", "solution", "answer", "answers", "assistant", "reply"]
 RESPONSES += ["target", "outputs", "targets", "responses", "bot", "a"]
 
-Given = list[dict[str, Any]]  # turns as they are in the file
+RawTurns = list[dict[str, Any]]  # turns as the file has them, before `read_turns`
 
 _STARTS_LIKE_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 _NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def _is_turn(item: Any) -> bool:
-    """A reply may be an object of its own, and have a `role` or a `from` that means something else."""
+    """A key `role` or `from` is not enough, since a reply may be a JSON object with such a key."""
     if not isinstance(item, dict):
         return False
     turn = Keys(item)
@@ -45,13 +46,13 @@ def _unpacked(text: str, role: str, what: str) -> Any:
 
 
 def holds_turns(value: Any, what: str) -> bool:
-    """Is this prompt made of turns? It is then whole, and no other column belongs in it."""
+    """Is this prompt made of turns? If so it is complete, and no other column is added to it."""
     value = _unpacked(value, "user", what) if isinstance(value, str) else value
     return _is_turn(value[0] if isinstance(value, list) and value else value)
 
 
-def column_turns(value: Any, role: str, what: str) -> Given:
-    """A prompt or a response: turns, one turn, parts, or else the content of a turn by `role`."""
+def column_turns(value: Any, role: str, what: str) -> RawTurns:
+    """The turns in a prompt or a response. A value that is not made of turns becomes one turn by `role`."""
     if isinstance(value, str):
         value = _unpacked(value, role, what)
     if _is_turn(value):
@@ -64,7 +65,7 @@ def column_turns(value: Any, role: str, what: str) -> Given:
     return [{"role": role, "content": value if any(map(is_typed_part, value)) else json_text(value)}]
 
 
-def _exchange(prompt: Any, response: Any) -> Given:
+def _exchange(prompt: Any, response: Any) -> RawTurns:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
 
 
@@ -72,8 +73,8 @@ def _is_two_texts(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
 
-def _unpaired(item: dict[str, Any], notes: Notes) -> Given:
-    """A turn as it is, or the turns in {"human": ..., "assistant": ...}."""
+def _item_turns(item: dict[str, Any], notes: Notes) -> RawTurns:
+    """An item of a conversation is one turn, or an exchange such as {"human": ..., "assistant": ...}."""
     if "role" in item or "from" in item:
         return [item]
     pair = Keys(item)
@@ -86,18 +87,18 @@ def _unpaired(item: dict[str, Any], notes: Notes) -> Given:
     return opening + _exchange(prompt, response)
 
 
-def chat_turns(row: Keys, column: str, notes: Notes) -> Given:
-    """A column that holds a whole conversation."""
+def chat_turns(row: Keys, column: str, notes: Notes) -> RawTurns:
+    """The turns in a column that holds a whole conversation."""
     value = decoded(row.take(column), column)
     if isinstance(value, list) and value and all(map(_is_two_texts, value)):
         return [turn for pair in value for turn in _exchange(*pair)]
-    turns = [turn for item in as_objects(value, column) for turn in _unpaired(item, notes)]
+    turns = [turn for item in as_objects(value, column) for turn in _item_turns(item, notes)]
     require(turns, f"{column} is empty")
     return turns
 
 
-def history_turns(row: Keys) -> Given:
-    """Alpaca's earlier exchanges."""
+def history_turns(row: Keys) -> RawTurns:
+    """The earlier exchanges in Alpaca's `history` column."""
     history = decoded(row.take_filled("history"), "history") or []
     are_pairs = isinstance(history, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in history)
     require(are_pairs, "history should be a list of [prompt, response] pairs")
@@ -105,15 +106,42 @@ def history_turns(row: Keys) -> Given:
 
 
 def input_columns(row: Keys, prompt: str, response: str | None) -> list[str]:
+    """The columns that are added to a prompt of text, such as Alpaca's `input`."""
     names = [name for name in ("input", "context") if name not in (prompt, response) and has_value(row.get(name))]
     return [] if not names or holds_turns(row.get(prompt), prompt) else names
 
 
-def prompt_turns(row: Keys, prompt: str, response: str | None) -> Given:
-    """The prompt column. Alpaca's input follows one that is text."""
+def prompt_turns(row: Keys, prompt: str, response: str | None) -> RawTurns:
     turns = column_turns(row.take(prompt), "user", prompt)
     if extras := input_columns(row, prompt, response):
         values = [turns[-1].get("content"), *map(row.take, extras)]
         texts = [as_text(value, "the prompt or its input") for value in values]
         turns[-1] = dict(turns[-1], content="\n\n".join(filter(str.strip, texts)))
     return turns
+
+
+def is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+
+
+def transcript_turns(text: str) -> RawTurns:
+    """Anthropic's HH format: one text, in which a blank line and "Human:" or "Assistant:" open each turn."""
+    _, *pieces = _TRANSCRIPT_TURN.split(text)
+    return [{"role": role, "content": said} for role, said in zip(pieces[::2], pieces[1::2], strict=True)]
+
+
+def is_chat(row: Keys, column: str) -> bool:
+    """Does this column hold a conversation? One with such a name may also hold a prompt as plain text."""
+    value = row.get(column)
+    is_plain_text = isinstance(value, str) and not re.match(r"\s*[\[{]", value)
+    return column in (*CHATS, "contents") and not is_plain_text
+
+
+def asked_turns(row: Keys, column: str, response: str | None, notes: Notes) -> list[Turn]:
+    """The turns in the prompt's column, in any shape that a prompt comes in."""
+    value = row.get(column)
+    if is_chat(row, column):
+        return read_turns(chat_turns(row, column, notes), notes)
+    if is_transcript(value):
+        return read_turns(transcript_turns(row.take(column)), notes)
+    return read_turns(history_turns(row) + prompt_turns(row, column, response), notes)

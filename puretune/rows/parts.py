@@ -1,4 +1,4 @@
-"""A turn's content to its parts, and tool calls and definitions in each maker's spelling to OpenAI's.
+"""Split a turn's content into parts, and rewrite each maker's tool calls and tool definitions in OpenAI's form.
 
 A list that is not made of parts is data, and becomes its JSON text.
 """
@@ -38,7 +38,7 @@ def tool_call(given: dict[str, Any], notes: Notes) -> dict[str, Any]:
 def _definition(tool: dict[str, Any]) -> dict[str, Any]:
     if "function" in tool:
         return tool
-    if "parameters" not in tool:  # Anthropic has its own name for them, which no template knows
+    if "parameters" not in tool:  # Anthropic calls them input_schema, which no template knows
         tool = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
     return {"type": "function", "function": tool}
 
@@ -58,7 +58,7 @@ def tool_definitions(value: Any, notes: Notes) -> list[dict[str, Any]] | None:
 
 class Part(NamedTuple):
     kind: Literal["text", "reasoning", "call", "result"]
-    value: Any  # text, text, a tool call, a tool's message
+    value: Any  # a string for text and reasoning, a tool call for a call, and a message for a result
 
 
 def _is_kind(name: str) -> bool:
@@ -75,7 +75,7 @@ def _is_bare_part(item: Any) -> bool:
 
 
 def _is_part_of_a_result(item: Any) -> bool:
-    """A tool's own records often have a type too, so less counts as a part here."""
+    """A tool's own records often have a type too, so the test for a part is stricter in a tool's result."""
     if not isinstance(item, dict):
         return False
     kind = str(item.get("type"))
@@ -120,7 +120,7 @@ def _read_part(given: Any, notes: Notes) -> list[Part]:
 
 
 def listed_parts(items: Any, notes: Notes) -> list[Part]:
-    """What is known to be a list of parts, such as Gemini's `parts`."""
+    """Read a value that is known to be a list of parts, such as Gemini's `parts`."""
     items = items if isinstance(items, list) else [items]
     return [part for item in items for part in _read_part(item, notes)]
 

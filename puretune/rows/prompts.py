@@ -1,7 +1,7 @@
-"""Any record to its prompt: what a model is shown before it writes a reply of its own.
+"""Read the prompt of any record: what a model is shown before it writes a reply of its own.
 
-Rewards may read any column, so one that is not used is no news here. What is reported is a column that looks as if it
-were meant for the model and does not reach it, and one that reaches it though the prompt may have been whole.
+Rewards may read any column, so unused columns are not reported here. Two kinds are: a column that seems to be meant for
+the model but is not shown to it, and a column that is added to a prompt which may have been complete.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from puretune.rows import pairs
-from puretune.rows.columns import CHATS, PROMPTS, holds_turns, input_columns, prompt_turns
+from puretune.rows.columns import CHATS, PROMPTS, asked_turns, holds_turns, input_columns, is_chat, prompt_turns
 from puretune.rows.parts import tool_definitions
-from puretune.rows.shapes import Conversation, Fields, conversation, first_of, found_columns
-from puretune.rows.turns import Turn, read_turns
+from puretune.rows.shapes import PROMPT_COLUMNS, Conversation, Fields, conversation, found_columns, prompt_column
+from puretune.rows.turns import Turn, read_turns, without_final_reply
 from puretune.rows.values import Keys, Notes, as_text, has_value, holds_a_picture, plain, refuse_media
 from puretune.template import Message
 from safeio import UserError, require
@@ -25,27 +25,27 @@ def has_prompt(fields: Fields, columns: Iterable[str]) -> bool:
     have = set(map(plain, columns))
     if fields:
         return plain(fields[0]) in have
-    return bool(first_of([*CHATS, *PROMPTS, "text", "contents"], have)) or pairs.has_sides(None, have)
+    return not have.isdisjoint([*PROMPT_COLUMNS, "text"]) or pairs.has_sides(None, have)
 
 
 def _column(row: Keys, fields: Fields) -> str | None:
-    """Other trainers sample from `prompt`, whatever else a row has kept."""
-    return "prompt" if not fields and has_value(row.get("prompt")) else pairs.prompt_column(row, fields)
+    """As in other trainers, a `prompt` column wins over any other column that could hold the prompt."""
+    return "prompt" if not fields and has_value(row.get("prompt")) else prompt_column(row, fields)
 
 
 def _before_the_reply(messages: list[Message]) -> list[Message]:
-    turns = pairs.without_final_reply([Turn(message, False) for message in messages])
+    turns = without_final_reply([Turn(message, False) for message in messages])
     require(turns, "the row has no turn before its reply")
     return [turn.message for turn in turns]
 
 
 def _whole_prompt(row: Keys, column: str, notes: Notes) -> list[Message]:
-    """A prompt's own turns. If the last is the assistant's, it is the start of the reply, and the model goes on."""
+    """Read a prompt that is made of turns. A last turn by the assistant is the start of the model's reply."""
     messages = [turn.message for turn in read_turns(prompt_turns(row, column, None), notes)]
     asked, last = _before_the_reply(messages), messages[-1]
     if len(asked) == len(messages) or (not last["content"] and last.keys() == {"role", "content"}):
         return asked
-    if column not in PROMPTS:  # the user's own name, which may as well be that of a conversation
+    if column not in PROMPTS:  # a column that the user named may hold a finished conversation
         notes.add(f"end in a reply, which is left out; to have the model go on from it, rename {column!r} to 'prompt'")
         return asked
     require("tool_calls" not in last, "the prompt ends in a tool call, with no result after it")
@@ -53,10 +53,10 @@ def _whole_prompt(row: Keys, column: str, notes: Notes) -> list[Message]:
 
 
 def _texts(row: Keys, column: str) -> list[str]:
-    """What a column would have said before the reply."""
+    """The texts that a column would give, if it were the prompt."""
     with suppress(UserError):
-        turns = pairs.asked_turns(Keys({column: row.get(column)}), column, None, set())
-        return [turn.message["content"] for turn in pairs.without_final_reply(turns)]
+        turns = asked_turns(Keys({column: row.get(column)}), column, None, set())
+        return [turn.message["content"] for turn in without_final_reply(turns)]
     return [str(row.get(column))]
 
 
@@ -81,11 +81,11 @@ def _read(row: Keys, fields: Fields, notes: Notes) -> tuple[list[Message], Any] 
     if column is None:
         require(has_prompt(fields, row.names), f"no prompt: {found_columns(row)}; name one with --data.prompt-field")
         return as_text(row.take("text") or "", "text")
-    if not pairs.is_chat(row, column) and holds_turns(row.get(column), column):
+    if not is_chat(row, column) and holds_turns(row.get(column), column):
         return _whole_prompt(row, column, notes), tool_definitions(row.take_filled("tools", "functions"), notes)
     if column == "prompt":
         notes.update(f"have the column {name!r}, {ADDED}" for name in input_columns(row, column, response))
-    said = conversation(row, pairs.asked_turns(row, column, response, notes), notes)
+    said = conversation(row, asked_turns(row, column, response, notes), notes)
     return _before_the_reply(said.messages), said.tools
 
 
@@ -110,13 +110,12 @@ def prompt_as_text(record: Any, fields: Fields) -> str | None:
     row = pairs.pair_columns(record, set())
     column = _column(row, fields) or ""
     value = row.get(column)
-    return (
-        value if isinstance(value, str) and not pairs.is_chat(row, column) and not holds_turns(value, column) else None
-    )
+    is_text = isinstance(value, str) and not is_chat(row, column) and not holds_turns(value, column)
+    return value if is_text else None
 
 
 def followed_by(prompt: Conversation, later: Sequence[Message]) -> list[Message]:
-    """The prompt and the turns after it. A reply that the prompt began is one turn with what the model added."""
+    """The prompt and the turns after it. If the prompt began the reply, the model's text is joined to that turn."""
     *earlier, last = prompt.messages
     if last["role"] != "assistant" or not later:
         return [*prompt.messages, *later]
@@ -124,5 +123,5 @@ def followed_by(prompt: Conversation, later: Sequence[Message]) -> list[Message]
 
 
 def question_of(prompt: Conversation | str) -> str:
-    """What a table shows of a prompt."""
+    """The last thing that was said to the model, which tables show in place of the whole prompt."""
     return prompt if isinstance(prompt, str) else _before_the_reply(prompt.messages)[-1]["content"]

@@ -1,18 +1,18 @@
-"""Which columns of a record hold its data, and the conversation that they make."""
+"""Decide which columns of a record hold its data, and make a conversation of them."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from puretune.rows.columns import CHATS, PROMPTS, RESPONSES, chat_turns, column_turns, history_turns, prompt_turns
+from puretune.rows import columns
 from puretune.rows.parts import listed_parts, tool_definitions
 from puretune.rows.turns import Turn, as_switch, read_turns
-from puretune.rows.values import Keys, Notes, as_text, plain, refuse_media
+from puretune.rows.values import Keys, Notes, as_text, has_value, plain, refuse_media
 from puretune.template import Message
 from safeio import UserError, require
 
 Fields = tuple[str, str] | None  # the user's own names for the prompt and the response; the second may be empty
 Shape = tuple[str, ...]  # a column of turns, a prompt and a response, or ("text",)
+PROMPT_COLUMNS = [*columns.CHATS, *columns.PROMPTS, "contents"]  # where a prompt may be, in order of preference
 
 
 class Conversation(NamedTuple):
@@ -21,27 +21,28 @@ class Conversation(NamedTuple):
     trained: list[bool]  # for each message
 
 
-def first_of(names: Iterable[str], columns: Iterable[str]) -> str | None:
-    have = set(columns)
-    return next((name for name in names if name in have), None)
+def first_of(wanted: Iterable[str], names: Iterable[str]) -> str | None:
+    have = set(names)
+    return next((name for name in wanted if name in have), None)
 
 
-def _shape(columns: Iterable[str], fields: Fields) -> Shape | None:
-    have = set(map(plain, columns))
+def _shape(names: Iterable[str], fields: Fields) -> Shape | None:
+    have = set(map(plain, names))
     if fields and have.issuperset(map(plain, fields)):
         return tuple(map(plain, fields))
-    if chat := first_of(CHATS, have):
+    if chat := first_of(columns.CHATS, have):
         return (chat,)
-    prompt, response = first_of(PROMPTS, have), first_of(RESPONSES, have)
-    is_an_option = response == "a" and {"b", "c"} <= have  # of a multiple choice
+    prompt, response = first_of(columns.PROMPTS, have), first_of(columns.RESPONSES, have)
+    is_an_option = response == "a" and {"b", "c"} <= have  # the columns a, b and c are the choices of a question
     if prompt and response and not is_an_option:
         return prompt, response
     other = first_of(["text", "contents"], have)  # Gemini's name comes last, since it often means something else
     return (other,) if other else None
 
 
-def is_known(fields: Fields, columns: Iterable[str]) -> bool:
-    return _shape(columns, fields) is not None
+def is_known(fields: Fields, names: Iterable[str]) -> bool:
+    """Do these column names make a shape that `parse` can read?"""
+    return _shape(names, fields) is not None
 
 
 def columns_of(record: Any) -> Keys:
@@ -56,13 +57,22 @@ def found_columns(row: Keys) -> str:
 
 def _row_shape(row: Keys, fields: Fields) -> Shape:
     shape = _shape(row.present(), fields)
-    if shape in (None, ("text",)):  # a pair with a null in it is a bad pair, even beside a text column
+    if shape in (None, ("text",)):  # a null prompt or response is an error, even if there is a text column
         shape = _shape(row.names, fields)
     if shape is None or (fields and shape != tuple(map(plain, fields))):
         wanted = f"no columns {fields[0]!r} and {fields[1]!r}" if fields else "unknown shape"
         hint = "name the two to train on with --data.prompt-field and --data.response-field"
         raise UserError(f"{wanted}: {found_columns(row)}; {hint}")
     return shape
+
+
+def prompt_column(row: Keys, fields: Fields) -> str | None:
+    if fields:
+        require(plain(fields[0]) in row.names, f"no column {fields[0]!r}: {found_columns(row)}")
+        return plain(fields[0])
+    if columns.holds_turns(row.get("prompt"), "prompt"):  # such a prompt was made from the other columns
+        return "prompt"
+    return first_of(PROMPT_COLUMNS, [name for name in row.names if has_value(row.get(name))])
 
 
 def _gemini_system(row: Keys, notes: Notes) -> Any:
@@ -78,30 +88,30 @@ def _gemini_system(row: Keys, notes: Notes) -> Any:
 
 
 def _system_turns(row: Keys, first: Message, notes: Notes) -> list[Turn]:
-    """The system column. It gives way to a conversation's own system turn, and is then reported if it differs."""
-    columns = ("system", "system_prompt")
+    """The system column as a turn. If the conversation has its own, a column that differs is reported as unused."""
+    names = ("system", "system_prompt")
     if first["role"] == "system":
-        row.take(*[name for name in columns if row.get(name) == first["content"]])
+        row.take(*[name for name in names if row.get(name) == first["content"]])
         return []
-    system = row.take_filled(*columns)
+    system = row.take_filled(*names)
     if not system and "contents" in row.names:
         system = _gemini_system(row, notes)
     return read_turns([{"role": "system", "content": system}], notes) if system else []
 
 
 def conversation(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
-    """The turns, with the row's system prompt and tools."""
+    """Add the row's system prompt and tools to the turns."""
     turns = _system_turns(row, turns[0].message, notes) + turns
     tools = tool_definitions(row.take_filled("tools", "functions"), notes)
     return Conversation([turn.message for turn in turns], tools, [turn.trained for turn in turns])
 
 
 def _prompt_and_response(row: Keys, prompt: str, response: str, notes: Notes) -> list[Turn]:
-    """Alpaca, prompt and completion, question and answer. Replies inside the prompt are not trained."""
+    """The turns of a row with two columns, such as question and answer. Replies in the prompt are not trained."""
     require(response != "answers" or not isinstance(row.get(response), dict), "answers is an object, not one answer")
-    asked = read_turns(prompt_turns(row, prompt, response), notes)
-    answered = read_turns(column_turns(row.take(response), "assistant", response), notes)
-    return read_turns(history_turns(row), notes) + [Turn(turn.message, False) for turn in asked] + answered
+    asked = read_turns(columns.prompt_turns(row, prompt, response), notes)
+    answered = read_turns(columns.column_turns(row.take(response), "assistant", response), notes)
+    return read_turns(columns.history_turns(row), notes) + [Turn(turn.message, False) for turn in asked] + answered
 
 
 def read_row(row: Keys, fields: Fields, notes: Notes) -> Conversation | str:
@@ -110,15 +120,16 @@ def read_row(row: Keys, fields: Fields, notes: Notes) -> Conversation | str:
     if shape == ("text",):
         return as_text(row.take("text"), "text")
     if len(shape) == 1:
-        return conversation(row, read_turns(chat_turns(row, shape[0], notes), notes), notes)
+        return conversation(row, read_turns(columns.chat_turns(row, shape[0], notes), notes), notes)
     return conversation(row, _prompt_and_response(row, shape[0], shape[1], notes), notes)
 
 
 def is_wanted(row: Keys) -> bool:
-    """False for a row that its file marks as a bad example (as KTO's do) or as weightless."""
-    labels = [name for name in ("label", "kto_tag") if str(row.get(name)).lower() in ("true", "false")]  # 0 is a class
+    """False for a row that is labelled as a bad example, as in KTO's data, or that has a weight of 0."""
+    # A label of 0 may be the number of a class, so only true and false count.
+    labels = [name for name in ("label", "kto_tag") if str(row.get(name)).lower() in ("true", "false")]
     weights = [name for name in ("weight", "loss_weight") if as_switch(row.get(name)) is not None]
-    unused = set(map(plain, row.left()))  # a label may be the very response
+    unused = set(map(plain, row.left()))  # a label column that is trained as the response is no switch
     switches = [as_switch(row.take(name)) for name in labels + weights if name in unused]
     return all(switches)
 
@@ -126,13 +137,3 @@ def is_wanted(row: Keys) -> bool:
 def parse(record: Any, fields: Fields = None) -> Conversation | str:
     """The conversation that a record holds, or its plain text."""
     return read_row(columns_of(record), fields, set())
-
-
-def unused_columns(record: Any, fields: Fields) -> list[str]:
-    """Another column may hold what the reply depends on, such as the choices, or the very thing to learn."""
-    if not isinstance(record, dict) or not is_known(fields, record):
-        return []
-    row = Keys(record)
-    with suppress(UserError):
-        read_row(row, fields, set())
-    return row.left()

@@ -1,4 +1,4 @@
-"""Turns, as files give them, to messages, and whether each is trained."""
+"""Make messages of the turns in a file, and decide which of them are trained."""
 
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ def speaker_of(turn: Keys) -> str:
 
 
 def as_switch(value: Any) -> bool | None:
-    """On or off, however a file spells 1 and 0. None if it is neither."""
+    """Read the usual spellings of 1 and 0 as True and False. Any other value gives None."""
     spellings = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
     return spellings.get(str(value).strip().lower())
 
@@ -47,7 +47,7 @@ def _is_trained(turn: Keys, role: str) -> bool:
         if as_switch(value) is False:
             turn.take(name)
             trained = False
-        elif role == "assistant":  # no other turn can be switched on, so there the key is reported
+        elif role == "assistant":  # only a reply can be trained, so in other turns the key is reported as unused
             require(as_switch(turn.take(name)), f"a turn's {name} must be 0 or 1, not {value!r}")
     return trained
 
@@ -78,7 +78,7 @@ def _message(role: str, parts: list[Part], labels: dict[str, Any], notes: Notes)
     message: Message = {"role": role, "content": "".join(value for kind, value in parts if kind == "text"), **labels}
     thoughts = [value for kind, value in parts if kind == "reasoning"]
     calls = [value for kind, value in parts if kind == "call"]
-    if thoughts:  # templates read it under either name
+    if thoughts:  # some templates read the one name, and some the other
         message["reasoning_content"] = message["thinking"] = "".join(thoughts)
     if calls:
         message["tool_calls"] = calls
@@ -88,7 +88,7 @@ def _message(role: str, parts: list[Part], labels: dict[str, Any], notes: Notes)
 
 
 def _read_turn(turn: Keys, speaker: str, notes: Notes) -> list[Turn]:
-    """Usually one message. Tool results that come as parts of a turn are messages of their own."""
+    """A turn usually gives one message, but each tool result among its parts becomes a message of its own."""
     refuse_media(turn)
     if not speaker:
         raise UserError(f"a turn has no role; its keys are {', '.join(map(str, turn.given))}")
@@ -108,7 +108,7 @@ def _read_turn(turn: Keys, speaker: str, notes: Notes) -> list[Turn]:
 
 
 def _with_calls(reply: Turn, caller: Turn, notes: Notes) -> Turn:
-    """Some files give a reply's text and each of its calls a turn. The model writes them as one, and stops once."""
+    """Join a reply and the tool calls in the next turn, since the model writes them as one turn, and stops once."""
     require(
         reply.trained == caller.trained, "a reply and the tool calls after it are one turn, so they need one weight"
     )
@@ -130,3 +130,10 @@ def read_turns(given: list[dict[str, Any]], notes: Notes) -> list[Turn]:
             turns[-1] = _with_calls(turns[-1], read.pop(0), notes)
         turns += read
     return turns
+
+
+def without_final_reply(turns: list[Turn]) -> list[Turn]:
+    end = len(turns)
+    while end and turns[end - 1].message["role"] == "assistant":
+        end -= 1
+    return turns[:end]

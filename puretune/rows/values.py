@@ -1,4 +1,4 @@
-"""Single values of a record: finding them by name, knowing which were used, and turning them into text or objects."""
+"""Find a record's values by name, keep track of which were used, and turn them into text or objects."""
 
 import ast
 import re
@@ -21,21 +21,22 @@ _PICTURE_TEXT = re.compile(
 
 @lru_cache(4096)
 def plain(name: str) -> str:
+    """The form in which keys are compared: "System Prompt" becomes "system_prompt"."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def has_value(value: Any) -> bool:
-    """0 and false are values."""
+    """Null and empty values count as missing, but 0 and false do not."""
     return value not in (None, "", [], {})
 
 
 class Keys:
-    """An object's values, by names in any letter case. It remembers which were taken, so the rest can be reported."""
+    """An object's values, by names in any letter case. Keys that were never taken can be reported as unused."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         self.given = given
         self.names = {plain(key): key for key in given}
-        self._taken = {"id"}  # it only labels a row, a turn or a part
+        self._taken = {"id"}  # an id is only a label, so it is never reported
 
     def get(self, name: str) -> Any:
         """Look at a value without taking it."""
@@ -45,7 +46,7 @@ class Keys:
         return [name for name, key in self.names.items() if self.given[key] is not None]
 
     def take(self, *names: str) -> Any:
-        """The first of these synonyms that is not null. Those that only repeat it are taken too."""
+        """The first value under these synonyms that is not null. A synonym with the same value is taken too."""
         value = None
         for name in names:
             found = self.get(name)
@@ -55,7 +56,7 @@ class Keys:
         return value
 
     def take_filled(self, *names: str) -> Any:
-        """As `take`, for a value that is of no use if it is empty, 0 or false."""
+        """Like `take`, but pass over a value that is empty, 0 or false."""
         return self.take(*filter(self.get, names))
 
     def left(self) -> list[str]:
@@ -96,7 +97,7 @@ def _python_literal(text: str) -> Any:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """Tables and some exporters hold lists and objects as JSON text; pandas writes them as Python prints them."""
+    """Decode a list or object that is stored as text: as JSON, or as Python prints it, which pandas does."""
     if not isinstance(value, str):
         return value
     if not value.strip():
@@ -104,7 +105,7 @@ def decoded(value: Any, what: str) -> Any:
     try:
         is_python = re.match(r"[\s\[{(]+'", value)
         result = _python_literal(value) if is_python else parse_json(value)
-        to_json(result)  # the limits on a row hold for what was packed inside it, too
+        to_json(result)  # checks the decoded value against the limits on a row
     except UserError as error:
         raise UserError(f"{what}: {error}") from None
     return result
