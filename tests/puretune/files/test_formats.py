@@ -13,6 +13,7 @@ from kit_data import load, make, read_texts
 from puretune import files, rows
 from safeio import UserError
 
+ASKED, SAID = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 PAIRS = [("007", "NA"), ('Say "hi", é猫', "line one\nline; two")]
 RECORDS = [{"question": q, "answer": a} for q, a in PAIRS]
 CSV = 'question,answer\n007,NA\n"Say ""hi"", é猫","line one\nline; two"\n'
@@ -52,6 +53,12 @@ def test_every_way_of_saving_reads_alike(name, save):
     assert read_texts(path) == PAIRS
 
 
+def test_a_gzipped_file_without_gz_in_its_name_is_explained():
+    Path("a.jsonl").write_bytes(gzip.compress(JSONL.encode()))
+    with pytest.raises(UserError, match=r"a\.jsonl is gzipped; add \.gz"):
+        read_texts("a.jsonl")
+
+
 def test_raw_tsv_and_bare_lists_of_turns():
     Path("a.tsv").write_text('q\ta\n"Hi" he said\tok\n"open\tshut"\n')
     Path("a.jsonl").write_text(2 * (json.dumps([ASKED, SAID], sort_keys=True) + "\n"))
@@ -84,9 +91,6 @@ def test_folders_globs_own_columns_and_the_hub(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, **k: calls.append((a, k)) or "set/a.csv")
     assert read_texts("hf://datasets/owner/name@v2/data/a.csv") == PAIRS
     assert calls == [(("owner/name", "data/a.csv"), {"repo_type": "dataset", "revision": "v2"})]
-
-
-ASKED, SAID = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 
 
 def test_a_files_name_stays_text_in_messages():

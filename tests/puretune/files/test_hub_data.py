@@ -1,15 +1,18 @@
 """Hub datasets by name, through the real client and a local server. `datasets` says which files make a split."""
 
+import gzip
 import io
 import json
+import sys
 import threading
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.hf_api
 import kit
 import kit_hub
 import pyarrow.parquet
 import pytest
+from kit_data import read_texts
 
 from puretune import files
 from safeio import UserError
@@ -115,6 +118,31 @@ def test_what_an_address_leaves_out(hub):
     assert found(SET) == ["more/train.jsonl"] and found(f"{SET}:validation") == ["more/dev.jsonl"]
 
 
+def test_a_split_has_each_file_once_in_the_order_of_their_names(hub):
+    paths = ["a_train.jsonl", "train_training.jsonl", "training.jsonl", "z-train.jsonl"]
+    hub.push("owner/set", repository([*reversed(paths), "train/prepare.py"]))
+    assert found(SET) == paths
+
+
+def test_only_a_split_needs_datasets_and_a_gzipped_file_is_unpacked(hub, monkeypatch):
+    hub.push("owner/set", {"train.jsonl.gz": gzip.compress(ROW.encode())})
+    assert read_texts(SET) == [("cat", "dog")]
+    monkeypatch.setitem(sys.modules, "datasets.data_files", None)
+    assert read_texts(f"{SET}/train.jsonl.gz") == [("cat", "dog")]
+    with pytest.raises(UserError, match="pip install 'datasets"):
+        found(SET)
+
+
+@pytest.mark.parametrize("pattern", ["{here}/*.jsonl", "file://{here}/*.jsonl", "*::file://{here}/a.jsonl", "{url}/a*"])
+def test_a_readme_can_list_only_files_of_its_repository(pattern, hub):
+    Path("a.jsonl").write_text(ROW)
+    listed = json.dumps(pattern.format(here=Path.cwd(), url=f"{hub.url}/datasets/owner/set/resolve/main"))
+    hub.push("owner/set", repository(["a.jsonl"], f"---\nconfigs:\n- {{config_name: a, data_files: {listed}}}\n---\n"))
+    with pytest.raises(UserError, match=r"that split has no \.jsonl|in place of a path"):
+        found(SET)
+    assert hub.downloads == ["README.md"]
+
+
 def test_revisions_new_commits_and_the_cache(hub, monkeypatch, capsys):
     def text(address):
         return files.find([address])[0].path.read_text()
@@ -144,6 +172,7 @@ def test_revisions_new_commits_and_the_cache(hub, monkeypatch, capsys):
         ("hf://datasets/gsm8k", {}, "expected hf://datasets/OWNER/NAME"),
         ("owner/set", {}, "is written hf://datasets/owner/set"),
         (SET, {"set.py": "raise SystemExit", "train.jsonl": ROW}, "set.py, which is never run"),
+        (SET, {"data/a-b-00000-of-00001.jsonl": ROW}, "cannot tell its splits, so name its files"),
         (SET, {"a.png": "x"}, "no .jsonl"),
         (SET, {"a.jsonl": ROW, "b.jsonl.zst": "x"}, "b.jsonl.zst is packed"),
         (SET, {"README.md": "---\nconfigs: [\n---\n"}, "not valid YAML"),
