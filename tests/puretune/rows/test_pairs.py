@@ -12,6 +12,7 @@ from kit_data import END, load, make, shown, stored, targets, turns
 
 from puretune import chat, prepare, rows
 from puretune.rows import pairs
+from puretune.rows.prompts import prompt_of
 from safeio import UserError
 
 HISTORY = turns("Hi", "Hello", "Pet?")
@@ -135,9 +136,9 @@ def test_prompts_come_from_any_row_and_leave_its_reply_and_columns_to_the_reward
     assert [json.loads(row.record) for row in stored(prompts)] == records[:7]
     assert not any("not used" in note for note in prompts.report)
     for record in records[:6]:
-        said = prompts.prompt_of(record, None)
+        said = prompt_of(record, None)
         assert tokenizer.render(said.messages, said.tools, True) == expected
-    assert prompts.prompt_of(records[6], None) == "Once"
+    assert prompt_of(records[6], None) == "Once"
     Path("a.csv").write_text("My prompts\nprompt\nQ\n")
     Path("b.csv").write_text("ask\nQ\n")
     Path("a.txt").write_text("Once\n\nTwice")
