@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import kit
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -13,6 +15,7 @@ import grad
 import model
 import pack
 from puretune import hf
+from safeio import UserError
 
 TOKENS = np.random.RandomState(0).randint(0, 300, 150)
 # They part inside a chunk and at its edge, one is another's prefix, and they lie on both sides of an original context.
@@ -64,6 +67,25 @@ def random_rows(seed):
 
 
 IDS = np.random.RandomState(0).randint(0, 300, 70)
+
+
+def from_the_hub(name, weights=True):
+    """A real model's folder, by our loader. Its refusal fails the test, unless the hub's own client finds no files."""
+    try:
+        return hf.open_source(hf.ModelConfig(name), download_weights=weights).folder
+    except UserError:
+        for file in ["config.json", "tokenizer.json", *["model.safetensors"] * weights]:
+            _skip_unless_the_hub_gives(name, file)
+        raise
+
+
+def _skip_unless_the_hub_gives(name, file):
+    if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str):
+        return
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file))
+    except Exception as error:  # the HTTP library's errors as well as the client's
+        pytest.skip(f"{name}/{file} is not in the cache, and the hub does not give it: {error}")
 
 
 def our_logits(source, ids=IDS):

@@ -10,7 +10,17 @@ import peft
 import pytest
 import torch
 import transformers
-from kit_models import IDS, PLAIN, assert_same_logits, edited, load, our_logits, random_rows, reference_steps
+from kit_models import (
+    IDS,
+    PLAIN,
+    assert_same_logits,
+    edited,
+    from_the_hub,
+    load,
+    our_logits,
+    random_rows,
+    reference_steps,
+)
 from safetensors.torch import load_file, save_file
 
 import families
@@ -41,10 +51,7 @@ def test_logits_steps_and_export_equal_transformers(family, models, flags):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_real_models_equal_transformers(name):
-    try:
-        folder = hf.open_source(hf.ModelConfig(name)).folder
-    except UserError as error:
-        pytest.skip(str(error))
+    folder = from_the_hub(name)
     ids = transformers.AutoTokenizer.from_pretrained(folder)(
         "The lighthouse keeper counted 17 gulls, then slept."
     ).input_ids

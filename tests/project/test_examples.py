@@ -21,9 +21,9 @@ import peft
 import pytest
 import torch
 import transformers
-from kit_models import PLAIN, edit_weights, reference_steps
+from kit_models import PLAIN, edit_weights, from_the_hub, reference_steps
 from kit_recipes import pairs
-from kit_runs import CHECKPOINTS
+from kit_runs import CHECKPOINTS, saved
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
@@ -31,7 +31,7 @@ import ckpt
 import export
 import optim
 import train
-from puretune import hf, launch
+from puretune import launch
 from hooks import Request
 from safeio import UserError
 
@@ -75,10 +75,7 @@ def draw_pictures(name, count, seed):
 
 
 def test_a_vision_model_learns_from_pictures():
-    try:
-        folder = hf.open_source(hf.ModelConfig("HuggingFaceTB/SmolVLM-256M-Instruct"), download_weights=False).folder
-    except UserError as error:
-        pytest.skip(str(error))
+    folder = from_the_hub("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False)
     processor = transformers.AutoProcessor.from_pretrained(folder, image_seq_len=4)
     processor.image_processor.max_image_size = {"longest_edge": 32}
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -329,6 +326,17 @@ def test_posting_status_with_the_server_up_and_gone(flags, capsys):
     )
 
 
+# Step 2 does not begin until the worker has said that the signal has reached it.
+WAITING_FOR_THE_SIGNAL = """
+if (event.name, event.step) == ('pre_training_step', 2):
+    pathlib.Path('ready').touch()
+    deadline = time.monotonic() + 300
+    while 'SIGTERM: saving' not in pathlib.Path('said').read_text():
+        assert time.monotonic() < deadline, 'the signal has not come'
+        time.sleep(0.1)
+"""
+
+
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
 def test_the_slurm_script_saves_and_requeues_near_the_limit_but_not_when_cancelled(name, flags):
     """The cluster is absent, so its three commands are stand-ins; torchrun and the signals are real."""
@@ -341,16 +349,15 @@ def test_the_slurm_script_saves_and_requeues_near_the_limit_but_not_when_cancell
         Path("bin", program).chmod(0o755)
     Path("train.py").symlink_to(kit.ROOT / "train.py")
     cluster = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "x", "SLURM_JOB_NUM_NODES": "1", "SLURM_GPUS_ON_NODE": "1"}
-    cluster |= {
-        "PORT": str(kit.free_port()),
-        "PATH": f"{Path('bin').resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
-    command = ["bash", kit.ROOT / "examples/slurm.sh", *map(str, flags), "--epochs", "9999", "--ckpt.every-epochs", "0"]
-    with subprocess.Popen(command, env=os.environ | cluster, stdout=subprocess.DEVNULL) as job:
-        while job.poll() is None and not Path("run/metrics.jsonl").exists():
+    cluster |= {"PORT": "0", "PATH": f"{Path('bin').resolve()}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    flags += ["--epochs", 2, "--ckpt.every-epochs", 0, "--hooks", kit.write_hook(WAITING_FOR_THE_SIGNAL)]
+    command = ["bash", kit.ROOT / "examples/slurm.sh", *map(str, flags)]
+    with open("said", "w") as said, subprocess.Popen(command, env=os.environ | cluster, stderr=said) as job:
+        while job.poll() is None and not Path("ready").exists():
             time.sleep(0.1)
         job.send_signal(getattr(signal, name))
-    assert list(ckpt.find(Path("run/checkpoints"))) == [max(kit.curve("run"))]
+    assert list(kit.curve("run")) == [1, 2], Path("said").read_text()
+    assert saved() in ([2], [1, 2])  # if step 2 is slow to end, as on a busy machine, step 1 is saved meanwhile
     assert [path.read_text() for path in Path().glob("requeued")] == ["requeue 7\n"] * (name == "SIGUSR1")
 
 
