@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: train test lint
+.PHONY: train quick test lint
 
 train: .venv/requirements.txt
 	$(BIN)/python train.py $(ARGS)
 
+# It ends by naming its slowest tests. Mark one as slow if it takes more than two seconds.
+quick: .venv/requirements-dev.txt
+	$(PYTEST) --quick --durations 5 $(ARGS)
+
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import kit
+import kit_fork
 import pytest
 import torch
 from kit_images import save_seeing
@@ -25,6 +26,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--record-formulas", action="store_true", help="rewrite layers/tested.json, if the numbers agree")
+    parser.addoption("--quick", action="store_true", help="run the first case of each test that is not marked slow")
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m have chosen
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--quick"):
+        return
+    first_cases = {}
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            first_cases.setdefault(item.nodeid.partition("[")[0], item)
+    chosen = set(first_cases.values())
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = first_cases.values()
+
+
+def pytest_collection_finish():
+    kit_fork.spare_needless_work()
 
 
 @pytest.fixture(autouse=True)

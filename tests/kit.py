@@ -110,6 +110,7 @@ def reference(folder, **options):
     return loaded
 
 
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its plain code anew for each shape
 def dequantized(codes, state):
     """By bitsandbytes' plain code. With AVX-512, its native kernel is wrong on rows that end within a block."""
     from bitsandbytes import functional
@@ -166,7 +167,8 @@ def command(*flags, script="train.py", ranks=1, launcher=()):
 def cli(*flags, status=0, env=(), script="train.py", ranks=1, launcher=()):
     """In processes of its own. A new Python, or torchrun itself, is started only where that could matter."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | dict(env)
-    if env or launcher or status not in ((0, 1, 2) if ranks == 1 else (0,)):
+    is_read_at_start = any(name.startswith(("PYTHON", "TORCH", "OMP")) for name in dict(env))
+    if is_read_at_start or launcher or status not in ((0, 1, 2) if ranks == 1 else (0,)):
         words = command(*flags, script=script, ranks=ranks, launcher=launcher)
         done = subprocess.run(words, capture_output=True, text=True, timeout=300, env=environment)
     else:

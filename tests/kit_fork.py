@@ -1,5 +1,6 @@
 """Fresh processes that need not load torch again: forks of a server that has loaded it, and nothing of ours."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -10,12 +11,25 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _FIRST = ["standin"] if "standin" in sys.modules else []
-_CONTEXT.set_forkserver_preload([*_FIRST, "torch", "torch._dynamo", "torch.distributed.tensor", "kit_fork"])
+_TORCH = ["torch", "torch._dynamo", "torch.distributed.tensor", "torch.utils.tensorboard"]
+# Not huggingface_hub, which reads its settings from the environment as it is imported.
+_LIBRARIES = ["einops", "jinja2.sandbox", "safetensors.torch", "tokenizers", "tyro"]
+_CONTEXT.set_forkserver_preload([*_FIRST, *_TORCH, *_LIBRARIES, "kit_fork"])
+
+
+def spare_needless_work():
+    """The garbage collector leaves alone what has been imported so far, and no write waits for the disk.
+
+    A test cannot cut the power, so it cannot tell a file that is on the disk from one that is in the page cache.
+    """
+    gc.freeze()
+    os.fsync = os.fstat  # which still refuses a descriptor that is not open
 
 
 def _become(arguments, environment, folder, printed):
     import torch
 
+    spare_needless_work()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

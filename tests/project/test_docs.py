@@ -76,6 +76,8 @@ def checkout(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name, value in {"HF_HUB_CACHE": hub, "HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1}.items():
         monkeypatch.setenv(name, str(value))
+    for name in ("MAKEFLAGS", "ARGS"):  # in both, `make test ARGS=...` would pass its ARGS on to a page's `make train`
+        monkeypatch.delenv(name, raising=False)
 
     kit.write_rows("my.jsonl", 40)
     kit.write_rows("stock_toolcall_training.jsonl", 40)
@@ -132,14 +134,14 @@ def run(given, variables):
             return 0
         case ["tensorboard", "--logdir", folder]:  # test_loggers.py starts it
             return not list(Path(folder).rglob("events.out.*"))
-        case ["make", "test"]:  # that is under way
-            return subprocess.call(["make", "--dry-run", "test"], cwd=kit.ROOT)
+        case ["make", ("test" | "quick") as target]:  # that is under way
+            return subprocess.call(["make", "--dry-run", target], cwd=kit.ROOT)
         case ["make", *rest]:  # with what is installed already
             return subprocess.call(
                 ["make", "-o", ".venv/requirements.txt", f"BIN={Path(sys.executable).parent}", *rest]
             )
         case ["torchrun", "--nproc-per-node", _, script, *rest]:
-            return subprocess.call(kit.command(*rest, script=script, ranks=2))
+            return kit.cli(*rest, script=script, ranks=2).returncode
         case ["python", script, *rest] if script.startswith("bench/"):
             return subprocess.call([sys.executable, script, *rest, *SMALLER.get(Path(script).stem, "").split()])
         case ["python", *rest]:
