@@ -1,19 +1,108 @@
-"""Model families. The file that is named as a config's `model_type` has `describe(config) -> Arch`, and no mathematics.
+"""Model families. Each file turns a config.json into an `Arch` with its `describe(config)`, and has no mathematics.
 
-Here is what they share: settings are read with their types checked, and whatever is not implemented is refused.
+A family's file is named after the config's `model_type`. This file has what the families share: functions that read a
+setting and check its type, and that refuse whatever is not implemented.
 """
 
-import importlib
+import math
 import pkgutil
 from typing import Any
 
-from families._settings import Config, only, rope_settings, setting, supported
 from layers.attention import Attention
 from layers.decoder import Arch
 from layers.mlp import ACTIVATIONS
 from safeio import UserError, require
 
+Config = dict[str, Any]  # a config.json
 MAX_LAYERS = 1024
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_REQUIRED: Any = object()
+
+# The model types that have no file of their own, because a close relative's file describes them.
+_VARIANTS = {
+    "gemma3_text": "gemma3:describe_text",
+    "gemma4_text": "gemma4:describe_text",
+    "gemma4_unified": "gemma4:describe_unified",
+    "gemma4_unified_text": "gemma4:describe_unified_text",
+    "qwen3_5_text": "qwen3_5:describe_text",
+    "qwen3_5_moe_text": "qwen3_5_moe:describe_text",
+    "smolvlm": "idefics3:describe",
+}
+# Settings that we implement at one value only.
+_FIXED = {
+    "quantization_config": None,
+    "rope_interleaved": False,
+    "is_causal": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+}
+
+
+def file_names() -> list[str]:
+    """The families' modules. They are imported only when a config names them."""
+    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+
+
+def model_types() -> list[str]:
+    return sorted({*file_names(), *_VARIANTS})
+
+
+def from_config(config: Config) -> Arch:
+    family, known = setting(config, "model_type", str, ""), model_types()
+    supported(family in known, f"the model_type {family!r} (not one of {', '.join(known)})")
+    for name in setting(config, "architectures", list, []):
+        is_language_model = str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+        supported(is_language_model, f"the architecture {name}")
+    only(config, **_FIXED)
+    only(setting(config, "text_config", dict, {}), **_FIXED)
+    describe = pkgutil.resolve_name(f"{__name__}.{_VARIANTS.get(family, f'{family}:describe')}")
+    try:
+        arch: Arch = describe(config)
+        mixers = [block.mixer for block in arch.blocks]
+    except ZeroDivisionError as error:
+        raise UserError(f"the model's config.json has an unusable setting: {error}") from error
+    supported(arch.activation in ACTIVATIONS, f"the activation {arch.activation!r}")
+    are_grouped = all(mixer.heads % mixer.kv_heads == 0 for mixer in mixers if isinstance(mixer, Attention))
+    require(are_grouped, "the model's config.json: its key heads do not divide its query heads")
+    return arch
+
+
+def dropouts(config: Config) -> list[str]:
+    """The settings that ask for dropout, which puretune never applies."""
+    text = config.get("text_config") if isinstance(config.get("text_config"), dict) else config
+    keys = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
+    return [key for key in keys if text and text.get(key)]
+
+
+# Reading settings
+
+
+def supported(condition: object, what: str) -> None:
+    advice = "examples/any_model.py trains any transformers model"
+    require(condition, f"the model's config.json has {what}, which model.py does not implement; {advice}")
+
+
+def setting(config: Config, key: str, kind: type, default: Any = _REQUIRED, least: float = 1) -> Any:
+    """Read a setting and check its type. A null counts as missing, and a whole number must be at least `least`."""
+    value = config.get(key)
+    if value is None:
+        require(default is not _REQUIRED, f"the model's config.json lacks {key}")
+        return default
+    if kind is float:
+        fits, wanted = type(value) in (int, float) and 0 <= value < math.inf, "a number of 0 or more"
+    elif kind is int:
+        fits, wanted = type(value) is int and least <= value < 2**31, f"a whole number from {least} to 2**31"
+    else:
+        fits, wanted = type(value) is kind, f"a {kind.__name__}"
+    require(fits, f"the model's config.json: {key} should be {wanted}, not {value!r:.80}")
+    return value
+
+
+def only(config: Config, **implemented: Any) -> None:
+    """Refuse these settings at any other value."""
+    for key, value in implemented.items():
+        supported(config.get(key) in (None, value), f"{key} = {config.get(key)}")
 
 
 def layer_count(config: Config, key: str = "num_hidden_layers") -> int:
@@ -44,43 +133,40 @@ def expert_counts(config: Config, chosen_key: str = "num_experts_per_tok") -> tu
     return count, chosen
 
 
-# Settings that we implement at one value only.
-_FIXED = {
-    "quantization_config": None,
-    "rope_interleaved": False,
-    "is_causal": True,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-}
+# RoPE's settings, which transformers 4 and 5 lay out differently
 
 
-def model_types() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+def _with_rope_type(given: Config) -> Config:
+    """Older configs say `type` for `rope_type`."""
+    given = dict(given)
+    return {"rope_type": given.pop("type", "default"), **given}
 
 
-def from_config(config: dict[str, Any]) -> Arch:
-    family = setting(config, "model_type", str, "")
-    known = model_types()
-    supported(family in known, f"the model_type {family!r} (not one of {', '.join(known)})")
-    for name in setting(config, "architectures", list, []):
-        supported(
-            str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")), f"the architecture {name}"
-        )
-    only(config, **_FIXED)
-    only(setting(config, "text_config", dict, {}), **_FIXED)
-    try:
-        arch: Arch = importlib.import_module(f"{__name__}.{family}").describe(config)
-        mixers = [parts.mixer for parts in arch.blocks]
-    except ZeroDivisionError as error:
-        raise UserError(f"the model's config.json has an unusable setting: {error}") from error
-    supported(arch.activation in ACTIVATIONS, f"the activation {arch.activation!r}")
-    are_grouped = all(mixer.heads % mixer.kv_heads == 0 for mixer in mixers if isinstance(mixer, Attention))
-    require(are_grouped, "the model's config.json: its key heads do not divide its query heads")
-    return arch
+def rope_settings(config: Config) -> Config:
+    """For a model with one RoPE. As in transformers, `rope_scaling` overrides `rope_parameters`."""
+    parameters, scaling = setting(config, "rope_parameters", dict, {}), setting(config, "rope_scaling", dict, {})
+    found = _with_rope_type({"rope_theta": config.get("rope_theta", 10000.0), **(scaling or parameters)})
+    base = parameters.get("rope_theta", found["rope_theta"])
+    require(
+        base == found["rope_theta"],
+        f"the model's config.json has rope_theta = {base} in rope_parameters, but beside rope_scaling transformers "
+        f"takes {found['rope_theta']}; move the scaling into rope_parameters",
+    )
+    if config.get("partial_rotary_factor") is not None:
+        found.setdefault("partial_rotary_factor", config["partial_rotary_factor"])
+    if config.get(ORIGINAL_CONTEXT) is not None and found["rope_type"] != "default":
+        found[ORIGINAL_CONTEXT] = config[ORIGINAL_CONTEXT]
+    return found
 
 
-def dropouts(config: dict[str, Any]) -> list[str]:
-    text = config.get("text_config") if isinstance(config.get("text_config"), dict) else config
-    keys = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
-    return [key for key in keys if text and text.get(key)]
+def layer_rope_settings(config: Config, kind: str, base: float) -> Config:
+    """For a model with a RoPE for each kind of layer. `rope_scaling` applies only to full attention."""
+    by_kind = setting(config, "rope_parameters", dict, {})
+    for key in by_kind:
+        supported(key in ("full_attention", "sliding_attention"), f"the RoPE setting {key}, for no kind of layer")
+    only(config, partial_rotary_factor=1)
+    found = {"rope_theta": base, **setting(by_kind, kind, dict, {})}
+    if kind == "full_attention":
+        found.update(setting(config, "rope_scaling", dict, {}))
+    only(found, truncate=True)  # transformers ignores this setting in such a model
+    return _with_rope_type(found)

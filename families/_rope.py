@@ -1,13 +1,13 @@
-"""RoPE's settings to a `Rope`."""
+"""Build a `Rope` from the RoPE settings in a config."""
 
 import math
 from dataclasses import replace
 
-from families import Config, setting, supported
-from families._settings import ORIGINAL_CONTEXT
+from families import ORIGINAL_CONTEXT, Config, setting, supported
 from layers.rope import Dynamic, Llama3, LongRope, Rope, Scaling, Stretched, Yarn
 from safeio import require
 
+# For each type of RoPE, the settings that it takes besides the common ones.
 _KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -22,13 +22,14 @@ _KEYS = {
 def read(given: Config, head_size: int, context: int, may_be_partial: bool = False) -> Rope:
     kind = setting(given, "rope_type", str)
     supported(kind in _KEYS, f"RoPE of type {kind!r}")
-    for key in given.keys() - {"rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT, *_KEYS[kind]}:
-        supported(False, f"the RoPE setting {key} = {given[key]}")
+    known = ("rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT, *_KEYS[kind])
+    for key, value in given.items():
+        supported(key in known, f"the RoPE setting {key} = {value}")
     base, share = float(setting(given, "rope_theta", float)), setting(given, "partial_rotary_factor", float, 1)
     is_allowed = share == 1 or (0 < share < 1 and (may_be_partial or kind == "proportional"))
     supported(is_allowed, f"partial_rotary_factor = {share}")
     size = int(head_size * share)
-    if kind == "proportional":  # the waves of a whole head, of which the slow ones stand still
+    if kind == "proportional":  # the frequencies are those of a whole head, but the lowest are set to 0
         factors = [setting(given, "factor", float, 1) if i < size // 2 else math.inf for i in range(head_size // 2)]
         return Rope(head_size, base, Stretched(tuple(factors)))
     supported(size > 0 and size % 2 == 0, f"RoPE over {size} channels")
@@ -38,27 +39,28 @@ def read(given: Config, head_size: int, context: int, may_be_partial: bool = Fal
 def read_with_axes(
     given: Config, head_size: int, context: int, sections: list[int], interleaved: bool, may_be_partial: bool = False
 ) -> Rope:
-    """Qwen's: `mrope_section` says how many waves follow time, a picture's rows, and its columns.
+    """Qwen's multimodal RoPE. `mrope_section` says how many frequencies follow time, a picture's rows and its columns.
 
-    They do so in three runs, or by turns. As in transformers, the family decides that, and not `mrope_interleaved`.
+    The three axes take a run of frequencies each, or are `interleaved`. As in transformers, the family decides which,
+    and `mrope_interleaved` is ignored.
     """
     sections = setting(given, "mrope_section", list, sections)
     given = {key: value for key, value in given.items() if key not in ("mrope_section", "mrope_interleaved")}
     if given["rope_type"] == "mrope":  # an older name
         given["rope_type"] = "default"
     rope = read(given, head_size, context, may_be_partial)
-    waves = rope.size // 2
+    frequencies = rope.size // 2
     are_counts = len(sections) == 3 and all(type(count) is int and count >= 0 for count in sections)
     require(are_counts, "the model's config.json: mrope_section should be three whole numbers")
     if interleaved:
-        return replace(rope, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(waves)))
-    require(sum(sections) == waves, f"the model's config.json: mrope_section should add up to {waves}")
+        return replace(rope, axes=tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(frequencies)))
+    require(sum(sections) == frequencies, f"the model's config.json: mrope_section should add up to {frequencies}")
     return replace(rope, axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)))
 
 
-def _scaling(given: Config, kind: str, waves: int, context: int) -> Scaling:
+def _scaling(given: Config, kind: str, frequencies: int, context: int) -> Scaling:
     if kind == "linear":
-        return Stretched((setting(given, "factor", float),) * waves)
+        return Stretched((setting(given, "factor", float),) * frequencies)
     if kind == "dynamic":
         return Dynamic(setting(given, "factor", float), context)
     original = setting(given, ORIGINAL_CONTEXT, float, context)
@@ -68,17 +70,17 @@ def _scaling(given: Config, kind: str, waves: int, context: int) -> Scaling:
         return Llama3(factor, low, high, original)
     if kind == "longrope":
         usual_gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 1)))
-        short, long = _factors(given, "short_factor", waves), _factors(given, "long_factor", waves)
+        short, long = _factors(given, "short_factor", frequencies), _factors(given, "long_factor", frequencies)
         return LongRope(short, long, int(original), setting(given, "attention_factor", float, usual_gain))
     low, high = setting(given, "beta_slow", float, 0) or 1, setting(given, "beta_fast", float, 0) or 32
     gain = setting(given, "attention_factor", float, _yarn_gain(given, factor))
     return Yarn(factor, low, high, original, gain, setting(given, "truncate", bool, True))
 
 
-def _factors(given: Config, key: str, waves: int) -> Stretched:
+def _factors(given: Config, key: str, frequencies: int) -> Stretched:
     factors = setting(given, key, list)
-    fits = len(factors) == waves and all(type(factor) in (int, float) and factor > 0 for factor in factors)
-    require(fits, f"the model's config.json: {key} should be {waves} numbers above 0")
+    fits = len(factors) == frequencies and all(type(factor) in (int, float) and factor > 0 for factor in factors)
+    require(fits, f"the model's config.json: {key} should be {frequencies} numbers above 0")
     return Stretched(tuple(factors))
 
 

@@ -1,4 +1,4 @@
-"""Gemma 2: norms before and after each piece, windows in every other layer, and caps on scores and logits."""
+"""Gemma 2: norms around attention and the MLP, windows in every other layer, and caps on scores and logits."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ NAMES = {
     "mlp_out_norm": "post_feedforward_layernorm",
 }
 NORMS = ("attn_norm", "attn_out_norm", "mlp_norm", "mlp_out_norm")
-# Gemma's configs leave out whatever has its default, sizes too.
+# Gemma's configs leave out every setting that has its default value, even the sizes.
 DEFAULTS = {
     "vocab_size": 256000,
     "hidden_size": 2304,
@@ -34,7 +34,7 @@ _CAPS = {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0}
 
 
 def shared(config: Config, arch: Arch, kinds: list[str]) -> Arch:
-    """What every Gemma changes in Llama."""
+    """The changes to Llama that all Gemmas have in common."""
     return replace(
         arch,
         windows=windows_of(config, kinds),
@@ -48,9 +48,8 @@ def shared(config: Config, arch: Arch, kinds: list[str]) -> Arch:
 
 def _block(config: Config, arch: Arch, i: int) -> Block:
     scale = setting(config, "query_pre_attn_scalar", float) ** -0.5
-    attention = replace(
-        llama.attention(arch, i), scale=scale, cap=setting(config, "attn_logit_softcapping", float, None)
-    )
+    cap = setting(config, "attn_logit_softcapping", float, None)
+    attention = replace(llama.attention(arch, i), scale=scale, cap=cap)
     return Block(attention, Mlp(arch.mlp_width, arch.activation), Norm(arch.eps, plus_one=True), norms=NORMS)
 
 

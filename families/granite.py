@@ -1,4 +1,4 @@
-"""Granite: Llama with a multiplier on the embeddings, the scores, each branch and the logits."""
+"""Granite: Llama with multipliers on the embeddings, the attention scores, each residual branch and the logits."""
 
 from dataclasses import replace
 from functools import partial

@@ -46,9 +46,8 @@ def _kinds(config: Config) -> list[str]:
 def _block(config: Config, kinds: list[str], arch: Arch, i: int) -> Block:
     if kinds[i] == "full_attention":
         return llama.block(arch, i)
-    mixer = ShortConvolution(
-        arch.width, setting(config, "conv_L_cache", int, 3), setting(config, "conv_bias", bool, False)
-    )
+    size, biased = setting(config, "conv_L_cache", int, 3), setting(config, "conv_bias", bool, False)
+    mixer = ShortConvolution(arch.width, size, biased)
     return replace(llama.block(arch, i), mixer=mixer, names=(("o", "conv.out_proj"),))
 
 

@@ -1,14 +1,13 @@
-"""Llama, and SmolLM2 with it. Most other families are this one with a few changes."""
+"""Llama and SmolLM2. Most other families are this one with a few changes."""
 
 from dataclasses import replace
 
-from families import Config, _rope, layer_count, setting, supported
-from families._settings import rope_settings
+from families import Config, _rope, layer_count, rope_settings, setting, supported
 from layers.attention import Attention
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm
-from layers.rope import Llama3, Rope
+from layers.rope import Rope
 
 NAMES = {
     "embed": "model.embed_tokens",
@@ -30,13 +29,12 @@ NAMES = {
 
 
 def attention(arch: Arch, i: int) -> Attention:
-    scaling = Llama3(*arch.rope_llama3) if arch.rope_llama3 else arch.rope_scaling
     return Attention(
         arch.heads,
         arch.kv_heads,
         arch.head_size,
         window=arch.windows[i],
-        rope=Rope(arch.head_size, arch.rope_base, scaling),
+        rope=Rope(arch.head_size, arch.rope_base, arch.rope_scaling),
         qk_norm=Norm(arch.eps) if arch.qk_norm else None,
         biased=arch.biased,
     )
@@ -46,8 +44,12 @@ def block(arch: Arch, i: int) -> Block:
     return Block(attention(arch, i), Mlp(arch.mlp_width, arch.activation, biased=arch.biased), Norm(arch.eps))
 
 
+def block_with_rope(rope: Rope, arch: Arch, i: int) -> Block:
+    return replace(block(arch, i), mixer=replace(attention(arch, i), rope=rope))
+
+
 def sizes(config: Config) -> Arch:
-    """What the families that follow Llama read alike. It has no bias and no window, and RoPE is not read."""
+    """The settings that all of Llama's relatives share. Biases, windows and RoPE are left to each family."""
     vocab, width = setting(config, "vocab_size", int), setting(config, "hidden_size", int)
     heads, context = setting(config, "num_attention_heads", int), setting(config, "max_position_embeddings", int)
     pad = setting(config, "pad_token_id", int, None, least=-vocab)
@@ -70,13 +72,10 @@ def sizes(config: Config) -> Arch:
 
 
 def plain(config: Config) -> Arch:
-    """The same, with one RoPE for every layer."""
+    """`sizes`, and the config's RoPE in every layer."""
     arch = sizes(config)
     rope = _rope.read(rope_settings(config), arch.head_size, arch.context)
-    arch, scaling = replace(arch, rope_base=rope.base), rope.scaling
-    if isinstance(scaling, Llama3):
-        return replace(arch, rope_llama3=(scaling.factor, scaling.low, scaling.high, scaling.context))
-    return replace(arch, rope_scaling=scaling)
+    return replace(arch, rope_base=rope.base, rope_scaling=rope.scaling)
 
 
 def refuse_other_layer_types(config: Config, kind: str) -> None:

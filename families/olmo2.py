@@ -1,4 +1,4 @@
-"""OLMo 2: Llama with its norms after each piece, and a norm over all of a token's queries, and over its keys."""
+"""OLMo 2: Llama with its norms after attention and the MLP, and with query and key norms that span all heads."""
 
 from dataclasses import replace
 

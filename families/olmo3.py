@@ -1,10 +1,9 @@
-"""OLMo 3: OLMo 2 with a window in three layers of four. Only the others' RoPE is scaled."""
+"""OLMo 3: OLMo 2 with a sliding window in three layers of four. RoPE is scaled only in the layers without one."""
 
 from dataclasses import replace
 from functools import partial
 
-from families import Config, _rope, layer_types, llama, olmo2, windows_of
-from families._settings import layer_rope_settings
+from families import Config, _rope, layer_rope_settings, layer_types, llama, olmo2, windows_of
 from layers.decoder import Arch, Block
 
 _DEFAULTS = {**olmo2.DEFAULTS, "sliding_window": 4096}
@@ -12,7 +11,7 @@ _BASE = 500000.0
 
 
 def _block(config: Config, arch: Arch, i: int) -> Block:
-    if arch.windows[i]:  # transformers does not give these layers a rope_theta that stands outside rope_parameters
+    if arch.windows[i]:  # for these layers, transformers ignores a rope_theta at the config's top level
         given = layer_rope_settings(config, "sliding_attention", _BASE)
     else:
         given = layer_rope_settings(config, "full_attention", config.get("rope_theta", _BASE))

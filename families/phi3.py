@@ -1,10 +1,9 @@
-"""Phi-3 and Phi-4: Llama with fused projections, and a RoPE that may turn only a part of each head."""
+"""Phi-3 and Phi-4: Llama with fused projections, and a RoPE that may rotate only a part of each head."""
 
 from dataclasses import replace
 from functools import partial
 
-from families import Config, _rope, llama, mistral
-from families._settings import rope_settings
+from families import Config, _rope, llama, mistral, rope_settings
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm
@@ -20,7 +19,7 @@ _DEFAULTS = {
 
 def _block(config: Config, arch: Arch, i: int) -> Block:
     given = rope_settings(config)
-    if given["rope_type"] in ("su", "yarn"):  # what the first releases called it
+    if given["rope_type"] in ("su", "yarn"):  # older names, in Phi's first releases
         given["rope_type"] = "longrope"
     rope = _rope.read(given, arch.head_size, arch.context, may_be_partial=True)
     attention = replace(llama.attention(arch, i), rope=rope, fused=True)

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from families import Config, expert_counts, qwen3_5_text, setting
+from families import Config, expert_counts, qwen3_5, setting
 from layers.decoder import Arch, Block
 from layers.delta import GatedDelta
 from layers.experts import Experts
 from layers.mlp import Mlp
 
 _NAMES = {
-    **qwen3_5_text.NAMES,
+    **qwen3_5.NAMES,
     "delta_qkvz": "linear_attn.in_proj_qkvz",
     "delta_ba": "linear_attn.in_proj_ba",
     "router": "mlp.gate",
@@ -28,15 +28,13 @@ def _block(config: Config, dense: Arch, _: Arch, i: int) -> Block:
     if i in setting(config, "mlp_only_layers", list, []) or (i + 1) % setting(config, "decoder_sparse_step", int, 1):
         return block
     shared = Mlp(setting(config, "shared_expert_intermediate_size", int, 512), dense.activation)
-    hidden, renormalized = (
-        setting(config, "moe_intermediate_size", int, 512),
-        setting(config, "norm_topk_prob", bool, True),
-    )
+    hidden = setting(config, "moe_intermediate_size", int, 512)
+    renormalized = setting(config, "norm_topk_prob", bool, True)
     experts = Experts(*expert_counts(config), hidden, dense.activation, renormalized, shared=shared)
     return replace(block, mlp=experts, names=block.names + _SHARED_NAMES)
 
 
 def describe(config: Config) -> Arch:
     config = _DEFAULTS | config
-    dense = qwen3_5_text.describe(config | {"mlp_only_layers": []})
+    dense = qwen3_5.describe_text(config | {"mlp_only_layers": []})
     return replace(dense, block=partial(_block, config, dense), names=_NAMES, aliases=())

@@ -1,8 +1,1 @@
-"""SmolVLM2: for text and pictures, it is the first SmolVLM under another name."""
-
-from families import Config, idefics3
-from layers.decoder import Arch
-
-
-def describe(config: Config) -> Arch:
-    return idefics3.describe(config)
+from families.idefics3 import describe  # noqa: F401  TEMPORARY

@@ -3,7 +3,6 @@
 import copy
 import importlib
 import json
-import pkgutil
 import shutil
 from pathlib import Path
 
@@ -51,8 +50,7 @@ def variant(source, weights=None, **changes):
 
 
 def test_every_family_has_an_entry():
-    files = {module.name for module in pkgutil.iter_modules(families.__path__) if not module.name.startswith("_")}
-    assert files == {kind for kind, _ in kit.FAMILIES.values()}
+    assert set(families.model_types()) == {kind for kind, _ in kit.FAMILIES.values()}
 
 
 @every_family
