@@ -1,4 +1,4 @@
-"""A checkpoint or an adapter to a whole Hugging Face folder, and a checkpoint's LoRA weights to a PEFT adapter.
+"""Export a checkpoint or an adapter as a Hugging Face folder. A LoRA checkpoint also gives a PEFT adapter.
 
 python export.py --model runs/demo/checkpoints/best --out best-model
 """
@@ -11,8 +11,7 @@ import tyro
 import ckpt
 from puretune.folder import check_replaceable
 from puretune.hf import peft_folder
-from puretune.hf.exports import export, merge_adapter
-from puretune.hf.writing import small_files, write_weights
+from puretune.hf.exports import export, merge_adapter, small_files, write_weights
 from safeio import exit_on_user_error, recover, require, say
 
 __all__ = ["small_files", "write_weights"]  # for a loop of your own, as in examples/minimal.py

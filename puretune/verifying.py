@@ -1,4 +1,4 @@
-"""What verify.py compares: token ids, loss and gradient, ours against transformers'."""
+"""Compare our token ids, loss and gradient with those of transformers, for verify.py."""
 
 import json
 import math
@@ -24,13 +24,13 @@ from puretune.hf.peft_folder import is_adapter
 from puretune.images import comparing
 from puretune.images.processing import Processor
 from puretune.job import Job, plan
-from puretune.quantized import four_bits, mxfp4
+from puretune.quantized import formats, four_bits
 from puretune.template import decode
 from puretune.template.sandbox import with_parts
 from safeio import UserError, read_json, require, say
 
 _ROWS = 4
-# For the loss and for the gradient. In bfloat16 both sides round, and each in its own places.
+# The relative limits for the loss and for the gradient. In bfloat16 the two sides round in different places.
 _TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (2e-2, 2e-1)}
 
 
@@ -77,7 +77,7 @@ def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, r
 
 
 def _check_ids(config: data.DataConfig, processor: Processor, chosen: list[Row]) -> Check:
-    """Each of our sequences has to be the start of one of transformers'. It may have been cut."""
+    """Each of our sequences must be a prefix of one of transformers', since ours may have been truncated."""
     tokenizer = _transformers().AutoTokenizer.from_pretrained(processor.source.folder, trust_remote_code=False)
     total, agreed = 0, 0
     for row in chosen:
@@ -91,20 +91,20 @@ def _check_ids(config: data.DataConfig, processor: Processor, chosen: list[Row])
     return Check("token ids", total, agreed, 1 - agreed / total, 0)
 
 
-def _ours(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
-    """The mean loss and its gradient, as a training step computes them; and the adapters that were used."""
+def _our_gradient(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
+    """The mean loss and its gradient as a training step computes them, and the adapters' weights."""
     net = job.net
     params = hf.load_weights(net, net.shapes, job.world, job.dtype)
     adapters = {name: weight for name, weight in params.items() if is_lora(name)}
     for _, up in map(lora_names, adapted_modules(adapters)):
-        adapters[up].normal_(std=0.01)  # at its initial 0, A would have no gradient to compare
-    options: dict[str, Any] = {"remat": job.config.remat, "transport": job.transport}
-    sums, _, grads = grad.value_and_grad(net.stages, params, job.trained, job.deal(chosen), **options)
+        adapters[up].normal_(std=0.01)  # B starts at 0, which would leave A no gradient to compare
+    batches, remat = job.deal(chosen), job.config.remat
+    sums, _, grads = grad.value_and_grad(net.stages, params, job.trained, batches, remat=remat, transport=job.transport)
     return float(sums["loss"] / sums["count"]), {name: g.cpu() / sums["count"] for name, g in grads.items()}, adapters
 
 
-def _four_bits(job: Job, source: hf.Source) -> Any:
-    """transformers would quantize every linear layer, and so has to be told which ones we leave."""
+def _four_bit_config(job: Job, source: hf.Source) -> Any:
+    """transformers would quantize every linear layer, and so has to be told which ones we leave unquantized."""
     shapes = {**source.shapes, **job.net.shapes}
     packed = {*source.packed, *job.net.packed}
     whole = {name.removesuffix(".weight") for name in shapes if name not in packed}
@@ -119,7 +119,7 @@ def _four_bits(job: Job, source: hf.Source) -> Any:
 def _plain_four_bit_linear(layer: Any, x: Tensor) -> Tensor:
     """A 4-bit layer's product, with its weight looked up in bitsandbytes' table.
 
-    With AVX-512, that library's CPU kernels go wrong where a row is no whole number of blocks, or round to bfloat16.
+    With AVX-512, bitsandbytes' CPU kernels round to bfloat16, or are wrong where a row ends inside a block.
     """
     state, codes = layer.weight.quant_state, layer.weight.data.view(torch.uint8).flatten()
     scales = state.absmax
@@ -132,37 +132,37 @@ def _plain_four_bit_linear(layer: Any, x: Tensor) -> Tensor:
 
 
 def _load_reference(job: Job, source: hf.Source) -> Any:
-    """With its plain kernels, which alone have every family's mathematics."""
+    """Load the model in transformers with its eager kernels, the only ones that are right for every family."""
     assert source.folder
     transformers, config = _transformers(), read_json(source.folder / "config.json")
     has_tower = "text_config" in config or "vision_config" in config
     auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": job.dtype}
-    if mxfp4.is_used(config):
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    settings = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": job.dtype}
+    if formats.method_of(config) == "mxfp4":
+        settings["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     elif source.packed and not config.get("quantization_config"):
-        options["quantization_config"] = _four_bits(job, source)
-    module = auto.from_pretrained(source.folder, use_safetensors=True, trust_remote_code=False, **options)
+        settings["quantization_config"] = _four_bit_config(job, source)
+    module = auto.from_pretrained(source.folder, use_safetensors=True, trust_remote_code=False, **settings)
     for layer in module.modules():
         if type(layer).__name__ == "Linear4bit":
-            layer.compute_dtype = job.dtype  # its checkpoint may name another
+            layer.compute_dtype = job.dtype  # a quantized checkpoint may name another dtype
             if job.world.device.type == "cpu":
                 layer.forward = partial(_plain_four_bit_linear, layer)
     return module
 
 
-def _adapted(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+def _add_adapter(down: Tensor, up: Tensor, scale: float, _: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + scale * F.linear(F.linear(inputs[0], down), up)
 
 
-def _theirs(job: Job, processor: Processor, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
+def _reference_gradient(job: Job, processor: Processor, chosen: list[Row], adapters: Params) -> tuple[float, Params]:
     module, device = _load_reference(job, processor.source), job.world.device
     module.to(device).eval().requires_grad_(False)
     for layer in adapted_modules(adapters):
         down, up = (adapters[name] for name in lora_names(layer))
-        module.get_submodule(layer).register_forward_hook(partial(_adapted, down, up, job.config.lora.scale))
-    learning = {name: adapters[name] if name in adapters else module.get_parameter(name) for name in job.trained}
-    for weight in learning.values():
+        module.get_submodule(layer).register_forward_hook(partial(_add_adapter, down, up, job.config.lora.scale))
+    trained = {name: adapters[name] if name in adapters else module.get_parameter(name) for name in job.trained}
+    for weight in trained.values():
         weight.requires_grad_()
 
     # Shortest first, because transformers' dynamic RoPE remembers the longest sequence that it has seen.
@@ -176,7 +176,7 @@ def _theirs(job: Job, processor: Processor, chosen: list[Row], adapters: Params)
         loss = F.cross_entropy(logits.float(), ids[1:][is_target], reduction="sum") / count
         loss.backward()
         total += loss.item()
-    return total, {name: torch.zeros(()) if w.grad is None else w.grad.cpu() for name, w in learning.items()}
+    return total, {name: torch.zeros(()) if w.grad is None else w.grad.cpu() for name, w in trained.items()}
 
 
 def _norm(parts: list[Tensor]) -> float:
@@ -205,8 +205,8 @@ def compare(config: options.Config) -> list[Check]:
     processor = Processor(job.source, job.tokenizer)  # used only for rows with pictures
     ids = _check_ids(config.data, processor, chosen)
     torch.manual_seed(config.seed)
-    our_loss, ours, adapters = _ours(job, chosen)
-    their_loss, theirs = _theirs(job, processor, chosen, adapters)
+    our_loss, ours, adapters = _our_gradient(job, chosen)
+    their_loss, theirs = _reference_gradient(job, processor, chosen, adapters)
     our_norm, their_norm = (_norm([g.float().norm() for g in grads.values()]) for grads in (ours, theirs))
     gaps = {name: (ours[name] - theirs[name]).norm() for name in ours}
     loss_limit, gradient_limit = _TOLERANCES[job.dtype]

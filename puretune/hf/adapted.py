@@ -1,4 +1,4 @@
-"""Put an adapter on its base model: merged, to be a model; or kept apart, to be trained further."""
+"""Put a PEFT adapter on its base model, either merged into the weights or kept apart to be trained further."""
 
 import json
 from collections.abc import Callable
@@ -21,11 +21,9 @@ from puretune.hf.peft_folder import Adapter
 from puretune.hf.source import SMALL_FILES, Continued, Source, architecture, find_template, with_settings
 from safeio import read_json, require
 
-_Rows = Callable[[slice], Tensor]
-
 
 class _Fitted(NamedTuple):
-    """An adapter's changes, checked against a base, and under the names that our decoder has."""
+    """An adapter's changes, checked against its base, under the names that our decoder uses."""
 
     source: Source  # the base's weights, with the adapter's tokenizer and the config that it implies
     shapes: model.Shapes  # of the weights that change
@@ -34,12 +32,12 @@ class _Fitted(NamedTuple):
 
 
 def _bare(name: str) -> str:
-    """A tower's weight, without the wrappers that come and go between releases of transformers."""
+    """The name of a tower's weight, without the prefixes that differ between releases of transformers."""
     return name.removeprefix("model.").replace("vision_model.", "")
 
 
 def _with_our_names(adapter: Adapter, base: Source, arch: Arch) -> Adapter:
-    """PEFT names a weight as the class did that it was trained in, which may be older, or lack the tower."""
+    """An adapter has the names of the class that it was trained in, which may be an older one, or have no tower."""
     ours = model.layout(arch, model.LoraConfig())[1]
     spellings = {name.replace(TEXT_PREFIX, "model."): name for name in ours}
     spellings.update({str(where): name for name, where in storage.find(ours, base.shapes, arch.aliases).items()})
@@ -58,10 +56,10 @@ def _with_our_names(adapter: Adapter, base: Source, arch: Arch) -> Adapter:
     return adapter._replace(low_rank=low_rank, whole=renamed(adapter.whole), rows=renamed(adapter.rows))
 
 
-def _for_both_tables(adapter: Adapter, embedding: str, head: str) -> tuple[Adapter, bool]:
-    """For a tied base: the changes to its embedding and its head, spelled out; and whether the two are still one.
+def _on_tied_base(adapter: Adapter, embedding: str, head: str) -> tuple[Adapter, bool]:
+    """List the adapter's changes for the embedding and for the head, and say whether the two are still tied.
 
-    PEFT gives a saved module a copy of its own, which unties it. All else that it loads reaches both.
+    PEFT gives a module in `modules_to_save` its own copy, which unties it. Any other stored table changes both.
     """
     whole, rows = dict(adapter.whole), dict(adapter.rows)
     for name, other in [(embedding, head), (head, embedding)]:
@@ -72,13 +70,13 @@ def _for_both_tables(adapter: Adapter, embedding: str, head: str) -> tuple[Adapt
 
     tables = [whole[name] for name in (embedding, head) if name in whole]
     ids = [rows[name].ids if name in rows else () for name in (embedding, head)]
-    are_one = len(tables) != 1 and ids[0] == ids[1] and not adapter.low_rank.keys() & {embedding, head}
-    if are_one and tables:
+    is_tied = len(tables) != 1 and ids[0] == ids[1] and not adapter.low_rank.keys() & {embedding, head}
+    if is_tied and tables:
         first, second = (partial(ckpt.read, table) for table in tables)
-        are_one = tables[0].shape == tables[1].shape and storage.are_equal(first, second, tables[0].shape[0])
+        is_tied = tables[0].shape == tables[1].shape and storage.are_equal(first, second, tables[0].shape[0])
     conflict = "trainable_token_indices on a tied model whose head and embedding it also changes apart"
-    require(are_one or not rows, f"{adapter.folder / peft_folder.CONFIG} has {conflict}, which is not implemented")
-    return adapter._replace(whole=whole, rows=rows), are_one
+    require(is_tied or not rows, f"{adapter.folder / peft_folder.CONFIG} has {conflict}, which is not implemented")
+    return adapter._replace(whole=whole, rows=rows), is_tied
 
 
 def _without(adapter: Adapter, name: str) -> Adapter:
@@ -91,54 +89,55 @@ def _with_its_files(base: Source, adapter: Adapter) -> Source:
     names = [name for name in SMALL_FILES if name != "config.json" and (adapter.folder / name).exists()]
     for name in names:
         if name.endswith(".json"):
-            read_json(adapter.folder / name)  # a mistake is reported here, with its file
+            read_json(adapter.folder / name)  # so that broken JSON is reported with its file's name
     outdated = ("special_tokens_map.json", "added_tokens.json") if "tokenizer_config.json" in names else ()
     files = {name: content for name, content in base.files.items() if name not in outdated}
     files.update({name: (adapter.folder / name).read_bytes() for name in names})
     return base._replace(files=files, template=find_template(adapter.folder) or base.template)
 
 
-def _check(adapter: Adapter, base: Source, had: model.Shapes, shapes: model.Shapes) -> None:
-    """`had` are the base's shapes, and `shapes` what they become."""
+def _check(adapter: Adapter, base: Source, before: model.Shapes, shapes: model.Shapes) -> None:
+    """`before` has the base's shapes, and `shapes` has those of the adapted model."""
     misfit = f"{adapter.address} does not fit {base.address}"
     found = [(name, tensor.shape) for tensors in (adapter.whole, adapter.low_rank) for name, tensor in tensors.items()]
     found += [(name, (*shapes.get(name, ())[:1], own.read().shape[1])) for name, own in adapter.rows.items()]
     for name, shape in found:
         require(name in shapes or not base.shapes, f"{misfit}, which has no {name}")
         require(shape == shapes.get(name, shape), f"{misfit}: its {name} is {shape}, not {shapes.get(name)}")
-    for name in [name for name in had if shapes[name] != had[name] and name not in adapter.whole]:
+    for name in [name for name in before if shapes[name] != before[name] and name not in adapter.whole]:
         own = adapter.rows[name].ids if name in adapter.rows else ()
-        is_covered = len({i for i in own if i >= had[name][0]}) == shapes[name][0] - had[name][0]
+        is_covered = len({i for i in own if i >= before[name][0]}) == shapes[name][0] - before[name][0]
         require(is_covered, f"{misfit}: it has {shapes[name][0]:,} tokens, but not all their rows of {name}")
 
 
 def _fit(base: Source, adapter: Adapter) -> _Fitted:
+    """An adapter may also resize the vocabulary, untie the head, or make the model a reward model."""
     arch = architecture(base)
     embedding, head = f"{arch.names['embed']}.weight", f"{arch.names['head']}.weight"
     adapter, source = _with_our_names(adapter, base, arch), _with_its_files(base, adapter)
     scores = SCORE in adapter.whole or SCORE in base.shapes
     is_tied = arch.tied
     if arch.tied and not scores:
-        adapter, is_tied = _for_both_tables(adapter, embedding, head)
+        adapter, is_tied = _on_tied_base(adapter, embedding, head)
 
     ours = model.layout(arch, model.LoraConfig())[1]
     named = {**dict.fromkeys([head, *adapter.whole, *adapter.low_rank], (0,)), **ours}
     stored_as = storage.find(named, base.shapes, arch.aliases)
-    had = {name: base.shapes[where] for name in named if (where := str(stored_as.get(name, name))) in base.shapes}
-    had.update(ours)
-    whole: dict[str, _Rows] = {}
-    if scores or (is_tied and head not in had):
+    before = {name: base.shapes[where] for name in named if (where := str(stored_as.get(name, name))) in base.shapes}
+    before.update(ours)
+    whole: dict[str, Callable[[slice], Tensor]] = {}
+    if scores or (is_tied and head not in before):
         adapter = _without(adapter, head)
-        had.pop(head, None)
-    elif head not in had:  # until now, the embedding has served as the head too
-        had[head] = had[embedding]
+        before.pop(head, None)
+    elif head not in before:  # the adapter unties the head, which starts as a copy of the embedding
+        before[head] = before[embedding]
         whole[head] = partial(base.read, str(stored_as.get(embedding, embedding)))
 
     sizes = [adapter.whole[name].shape[:1] for name in (embedding, head) if name in adapter.whole]
     size = max([*max(sizes, default=[arch.vocab]), *(max(own.ids) + 1 for own in adapter.rows.values())])
-    tables = {name: (size, arch.width) for name in (embedding, head) if name in had}
-    shapes = {**had, **tables, **({SCORE: (1, arch.width)} if scores else {})}
-    _check(adapter, base, had, shapes)
+    tables = {name: (size, arch.width) for name in (embedding, head) if name in before}
+    shapes = {**before, **tables, **({SCORE: (1, arch.width)} if scores else {})}
+    _check(adapter, base, before, shapes)
 
     if size != arch.vocab:
         source = with_settings(source, vocab_size=size)
@@ -159,7 +158,7 @@ def _as_reward_model(source: Source, head: str) -> Source:
 
 
 def merged(base: Source, adapter: Adapter) -> Source:
-    """The model that PEFT makes of the two."""
+    """The base with the adapter merged in, as PEFT would merge it."""
     source = applied(*_fit(base, adapter))
     return source._replace(
         address=adapter.address,
@@ -169,9 +168,10 @@ def merged(base: Source, adapter: Adapter) -> Source:
 
 
 def continued(base: Source, adapter: Adapter) -> Source:
-    """The model beneath the adapter's A and B, and what of it goes on training.
+    """The base with all of the adapter's changes except its A and B matrices, which stay apart to be trained.
 
-    A checkpoint holds only what is trained, and takes the rest from the base. So whatever differs from that is trained.
+    A checkpoint holds only the trained weights, and takes the rest from the base. So every weight or token row that
+    differs from the base has to be trained too.
     """
     source, shapes, stored_as, changes = _fit(base, adapter)
     arch = architecture(base)
@@ -179,10 +179,10 @@ def continued(base: Source, adapter: Adapter) -> Source:
     tokens = {i for own in changes.rows.values() for i in own.ids}
     for name in whole & {f"{arch.names['embed']}.weight", f"{arch.names['head']}.weight"}:
         where, shared = str(stored_as.get(name, name)), min(arch.vocab, shapes[name][0])
-        may_be_frozen = not adapter.saves(name) and (where in base.shapes or not base.shapes)
-        if may_be_frozen and (
-            not base.shapes or storage.are_equal(changes.whole[name], partial(base.read, where), shared)
-        ):
+        if adapter.saves(name) or (base.shapes and where not in base.shapes):
+            continue
+        # PEFT also stores a frozen table that was only resized. Just the new rows of such a table are trained.
+        if not base.shapes or storage.are_equal(changes.whole[name], partial(base.read, where), shared):
             whole.remove(name)
             tokens.update(range(shared, shapes[name][0]))
     if architecture(source).tied:

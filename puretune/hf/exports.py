@@ -1,9 +1,12 @@
-"""An export is a Hugging Face folder or a PEFT adapter. It replaces an earlier one, and keeps the user's files."""
+"""Write a Hugging Face folder or a PEFT adapter. An export replaces an earlier one, but keeps the user's files in it.
+
+Each export has a manifest, puretune.json, which says what step it holds and which of its files puretune wrote.
+"""
 
 import fnmatch
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
@@ -14,40 +17,125 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import ckpt
-from puretune import hf
+import families
+from puretune import vocab
 from puretune.folder import STAMP, as_written, check_replaceable, read_stamp, unedited
-from puretune.hf import peft_folder, peft_writing
-from puretune.hf.source import architecture
-from puretune.hf.writing import checked_cast, small_files, write_weights
-from safeio import (
-    UserError,
-    atomic_folder,
-    crc32,
-    read_json,
-    recover,
-    require,
-    to_json,
-    warn,
-    write_json,
-)
+from puretune.hf import peft_folder
+from puretune.hf.opening import ModelConfig, from_checkpoint, open_source
+from puretune.hf.source import Source, architecture, open_chat
+from safeio import UserError, atomic_folder, crc32, read_json, recover, require, to_json, warn, write_json
+
+# The files of a model
 
 
-def _write_adapter(checkpoint: hf.Source, folder: Path) -> None:
-    assert checkpoint.folder
-    weights, settings = peft_writing.contents(
-        checkpoint.folder, checkpoint.read, checkpoint.json("config.json")["model_type"]
+def _has_one_rope(config: dict[str, Any]) -> bool:
+    if config.get("model_type") in ("llama", "mistral", "qwen2", "qwen3"):
+        return True
+    stated = config.get("rope_parameters") or {}  # other families have their own defaults for what is not stated
+    is_known = config.get("model_type") in families.model_types()
+    return is_known and "rope_theta" in stated and "partial_rotary_factor" not in stated
+
+
+def small_files(source: Source, template: str | None, stops: list[int]) -> dict[str, bytes]:
+    """The source's config and tokenizer, with the template and stop tokens that are being trained."""
+    config = source.json("config.json")
+    if _has_one_rope(config):  # write it in the layouts of both transformers 4 and 5
+        rope = families.rope_settings(config)
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        config |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
+    return vocab.as_trained(source.files | {"config.json": to_json(config).encode()}, template, stops)
+
+
+def _checked_cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    require(ckpt.is_finite(weight), f"the weight {name} is not finite, so nothing is exported")
+    cast = weight.to(dtype)
+    require(
+        ckpt.is_finite(cast),
+        f"the weight {name} is too large for {str(dtype).removeprefix('torch.')}, so nothing is exported. The "
+        "checkpoint is whole: give bfloat16 or float32 to --ckpt.export-dtype, or to export.py's --dtype.",
     )
-    weights = {name: checked_cast(name, weight, torch.float32) for name, weight in weights.items()}
+    return cast
+
+
+def write_weights(
+    weights: Iterable[tuple[str, Tensor]],
+    folder: Path,
+    dtype: torch.dtype,
+    limit: int = ckpt.FILE_BYTES,
+    dtypes: Mapping[str, str] = {},
+    carried: Collection[str] = (),
+) -> None:
+    """Write named tensors as transformers does. Only one file of `limit` bytes is in memory at a time.
+
+    Tensors in `dtypes` keep their own dtype. Those in `carried` need not be finite: a tower may store infinite bounds.
+    """
+
+    def converted(name: str, weight: Tensor) -> Tensor:
+        its_dtype = getattr(torch, dtypes[name]) if name in dtypes else dtype
+        if name in carried and not ckpt.is_finite(weight):
+            return weight.to(its_dtype)
+        return _checked_cast(name, weight, its_dtype)
+
+    cast = ((name, converted(name, weight)) for name, weight in weights)
+    shards, size = [], 0
+    for i, group in enumerate(ckpt.in_files(cast, limit)):
+        save_file(group, folder / str(i), {"format": "pt"})
+        shards.append(list(group))
+        size += sum(weight.nbytes for weight in group.values())
+    if len(shards) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    places = {}
+    for i, names in enumerate(shards):
+        file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(i)).rename(folder / file)
+        places.update(dict.fromkeys(names, file))
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
+
+
+def _files(source: Source, dtype: str) -> dict[str, bytes]:
+    """The source's small files and its template, with the export's dtype in the config."""
+    files = dict(source.files)
+    config = source.json("config.json")
+    parts = [part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)]
+    for part in parts:  # text_config, vision_config and the like
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    config.update(dtype=dtype, torch_dtype=dtype)
+    files["config.json"] = to_json(config).encode()
+    if source.template:
+        files["chat_template.jinja"] = source.template.encode()
+    return files
+
+
+def _each_weight(source: Source) -> Iterator[tuple[str, Tensor]]:
+    return ((name, source.read(name, slice(None))) for name in source.shapes)
+
+
+def _write_source(source: Source, folder: Path, dtype: torch.dtype, file_bytes: int = ckpt.FILE_BYTES) -> None:
+    assert source.folder
+    carried = ckpt.read_info(source.folder).get("carried", {})
+    write_weights(_each_weight(source), folder, dtype, file_bytes, source.dtypes, carried)
+
+
+def _write_adapter(checkpoint: Source, folder: Path) -> None:
+    assert checkpoint.folder
+    model_type = checkpoint.json("config.json")["model_type"]
+    weights, settings = peft_folder.contents(checkpoint.folder, checkpoint.read, model_type)
+    weights = {name: _checked_cast(name, weight, torch.float32) for name, weight in weights.items()}
     save_file(weights, folder / peft_folder.WEIGHTS, {"format": "pt"})
     write_json(folder / peft_folder.CONFIG, settings)
 
 
+# Replacing a folder
+
+
 def damage(folder: Path) -> str | None:
-    """What is missing or cut short in an export, if anything. The user may have edited it, so that is no damage."""
-    stamp = read_stamp(folder)
-    if not stamp:
+    """What is missing or cut short in an export, if anything. A file that the user has edited is not damage."""
+    manifest = read_stamp(folder)
+    if not manifest:
         return f"its {STAMP} is missing or unreadable"
-    for path in (folder / str(name) for name in stamp["files"]):
+    for path in (folder / str(name) for name in manifest["files"]):
         try:
             require(path.exists(), "it is missing")
             if path.suffix == ".safetensors":
@@ -60,7 +148,7 @@ def damage(folder: Path) -> str | None:
 
 
 def _keep_edits(folder: Path, draft: Path) -> None:
-    """Ours take the place of files that the user has edited, and theirs go beside them."""
+    """Where a new file replaces one that the user has edited, keep the edited file under another name."""
     for name, is_same in (as_written(folder, "small") | as_written(folder, "offered")).items():
         if not is_same and (draft / name).exists() and crc32(draft / name) != crc32(folder / name):
             kept = f"{name}.edited-{crc32(folder / name):08x}"
@@ -68,71 +156,51 @@ def _keep_edits(folder: Path, draft: Path) -> None:
             warn(f"{folder / name} had been edited, and is written anew. The edited one is kept as {kept}.")
 
 
-def _giving_way(folder: Path, offered: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Where the user has a file of the same name, or has edited ours, ours goes beside it as puretune.NAME."""
-    taken = {name for name in offered if os.path.lexists(folder / name)} - set(unedited(folder))
-    taken -= {name for name in taken if (folder / name).is_file() and (folder / name).read_bytes() == offered[name]}
-    return {f"puretune.{name}" if name in taken else name: content for name, content in offered.items()}
+def _with_free_names(folder: Path, extras: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Rename an extra file to puretune.NAME if the user has made or edited a file of that name."""
+    taken = {name for name in extras if os.path.lexists(folder / name)} - set(unedited(folder))
+    taken -= {name for name in taken if (folder / name).is_file() and (folder / name).read_bytes() == extras[name]}
+    return {f"puretune.{name}" if name in taken else name: content for name, content in extras.items()}
 
 
 @contextmanager
 def _replacing(
-    folder: Path, stamp: dict[str, Any], files: dict[str, bytes], offered: Mapping[str, bytes] = {}
+    folder: Path, manifest: dict[str, Any], files: dict[str, bytes], extras: Mapping[str, bytes] = {}
 ) -> Iterator[Path]:
-    """A draft for the weights. It then gets `files`, the stamp, and whatever the user has added to the old folder.
+    """Yield a draft folder for the weights. Then add `files`, the manifest and what the user added to the old folder.
 
-    The model does not need the `offered` files, and the user may edit or delete them.
+    `extras` are files that the model does not need, such as its card. The user may edit or delete them.
     """
     with atomic_folder(folder) as draft:
         yield draft
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        needed, offered = sorted([*os.listdir(draft), STAMP]), _giving_way(folder, offered)
-        for name, content in offered.items():
+        needed, extras = sorted([*os.listdir(draft), STAMP]), _with_free_names(folder, extras)
+        for name, content in extras.items():
             (draft / name).write_bytes(content)
-        checksums = {name: crc32(draft / name) for name in offered}
+        checksums = {name: crc32(draft / name) for name in extras}
         small = {name: crc32(draft / name) for name in files}
-        write_json(draft / STAMP, stamp | {"files": needed, "offered": checksums, "small": small})
+        write_json(draft / STAMP, manifest | {"files": needed, "offered": checksums, "small": small})
         if folder.exists():
             old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
             ours = [*read_stamp(folder).get("files", old_weights), *unedited(folder), *os.listdir(draft)]
 
-            def left_behind(at: str, names: list[str]) -> list[str]:
+            def not_copied(at: str, names: list[str]) -> list[str]:
                 return ours if Path(at) == folder else []
 
-            shutil.copytree(folder, draft, symlinks=True, ignore=left_behind, dirs_exist_ok=True)
+            shutil.copytree(folder, draft, symlinks=True, ignore=not_copied, dirs_exist_ok=True)
             _keep_edits(folder, draft)
 
 
-def _stamp(source: hf.Source) -> dict[str, Any]:
+def _manifest(source: Source) -> dict[str, Any]:
     assert source.folder
     info = ckpt.read_info(source.folder)  # an adapter has none
-    stamp = {"format_version": ckpt.FORMAT_VERSION, "step": info.get("step", 0), "identity": info.get("identity", {})}
-    stamp |= {key: info[key] for key in info.keys() & {"edited_formulas"}}
-    return {**stamp, "was_in_four_bits": True} if source.packed else stamp
+    manifest = {"format_version": ckpt.FORMAT_VERSION, "step": 0, "identity": {}}
+    manifest |= {key: info[key] for key in ("step", "identity", "edited_formulas") if key in info}
+    return {**manifest, "was_in_four_bits": True} if source.packed else manifest
 
 
-def _files(source: hf.Source, dtype: str) -> dict[str, bytes]:
-    files = dict(source.files)
-    config = source.json("config.json")
-    parts = [part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)]
-    for part in parts:  # the text's settings, or a tower's
-        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
-    config.update(dtype=dtype, torch_dtype=dtype)
-    files["config.json"] = to_json(config).encode()
-    if source.template:
-        files["chat_template.jinja"] = source.template.encode()
-    return files
-
-
-def _each_weight(source: hf.Source) -> Iterator[tuple[str, Tensor]]:
-    return ((name, source.read(name, slice(None))) for name in source.shapes)
-
-
-def _write_source(source: hf.Source, folder: Path, dtype: torch.dtype, file_bytes: int = ckpt.FILE_BYTES) -> None:
-    assert source.folder
-    carried = ckpt.read_info(source.folder).get("carried", {})
-    write_weights(_each_weight(source), folder, dtype, file_bytes, source.dtypes, carried)
+# Exports
 
 
 def export(
@@ -140,48 +208,49 @@ def export(
     out: Path,
     adapter_out: Path,
     dtype: str | None = None,
-    base: hf.Source | None = None,
-    write: Callable[[hf.Source, Path, torch.dtype], None] | None = None,
+    base: Source | None = None,
+    write: Callable[[Source, Path, torch.dtype], None] | None = None,
     file_bytes: int = ckpt.FILE_BYTES,
     more_files: Mapping[str, bytes] = {},
     notes: Mapping[str, Any] = {},
 ) -> None:
-    """Write the model, with any adapters merged in float32; and those adapters by themselves. Each is atomic.
+    """Write the whole model to `out`, with any adapters merged in float32, and the adapters alone to `adapter_out`.
 
-    Both folders get `more_files`, and `notes` in their stamps.
+    Each folder is replaced atomically. Both get `more_files`, and `notes` in their manifests.
     """
-    source = hf.from_checkpoint(checkpoint, base)
-    stamp = {**_stamp(source), **notes}
+    source = from_checkpoint(checkpoint, base)
+    manifest = {**_manifest(source), **notes}
     dtype = dtype or source.dtype
     files = _files(source, dtype)
-    if peft_writing.is_possible(checkpoint):
+    if peft_folder.can_hold(checkpoint):
         tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
-        with _replacing(adapter_out, stamp, tokenizer_files, more_files) as draft:
+        with _replacing(adapter_out, manifest, tokenizer_files, more_files) as draft:
             _write_adapter(source, draft)
-    with _replacing(out, stamp, files, more_files) as draft:
+    with _replacing(out, manifest, files, more_files) as draft:
         if write:
-            for name, weight in _each_weight(source):  # we cannot see what it writes, so check what it is given
-                checked_cast(name, weight, getattr(torch, dtype))
+            for name, weight in _each_weight(source):  # we cannot check the output of `write`, so check its input
+                _checked_cast(name, weight, getattr(torch, dtype))
             write(source, draft, getattr(torch, dtype))
         else:
             _write_source(source, draft, getattr(torch, dtype), file_bytes)
 
 
-def copy_exactly(checkpoint: hf.Source, out: Path, notes: dict[str, Any]) -> None:
-    """Export a checkpoint in float32, which changes no number. `notes` go into the stamp."""
-    stamp = {**_stamp(checkpoint), "source_dtypes": dict(checkpoint.dtypes), **notes}
-    with _replacing(out, stamp, _files(checkpoint, "float32")) as draft:
+def copy_exactly(checkpoint: Source, out: Path, notes: dict[str, Any]) -> None:
+    """Export a checkpoint in float32, which changes no number. `notes` go into the manifest."""
+    manifest = {**_manifest(checkpoint), "source_dtypes": dict(checkpoint.dtypes), **notes}
+    with _replacing(out, manifest, _files(checkpoint, "float32")) as draft:
         _write_source(checkpoint, draft, torch.float32)
 
 
 def merge_adapter(adapter: Path, out: Path, dtype: str | None) -> None:
+    """Export a PEFT adapter's base, with the adapter merged in."""
     base = Path(peft_folder.read(str(adapter), adapter).base).expanduser()
     require(out not in (adapter.resolve(), base.resolve()), f"--out {out} would replace the adapter or its base")
     recover(out)
     check_replaceable(out)
-    source = hf.open_source(hf.ModelConfig(str(adapter.resolve())))
-    stops = hf.open_chat(source, source.template, {}, date.today()).stops
+    source = open_source(ModelConfig(str(adapter.resolve())))
+    stops = open_chat(source, source.template, {}, date.today()).stops
     source, dtype = source._replace(files=small_files(source, source.template, stops)), dtype or source.dtype
     carried = [name for pattern in architecture(source).carried for name in fnmatch.filter(source.shapes, pattern)]
-    with _replacing(out, _stamp(source), _files(source, dtype)) as draft:
+    with _replacing(out, _manifest(source), _files(source, dtype)) as draft:
         write_weights(_each_weight(source), draft, getattr(torch, dtype), dtypes=source.dtypes, carried=carried)

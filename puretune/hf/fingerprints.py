@@ -1,4 +1,4 @@
-"""Tell one model from another by its content, wherever it lies and however its files are cut."""
+"""Tell one model from another by its content, wherever it is stored and however it is sharded."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from puretune.hf.source import Source
 from safeio import lock, write_text
 
-_PREFIX = "sha256:"  # format version 1 had none
+_PREFIX = "sha256:"  # fingerprints of format version 1 have no prefix
 _PIECE = 2**22  # numbers hashed at a time
 _WORTH_REMEMBERING = 2**24  # bytes of weights; fewer are hashed in a moment
 
@@ -33,8 +33,8 @@ def _hash_weights(source: Source) -> str:
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def _memo(source: Source) -> Path | None:
-    """Where the digest of these very files is remembered. A write changes a file's ctime, and no call sets it back."""
+def _cache_file(source: Source) -> Path | None:
+    """The file that caches these weights' digest. It is keyed by their ctime, which any write changes for good."""
     stats = [path.stat() for path in sorted(source.folder.glob("*.safetensors"))] if source.folder else []
     may_still_change = any(time.time() - stat.st_ctime < 2 for stat in stats)  # within the clock's resolution
     if may_still_change or sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
@@ -45,14 +45,14 @@ def _memo(source: Source) -> Path | None:
 
 
 def _weights_digest(source: Source) -> str:
-    memo = _memo(source)
-    if memo:
+    cached = _cache_file(source)
+    if cached:
         with suppress(OSError):  # a cache that cannot be written only costs time
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            with lock(memo.with_suffix(".lock")):  # one process hashes, and the others read its result
-                if not memo.exists() or memo.stat().st_size != 64:
-                    write_text(memo, _hash_weights(source))
-                return memo.read_text()
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with lock(cached.with_suffix(".lock")):  # one process hashes, and the others read its result
+                if not cached.exists() or cached.stat().st_size != 64:
+                    write_text(cached, _hash_weights(source))
+                return cached.read_text()
     return _hash_weights(source)
 
 
@@ -66,7 +66,7 @@ def fingerprint(source: Source) -> str:
 
 
 def _first_rows(source: Source) -> str:
-    """What format version 1 knew a model by: its config, and the first row of every weight."""
+    """The fingerprint of format version 1: a digest of the config and of the first row of every weight."""
     digest = hashlib.sha256(json.dumps(source.json("config.json"), sort_keys=True).encode())
     for name in sorted(source.shapes):
         digest.update(source.read(name, slice(0, 1)).bfloat16().float().numpy().tobytes())

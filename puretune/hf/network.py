@@ -1,4 +1,4 @@
-"""A model as the trainer sees it, and model.py's decoder over a source's weights as one."""
+"""A `Model` is what the trainer runs. `decoder` makes one from model.py's stages and a source's weights."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -34,16 +34,16 @@ class Model(NamedTuple):
 
     stages: list[Stage]
     shapes: model.Shapes  # of every weight that the stages name
-    read: Read  # their first values
+    read: Read  # reads the weights' initial values
     arch: Arch | None = None  # only model.py's decoder has one; sampling needs it
     write: Callable[[Source, Path, torch.dtype], None] | None = None  # exports the weights, if renaming is not enough
     fresh: tuple[str, ...] = ()  # weights that are new to the model: trained, under LoRA too
     buffers: tuple[str, ...] = ()  # weights that are never trained
     carried: tuple[str, ...] = ()  # the source's tensors that no stage uses; they go into the export as they are
-    stored_as: Mapping[str, str | list[str]] = {}  # a weight's name, or its pieces', in the source and the export
-    logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # in place of the last stage's function
+    stored_as: Mapping[str, str | list[str]] = {}  # a weight's name in the source and the export, or its pieces' names
+    logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # a last stage's function that gives logits
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
-    tower: tuple[str, ...] = ()  # the weights that see pictures: trained only if asked, and then under LoRA too
+    tower: tuple[str, ...] = ()  # the image tower's weights: trained only if asked, and then under LoRA too
     packed: Mapping[str, four_bits.Packable] = {}  # the weights that are loaded in four bits
     session: Any = None  # what the sampler keeps from call to call; see `decoding.session`
 
@@ -59,7 +59,17 @@ def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> tuple[str, ...
     return tuple(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
 
 
-def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs_head: bool) -> None:
+def _token_rows(stages: list[Stage]) -> set[str]:
+    """The weights that hold the trained tokens' rows of the embedding and the head."""
+    return {name for stage in stages for local, name in stage.names.items() if local.endswith(".rows")}
+
+
+def _check_weights(source: Source, net: Model, needs_head: bool) -> None:
+    """The source must have every tensor that the model loads, and none that would be ignored."""
+    not_loaded = {*(set(net.fresh) - source.shapes.keys()), *_token_rows(net.stages), *filter(is_lora, net.shapes)}
+    loaded = {name: shape for name, shape in net.shapes.items() if name not in not_loaded}
+    expected = storage.stored_shapes(loaded, net.stored_as) | {name: source.shapes[name] for name in net.carried}
+    [embedding] = storage.pieces_of(net.stages[0].names["embed.weight"], net.stored_as)
     for name, shape in expected.items():
         require(name in source.shapes, f"{source.folder} lacks the tensor {name}")
         found = source.shapes[name]
@@ -82,7 +92,7 @@ def _check_weights(source: Source, expected: model.Shapes, embedding: str, needs
 
 
 def score_config(config: dict[str, Any]) -> dict[str, Any]:
-    """What makes transformers load the export as a classifier with one label."""
+    """The settings that make transformers load the export as a classifier with one label."""
     names = config.get("architectures") or []
     stems = [re.sub(r"(Text)?For[A-Z]\w+$|LMHeadModel$", "", str(name)) for name in names]
     if config["model_type"].endswith("_text"):
@@ -97,7 +107,7 @@ def score_config(config: dict[str, Any]) -> dict[str, Any]:
 def _with_adapters_of(
     halves: Mapping[str, ckpt.Stored], stages: list[Stage], shapes: model.Shapes
 ) -> tuple[list[Stage], model.Shapes]:
-    """Only the adapters that are stored, which may leave out some blocks."""
+    """Keep only the adapters that --lora.adapter has, since it may leave out some blocks or projections."""
     for name in halves:
         advice = "As --model.source it is merged, and can then be trained"
         require(
@@ -110,32 +120,32 @@ def _with_adapters_of(
 
 
 def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, four_bits.Packable]:
+    """The weights that can stay in four bits, because all their pieces are in four bits in the source."""
     found = {}
     for name, shape in shapes.items():
-        pieces = [source.packed[piece] for piece in storage.pieces_of(name, stored_as) if piece in source.packed]
-        if len(pieces) == len(storage.pieces_of(name, stored_as)):
+        stored = storage.pieces_of(name, stored_as)
+        if all(piece in source.packed for piece in stored):
+            pieces = [source.packed[piece] for piece in stored]
             found[name] = pieces[0] if pieces[0].shape == shape else four_bits.joined(pieces, shape)
     return {name: packable for name, packable in found.items() if packable}
 
 
-def _for_scores(arch: Arch, stages: list[Stage], shapes: model.Shapes) -> tuple[list[Stage], model.Shapes]:
-    """The chain with a reward model's head, and the shapes without the language model's."""
-    names = {local: name for local, name in stages[-1].names.items() if local != "head.rows"} | {"head.weight": SCORE}
-    shapes = {name: shape for name, shape in shapes.items() if not name.startswith("lm_head.")}
-    return [*stages[:-1], Stage(partial(model.score, arch), names)], shapes
-
-
 def with_score_head(net: Model, source: Source, seed: int) -> Model:
-    """A language model that is built already, as `decoder` would have built it with `score`."""
+    """Replace the language model's head by one with a single output. It is random, unless the source has one."""
     assert net.arch
-    (stages, shapes), head = (
-        _for_scores(net.arch, net.stages, net.shapes),
-        model.initial(SCORE, (1, net.arch.width), seed),
-    )
+    head = model.initial(SCORE, (1, net.arch.width), seed)
+    names = {local: name for local, name in net.stages[-1].names.items() if local != "head.rows"}
+    shapes = {name: shape for name, shape in net.shapes.items() if not name.startswith("lm_head.")}
+
+    def read(name: str, rows: slice) -> Tensor:
+        if name != SCORE:
+            return net.read(name, rows)
+        return source.read(name, rows) if name in source.shapes else head[rows].clone()
+
     return net._replace(
-        stages=stages,
+        stages=[*net.stages[:-1], Stage(partial(model.score, net.arch), names | {"head.weight": SCORE})],
         shapes=shapes | {SCORE: tuple(head.shape)},
-        read=lambda name, rows: head[rows].clone() if name == SCORE else net.read(name, rows),
+        read=read,
         fresh=(*net.fresh, SCORE),
         stored_as={name: stored for name, stored in net.stored_as.items() if name in shapes},
         config={**score_config(source.json("config.json")), **net.config},
@@ -154,11 +164,12 @@ def decoder(
     plain: bool = False,
     **options: Any,
 ) -> Model:
-    """model.py's decoder over a source's weights, with fresh adapters or its own. `options` go to `model.stages`.
+    """model.py's decoder over a source's weights, with new adapters or the source's.
 
     `fresh` declares weights of your own, with the values that they start from unless the source has them.
     `score` puts a head with one output in place of the language model's.
     `balance` weighs the experts' balancing loss, and `plain` turns every fast path off.
+    `options` go to `model.stages`.
     """
     config, fresh = source.json("config.json"), dict(fresh or {})
     if SCORE in source.shapes:
@@ -166,39 +177,24 @@ def decoder(
         require(score, f"{source.folder} is a reward model, not a language model; {uses}")
         names = config.get("architectures") or []
         config["architectures"] = [name.replace("ForSequenceClassification", "ForCausalLM") for name in names]
-    architecture = replace(families.from_config(config), balance=balance, trained_tokens=source.trained_tokens)
-    architecture = replace(architecture, formulas=frozenset(FAST_PATHS)) if plain else architecture
-    has_experts = any(isinstance(described.mlp, Experts) for described in architecture.blocks)
+    arch = replace(families.from_config(config), balance=balance, trained_tokens=source.trained_tokens)
+    arch = replace(arch, formulas=frozenset(FAST_PATHS)) if plain else arch
+    has_experts = any(isinstance(block.mlp, Experts) for block in arch.blocks)
     require(has_experts or not balance, "--model.balance-loss is for a model with experts, and this one has none")
     require(has_experts or not lora.experts, "--lora.experts is for a model with experts, and this one has none")
     halves = source.adapter.halves if source.adapter and lora.rank else {}
     lora = replace(lora, targets=()) if halves else lora
-    stages = model.stages(architecture, lora, **options)
-    model.edits(architecture)  # so that the user hears of any now, and in a dry run too
-    shapes = model.layout(architecture, lora)[1]
+    stages = model.stages(arch, lora, **options)
+    model.edits(arch)  # reports any edited formula now, so that a dry run does too
+    shapes = model.layout(arch, lora)[1]
     if halves:
         stages, shapes = _with_adapters_of(halves, stages, shapes)
-    if score:
-        stages, shapes = _for_scores(architecture, stages, shapes)
-        fresh[SCORE] = model.initial(SCORE, (1, architecture.width), seed)
     shapes |= {name: tuple(value.shape) for name, value in fresh.items()}
-    missing = fresh.keys() - source.shapes.keys()
-
-    token_rows = {name for stage in stages for local, name in stage.names.items() if local.endswith(".rows")}
-    not_stored = {*missing, *token_rows, *(name for name in shapes if is_lora(name))}
-    loaded = {name: shape for name, shape in shapes.items() if name not in not_stored}
-    stored_as = storage.find(loaded, source.shapes, architecture.aliases)
-    expected = storage.stored_shapes(loaded, stored_as)
-    carried = _matching((name for name in source.shapes if name not in expected), architecture.carried)
-    if source.shapes:
-        expected.update({name: source.shapes[name] for name in carried})
-        embedding = stages[0].names["embed.weight"]
-        _check_weights(source, expected, str(stored_as.get(embedding, embedding)), needs_head=not score)
-    else:
-        say("The weights are not downloaded yet, so their names and shapes are not checked.")
+    token_rows, stored_as = _token_rows(stages), storage.find(shapes, source.shapes, arch.aliases)
+    unused = source.shapes.keys() - storage.stored_shapes(shapes, stored_as).keys()
 
     def read(name: str, rows: slice) -> Tensor:
-        if name in missing:
+        if name in fresh and name not in source.shapes:
             return (fresh[name][rows] if fresh[name].ndim else fresh[name]).to(torch.float32, copy=True)
         if name in token_rows:
             table = name.removesuffix("rows") + "weight"
@@ -209,27 +205,33 @@ def decoder(
             return model.initial(name, shapes[name], seed)[rows]
         return storage.joined(source.read, shapes, stored_as, name, rows)
 
-    return Model(
+    net = Model(
         stages,
         shapes,
         read,
-        architecture,
+        arch,
         fresh=tuple(fresh),
-        buffers=_matching(shapes, architecture.buffers),
-        carried=carried,
+        buffers=_matching(shapes, arch.buffers),
+        carried=_matching((name for name in source.shapes if name in unused), arch.carried),
         stored_as=stored_as,
-        config=score_config(config) if score else {},
-        packed=_packable(source, loaded, stored_as),
+        packed=_packable(source, shapes, stored_as),
     )
+    if score:
+        net = with_score_head(net, source, seed)
+    if source.shapes:
+        _check_weights(source, net, needs_head=not score)
+    else:
+        say("The weights are not downloaded yet, so their names and shapes are not checked.")
+    return net
 
 
 def load_weights(net: Model, names: Iterable[str], world: World, dtype: torch.dtype) -> Params:
-    """The first values of some of a model's weights. Under --shard, a rank reads only its own rows.
+    """Load the initial values of some of a model's weights. Under --shard, a rank reads only its own rows.
 
-    One in four bits stays packed, and whole on every rank, until a `Transport` gathers it.
+    A 4-bit weight is not sharded, and stays packed until a `Transport` gathers it.
     """
     weights: dict[str, Any] = {}
-    exact = exact_names(net.stages)  # a reference must have them as the model that is trained does
+    exact = exact_names(net.stages)  # these stay in float32, so that a reference model matches the trained one
     for name in names:
         if name in net.packed:
             weights[name] = four_bits.load(net.packed[name], world.device)

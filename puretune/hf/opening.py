@@ -1,7 +1,8 @@
-"""Where a model comes from: the hub, a Hugging Face folder, an adapter, one of our checkpoints, or nothing."""
+"""Open what --model.source names: a hub id, a Hugging Face folder, an adapter, a checkpoint, or scratch."""
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -16,14 +17,14 @@ import model
 from families import MAX_LAYERS
 from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
 from puretune.folder import read_stamp
-from puretune.hf import adapted, download, new_tokens, peft_folder, storage
-from puretune.hf.changes import Changes, reader, still_packed
+from puretune.hf import adapted, peft_folder, storage
+from puretune.hf.changes import Changes, quantized, reader, still_packed, with_tokens
 from puretune.hf.fingerprints import fingerprint_like
 from puretune.hf.peft_folder import LowRank, TokenRows
-from puretune.hf.quantizing import quantized
-from puretune.hf.source import Source, find_template, from_folder, small_files
-from puretune.quantized import bnb
-from safeio import read_json, require, say, warn
+from puretune.hf.source import SMALL_FILES, Source, find_template, from_folder, read_small_files, weight_files
+from puretune.hub import explain
+from puretune.quantized import formats
+from safeio import UserError, read_json, require, say, warn
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class ModelConfig:
     scratch_width: int = 128
     """Width of a model from scratch: a multiple of 32."""
     balance_loss: float = 0.0
-    """Add this much of a loss that spreads tokens evenly over a model's experts. It is taken in each micro-batch."""
+    """Weight of the load-balancing loss, which spreads tokens evenly over the experts in each micro-batch."""
     train_tower: bool = False
     """Train the image tower and its projection too. They are trained in full, also under LoRA."""
     quantize: Literal["nf4"] | None = None
-    """Keep the blocks' frozen matrices in 4 bits, under LoRA. It needs bitsandbytes."""
+    """Under LoRA, keep the blocks' frozen matrices in 4 bits. This needs bitsandbytes."""
     add_tokens: tuple[str, ...] = ()
     """Add these tokens, such as '<|im_end|>'. Their rows of the embedding and the head are trained, under LoRA too."""
 
@@ -53,7 +54,7 @@ class ModelConfig:
         require(self.scratch_width > 0 and self.scratch_width % 32 == 0, "--model.scratch-width takes a multiple of 32")
 
 
-def _trained(folder: Path, info: dict[str, Any]) -> Changes:
+def _changes_in(folder: Path, info: dict[str, Any]) -> Changes:
     stored = ckpt.tensors(folder, "params/")
     model_type = read_json(folder / "config.json").get("model_type")
     whole, low_rank, rows = {}, {}, {}
@@ -72,15 +73,15 @@ def _trained(folder: Path, info: dict[str, Any]) -> Changes:
 
 
 def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
-    """A checkpoint as a whole model: what it did not train comes from its base, and adapters are merged as read."""
+    """A checkpoint as a whole model. Untrained weights come from its base, and adapters are merged while reading."""
     info = ckpt.read_info(folder)
     if info["base"] and base is None:
         is_gone = Path(info["base"]).is_absolute() and not Path(info["base"]).exists()
         require(not is_gone, f"{folder} needs the model that it was trained from, {info['base']}, which is gone")
         config = ModelConfig(info["base"], quantize=info["identity"].get("--model.quantize"))
-        base, then = open_source(config), info["identity"]["model"]
-        require(fingerprint_like(then, base) == then, f"{folder} needs {info['base']}, which has changed")
-    changes, stored_as = _trained(folder, info), info.get("stored_as", {})
+        base, expected = open_source(config), info["identity"]["model"]
+        require(fingerprint_like(expected, base) == expected, f"{folder} needs {info['base']}, which has changed")
+    changes, stored_as = _changes_in(folder, info), info.get("stored_as", {})
     everything = info["shapes"] | info.get("carried", {})
     merged_in = {name.removesuffix("weight") + "rows" for name in changes.rows}
     merged_in.update(name for name in everything if is_lora(name))
@@ -88,7 +89,7 @@ def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
     return Source(
         str(folder.resolve()),
         folder,
-        small_files(folder),
+        read_small_files(folder),
         find_template(folder),
         storage.stored_shapes(shapes, stored_as),
         reader(base, shapes, stored_as, changes),
@@ -132,13 +133,40 @@ def _from_scratch(config: ModelConfig, seed: int) -> Source:
     return Source("scratch", None, files, None, shapes, read, "float32")
 
 
+def _needed_files(folder: Path, weights: bool) -> list[Path]:
+    if peft_folder.is_adapter(folder):
+        return [folder / peft_folder.WEIGHTS]
+    needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
+    return needed + weight_files(folder) if weights else needed
+
+
+def _download(address: str, weights: bool, flag: str) -> Path:
+    """Fetch a model from the hub, unless the hub's cache has all of it."""
+    import huggingface_hub as hub
+
+    repo, _, revision = address.partition("@")
+    patterns = [*SMALL_FILES, "*chat_template*", peft_folder.CONFIG, peft_folder.WEIGHTS]
+    if weights:
+        patterns += ["model*.safetensors", "*.index.json"]
+    fetch = partial(hub.snapshot_download, repo, revision=revision or None, allow_patterns=patterns)
+    with suppress(Exception):  # the cache comes first, so that a resumed run never gets a newer revision
+        folder = Path(fetch(local_files_only=True))
+        if all(path.exists() for path in _needed_files(folder, weights)):
+            return folder
+    try:
+        hub.model_info(repo, revision=revision or None, timeout=10)
+        return Path(fetch())
+    except Exception as error:  # the HTTP library's errors as well as the client's
+        raise UserError(f"{flag} {address}: {explain(error, repo, 'model')}") from error
+
+
 def _find(name: str, download_weights: bool, flag: str) -> tuple[str, Path]:
-    """An address that gives the same files again, and their folder."""
+    """Find a model or an adapter. Returns an address that will give the same files again, and their folder."""
     path = Path(name).expanduser()
     if path.exists():
         return str(path.resolve()), path
     require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", name), f"{flag} {path}: no such folder")
-    folder = download.download(name, download_weights, flag)
+    folder = _download(name, download_weights, flag)
     return f"{name.partition('@')[0]}@{folder.name}", folder
 
 
@@ -156,23 +184,23 @@ def base_of(adapter: peft_folder.Adapter) -> str:
     return adapter.base
 
 
-def check_base(adapter: peft_folder.Adapter, base: Source) -> None:
-    """One of our own adapters knows what it was trained on."""
-    then = read_stamp(adapter.folder).get("identity", {})
-    if then.get("--model.quantize") and not base.packed:
+def _check_base(adapter: peft_folder.Adapter, base: Source) -> None:
+    """Warn if an adapter that puretune wrote was trained on another base than this one."""
+    identity = read_stamp(adapter.folder).get("identity", {})
+    if identity.get("--model.quantize") and not base.packed:
         warn(f"{adapter.address} was trained with --model.quantize nf4, and here its base is not rounded")
-    if then.get("model") and base.shapes and fingerprint_like(then["model"], base) != then["model"]:
+    if identity.get("model") and base.shapes and fingerprint_like(identity["model"], base) != identity["model"]:
         warn(f"{adapter.address} was trained on another model than {base.address} is now")
 
 
-def _from_adapter(adapter: peft_folder.Adapter, config: ModelConfig, download_weights: bool) -> Source:
-    address, folder = _find(base_of(adapter), download_weights, f"{adapter.folder / peft_folder.CONFIG} names the base")
-    require(
-        not peft_folder.is_adapter(folder),
-        f"the base of {adapter.address} is an adapter too; export.py merges that one",
-    )
-    base = _from_whole(address, folder, config, download_weights)
-    check_base(adapter, base)
+def _from_adapter(address: str, folder: Path, config: ModelConfig, download_weights: bool) -> Source:
+    adapter = peft_folder.read(address, folder)
+    named_by = f"{folder / peft_folder.CONFIG} names the base"
+    base_address, base_folder = _find(base_of(adapter), download_weights, named_by)
+    is_whole = not peft_folder.is_adapter(base_folder)
+    require(is_whole, f"the base of {adapter.address} is an adapter too; export.py merges that one")
+    base = _from_whole(base_address, base_folder, config, download_weights)
+    _check_base(adapter, base)
     return adapted.merged(base, adapter)
 
 
@@ -190,15 +218,15 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
             f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes most of the adapter; "
             "give that to --lora.adapter instead."
         )
-    will_be_packed = not source.shapes and bnb.is_used(read_json(folder / "config.json"))  # in a dry run
+    # A dry run may have no weights yet, and then only the config shows that they are in 4 bits.
+    will_be_packed = not source.shapes and formats.method_of(read_json(folder / "config.json")) == "bitsandbytes"
     return quantized(source) if config.quantize or will_be_packed else source
 
 
 def _continued(base: Source, adapter: peft_folder.Adapter) -> Source:
-    require(
-        not peft_folder.is_adapter(base.folder), "--lora.adapter needs a whole model as --model.source, not an adapter"
-    )
-    check_base(adapter, base)
+    is_whole = not peft_folder.is_adapter(base.folder)
+    require(is_whole, "--lora.adapter needs a whole model as --model.source, not an adapter")
+    _check_base(adapter, base)
     if adapter.settings.get("lora_dropout"):
         say("The adapter's config asks for lora_dropout; puretune trains without it.")
     source = adapted.continued(base, adapter)
@@ -206,15 +234,6 @@ def _continued(base: Source, adapter: peft_folder.Adapter) -> Source:
         whole = source.adapter.whole
         say(f"The adapter has {len(whole)} whole weight(s), such as {whole[0]}. They go on training too.")
     return source
-
-
-def _open(config: ModelConfig, seed: int, download_weights: bool) -> Source:
-    if config.source == "scratch":
-        return _from_scratch(config, seed)
-    address, folder = _find(config.source, download_weights, "--model.source")
-    if peft_folder.is_adapter(folder):
-        return _from_adapter(peft_folder.read(address, folder), config, download_weights)
-    return _from_whole(address, folder, config, download_weights)
 
 
 def open_source(
@@ -225,17 +244,22 @@ def open_source(
     lora: model.LoraConfig | None = None,
     template: str | None = None,
 ) -> Source:
-    """Find the model and read its small files. No weight is loaded. Beneath an adapter, the base is quantized.
+    """Find the model and read its small files. No weight is loaded. For an adapter, `config.quantize` rounds its base.
 
-    Given a run's `lora`, it is the model that the run starts from: with --lora.adapter, and with --model.add-tokens.
-    New tokens are special if the chat template writes them; `template` is the run's, if it is not the model's own.
+    With a run's `lora`, --lora.adapter and --model.add-tokens are applied too, which gives the model that the run
+    starts from. A new token is special if the chat template writes it. Pass `template` if the run has its own.
     """
-    source = _open(config, seed, download_weights)
+    if config.source == "scratch":
+        source = _from_scratch(config, seed)
+    else:
+        address, folder = _find(config.source, download_weights, "--model.source")
+        from_files = _from_adapter if peft_folder.is_adapter(folder) else _from_whole
+        source = from_files(address, folder, config, download_weights)
     if lora is None:
         return source
     if lora.adapter:
         source = _continued(source, open_adapter(lora.adapter))
     if config.add_tokens:
-        source = new_tokens.with_tokens(source, config.add_tokens, template or source.template or "")
+        source = with_tokens(source, config.add_tokens, template or source.template or "")
     trains_every_row = not lora.rank and not config.freeze
     return source._replace(trained_tokens=()) if trains_every_row else source

@@ -1,7 +1,7 @@
-"""A model's weights go by the names that transformers holds them under, and files may have them otherwise.
+"""Translate between a model's weights, named as transformers holds them in memory, and the tensors in its files.
 
-A weight may be stored under another name, or in pieces: all of a block's experts are one weight here, and most files
-have a matrix for each. The pieces are equal, and their rows, one after another, are the rows of the experts.
+A weight may be stored under another name, or in pieces. All of a block's experts are one weight here, but most files
+have a matrix for each expert. Such pieces have equal shapes, and their rows in order are the rows of the experts.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -12,13 +12,13 @@ from torch import Tensor
 from model import Shapes
 from puretune.hf.source import Read
 
-StoredAs = Mapping[str, str | list[str]]
-# A weight of all experts -> the ways in which files name one expert's pieces of it.
+StoredAs = Mapping[str, str | list[str]]  # a weight's name -> its name in the files, or the names of its pieces
+# For each weight that holds all the experts, the ways in which files name the pieces of one expert.
 _PIECES = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["down_proj"], ["w2"]]}
 
 
 def find(shapes: Shapes, stored: Collection[str], aliases: tuple[tuple[str, str], ...] = ()) -> StoredAs:
-    """Where each weight is among the stored tensors, unless it is under its own name, or nowhere."""
+    """Find the weights that are stored under another name or in pieces. Other weights are left out of the result."""
     found: dict[str, str | list[str]] = {}
     for name, shape in shapes.items():
         if name in stored:
@@ -39,7 +39,7 @@ def pieces_of(name: str, stored_as: StoredAs) -> list[str]:
 
 
 def stored_shapes(shapes: Shapes, stored_as: StoredAs) -> Shapes:
-    """The tensors that these weights are stored as."""
+    """The names and shapes of the tensors that these weights are stored as."""
     result = {}
     for name, shape in shapes.items():
         where = stored_as.get(name, name)
@@ -51,7 +51,7 @@ def stored_shapes(shapes: Shapes, stored_as: StoredAs) -> Shapes:
 
 
 def joined(read_stored: Read, shapes: Shapes, stored_as: StoredAs, name: str, rows: slice) -> Tensor:
-    """Some rows of a weight, from the stored tensors."""
+    """Read some rows of a weight from the tensors that it is stored as."""
     where = stored_as.get(name, name)
     if isinstance(where, str):
         return read_stored(where, rows)
@@ -63,7 +63,7 @@ def joined(read_stored: Read, shapes: Shapes, stored_as: StoredAs, name: str, ro
 
 
 def splitting(read: Read, shapes: Shapes, stored_as: StoredAs) -> Read:
-    """From a reader of weights to one that also reads the tensors that they are stored as."""
+    """The reverse of `joined`: extend a reader of weights so that it also takes the names of the stored tensors."""
     renamed = {where: name for name, where in stored_as.items() if isinstance(where, str)}
     pieces: dict[str, tuple[str, int]] = {}
     for name, where in stored_as.items():

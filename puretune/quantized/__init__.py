@@ -1,1 +1,1 @@
-"""Weights in four bits: how they are packed, and how checkpoints store them."""
+"""Quantized weights: how checkpoints store them, and how 4-bit ones stay packed in memory."""

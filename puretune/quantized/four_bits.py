@@ -1,4 +1,4 @@
-"""Weights in four bits, as bitsandbytes packs them: each block of numbers shares a scale, and a byte holds two."""
+"""Weights in four bits, as bitsandbytes packs them: two numbers in a byte, and a scale for each block of numbers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _BLOCK = 64  # bitsandbytes' default. With a float32 scale, a number takes 4.5 b
 _PIECE = 2**22  # numbers packed at a time
 
 Blocks = Callable[[int, int, torch.device], tuple[Tensor, Tensor]]  # (first block, end block) -> their codes and scales
-Factors = tuple[Tensor, Tensor]  # of a low-rank matrix
+Factors = tuple[Tensor, Tensor]  # two matrices whose product is a low-rank update
 
 
 def library() -> Any:
@@ -29,7 +29,7 @@ def library() -> Any:
 
 
 def _unpacked(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    """The numbers of whole blocks, flat."""
+    """Unpack whole blocks into a flat tensor."""
     blocks, size = len(codes), 2 * codes.shape[1]
     state = library().QuantState(scales, torch.Size([blocks, size]), blocksize=size, quant_type=kind, dtype=dtype)
     return library().dequantize_4bit(codes.view(-1, 1), state).view(-1)
@@ -37,7 +37,7 @@ def _unpacked(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> T
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A frozen weight on its device. It stands in for a tensor until a stage asks for it with `to`."""
+    """A frozen weight on its device. It stands in for a tensor until `to` unpacks it for a stage."""
 
     codes: Tensor  # (blocks, bytes of a block)
     scales: Tensor  # (blocks,)
@@ -70,14 +70,28 @@ class Packable(NamedTuple):
 
     shape: tuple[int, ...]
     blocks: Blocks
-    transposed: bool = False  # its transpose is what is packed, as transformers does for GPT-2
+    transposed: bool = False  # the weight's transpose is packed, as transformers does for GPT-2
     block: int = _BLOCK
     kind: str = "nf4"
-    added: tuple[Callable[[], Factors], ...] = ()  # merged adapters. Packing the sum would round most of them away.
+    added: tuple[Callable[[], Factors], ...] = ()  # merged adapters, kept apart since 4 bits would round them away
 
     @property
     def nbytes(self) -> int:
         return math.ceil(math.prod(self.shape) / self.block) * (self.block // 2 + 4)
+
+    def read(self, rows: slice) -> Tensor:
+        """Some rows, unpacked to float32 on the CPU.
+
+        They are rounded on the device that this process trains on, since another device's kernel may round differently.
+        """
+        first_row, end_row, _ = rows.indices(self.shape[0])
+        device = parallel.find_world().device
+        if self.transposed or end_row <= first_row:
+            return load(self, device).to(torch.float32)[rows].contiguous().cpu()
+        first, end = _blocks_around(self, first_row, end_row)
+        numbers = _unpacked(*self.blocks(first, end, device), self.kind, torch.float32).cpu()
+        row, skipped = math.prod(self.shape[1:]), first * self.block
+        return numbers[first_row * row - skipped : end_row * row - skipped].view(-1, *self.shape[1:])
 
 
 def _blocks_around(packable: Packable, first_row: int, end_row: int) -> tuple[int, int]:
@@ -86,7 +100,7 @@ def _blocks_around(packable: Packable, first_row: int, end_row: int) -> tuple[in
 
 
 def load(packable: Packable, device: torch.device) -> Packed:
-    """Pack it some rows at a time. On the meta device nothing is read."""
+    """Put a weight on its device, a few rows at a time. For the meta device nothing is read."""
     rows = packable.shape[0]
     _, count = _blocks_around(packable, 0, rows)
     codes = torch.empty(count, packable.block // 2, dtype=torch.uint8, device=device)
@@ -99,21 +113,6 @@ def load(packable: Packable, device: torch.device) -> Packed:
             codes[first:end], scales[first:end] = packable.blocks(first, end, device)
         added = [(left.to(device), right.to(device)) for left, right in (factors() for factors in packable.added)]
     return Packed(codes, scales, torch.Size(packable.shape), packable.kind, packable.transposed, tuple(added))
-
-
-def read(packable: Packable, rows: slice) -> Tensor:
-    """Some rows of what is packed, in float32, on the CPU.
-
-    They are rounded on the device that this process trains on, since another kernel may round some numbers otherwise.
-    """
-    first_row, end_row, _ = rows.indices(packable.shape[0])
-    device = parallel.find_world().device
-    if packable.transposed or end_row <= first_row:
-        return load(packable, device).to(torch.float32)[rows].contiguous().cpu()
-    first, end = _blocks_around(packable, first_row, end_row)
-    numbers = _unpacked(*packable.blocks(first, end, device), packable.kind, torch.float32).cpu()
-    row, skipped = math.prod(packable.shape[1:]), first * packable.block
-    return numbers[first_row * row - skipped : end_row * row - skipped].view(-1, *packable.shape[1:])
 
 
 def _rounded(
@@ -135,9 +134,9 @@ def rounding(read_rows: Callable[[slice], Tensor], shape: tuple[int, ...], trans
 
 
 def joined(pieces: Sequence[Packable], shape: tuple[int, ...]) -> Packable | None:
-    """All of a block's experts, from the matrices that they are stored as. None if their blocks do not line up.
+    """Join the matrices of a layer's experts into one weight. None if their 4-bit blocks do not line up.
 
-    An adapter is one for all the experts, and each piece has it as `added`.
+    One adapter covers all the experts, so every piece has the same `added`.
     """
     like = pieces[0]
     each, rest = divmod(math.prod(like.shape), like.block)

@@ -28,6 +28,7 @@ import hooks
 import train
 from puretune import hf, verifying
 from puretune.capacity.steps import frozen_bytes, placeholders
+from puretune.folder import read_stamp
 from puretune.quantized import four_bits
 from safeio import UserError
 
@@ -60,14 +61,14 @@ def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch)
     assert torch.equal(packed.to(torch.float32), round_trip(weight)) and packed.nbytes == packable.nbytes
     assert min(sizes) < shape[0] and len(sizes) > 2
     for rows in (slice(1, 2), slice(2, None), slice(2, 2)):
-        assert torch.equal(four_bits.read(packable, rows), round_trip(weight)[rows])
+        assert torch.equal(packable.read(rows), round_trip(weight)[rows])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_5"])
 def test_loss_and_gradient_agree_with_transformers(family, flags, models, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # a layer would then repack itself
     flags += [*QLORA, "--model.source", models(family), "--lora.also-train", "*ln_*" if family == "gpt2" else "*norm*"]
-    checks = verifying._compare(train.parse([str(flag) for flag in flags]))
+    checks = verifying.compare(train.parse([str(flag) for flag in flags]))
     assert all(check.difference <= check.limit for check in checks), checks
 
 
@@ -106,7 +107,7 @@ def test_a_quantized_checkpoint_loads_as_it_is(family, settings, flags, models):
     assert_same_logits(
         peft.PeftModel.from_pretrained(kit.reference(folder), "run/adapter"), "run/adapter", "run/export"
     )
-    assert folder.read_stamp(Path("run/export"))["was_in_four_bits"]
+    assert read_stamp(Path("run/export"))["was_in_four_bits"]
     assert "quantization_config" not in json.loads(Path("run/export/config.json").read_text())
 
 
@@ -116,7 +117,7 @@ def test_anyones_adapter_goes_on_over_a_quantized_checkpoint(flags, models):
     job = plan(*flags[2:], "--lora.adapter", "theirs")
     assert_same_logits(theirs, job.net)
     assert len(job.net.packed) == 14
-    checks = verifying._compare(
+    checks = verifying.compare(
         train.parse([str(flag) for flag in [*flags, "--model.source", folder, "--lora.rank", 2]])
     )
     assert all(check.difference <= check.limit for check in checks), checks
@@ -162,7 +163,7 @@ def test_a_dry_run_knows_what_is_packed_before_the_weights_are_there(flags, mode
     folder = save_in_four_bits(models())
     expected = frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2))
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr("puretune.hf.download.download", lambda *given: folder)
+    monkeypatch.setattr("puretune.hf.opening._download", lambda *given: folder)
     assert frozen_bytes(plan(*flags, "--model.source", "a/b", "--lora.rank", 2, "--dryrun")) == expected
 
 
@@ -177,7 +178,7 @@ def test_mistakes_are_named(flags, models, monkeypatch):
     with pytest.raises(UserError, match=r"needs --lora\.rank"):
         plan(*flags, "--model.quantize", "nf4")
     with pytest.raises(UserError, match="experts in 4 bits"):
-        verifying._compare(train.parse([str(flag) for flag in [*flags, *QLORA, "--model.source", models("mixtral")]]))
+        verifying.compare(train.parse([str(flag) for flag in [*flags, *QLORA, "--model.source", models("mixtral")]]))
 
     folder = save_in_four_bits(models(), bnb_4bit_use_double_quant=True)
     whole, state = load_file(folder / "model.safetensors"), f"{UP}.quant_state.bitsandbytes__nf4"

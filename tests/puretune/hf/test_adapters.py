@@ -312,7 +312,7 @@ def test_mistakes_are_named(flags, models):
             plan(*options_given)
     for options_given in (further, [*flags, "--model.source", "theirs"], [*flags, "--model.add-tokens", "<x>"]):
         with pytest.raises(UserError, match="export"):
-            verifying._compare(train.parse([str(flag) for flag in options_given]))
+            verifying.compare(train.parse([str(flag) for flag in options_given]))
     with pytest.raises(UserError, match="would replace"):
         export.run(Path("theirs"), Path("theirs"))
 
