@@ -1,20 +1,47 @@
-"""Where a run keeps what."""
+"""Where a run keeps what, and which of the files there are ours to replace.
+
+The user's own files may lie in the same folder, even under our names. One rule tells them apart: a file is ours if it
+lies in a run's folder and begins as we begin a file of that name. Users edit configs, so a config is ours only while it
+is exactly as we write one.
+"""
 
 import json
 import os
+import re
 import tomllib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tomli_w
 
-from ckpt import find, is_checkpoint
+import ckpt
 from safeio import UserError, crc32, lock, read_json, require
 
 STAMP = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
+CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
+EVALUATION_KEY = "puretune_evaluation"
+ANSWER_COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
+CONFIGS = ("config.toml", "config.resolved.toml")
+
+# How each file begins, in every release. Spaces and JSON's values are not compared.
+_RECORDS = {
+    "launch.json": ['{"format_version": 1, "time": "", "command"'],
+    "wandb.json": ['{"format_version": 1, "id"'],
+    "data.json": ['{"train": {"rows": 0, "kept"'],
+    "preview.jsonl": ['{"file": "", "line": 0, "tokens"'],
+    "metrics.jsonl": ['{"step": 0, "train/', '{"step": 0, "val/', '{"step": 0}'],
+    "conversations.jsonl": ['{"step": 0, "split"'],
+}
+_OPENINGS = _RECORDS | {"curves.svg": [CURVES_OPENING], "evaluation.json": [f'{{"{EVALUATION_KEY}"']}
+_OPENINGS |= {name: ["format_version = "] for name in CONFIGS}
+
+_RUN_FOLDERS = ("checkpoints", "export", "adapter", "base", "tensorboard", "wandb", "profile")
+_RUN_NAMES = {*_OPENINGS, *_RUN_FOLDERS, "config.original.toml"}  # an earlier release wrote the last
+_EVALUATION_NAMES = ("evaluation.json", "metrics.jsonl", "conversations.jsonl")
+_IN_THE_WAY = "{} is in the way, and puretune did not write it"
 
 
 def _inside(name: str) -> Any:
@@ -51,200 +78,159 @@ class RunFolder:
 
 
 def trunk_of(checkpoint: Path) -> RunFolder:
-    """The run that a checkpoint lies in."""
+    """The folder of the run that saved this checkpoint."""
     return RunFolder(checkpoint.expanduser().resolve().parent.parent)
 
 
-# What our files of each kind begin with.
-CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
-EVALUATION_KEY = "puretune_evaluation"
-ANSWER_COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
-
-CONFIGS = ("config.toml", "config.resolved.toml")
-_EVALUATION_FILES = ("evaluation.json", "metrics.jsonl", "conversations.jsonl")
-_RUN_FOLDERS = ("checkpoints", "export", "adapter", "base", "tensorboard", "wandb", "profile")
-_IN_THE_WAY = "{} is in the way, and puretune did not write it; choose another --out"
+# Which files are ours
 
 
-# Single files
+def _without_values(text: bytes) -> bytes:
+    return re.sub(rb'(?<=":)(\d+|"(?:[^"\\]|\\.)*"?)', b"", b"".join(text.split()))
 
 
-def _first_line(path: Path) -> Any:
-    with open(path, "rb") as file:
-        return json.loads(file.readline(2**28))
-
-
-def _whole(path: Path) -> Any:
-    with open(path, "rb") as file:
-        return json.loads(file.read(2**28))
-
-
-def _names_metrics(line: dict[str, Any]) -> bool:
-    return "step" in line and all(name.startswith(("train/", "val/")) for name in line.keys() - {"step"})
-
-
-class _Sign(NamedTuple):
-    """How a file that a run writes is known for ours."""
-
-    read: Callable[[Path], Any]
-    is_shown_by: Callable[[Any], bool]
-    opening: bytes = b""  # one that cannot be read is a damaged one of ours if it begins like this
-
-
-_SIGNS = {
-    "launch.json": _Sign(_whole, lambda record: record.keys() >= {"format_version", "command", "versions"}),
-    "wandb.json": _Sign(_whole, lambda note: note.keys() >= {"format_version", "id"}),
-    "data.json": _Sign(_whole, lambda sets: sets["train"].keys() >= {"kept", "targets"}, b'{\n  "train": {'),
-    "preview.jsonl": _Sign(_first_line, lambda line: line.keys() == {"file", "line", "tokens", "trained"}, b'{"file"'),
-    "metrics.jsonl": _Sign(_first_line, _names_metrics, b'{"step"'),
-    "conversations.jsonl": _Sign(_first_line, lambda line: line.keys() >= {"step", "split"}, b'{"step"'),
-}
-
-
-def _begins_like(path: Path, opening: bytes) -> bool:
-    """As far as it goes. A crash can leave a file short, or full of zeros."""
-    with open(path, "rb") as file:
-        return opening.startswith(file.read(len(opening)).rstrip(b"\0"))
-
-
-def looks_like_ours(path: Path) -> bool | None:
-    """None if it may be ours, and damaged."""
-    sign = _SIGNS[path.name]
+def begins_as_ours(path: Path, may_be_cut: bool = True) -> bool:
+    """A crash can leave a file short or full of zeros. With `may_be_cut`, only what is left of it has to match."""
     try:
-        return sign.is_shown_by(sign.read(path))
-    except (AttributeError, KeyError, TypeError, OSError):
+        with open(path, "rb") as file:
+            start = _without_values(file.read(2**14).rstrip(b"\0"))
+    except OSError:
         return False
-    except (ValueError, RecursionError):
-        return None if _begins_like(path, sign.opening) else False
+    openings = [_without_values(opening.encode()) for opening in _OPENINGS[path.name]]
+    return any(start.startswith(opening) or (may_be_cut and opening.startswith(start)) for opening in openings)
 
 
-def is_written_config(path: Path) -> bool | None:
-    """Is this a config exactly as we write one? With a comment of the user's it is not. None if it cannot be read."""
+def written_config(path: Path) -> dict[str, Any] | None:
+    """The options in a config that is exactly as we write one. After the user has added a comment, it is not."""
     try:
         text = path.read_bytes().decode()
         table = tomllib.loads(text)
     except (OSError, ValueError, RecursionError):
         return None
-    return text.startswith("format_version = ") and "profile" in table and tomli_w.dumps(table) == text
+    is_ours = text.startswith("format_version = ") and "profile" in table and tomli_w.dumps(table) == text
+    return table if is_ours else None
 
 
-def is_cut_config(path: Path) -> bool:
-    """It begins as ours do, and is unreadable or breaks off within a line."""
-    if not path.is_file() or not _begins_like(path, b"format_version = "):
-        return False
-    content = path.read_bytes()
-    return is_written_config(path) is None or not (content.endswith(b"\n") or b"[profile]" in content)
+def config_path(folder: RunFolder) -> Path:
+    """Where a run writes its config: config.toml, unless that file is the user's."""
+    usual, beside = (folder.root / name for name in CONFIGS)
+    return usual if not usual.exists() or written_config(usual) else beside
 
 
-def is_curves(path: Path) -> bool:
-    return path.is_file() and path.read_bytes().startswith(CURVES_OPENING.encode())
-
-
-def holds_answers(path: Path) -> bool:
-    """As sample.py writes them."""
-    try:
-        return not path.stat().st_size or list(_first_line(path).keys()) == ANSWER_COLUMNS
-    except (ValueError, AttributeError, RecursionError):
-        return False
-
-
-# Folders
-
-
-def read_stamp(folder: Path) -> dict[str, Any]:
-    """An exported model's. Empty if it is missing or damaged."""
-    try:
-        stamp = read_json(folder / STAMP)
-    except UserError:
-        return {}
-    kinds = {"step": int, "identity": dict, "files": list}
-    return stamp if all(isinstance(stamp.get(key), kind) for key, kind in kinds.items()) else {}
-
-
-def as_written(folder: Path, kind: str) -> dict[str, bool]:
-    """For the "offered" or the "small" files of an earlier export: is each still as it was written?"""
-    listed = read_stamp(folder).get(kind)
-    checksums = listed.items() if isinstance(listed, dict) else ()
-    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
-
-
-def unedited(folder: Path) -> list[str]:
-    return [name for name, is_same in as_written(folder, "offered").items() if is_same]
-
-
-def was_launched(folder: RunFolder) -> bool:
-    """Beyond doubt, since this lets us replace records."""
-    return any(map(is_checkpoint, find(folder.checkpoints).values())) or bool(looks_like_ours(folder.launch))
-
-
-def has_weights(folder: RunFolder) -> bool:
-    return bool(find(folder.checkpoints)) or (folder.export / STAMP).exists()
-
-
-def has_trained(folder: RunFolder) -> bool:
-    """Unlike a folder that only a dry run has written to."""
-    return has_weights(folder) or folder.metrics.exists()
+def is_run(folder: RunFolder) -> bool:
+    """Has a run or a dry run been launched here? If launch.json is damaged, a checkpoint or our config still tells."""
+    return (
+        begins_as_ours(folder.launch, may_be_cut=False)
+        or any(map(ckpt.is_checkpoint, ckpt.find(folder.checkpoints).values()))
+        or (folder.launch.exists() and written_config(config_path(folder)) is not None)
+    )
 
 
 def _is_evaluation(folder: RunFolder) -> bool:
-    with suppress(OSError), open(folder.evaluation, "rb") as file:
-        return f'"{EVALUATION_KEY}"'.encode() in file.read(100)
-    return False
+    return begins_as_ours(folder.evaluation, may_be_cut=False)
 
 
-def _may_be_a_run(folder: RunFolder) -> bool:
-    """If its launch.json is damaged, the config beside that still tells."""
-    if not folder.launch.is_file():
+def is_damaged(path: Path) -> bool:
+    """Is this a config or a JSON record of ours that can no longer be read? Ask only about a run's folder."""
+    # We write launch.json first, so in a run's folder an unreadable one is ours, however it begins.
+    if not path.is_file() or not (begins_as_ours(path) or path.name == "launch.json"):
         return False
-    if any((folder.root / name).exists() for name in CONFIGS):
+    try:
+        text = path.read_bytes().decode()
+        table = tomllib.loads(text) if path.name in CONFIGS else json.loads(text)
+    except (ValueError, RecursionError):
         return True
-    with open(folder.launch, "rb") as file:
-        start = file.read(100)
-    return not start or b'"format_version"' in start
+    return path.name in CONFIGS and not text.endswith("\n") and "profile" not in table  # TOML that is cut may be valid
 
 
 def is_from_a_run(path: Path, top: Path) -> bool:
-    """Did a run or an evaluation in `top`, or below it, write this? The user's own files may lie in the same folder."""
-    of_a_run = {*_SIGNS, *CONFIGS, *_EVALUATION_FILES, *_RUN_FOLDERS, "config.original.toml", "curves.svg"}
+    """Does a run or an evaluation, in `top` or below it, keep its records at this path? Those are no training data."""
     folder = RunFolder(top)
     for name in path.relative_to(top).parts:
-        if (name in of_a_run and _may_be_a_run(folder)) or (name in _EVALUATION_FILES and _is_evaluation(folder)):
+        if (name in _RUN_NAMES and is_run(folder)) or (name in _EVALUATION_NAMES and _is_evaluation(folder)):
             return True
         folder = RunFolder(folder.root / name)
     return False
 
 
+def holds_answers(path: Path) -> bool:
+    """Is the file empty, or as sample.py writes its answers? With a column of the user's, it is not."""
+    try:
+        with open(path, "rb") as file:
+            return not path.stat().st_size or list(json.loads(file.readline(2**28)).keys()) == ANSWER_COLUMNS
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
+# What a folder holds
+
+
+def has_weights(folder: RunFolder) -> bool:
+    return bool(ckpt.find(folder.checkpoints)) or (folder.export / STAMP).exists()
+
+
+def has_trained(folder: RunFolder) -> bool:
+    """False for a folder that only a dry run has written to."""
+    return has_weights(folder) or folder.metrics.exists()
+
+
+def read_stamp(folder: Path) -> dict[str, Any]:
+    """An exported model's puretune.json. Empty if the file is missing or damaged."""
+    try:
+        info = read_json(folder / STAMP)
+    except UserError:
+        return {}
+    kinds = {"step": int, "identity": dict, "files": list}
+    return info if all(isinstance(info.get(key), kind) for key, kind in kinds.items()) else {}
+
+
+def as_written(folder: Path, key: str) -> dict[str, bool]:
+    """For each file whose checksum an export's puretune.json lists under `key`: is the file still as we wrote it?"""
+    listed = read_stamp(folder).get(key)
+    checksums = listed.items() if isinstance(listed, dict) else ()
+    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
+
+
+def unedited(folder: Path) -> list[str]:
+    """The optional files of an export, such as its model card, that the user has not changed."""
+    return [name for name, is_same in as_written(folder, "offered").items() if is_same]
+
+
 # Refusals, before anything is touched
 
 
-def check_records(folder: RunFolder, config: Path) -> None:
-    """`config` is where the run would write its config."""
-    is_ours = was_launched(folder)
-    for path in (folder.root / name for name in _SIGNS):
-        require(not path.exists() or (is_ours and looks_like_ours(path) is not False), _IN_THE_WAY.format(path))
-    is_free = not config.exists() or is_written_config(config) or (is_ours and is_cut_config(config))
-    require(is_free, _IN_THE_WAY.format(config))
+def _require_free(path: Path, is_ours: object) -> None:
+    require(not path.exists() or is_ours, f"{_IN_THE_WAY.format(path)}; choose another --out")
+
+
+def check_records(folder: RunFolder) -> None:
+    """Refuse a folder in which a run would write its records over a file of the user's."""
+    in_a_run, config = is_run(folder), config_path(folder)
+    for path in (folder.root / name for name in _RECORDS):
+        _require_free(path, in_a_run and (begins_as_ours(path) or is_damaged(path)))
+    _require_free(config, written_config(config) or (in_a_run and is_damaged(config)))
 
 
 def check_replaceable(folder: Path) -> None:
-    """For an exported model."""
+    """Refuse to export into a folder, unless it is empty or holds an earlier export."""
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    require(is_free or (folder / STAMP).exists(), f"{folder} is in the way, and puretune did not write it")
+    require(is_free or (folder / STAMP).exists(), _IN_THE_WAY.format(folder))
 
 
 def check_weights(folder: RunFolder) -> None:
+    """Refuse a folder in which a run would write its checkpoints or its export over a folder of the user's."""
     check_replaceable(folder.export)
     check_replaceable(folder.adapter)
-    for path in find(folder.checkpoints).values():
-        require(is_checkpoint(path) or folder.launch.exists(), _IN_THE_WAY.format(path))
+    for path in ckpt.find(folder.checkpoints).values():
+        _require_free(path, ckpt.is_checkpoint(path) or folder.launch.exists())
 
 
 def check_for_evaluation(folder: RunFolder) -> None:
-    """An evaluation replaces an earlier one, and nothing else."""
+    """An evaluation replaces an earlier evaluation, and nothing else."""
     out = folder.root
-    is_a_run = any(path.exists() for path in (folder.launch, folder.checkpoints, out / STAMP, out / "info.json"))
+    is_taken = any(path.exists() for path in (folder.launch, folder.checkpoints, out / STAMP, out / "info.json"))
     advice = f"give the evaluation its own --out, such as {out / 'evaluation'}"
-    require(not is_a_run, f"{out} belongs to a training run, whose records must stay as they are; {advice}")
-    for path in (out / name for name in _EVALUATION_FILES):
+    require(not is_taken, f"{out} belongs to a training run, whose records must stay as they are; {advice}")
+    for path in (out / name for name in _EVALUATION_NAMES):
         is_free = _is_evaluation(folder) or not os.path.lexists(path)
         require(is_free, f"{path} is in the way, and no evaluation wrote it; choose another --out")

@@ -1,4 +1,4 @@
-"""The console, JSON Lines files, TensorBoard and W&B. Each is a hook, runs on rank 0, and owns its format."""
+"""The console, JSON Lines files, TensorBoard and W&B. Each logger is a hook that runs on rank 0."""
 
 import json
 import sys
@@ -27,9 +27,9 @@ class LogConfig:
     wandb: str | None = None
     """Log to this Weights & Biases project."""
     conversations: int = 0
-    """Log up to N training rows at an interval, and N validation rows at each validation."""
+    """Log up to N training rows at regular steps, and N validation rows at each validation."""
     conversations_every_steps: int = 50
-    """That interval. The first and last steps are logged too."""
+    """Log those training rows every N steps, and at the first and the last step."""
 
     def __post_init__(self) -> None:
         require(self.every_steps > 0, "--log.every-steps must be at least 1")
@@ -38,7 +38,7 @@ class LogConfig:
 
 
 def _step_summary(metrics: Metrics) -> str:
-    """The loss, whatever the objective and the hooks have added, the rate and the speed."""
+    """The loss, whatever the objective and the hooks have added, the learning rate and the speed."""
     names = {name: name.removeprefix("train/") for name in metrics}
     added = "".join(f"  {short} {metrics[name]:.4g}" for name, short in names.items() if short not in STEP_METRICS)
     speed = metrics.get("train/sampled_tokens", metrics["train/tokens"]) / metrics["train/step_seconds"]
@@ -71,7 +71,7 @@ def console() -> Hook:
             pace = (time.monotonic() - began) / (event.step - event.resumed_from)
             left = tqdm.format_interval(pace * (event.total_steps - event.step))
             write(f"step {event.step}/{event.total_steps}  {_step_summary(event.metrics)}  {left} left")
-        elif event.name == "metrics":  # by now, later hooks have added theirs
+        elif event.name == "metrics":  # by now, later hooks have added their metrics
             bar.set_description_str(printable(_step_summary(event.metrics)))
         elif event.name == "conversations":
             for row in [row for row in event.rows if "reply" in row][:4]:
@@ -85,7 +85,7 @@ def console() -> Hook:
     return hook
 
 
-def _purge(path: Path, after_step: int) -> None:
+def _drop_later_steps(path: Path, after_step: int) -> None:
     """Drop the lines of steps that are about to be repeated, and a line that a kill cut short."""
     if not path.exists():
         return
@@ -105,7 +105,7 @@ def jsonl(out: Path) -> Hook:
     def hook(event: Event) -> None:
         if event.name == "pre_training":
             for name in ("metrics", "conversations"):
-                _purge(out / f"{name}.jsonl", event.resumed_from)
+                _drop_later_steps(out / f"{name}.jsonl", event.resumed_from)
         elif event.name in ("metrics", "conversations"):
             with open(out / f"{event.name}.jsonl", "a") as file:
                 for entry in event.rows or [{"step": event.step, **event.metrics}]:
@@ -122,12 +122,12 @@ def _as_markdown(row: dict[str, Any]) -> str:
     return "\n".join(f"    {line}" for line in printable(text).splitlines())
 
 
-def _by_key(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Options as TensorBoard's HParams table takes them: numbers, switches and text."""
     flat = {}
     for key, value in table.items():
         if isinstance(value, dict) and value:
-            flat.update(_by_key(value, f"{prefix}{key}."))
+            flat.update(_flattened(value, f"{prefix}{key}."))
         else:
             text = " ".join(map(str, value)) if isinstance(value, list | tuple | dict) else str(value)
             flat[f"{prefix}{key}"] = value if isinstance(value, int | float) else printable(text)
@@ -135,20 +135,20 @@ def _by_key(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _write_options(folder: Path, config: dict[str, Any]) -> None:
-    """TensorBoard believes the first options that it reads, so each launch writes them over the first file.
+    """TensorBoard keeps the first options that it reads, so each launch writes them to the file that sorts first.
 
-    With no list of columns from any run, it takes those of all runs together.
+    We write no list of columns, so that TensorBoard shows the columns of all runs together.
     """
     from tensorboard.compat.proto import event_pb2
     from tensorboard.summary.writer.record_writer import RecordWriter
     from torch.utils.tensorboard.summary import hparams
 
-    _, options, _ = hparams(_by_key(config), {})
+    _, options, _ = hparams(_flattened(config), {})
     with open(folder / "events.out.tfevents.0.options", "wb") as file:
         RecordWriter(file).write(event_pb2.Event(wall_time=time.time(), summary=options).SerializeToString())
 
 
-def tensorboard(folder: Path, summary: Callable[[], Metrics] = dict) -> Hook:
+def tensorboard(folder: Path, summary: Callable[[], Metrics]) -> Hook:
     """`summary` gives more metrics for the HParams table, when the run ends."""
     writer: Any = None
 
@@ -162,7 +162,7 @@ def tensorboard(folder: Path, summary: Callable[[], Metrics] = dict) -> Hook:
         elif event.name == "metrics":
             for name, value in event.metrics.items():
                 writer.add_scalar(name, value, event.step)
-            writer.flush()  # so that what a checkpoint has passed is on disk before it
+            writer.flush()  # so that a step's metrics are on disk before its checkpoint is
         elif event.name == "conversations":
             for i, row in enumerate(event.rows, 1):
                 writer.add_text(f"{row['split']}/conversations/{i}", _as_markdown(row), event.step)
@@ -177,7 +177,8 @@ def tensorboard(folder: Path, summary: Callable[[], Metrics] = dict) -> Hook:
 def wandb(out: Path, project: str) -> Hook:
     """One W&B run for a run folder. W&B cannot take a step back, so steps that it already has are not sent again."""
     run: Any = None
-    note, first_step, open_step = out / "wandb.json", 0, None
+    note, first_step = out / "wandb.json", 0
+    open_step: int | None = None  # logged, but not yet committed
 
     def hook(event: Event) -> None:
         nonlocal run, first_step, open_step
@@ -203,8 +204,3 @@ def wandb(out: Path, project: str) -> Hook:
             run.finish(exit_code=int(event.outcome == "failed"))
 
     return forgiving(hook, "W&B")
-
-
-def from_config(config: LogConfig, out: Path, summary: Callable[[], Metrics] = dict) -> list[Hook]:
-    optional = [tensorboard(out / "tensorboard", summary)] if config.tensorboard else []
-    return [jsonl(out), console(), *optional, *([wandb(out, config.wandb)] if config.wandb else [])]

@@ -1,66 +1,60 @@
-"""The small files in a run folder: write new ones, read what they tell, and set damaged ones aside."""
+"""A run's records, such as config.toml and launch.json: write them, read them back, and set damaged ones aside."""
 
 import json
 import tempfile
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ckpt
-from puretune import folder
-from puretune.folder import RunFolder, is_cut_config, is_written_config, looks_like_ours
+from puretune.folder import (
+    CONFIGS,
+    RunFolder,
+    begins_as_ours,
+    config_path,
+    has_trained,
+    is_damaged,
+    is_run,
+    written_config,
+)
 from safeio import say, warn, write_json, write_text
-
-
-def check(out: Path) -> None:
-    """Refuse a folder in which a run would write over a file of the user's."""
-    folder.check_records(RunFolder(out), config_path(out))
-
-
-def config_path(out: Path) -> Path:
-    """config.toml, unless that is the user's."""
-    usual = out / "config.toml"
-    return usual if not usual.exists() or is_written_config(usual) else out / "config.resolved.toml"
 
 
 def trained_options(out: Path) -> dict[str, Any] | None:
     """The options of the last launch that trained, if its config is still as we wrote it."""
-    path = config_path(out)
-    return tomllib.loads(path.read_bytes().decode()) if is_written_config(path) else None
+    return written_config(config_path(RunFolder(out)))
 
 
 def set_damaged_aside(out: Path) -> None:
-    """A record that was cut short is written anew. The logs need none of this: they drop their own broken lines."""
-    if not folder.was_launched(RunFolder(out)):
+    """Rename each record that cannot be read. The logs are not among these, since they drop their own broken lines."""
+    if not is_run(RunFolder(out)):
         return
-    damaged = [out / name for name in ("launch.json", "data.json", "wandb.json", "preview.jsonl")]
-    damaged = [path for path in damaged if path.exists() and looks_like_ours(path) is None]
-    damaged = [path for path in damaged if path.stat().st_size or path.suffix != ".jsonl"]
-    damaged += filter(is_cut_config, [out / name for name in folder.CONFIGS])
-    for path in damaged:
+    for path in filter(is_damaged, [out / name for name in ("launch.json", "data.json", "wandb.json", *CONFIGS)]):
         with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
             path.replace(unused.name)
         warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
 
 
 def _launches(out: Path) -> list[dict[str, Any]]:
-    """The record of each launch so far, oldest first. The newest holds the others."""
+    """The record of each launch so far, oldest first. In the file, the newest record holds the others."""
     path = RunFolder(out).launch
-    if not looks_like_ours(path):
+    if not begins_as_ours(path) or is_damaged(path):
         return []
     last = json.loads(path.read_bytes())
     return [*last.pop("earlier", []), last]
 
 
 def first_day(out: Path) -> str | None:
-    """The date that the run in this folder has shown its template, from whichever record still has it."""
-    infos = list(ckpt.infos(RunFolder(out).checkpoints).values())
+    """The date that the run in this folder has given its chat template. Earlier releases stored it in other places."""
+    folder = RunFolder(out)
+    infos = list(ckpt.infos(folder.checkpoints).values())
     if not infos:
         return None
     if "date" in infos[-1]:
         return infos[-1]["date"]
-    for path in (config_path(out), out / "config.toml"):
-        if is_written_config(path) is not None:
+    for path in (config_path(folder), out / "config.toml"):  # the user may have edited the second
+        with suppress(OSError, ValueError, RecursionError):
             table = tomllib.loads(path.read_bytes().decode()).get("data")
             if isinstance(table, dict) and table.get("date", "None") != "None":
                 return str(table["date"])
@@ -73,7 +67,7 @@ def validation_changes(out: Path) -> list[dict[str, Any]]:
 
 
 def _with_earlier(launch: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:
-    """The new record, with the old ones inside it. A diff is kept once, by the latest launch that had it."""
+    """The new record, with the old ones inside it. A git diff is kept once, by the latest launch that had it."""
     for old in earlier:
         if old["git"]["diff"] and old["git"]["diff"] == launch["git"]["diff"]:
             old["git"] = {"commit": old["git"]["commit"], "diff": None, "same_diff_as": launch["time"]}
@@ -81,12 +75,14 @@ def _with_earlier(launch: dict[str, Any], earlier: list[dict[str, Any]]) -> dict
 
 
 def write(
-    out: Path, launch: dict[str, Any], config: str, statistics: dict[str, Any], preview: list[Any], resumed: bool
+    folder: RunFolder, launch: dict[str, Any], config: str, statistics: dict[str, Any], preview: list[Any]
 ) -> None:
-    earlier = _launches(out) if resumed else []
-    write_json(RunFolder(out).launch, _with_earlier(launch, earlier) if earlier else launch)
-    if config_path(out).name != "config.toml":
-        say(f"{out / 'config.toml'} is not as puretune writes it, so it stays, and the config is in {config_path(out)}")
-    write_text(config_path(out), config)
+    """Write launch.json, the config, data.json and preview.jsonl. A launch that never trained is not remembered."""
+    out, path = folder.root, config_path(folder)
+    earlier = _launches(out) if has_trained(folder) else []
+    write_json(folder.launch, _with_earlier(launch, earlier) if earlier else launch)
+    if path.name != "config.toml":
+        say(f"{out / 'config.toml'} is not as puretune writes it, so it stays, and the config is in {path}")
+    write_text(path, config)
     write_json(out / "data.json", statistics)
     write_text(out / "preview.jsonl", "".join(json.dumps(entry) + "\n" for entry in preview))

@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 # 1 where higher is better, and -1 where lower is. Other metrics have no best value.
-DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1}
-DIRECTIONS["pass@k"] = 1
-SCORING = "scoring"  # where a run's identity has `scoring`, unless that is empty or an earlier release wrote it
-_OF_THE_FILES_REPLIES = ("loss", "perplexity", "token_accuracy", "margin")
+DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1, "pass@k": 1}
+SCORING = "scoring"  # the key of `scoring`'s result in a run's identity; absent if empty, and in earlier releases
+_NEED_NO_SAMPLING = ("loss", "perplexity", "token_accuracy", "margin")  # measured on the replies in the data
 
 
 def under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
@@ -18,7 +17,7 @@ def under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
 
 
 def beside(ours: Collection[str], logged: dict[str, Any]) -> dict[str, Any]:
-    """What a reward has logged, with logged_ before each name that is one of ours, so that both are kept."""
+    """What a reward has logged. A name that is also one of ours gets the prefix logged_, so that both are kept."""
     return {f"logged_{name}" if name in ours else name: value for name, value in logged.items()}
 
 
@@ -29,7 +28,7 @@ def kind_of(name: str) -> str:
 
 
 def data_key(set_name: str) -> str:
-    """Where a run's identity has a set's fingerprint."""
+    """The key of a data set's fingerprint in a run's identity."""
     return f"data ({set_name})"
 
 
@@ -66,14 +65,19 @@ def conditions_of(identity: dict[str, Any], if_unknown: dict[str, str]) -> dict[
     return validation_sets(identity) | identity.get(SCORING, if_unknown)
 
 
-def measured_on(name: str, conditions: dict[str, str]) -> list[str]:
-    """Those of the conditions that one metric depends on: its own validation set, or all of them together.
+def flags_among(conditions: dict[str, str]) -> dict[str, str]:
+    """The options among the conditions. The other conditions are validation sets."""
+    return {key: value for key, value in conditions.items() if key.startswith("--")}
 
-    The sets share out the replies that are generated, so a set's reward depends on the others too.
+
+def measured_on(name: str, conditions: dict[str, str]) -> list[str]:
+    """The conditions that one metric depends on: some options, and either its own validation set or all the sets.
+
+    --val.generate is divided among the sets, so one set's reward depends on the other sets too.
     """
-    sets = {key: value for key, value in conditions.items() if not key.startswith("--")}
-    flags = sorted(conditions.keys() - sets.keys())
-    if name.startswith("train/") or name.rpartition("/")[2] in _OF_THE_FILES_REPLIES:
+    flags = sorted(flags_among(conditions))
+    sets = {key: value for key, value in conditions.items() if key not in flags}
+    if name.startswith("train/") or name.rpartition("/")[2] in _NEED_NO_SAMPLING:
         flags = [flag for flag in flags if not flag.startswith("--val.")]
     settings = [flag + conditions[flag] for flag in flags]
     if name.startswith("train/"):

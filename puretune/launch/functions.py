@@ -1,4 +1,8 @@
-"""Users' own functions, named on the command line as FILE.py:NAME or MODULE:NAME."""
+"""Users' own functions, named on the command line as FILE.py:NAME or MODULE:NAME.
+
+Such a file may import its neighbours. Once puretune is installed they may have any name, but in a checkout our own
+top-level files have taken names such as `data` and `model`. puretune/importing.py explains the difference.
+"""
 
 import ast
 import importlib
@@ -13,8 +17,8 @@ from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.scripts import PLAIN_NAMES
 from safeio import UserError, require
 
-# Where an import looks, in this order. A checkout is first, since its files import each other by their plain names.
-_folders = [ROOT] if HAS_PLAIN_NAMES else []
+# The project folders that an import looks in, in order. The first is the checkout, or the folder of the user's program.
+_folders = [ROOT if HAS_PLAIN_NAMES else Path(sys.path[0]).resolve()]
 
 
 def _look_in(folder: Path) -> None:
@@ -30,7 +34,7 @@ def _module_in(folder: Path, name: str) -> Path | None:
 
 
 def _imports(path: Path) -> list[str]:
-    """What the file imports anywhere, as it spells it: a relative import begins with dots."""
+    """The modules that the file imports, also inside functions. A relative import begins with dots."""
     names = []
     for node in ast.walk(ast.parse(path.read_bytes(), path)):
         if isinstance(node, ast.Import):
@@ -41,7 +45,7 @@ def _imports(path: Path) -> list[str]:
 
 
 def _check_neighbours(path: Path, folder: Path, flag: str) -> None:
-    """A process has one module of each name. Refuse a file that would get another than the one beside it."""
+    """A process has one module of each name. Refuse a file whose import would give another file than its neighbour."""
     if (folder / "puretune/importing.py").exists():  # another checkout, whose files stand for ours
         return
     files = [path]
@@ -55,14 +59,14 @@ def _check_neighbours(path: Path, folder: Path, flag: str) -> None:
                 files.append(neighbour)
 
 
-def _goes_by(name: str, path: Path) -> bool:
+def _is_importable_as(name: str, path: Path) -> bool:
     """Would `import name` give this file or folder?"""
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
     return spec is not None and str(path) in [spec.origin, *(spec.submodule_search_locations or ())]
 
 
 def _import_file(path: Path, flag: str) -> ModuleType:
-    """Under its own name where that is free, so that a process that it spawns can import it too."""
+    """Import the file under its own name if that is free, so that a process that it spawns can import it too."""
     dots = max((len(name) - len(name.lstrip(".")) for name in _imports(path)), default=0)
     top = path.parents[dots - 1] if dots else path
     while (top.parent / "__init__.py").is_file():
@@ -70,12 +74,12 @@ def _import_file(path: Path, flag: str) -> ModuleType:
     for folder in (top.parent, path.parent):
         _look_in(folder)
     _check_neighbours(path, top.parent if dots else path.parent, flag)
-    if dots:  # only then is its package run, which may import much that the file does not need
-        is_free = "." not in top.name and _goes_by(top.name, top)
+    if dots:  # only a file with relative imports runs its package, which may import much that the file does not need
+        is_free = "." not in top.name and _is_importable_as(top.name, top)
         require(is_free, f"{flag}: {path} is part of a package that cannot be imported as {top.name}; rename {top}")
         return importlib.import_module(".".join(path.relative_to(top.parent).with_suffix("").parts))
     alias = re.sub(r"\W", "_", str(path))
-    if alias not in sys.modules and "." not in path.stem and _goes_by(path.stem, path):
+    if alias not in sys.modules and "." not in path.stem and _is_importable_as(path.stem, path):
         return importlib.import_module(path.stem)
     if alias not in sys.modules:
         spec: Any = importlib.util.spec_from_file_location(alias, path)
@@ -85,7 +89,7 @@ def _import_file(path: Path, flag: str) -> ModuleType:
 
 
 def _import_module(name: str, flag: str) -> ModuleType:
-    """An installed one, or one in the working directory."""
+    """Import a module that is installed, or that lies in the working directory."""
     _look_in(Path.cwd())
     try:
         module = importlib.import_module(name)
@@ -101,8 +105,9 @@ def _name_the_main_module() -> None:
     """After `python train.py`, a hook that imports train must get the module that is running, and not a second copy."""
     main = sys.modules["__main__"]
     path = Path(getattr(main, "__file__", "")).resolve()
-    if HAS_PLAIN_NAMES and ROOT in (path.parent, path.parent.parent) and path.stem != "__main__":
-        sys.modules.setdefault(".".join(path.relative_to(ROOT).with_suffix("").parts), main)
+    if ROOT in (path.parent, path.parent.parent) and path.stem != "__main__":
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        sys.modules.setdefault(name if HAS_PLAIN_NAMES else f"puretune.{name}", main)
 
 
 def load_named(address: str, flag: str) -> Any:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from puretune.options.run import RunConfig
+from puretune.options import Config
 from safeio import UserError, say, warn
 
 
@@ -18,7 +18,7 @@ def _tune_allocator(save_memory: bool) -> None:
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with suppress(OSError, AttributeError):
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's numbers for these settings
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**18 if save_memory else 2**24)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**24 if save_memory else 2**31 - 1)
 
@@ -51,12 +51,12 @@ def _wait_for_debugger() -> None:
     debugpy.wait_for_client()
 
 
-def configure_process(config: RunConfig) -> None:
+def configure_process(config: Config) -> None:
     """Call this before CUDA starts."""
     _tune_allocator(save_memory=config.shard or config.remat)
     _tune_gpu_allocator()
     torch.manual_seed(config.seed)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and our shapes rarely repeat
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and our shapes rarely repeat
     if config.deterministic:
         _make_deterministic()
     if config.debugger and os.environ.get("RANK", "0") == "0":
@@ -65,6 +65,7 @@ def configure_process(config: RunConfig) -> None:
 
 @contextmanager
 def advise_on_memory() -> Iterator[None]:
+    """Add the flags that help to an out-of-memory error."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

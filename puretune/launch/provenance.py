@@ -15,7 +15,7 @@ import torch
 from puretune.importing import ROOT
 
 FORMAT_VERSION = 2  # of the run folder as a whole
-# No part may scan a word of any length and then fail, or a long word in the diff would take quadratic time.
+# No pattern may scan a word of any length and then fail, or a long word in the diff would take quadratic time.
 _SECRET_NAME = (
     r"(?:(?<![a-z]_)token|(?:hf|hub|api|auth|access)_token|secret|password|passwd|api[_-]?key|access[_-]?key)\b"
 )
@@ -48,7 +48,7 @@ def _git(*arguments: str) -> str:
 
 
 def record(processes: int, device: torch.device) -> dict[str, Any]:
-    """What it takes to repeat this launch."""
+    """This launch's entry in launch.json. folder.py knows that file by its first three keys."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
     for package in ("tokenizers", "safetensors", "jinja2", "numpy", "huggingface_hub", "tyro"):
         versions[package] = importlib.metadata.version(package)

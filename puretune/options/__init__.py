@@ -1,26 +1,25 @@
-"""All the options of a run: each group belongs to the file that uses it, and here they are nested into one Config."""
+"""All the options of a run, as one Config. Most groups of options are defined in the file that uses them."""
 
 import re
-import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from puretune import records
+from tyro.conf import Suppress
+
 from ckpt import CkptConfig, read_info
 from data import DataConfig
 from model import LoraConfig
 from optim import OptimConfig
 from profile import ProfileConfig
 from puretune.files.names import short_name
-from puretune.folder import RunFolder, has_weights, trunk_of
+from puretune.folder import RunFolder, config_path, has_weights, trunk_of
 from puretune.hf import ModelConfig
 from puretune.importing import ROOT
 from puretune.loggers import LogConfig
 from puretune.options import parsing
-from puretune.options.run import RunConfig
 from safeio import require
 
 
@@ -41,21 +40,20 @@ class ValConfig:
     max_new_tokens: int = 256
     """The longest reply to generate."""
     reward: tuple[str, ...] = ()
-    """Each scores the generated replies: FILE.py:NAME or MODULE:NAME, a function (reply, row) or one written for TRL
-    or verl; or a reward model's folder. val/reward is their sum."""
+    """Rewards that score the generated replies; val/reward is their sum. Each is a reward model's folder, or the
+    FILE.py:NAME or MODULE:NAME of a function that takes (reply, row) or was written for TRL or verl."""
     only: bool = False
     """Validate the model as it is, and train nothing. This is what evaluate.py does."""
     worst: int = 5
-    """With --val.only, print this many rows of the highest loss for each set."""
+    """With --val.only, print the N rows of each set that have the highest loss."""
     samples: int = 1
-    """Replies for each validated prompt, for pass@k. With neither this nor --val.temperature, GRPO draws groups."""
+    """Generate N replies to each prompt, for pass@k. Without this or --val.temperature, GRPO samples whole groups."""
     temperature: float | None = None
-    """For those replies. None: 1 if --val.samples is above 1, and otherwise 0, which is greedy."""
+    """The temperature of the generated replies. None: 1 if --val.samples is above 1, and otherwise 0 (greedy)."""
 
     def __post_init__(self) -> None:
-        given: Any = self.reward  # older configs and scripts have one address here, or None
-        addresses = [given] if isinstance(given, str) else given or []
-        object.__setattr__(self, "reward", tuple(dict.fromkeys(one for one in addresses if one != "None")))
+        # Configs of earlier releases say reward = "None" for no reward.
+        object.__setattr__(self, "reward", tuple(dict.fromkeys(one for one in self.reward if one != "None")))
         for name in ("every_steps", "every_epochs", "generate", "worst"):
             require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
         require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
@@ -66,21 +64,58 @@ class ValConfig:
 
     @property
     def draws(self) -> bool:
-        """Has the user said how replies are drawn?"""
+        """Has the user said how replies are sampled?"""
         return self.samples > 1 or self.temperature is not None
 
     @property
     def drawn_at(self) -> float:
+        """The temperature, with its default filled in."""
         return float(self.samples > 1) if self.temperature is None else self.temperature
 
 
 @dataclass(frozen=True)
-class Config(RunConfig):
+class Config:
     """Fine-tune a language model. With no --data.train, run a small demo.
 
     Options come from the defaults, then --config FILE.toml, then the flags, then any key.path=value after a bare --.
     The [custom] table, or -- custom.key=value, is for your own hooks and functions.
     """
+
+    out: str | None = None
+    """The run folder; the same command with the same folder resumes. None: runs/NAME_OF_THE_DATA."""
+    seed: int = 0
+    """Seed for the order of the rows and for fresh weights."""
+    epochs: int = 1
+    """Passes over the training data."""
+    max_steps: int | None = None
+    """Train for this many steps, whatever --epochs says."""
+    batch_size: int = 8
+    """Rows in each update, over all processes."""
+    micro_tokens: int | None = None
+    """Tokens in a micro-batch. This changes the memory used, never the result. None: on a GPU, the most that fit."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU or AMX."""
+    remat: bool = False
+    """Recompute each block in the backward pass: far less memory, about a third more time."""
+    compile: bool = False
+    """Compile the model's blocks with torch.compile."""
+    shard: bool = False
+    """Under torchrun, split weights, gradients and optimizer state over the processes."""
+    hooks: tuple[str, ...] = ()
+    """Your own hooks, each FILE.py:NAME or MODULE:NAME."""
+    dryrun: bool = False
+    """Check everything and show what would be trained, without loading weights."""
+    deterministic: bool = False
+    """Use deterministic algorithms, with no compiling and no background loading."""
+    debugger: bool = False
+    """Make rank 0 wait for debugpy on 127.0.0.1:3002."""
+    custom: Suppress[dict[str, Any]] = field(default_factory=dict)
+    memory_gb: float | None = field(default=None, kw_only=True)
+    """The memory of each device, for --dryrun and the choice of --micro-tokens. None: this machine's."""
+    shard_over: int | None = field(default=None, kw_only=True)
+    """With --shard, each group of N processes, such as one machine's, holds a copy of the model. None: one group."""
+    plain: bool = field(default=False, kw_only=True)
+    """Use only the plain formulas: no hand-written pullback, fused kernel or graph. It takes more time and memory."""
 
     model: ModelConfig = ModelConfig()
     lora: LoraConfig = LoraConfig()
@@ -91,7 +126,18 @@ class Config(RunConfig):
     log: LogConfig = LogConfig()
     profile: ProfileConfig = ProfileConfig()
 
-    recipe = ""  # no option: a recipe's subclass gives its name here, for its demo and its run folder
+    recipe = ""  # not an option: a recipe's subclass gives its name here, for its demo and its run folder
+
+    def __post_init__(self) -> None:
+        require(self.shard or self.shard_over is None, "--shard-over needs --shard")
+        require(
+            not (self.plain and self.compile), "--plain turns every fast path off, so it does not go with --compile"
+        )
+        for name in ("epochs", "max_steps", "batch_size", "micro_tokens", "shard_over"):
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"--{name.replace('_', '-')} must be at least 1")
+        require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
+        require(self.memory_gb is None or self.memory_gb > 0, "--memory-gb must be above 0")
 
 
 _C = TypeVar("_C", bound=Config)
@@ -114,14 +160,14 @@ def demo(recipe: str = "") -> dict[str, Any]:
 
 
 def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:
-    """A branch's options: its own once it has begun, and before that its trunk's."""
+    """The defaults of a branch: its own config once it has begun, and before that the config of the original run."""
     require(out, "--ckpt.branch-from needs --out, for the new run")
     own = RunFolder(Path(out or "").expanduser())
     is_checkpoint = has_weights(own) or read_info(Path(checkpoint).expanduser())
     advice = "name a step that RUN/checkpoints/ has kept (--ckpt.keep-top-k -1 keeps all)"
     require(is_checkpoint, f"--ckpt.branch-from {checkpoint} is no checkpoint; {advice}")
-    folder = own if has_weights(own) and records.config_path(own.root).exists() else trunk_of(Path(checkpoint))
-    path = records.config_path(folder.root)
+    folder = own if has_weights(own) and config_path(own).exists() else trunk_of(Path(checkpoint))
+    path = config_path(folder)
     return parsing.read_toml(str(path)) if path.exists() else {}
 
 
@@ -138,12 +184,12 @@ def _fallback(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse(cls: type[_C], argv: Sequence[str]) -> _C:
-    """The config that a command line describes. One that names no training data gets the demo beneath it."""
+    """The config that a command line describes. If it names no training data, the demo gives the defaults."""
     return parsing.parse(cls, argv, fallback=partial(_fallback, cls.recipe))
 
 
 def _evaluation_name(config: Config) -> str:
-    """It tells the model too, since one evaluation is there to be compared with another."""
+    """The name includes the model, since models are compared by evaluating them on the same data."""
     entries = config.data.val or config.data.train
     require(entries, "name the data to evaluate on with --data.val")
     model = re.sub(r"[^\w.-]+", "_", config.lora.adapter or config.model.source)[-100:].strip("._")
@@ -151,6 +197,7 @@ def _evaluation_name(config: Config) -> str:
 
 
 def run_folder(config: Config) -> Path:
+    """--out, or else a folder in runs/ that is named after the data."""
     if config.val.only:
         name = f"evaluate/{_evaluation_name(config)}"
     else:

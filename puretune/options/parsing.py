@@ -3,10 +3,13 @@
 import argparse
 import dataclasses
 import difflib
+import os
+import signal
+import sys
 import tomllib
-import types
 import typing
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any, Literal, TypeVar
 
@@ -21,22 +24,19 @@ Table = dict[str, Any]
 FORMAT_VERSION = 1
 
 
-def _coerce(value: Any, kind: Any) -> Any:
-    """The value as the annotation wants it, or TypeError."""
-    origin, options = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # X | None. TOML has no null, so it is spelt "None"
-        return None if value in (None, "None") else _coerce(value, options[0])
-    if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        if options[-1] is ... or len(items) == len(options):
-            return tuple(_coerce(item, options[0]) for item in items)
-    elif (value in options) if origin is Literal else type(value) is (origin or kind):
-        return value
-    elif kind is float and type(value) is int:
-        return float(value)
-    elif kind is str and hasattr(value, "isoformat"):  # a bare TOML date
-        return value.isoformat()
-    raise TypeError
+def cli(target: Any, **settings: Any) -> Any:
+    """`tyro.cli`, which ends quietly if the reader of its output leaves early, as in `--help | head`."""
+    try:
+        try:
+            return tyro.cli(target, **settings)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        sys.exit(128 + signal.SIGPIPE)
+
+
+# Keys, and advice on one that is unknown
 
 
 def _keys(cls: Any, prefix: str = "") -> list[str]:
@@ -47,13 +47,8 @@ def _keys(cls: Any, prefix: str = "") -> list[str]:
     return [key for keys in nested for key in keys]
 
 
-def _merged(old: Table, new: Table) -> Table:
-    both = {key for key in old.keys() & new.keys() if isinstance(old[key], dict) and isinstance(new[key], dict)}
-    return old | new | {key: _merged(old[key], new[key]) for key in both}
-
-
 def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | None:
-    """For a key that is ours in another group, or is TRL's."""
+    """What to write in place of a key that is TRL's, or that belongs in another group. None for any other key."""
     name, keys = key.split(".")[-1], _keys(root)
     if name in trl_names.NOT_NEEDED:
         return f"leave it out, since {trl_names.NOT_NEEDED[name]}"
@@ -69,19 +64,43 @@ def _nearest(key: str, root: Any) -> str:
 
 
 def _check_flags(cls: Any, flags: Sequence[str]) -> None:
-    """tyro reports the other unknown ones."""
+    """Refuse an unknown flag for which we have advice. tyro reports the other unknown flags."""
     for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
         key = flag[2:].replace("-", "_")
-        if (
-            "." not in key
-            and key not in _keys(cls)
-            and (advice := _advice(key, cls, lambda x: f"--{x.replace('_', '-')}"))
-        ):
-            raise UserError(f"unknown flag {flag}; {advice}")
+        if "." not in key and key not in _keys(cls):
+            advice = _advice(key, cls, spell=lambda ours: f"--{ours.replace('_', '-')}")
+            require(not advice, f"unknown flag {flag}; {advice}")
+
+
+# Tables of options
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _typed(value: Any, kind: Any, name: str) -> Any:
+    """The value as the type `kind`. The check is strict: "1" is no number, and 1 is no bool."""
+    import pydantic  # here, since a command line of flags alone does not need it
+
+    # TOML has no null and no tuple, and it reads an unquoted date as a date. One value may stand for a tuple of one.
+    readings = [None] if value == "None" else [value.isoformat()] if hasattr(value, "isoformat") else []
+    readings += [value, _as_tuples(value), (value,)]
+    checker = pydantic.TypeAdapter(kind, config={"arbitrary_types_allowed": True})
+    for reading in readings:
+        with suppress(pydantic.ValidationError):
+            return checker.validate_python(reading, strict=True)
+    wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+    if typing.get_origin(kind) is Literal:
+        wanted = " or ".join(map(repr, typing.get_args(kind)))
+    raise UserError(f"{name} should be {wanted}, not {value!r}")
 
 
 def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
-    """The table with its keys as the dataclass spells them, and its values of the right types."""
+    """The table with its keys as the dataclass spells them, and its values of the right types.
+
+    `cls` is the dataclass of one group of options, and `root` that of the whole config.
+    """
     hints, result = typing.get_type_hints(cls), {}
     for spelling, value in table.items():
         key = spelling.replace("-", "_")
@@ -89,19 +108,19 @@ def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") ->
             key, value = key[3:], not value
         if key not in hints:
             raise UserError(f"{where}: unknown key {prefix}{spelling}; {_nearest(prefix + key, root)}")
-        require(key not in result, f"{where}: {prefix}{key} is given twice")
-        if dataclasses.is_dataclass(kind := hints[key]):
-            require(isinstance(value, dict), f"{where}: {prefix}{key} should be a table, not {value!r}")
-            result[key] = _checked(kind, value, where, root, f"{prefix}{key}.")
-            continue
-        try:
-            result[key] = _coerce(value, kind)
-        except TypeError:
-            wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
-            if typing.get_origin(kind) is Literal:
-                wanted = " or ".join(map(repr, typing.get_args(kind)))
-            raise UserError(f"{where}: {prefix}{key} should be {wanted}, not {value!r}") from None
+        name = f"{where}: {prefix}{key}"
+        require(key not in result, f"{name} is given twice")
+        if dataclasses.is_dataclass(hints[key]):
+            require(isinstance(value, dict), f"{name} should be a table, not {value!r}")
+            result[key] = _checked(hints[key], value, where, root, f"{prefix}{key}.")
+        else:
+            result[key] = _typed(value, hints[key], name)
     return result
+
+
+def _merged(old: Table, new: Table) -> Table:
+    both = {key for key in old.keys() & new.keys() if isinstance(old[key], dict) and isinstance(new[key], dict)}
+    return old | new | {key: _merged(old[key], new[key]) for key in both}
 
 
 def read_toml(path: str) -> Table:
@@ -143,6 +162,9 @@ def _build(cls: Any, table: Table, default: Any = None) -> Any:
     return dataclasses.replace(default, **values) if default else cls(**values)
 
 
+# The command line
+
+
 def _split(argv: Sequence[str]) -> tuple[str | None, list[str], Sequence[str]]:
     """The config file, the other flags, and the overrides."""
     flags, overrides = (argv[: argv.index("--")], argv[argv.index("--") + 1 :]) if "--" in argv else (argv, [])
@@ -159,22 +181,25 @@ def mentions(argv: Sequence[str], group: str) -> bool:
     return is_given or bool(path and group in read_toml(path))
 
 
-def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] = lambda table: {}) -> _C:
-    """`fallback` sees all that the user gave, and may return other defaults to put beneath it."""
+def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] | None = None) -> _C:
+    """`fallback` sees the options so far, and may return other defaults for those that the user did not give."""
     path, flags, overrides = _split(argv)
     _check_flags(cls, flags)
     from_file = _checked(cls, read_toml(path), path, cls) if path else {}
 
     def layered(defaults: Table) -> Table:
         below = _build(cls, _merged(_checked(cls, defaults, "the defaults", cls), from_file))
-        flagged: Any = tyro.cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
+        flagged = cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
         return reduce(_merged, (_override(cls, argument) for argument in overrides), dataclasses.asdict(flagged))
 
     table = layered({})
-    return _build(cls, layered(defaults) if (defaults := fallback(table)) else table)
+    defaults = fallback(table) if fallback else {}
+    return _build(cls, layered(defaults) if defaults else table)
 
 
 def to_toml(config: Any) -> str:
+    """The text of config.toml. --dryrun is left out, so that a dry run's config starts the real run."""
+
     def spell(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: spell(item) for key, item in value.items()}

@@ -1,6 +1,6 @@
 """Our key for each common option of TRL's and PEFT's configs that has another name here. docs/trl.md says more.
 
-Where there are several, a recipe has one of them.
+Where several keys are given, an error suggests those that the recipe has.
 """
 
 OURS = {

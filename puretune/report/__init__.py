@@ -1,1 +1,1 @@
-"""The end of a run: its model card, its last lines, and the metrics as a table and a picture."""
+"""What a run tells of itself: its model card, and its metrics as a table and a picture."""

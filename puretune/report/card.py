@@ -16,14 +16,14 @@ from puretune.report.curves import HEADER, Curve, cells, footnote, number, one_l
 from puretune.scores import data_sets
 
 _REPOSITORY = r"\w[\w.-]*(?:/[\w.-]+)?"
-# These do not change the model; or, like [custom] and a template's variables, may hold anything, secrets too.
+# Options that do not change the model, and those that may hold secrets: [custom] and a template's variables.
 _LEFT_OUT = {"format_version", "out", "custom", "log", "profile", "ckpt", "debugger"}
 _LEFT_OUT |= {"data.cache", "data.val_cache", "data.cache_dir", "data.preview", "data.template_vars"}
 _ONLY_FROM_SCRATCH = {"model.scratch_layers", "model.scratch_width"}
 
 
 def _without_folders(text: str) -> str:
-    """A path, or NAME=PATH, from the working directory if it lies there, and otherwise its last part alone."""
+    """Shorten a path, or NAME=PATH: relative to the working directory if it lies there, and otherwise to its name."""
     match = re.fullmatch(r"([^/=]+=)?((?:~[^/]*|\.\.)?/.+)", text, re.DOTALL)
     if not match or match[2].startswith("//"):
         return text
@@ -35,7 +35,7 @@ def _without_folders(text: str) -> str:
 
 
 def _publishable(value: Any, left_out: set[str], prefix: str = "") -> Any:
-    """The options that are set and bear on the model."""
+    """The options that are set and affect the model, without local paths."""
     if isinstance(value, str):
         return _without_folders(value)
     if isinstance(value, list):
@@ -48,7 +48,7 @@ def _publishable(value: Any, left_out: set[str], prefix: str = "") -> Any:
 
 
 def _plain(text: str) -> str:
-    """Markdown that shows as this very text, in a sentence or a table's cell."""
+    """Escape the text, so that Markdown shows it as it is, in a sentence or a table's cell."""
     marks = r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])"  # an underscore within a word means nothing
     return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", one_line(text))
 
@@ -59,7 +59,7 @@ def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str
 
 
 def _on_the_hub(address: str) -> tuple[str, str] | None:
-    """The base's repository and commit, if it came from there."""
+    """The base model's repository and commit, if the model came from the hub."""
     match = re.fullmatch(rf"({_REPOSITORY})@(\w+)", address)
     return (match[1], match[2]) if match else None
 

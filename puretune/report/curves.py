@@ -21,12 +21,12 @@ HEADER = ["Metric", "First (step)", "Best (step)", "Last (step)"]
 
 class Curve(NamedTuple):
     name: str
-    stretches: list[list[Point]]  # a new one begins where the data that it is measured on has changed
-    direction: int  # 0 if neither way is better
+    stretches: list[list[Point]]  # a new stretch begins where the validation data or the scoring has changed
+    direction: int  # 1 if higher is better, -1 if lower is, and 0 if neither
 
     @property
     def points(self) -> list[Point]:
-        """Those that compare with the last."""
+        """The points that can be compared with the last one."""
         return self.stretches[-1]
 
     @property
@@ -38,7 +38,7 @@ class Curve(NamedTuple):
 
 
 def _logged(path: Path) -> Iterator[tuple[str, Point]]:
-    """Every finite value. The others are null in the file."""
+    """Every finite value in metrics.jsonl, with its metric's name."""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
             with suppress(ValueError, KeyError, TypeError, AttributeError):  # a line that a kill cut short
@@ -57,7 +57,7 @@ def _stretches(name: str, points: list[Point], changes: list[dict[str, Any]]) ->
 
 
 def read_curves(folder: RunFolder, ranking: ckpt.CkptConfig, objective: grad.Objective) -> list[Curve]:
-    """What shows how the model learns, without speed and the like. The metric that ranks checkpoints is first."""
+    """The curves that show learning, without speed and the like. The metric that ranks checkpoints comes first."""
     ranked = ckpt.metric_name(ranking.metric or "")
     hidden = {f"train/{name}" for name in STEP_METRICS} - {"train/loss", ranked}
     found: dict[str, dict[int, float]] = {}
@@ -80,7 +80,7 @@ def read_curves(folder: RunFolder, ranking: ckpt.CkptConfig, objective: grad.Obj
 
 
 def best_values(folder: RunFolder, ranking: ckpt.CkptConfig, objective: grad.Objective) -> dict[str, float]:
-    """As best/NAME, for comparing runs. Training metrics are too noisy for that, unless one ranks checkpoints."""
+    """The best value of each validation metric, and of the metric that ranks checkpoints, as best/NAME."""
     curves, ranked = read_curves(folder, ranking, objective), ckpt.metric_name(ranking.metric or "")
     scored = [curve for curve in curves if curve.name.startswith("val/") or curve.name == ranked]
     return {f"best/{curve.name}": curve.best[1] for curve in scored if curve.best}
@@ -111,5 +111,5 @@ def as_table(curves: list[Curve]) -> str:
 
 
 def one_line(text: str) -> str:
-    """With line breaks and all else that cannot be shown spelled out. Users name sets, rewards and metrics."""
+    """Spell out line breaks and other unprintable characters, since users name the sets, rewards and metrics."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,7 +1,6 @@
 """A training run in its folder. ckpt.py has the checkpoints' format, and puretune/folder.py the folder's paths.
 
-opening.py      start the process, and plan the job
-claiming.py     lock the folder, and refuse one that holds another run
+opening.py      start the process, plan the job, and lock the folder unless it holds another run
 branching.py    begin from another run's checkpoint
 beginning.py    say and record what will happen; a dry run; a run that has finished already
 reranking.py    a resume with other validation sets or rewards

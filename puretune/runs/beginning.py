@@ -11,10 +11,10 @@ import ckpt
 import parallel
 from puretune import launch, prepare, records
 from hooks import Request
-from puretune.folder import STAMP, has_trained
+from puretune.folder import STAMP, config_path, has_trained
 from puretune.job import Job
 from puretune.options.parsing import to_toml
-from puretune.runs import checkpoints, claiming, exporting, reranking, summary
+from puretune.runs import checkpoints, exporting, opening, reranking, summary
 from safeio import require, say, warn
 
 
@@ -42,7 +42,7 @@ def _write_records(job: Job, statistics: dict[str, Any], change: reranking.Chang
     _check_disk(job)
     record = launch.record(job.world.size, job.world.device) | ({"validation_change": change} if change else {})
     preview = prepare.preview(job.sets["train"], job.config.data.preview)
-    records.write(job.folder.root, record, to_toml(job.config), statistics, preview, resumed=has_trained(job.folder))
+    records.write(job.folder, record, to_toml(job.config), statistics, preview)
 
 
 def dry_run(job: Job) -> None:
@@ -53,16 +53,16 @@ def dry_run(job: Job) -> None:
     statistics = prepare.statistics(job.sets)
     _describe(job, statistics)
     if has_trained(folder):
-        claiming.check_folder(job)
+        opening.check_folder(job)
         say(f"{folder.root} already holds a run, so the dry run has written nothing.")
     elif job.world.rank == 0:
         had_lock_file = folder.lock_file.exists()
         with ExitStack() as stack:
-            claiming.take(job, stack)
+            opening.take_folder(job, stack)
             _write_records(job, statistics)
             if not had_lock_file:
                 folder.lock_file.unlink()
-        say(f"Wrote {records.config_path(folder.root)}; pass it to --config to start this run.")
+        say(f"Wrote {config_path(folder)}; pass it to --config to start this run.")
 
 
 def _changed_options(job: Job) -> list[str]:

@@ -18,18 +18,13 @@ def start_of(config: ckpt.CkptConfig, folder: RunFolder) -> Path | None:
     if not config.branch_from:
         return None
     if has_weights(folder):
-        began = (trained_options(folder.root) or {"ckpt": {"branch_from": config.branch_from}})["ckpt"].get(
-            "branch_from"
-        )
-        require(
-            began == config.branch_from,
-            f"--ckpt.branch-from starts a new run, and {folder.root} holds one; give another --out",
-        )
+        options = trained_options(folder.root)
+        is_this_branch = not options or options["ckpt"].get("branch_from") == config.branch_from
+        require(is_this_branch, f"--ckpt.branch-from starts a new run, and {folder.root} holds one; give another --out")
         return None
     path = Path(config.branch_from).expanduser()
-    require(
-        ckpt.read_info(path), f"--ckpt.branch-from {path} is no checkpoint; those are in a run's checkpoints/ folder"
-    )
+    advice = "those are in a run's checkpoints/ folder"
+    require(ckpt.read_info(path), f"--ckpt.branch-from {path} is no checkpoint; {advice}")
     return path.resolve()
 
 
@@ -45,14 +40,12 @@ def copy_base(config: ckpt.CkptConfig, folder: RunFolder) -> bool:
 
 def check(start: Path, differences: dict[str, str]) -> None:
     """A branch may have other data, another seed or another objective, but it has to train the same weights."""
-    of_weights = [
-        f"\n  {key}: {x}" for key, x in differences.items() if key.startswith(("model", "--model.", "--lora."))
-    ]
-    require(not of_weights, f"a branch has to train the weights that {start} has. What differs:{''.join(of_weights)}")
+    of_weights = [key for key in differences if key.startswith(("model", "--model.", "--lora."))]
+    lines = "".join(f"\n  {key}: {differences[key]}" for key in of_weights)
+    require(not of_weights, f"a branch has to train the weights that {start} has. What differs:{lines}")
     say(f"Branching from {start}")
-    if reordering := [
-        key for key in differences if key in (data_key("train"), "--seed", "--batch-size", "--data.shuffle")
-    ]:
+    of_order = (data_key("train"), "--seed", "--batch-size", "--data.shuffle")
+    if reordering := [key for key in differences if key in of_order]:
         say(f"With another {' and '.join(reordering)}, it goes on at this step's place in the new order of rows.")
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ckpt
 from puretune import records
-from puretune.folder import STAMP, RunFolder, read_stamp
+from puretune.folder import STAMP, RunFolder, config_path, read_stamp
 from puretune.hf import exports
 from puretune.job import Job
 from puretune.options.parsing import to_toml
@@ -19,10 +19,10 @@ from puretune.scores import comparable_steps
 from safeio import read_json, require, warn, write_text
 
 
-def run_step(stamp: dict[str, Any]) -> int:
+def run_step(info: dict[str, Any]) -> int:
     """How far the run had come when it wrote this export, which may hold an earlier step. 0 if there is none."""
-    step = stamp.get("run_step")
-    return step if isinstance(step, int) else stamp.get("step", 0)
+    step = info.get("run_step")
+    return step if isinstance(step, int) else info.get("step", 0)
 
 
 def exported_step(folder: RunFolder) -> int:
@@ -60,13 +60,13 @@ def _dtype(job: Job) -> str:
 
 def is_outdated(job: Job, last: int, has_checkpoint: bool) -> bool:
     """Do the options ask a finished run for another export than it has?"""
-    folder, stamp = job.folder, read_stamp(job.folder.export)
-    dtype = stamp.get("dtype") or read_json(folder.export / "config.json").get("dtype")  # older stamps have none
+    folder, info = job.folder, read_stamp(job.folder.export)
+    dtype = info.get("dtype") or read_json(folder.export / "config.json").get("dtype")  # for earlier releases
     if has_checkpoint:
-        if read_stamp(folder.adapter).get("step", stamp["step"]) != stamp["step"]:
+        if read_stamp(folder.adapter).get("step", info["step"]) != info["step"]:
             return True  # an export was cut short between the two folders
-        return (stamp["step"], dtype) != (_chosen_step(job, last), _dtype(job))
-    is_as_asked = (stamp.get("chosen_as", "last"), dtype) == (job.config.ckpt.export, _dtype(job))
+        return (info["step"], dtype) != (_chosen_step(job, last), _dtype(job))
+    is_as_asked = (info.get("chosen_as", "last"), dtype) == (job.config.ckpt.export, _dtype(job))
     require(is_as_asked, f"the export options have changed, but {folder.root} has no checkpoint left to export from")
     return False
 
@@ -78,7 +78,7 @@ def record_options(job: Job) -> None:
         options["ckpt"] |= {"export": config.export, "export_dtype": config.export_dtype or "None"}
         if config.export == "best":
             options["ckpt"] |= {"metric": config.metric, "higher_is_better": config.higher_is_better}
-        write_text(records.config_path(job.folder.root), tomli_w.dumps(options))
+        write_text(config_path(job.folder), tomli_w.dumps(options))
 
 
 def export(job: Job, last: int) -> Path:

@@ -1,23 +1,42 @@
-"""What a training run and an evaluation both begin with: the process, the user's hooks, the other ranks, the job."""
+"""Open a run: set up the process and plan the job, as an evaluation does too; then claim the run's folder.
+
+A claim refuses a folder that holds another run, locks it, and mends what a kill may have left in it.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ckpt
 import grad
 import parallel
 from puretune import hf, launch, options, records
 from hooks import Hook
-from puretune.folder import STAMP, RunFolder, check_for_evaluation, check_replaceable, has_weights, read_stamp
+from puretune.folder import (
+    STAMP,
+    RunFolder,
+    check_for_evaluation,
+    check_records,
+    check_replaceable,
+    check_weights,
+    has_weights,
+    read_stamp,
+)
 from puretune.hf.exports import copy_exactly
 from puretune.job import BuildModel, Job, plan
 from puretune.job.checks import check_source
 from puretune.prepare import Encode, Reading
 from puretune.runs import branching
-from safeio import UserError, say, write_json
+from puretune.scores import SCORING, data_key, data_sets, validation_sets
+from safeio import UserError, recover, require, say, write_json
+
+_NEW_DATA = (
+    "\nIf the files are unchanged, this version of puretune may read some of their rows differently than the one that "
+    "began the run. --ckpt.accept-new-data goes on with the rows as they are now."
+)
 
 
 def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: bool) -> None:
@@ -29,21 +48,21 @@ def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: b
     if branching.copy_base(config.ckpt, folder):
         return
     source = config.model.source
-    named, base, stamp = Path(os.path.abspath(os.path.expanduser(source))), folder.base, read_stamp(folder.base)
-    uses_the_copy = has_weights(folder) and stamp.get("copy_of") == str(named)
+    named, base, copied = Path(os.path.abspath(os.path.expanduser(source))), folder.base, read_stamp(folder.base)
+    uses_the_copy = has_weights(folder) and copied.get("copy_of") == str(named)
     if uses_the_copy:
-        say(f"The run began from step {stamp['step']} of {source}, and uses its copy in {base}.")
+        say(f"The run began from step {copied['step']} of {source}, and uses its copy in {base}.")
     if not ckpt.is_checkpoint(named) or (uses_the_copy and not may_be_opened_again):
         return
     checkpoint = hf.open_source(hf.ModelConfig(source))
     notes = {"copy_of": str(named), "source_dtype": checkpoint.dtype, "fingerprint": hf.fingerprint(checkpoint)}
-    if stamp.get("fingerprint") == notes["fingerprint"]:
+    if copied.get("fingerprint") == notes["fingerprint"]:
         with folder.locked():
-            write_json(base / STAMP, stamp | notes)
+            write_json(base / STAMP, copied | notes)
     elif uses_the_copy:
         raise UserError(f"{source} is another model by now; resume with --model.source {base}")
     elif not has_weights(folder):
-        records.check(folder.root)
+        check_records(folder)
         check_replaceable(base)
         with folder.locked():
             copy_exactly(checkpoint, base, notes)
@@ -72,3 +91,60 @@ def opened(
         job = plan(config, build, encode, loss, world, trains)
         with launch.advise_on_memory():
             yield job, own_hooks
+
+
+def _differences(then: dict[str, Any], job: Job) -> dict[str, str]:
+    """How a stored identity differs from the job's. Validation data and rewards may differ, and are left out."""
+    now, source = job.identity, job.source
+    then = {"objective": now["objective"]} | then  # format version 1 names none
+    if then.get("model") != now["model"]:  # it may be a fingerprint of version 1's kind, and a dry run has none yet
+        now = now | {"model": hf.fingerprint_like(then.get("model", ""), source) if source.shapes else then["model"]}
+    may_change = {SCORING, *map(data_key, validation_sets(then | now))}
+    changed = [key for key in then | now if then.get(key) != now.get(key) and key not in may_change]
+    return {key: f"was {then.get(key)}, now {now.get(key)}" for key in changed}
+
+
+def check_folder(job: Job) -> None:
+    """Refuse a folder that holds another run, or a file that we would write over. Nothing is touched."""
+    folder = job.folder
+    check_records(folder)
+    check_weights(folder)
+    newest = [read_stamp(folder.export), *ckpt.infos(folder.checkpoints).values()][-1]
+    differences = _differences(newest["identity"], job) if newest else {}
+    is_only_data = len(data_sets(differences)) == len(differences)
+    lines = "".join(f"\n  {key}: {change}" for key, change in differences.items())
+    if differences and is_only_data and job.config.ckpt.accept_new_data:
+        say(f"Going on with new data:{lines}")
+    elif differences:
+        advice = _NEW_DATA if is_only_data else ""
+        raise UserError(f"{folder.root} holds a different run; choose another --out. What differs:{lines}{advice}")
+
+
+def take_folder(job: Job, stack: ExitStack) -> None:
+    """Check the folder, and lock it for as long as the stack lasts. Only rank 0 calls this."""
+    config, folder = job.config.ckpt, job.folder
+    advice = "give --data.val, --data.val-fraction or --ckpt.metric train:loss"
+    require(config.export == "last" or config.metric, f"--ckpt.export best has nothing to rank by; {advice}")
+    check_folder(job)
+    if start := branching.start_of(config, folder):
+        branching.check(start, _differences(ckpt.read_info(start)["identity"], job))
+    stack.enter_context(folder.locked())
+    recover(folder.export)
+    recover(folder.adapter)
+    records.set_damaged_aside(folder.root)
+
+
+@contextmanager
+def claim(job: Job) -> Iterator[Job]:
+    """Agree on rank 0's folder, make it, and keep any second run out of it."""
+    world = job.world
+    out = parallel.collect(world, job.folder.root.resolve())[0]
+    if job.folder.root.resolve() != out:
+        job = job.with_options(out=str(out))._replace(folder=RunFolder(out))
+    alike = all(identity == job.identity for identity in parallel.collect(world, job.identity))
+    require(alike, "the processes differ in their model, data or flags")
+    with ExitStack() as stack:
+        parallel.on_leader(world, lambda: take_folder(job, stack))
+        parallel.on_leader(world, lambda: branching.copy_checkpoint(job))
+        require(all(parallel.collect(world, out.is_dir())), f"--out: every machine must see the same folder {out}")
+        yield job

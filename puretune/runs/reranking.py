@@ -9,7 +9,7 @@ from typing import Any
 import ckpt
 from puretune import records
 from puretune.job import Job
-from puretune.scores import SCORING, conditions_of, data_key, measured_on, scoring
+from puretune.scores import SCORING, conditions_of, data_key, flags_among, measured_on, scoring
 from safeio import say
 
 Change = dict[str, Any]
@@ -17,11 +17,6 @@ Change = dict[str, Any]
 
 def _has_scores(info: ckpt.Info) -> bool:
     return any(name.startswith("val/") for name in info.get("metrics", {}))
-
-
-def _flags(conditions: dict[str, str]) -> dict[str, str]:
-    """The options among the conditions. The rest are validation sets."""
-    return {key: value for key, value in conditions.items() if key.startswith("--")}
 
 
 def find_change(job: Job, saved: ckpt.Info) -> Change | None:
@@ -37,7 +32,7 @@ def find_change(job: Job, saved: ckpt.Info) -> Change | None:
 def describe(change: Change) -> str:
     was, now, parts = change["was"], change["now"], []
     changed = [name for name in was | now if was.get(name) != now.get(name)]
-    flags = [name for name in changed if name in _flags(was | now)]
+    flags = [name for name in changed if name in flags_among(was | now)]
     for name in [name for name in changed if name not in flags]:
         parts.append(f"{name} {'is new' if name not in was else 'has other rows' if name in now else 'is gone'}")
     sentences = [f"The validation sets have changed: {', '.join(parts)}."] if parts else []
@@ -48,7 +43,7 @@ def _keep_the_best_so_far(root: Path, metric: str, step: int, change: Change) ->
     best = ckpt.read_info(root / "best")
     if not _has_scores(best) and metric not in best.get("metrics", {}):
         return
-    then = conditions_of(best["identity"], _flags(change["was"]))
+    then = conditions_of(best["identity"], flags_among(change["was"]))
     if measured_on(metric, then) == measured_on(metric, change["now"]):
         return
     former = root / f"best_until_{step}"
@@ -65,13 +60,13 @@ def start_anew(resume: Path, config: ckpt.CkptConfig, change: Change) -> None:
     say(describe(change))
     root, metric, was, now = resume.parent, ckpt.metric_name(config.metric or ""), change["was"], change["now"]
     for step, info in ckpt.infos(root).items():
-        if SCORING not in info["identity"] and _flags(was) != _flags(now):
-            ckpt.write_info(ckpt.find(root)[step], info | {"identity": info["identity"] | {SCORING: _flags(was)}})
+        if SCORING not in info["identity"] and flags_among(was) != flags_among(now):
+            ckpt.write_info(ckpt.find(root)[step], info | {"identity": info["identity"] | {SCORING: flags_among(was)}})
     saved = ckpt.read_info(resume)
     _keep_the_best_so_far(root, metric, saved["step"], change)
     if not _has_scores(saved):  # if it is validated now, that is under the new conditions
         identity = {key: value for key, value in saved["identity"].items() if key not in map(data_key, was)}
-        identity |= {data_key(key): value for key, value in now.items() if key not in _flags(now)}
-        if _flags(was) != _flags(now) and metric not in saved["metrics"]:
-            identity[SCORING] = _flags(now)
+        identity |= {data_key(key): value for key, value in now.items() if key not in flags_among(now)}
+        if flags_among(was) != flags_among(now) and metric not in saved["metrics"]:
+            identity[SCORING] = flags_among(now)
         ckpt.write_info(resume, saved | {"identity": identity})

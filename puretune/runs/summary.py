@@ -9,44 +9,40 @@ from layers.weight_names import SCORE
 from puretune.folder import RunFolder, read_stamp
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.job import Job
-from puretune.report import svg
+from puretune.report import picture
 from puretune.report.curves import Curve, as_table, read_curves
 from puretune.runs.exporting import ranked_steps, run_step
 from safeio import say
 
 
 def _sample_command(model: Path) -> str:
-    program = (
-        [sys.executable, str(ROOT / "sample.py")] if HAS_PLAIN_NAMES else [sys.executable, "-m", "puretune", "sample"]
-    )
-    return shlex.join([*(word.removeprefix(f"{Path.cwd()}/") for word in program), "--model", str(model)])
+    program = [str(ROOT / "sample.py")] if HAS_PLAIN_NAMES else ["-m", "puretune", "sample"]
+    words = [word.removeprefix(f"{Path.cwd()}/") for word in [sys.executable, *program]]
+    return shlex.join([*words, "--model", str(model)])
 
 
 def _say_best(folder: RunFolder, config: ckpt.CkptConfig, curves: list[Curve]) -> None:
     best, metric = folder.checkpoints / "best", config.metric
-    info = ckpt.read_info(best)
+    info, name = ckpt.read_info(best), ckpt.metric_name(metric or "")
     if info:
-        value = info["metrics"].get(ckpt.metric_name(metric or ""))
+        value = info["metrics"].get(name)
         reason = "the newest" if value is None else f"{metric} {value:.4f}"
         say(f"Best checkpoint: {best} -> step_{info['step']} ({reason})")
-    peak = next((curve.best for curve in curves if curve.name == ckpt.metric_name(metric or "")), None)
-    was_missed = peak and peak[0] and peak[0] not in ckpt.find(best.parent)
-    if peak and was_missed and (metric or "").startswith("val:") and config.export == "last":
-        say(
-            f"{metric} was best at step {peak[0]}, which has no checkpoint. A new run with --ckpt.export best keeps it."
-        )
+    step = next((curve.best[0] for curve in curves if curve.name == name and curve.best), None)
+    if step and step not in ckpt.find(best.parent) and name.startswith("val/") and config.export == "last":
+        say(f"{metric} was best at step {step}, which has no checkpoint. A new run with --ckpt.export best keeps it.")
 
 
 def say_export(job: Job, last: int) -> None:
     """Where the model of a run that has come to step `last` is, and which step it holds."""
     folder, config, net = job.folder.export, job.config.ckpt, job.net
-    stamp = read_stamp(folder)
-    if not last or run_step(stamp) != last:
+    info = read_stamp(folder)
+    if not last or run_step(info) != last:
         return
     ranked = ranked_steps(job)
-    which = "the last" if stamp["step"] == last else "the best"
-    say(f"The model is in {folder} (step {stamp['step']}, {which})")
-    if edited := stamp.get("edited_formulas"):
+    which = "the last" if info["step"] == last else "the best"
+    say(f"The model is in {folder} (step {info['step']}, {which})")
+    if edited := info.get("edited_formulas"):
         say(f"It was trained with edited formulas, which other programs do not have: {', '.join(edited)}")
     if config.export == "last" and config.keep_top_k != 0 and ranked and ranked[0] != last:
         say(f"For step {ranked[0]} in its place, run the same command with --ckpt.export best.")
@@ -64,7 +60,7 @@ def say_all(job: Job, step: int) -> None:
         say(f"\n{as_table(curves)}\n")
     ending = "Finished at step {}." if step >= last else "Stopped at step {}; the same command resumes."
     say(ending.format(f"{step} of {last}"))
-    if curves and svg.write(folder.curves, curves):
+    if curves and picture.write(folder.curves, curves):
         say(f"The curves are in {folder.curves}")
     _say_best(folder, job.config.ckpt, curves)
     say_export(job, step)

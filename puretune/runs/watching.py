@@ -18,9 +18,19 @@ from puretune.runs import checkpoints
 from puretune.runs.saver import Saver
 
 
+def _loggers(job: Job) -> list[Hook]:
+    log, out = job.config.log, job.folder.root
+    found = [loggers.jsonl(out), loggers.console()]
+    if log.tensorboard:
+        summary = partial(best_values, job.folder, job.config.ckpt, job.objective)
+        found.append(loggers.tensorboard(out / "tensorboard", summary))
+    if log.wandb:
+        found.append(loggers.wandb(out, log.wandb))
+    return found
+
+
 def _built_in(job: Job, first_step: int) -> list[Hook]:
     config, out, (rank, ranks, device, *_) = job.config, job.folder.root, job.world
-    summary = partial(best_values, job.folder, config.ckpt, job.objective)
     save_seconds = checkpoints.size_in_bytes(job) / 200e6  # a first guess, for a slow disk
     return [
         hooks.stop_on_signals(),
@@ -29,7 +39,7 @@ def _built_in(job: Job, first_step: int) -> list[Hook]:
         hooks.save_every(60 * config.ckpt.every_minutes),
         *profile.windows(config.profile, out / "profile", rank, ranks, device, first_step),
         profile.speed_monitor(config.profile, ranks, device, job.dtype),
-        *(loggers.from_config(config.log, out, summary) if rank == 0 else []),
+        *(_loggers(job) if rank == 0 else []),
     ]
 
 

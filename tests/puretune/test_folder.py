@@ -7,6 +7,7 @@ from pathlib import Path
 import kit
 import pytest
 
+from puretune import files, folder
 from hooks import Request
 from safeio import UserError
 
@@ -48,3 +49,31 @@ def test_a_run_inside_its_data_folder_resumes(flags):
     flags += ["--data.train", "D", "--out", "D/run", "--log.conversations", 2]
     kit.run(*flags, hooks=[kit.at(1, Request.SUSPEND)])
     assert kit.run(*flags).step == 3
+
+
+@pytest.mark.parametrize("stored", sorted(kit.ROOT.glob("tests/fixtures/**/launch.json")), ids=lambda x: x.parts[-3])
+@pytest.mark.parametrize("launch", [None, b"", b"damaged", b'{\n  "format_v\0\0\0'])
+def test_a_stored_run_is_known_even_with_a_damaged_launch_record(stored, launch):
+    run = folder.RunFolder(shutil.copytree(stored.parent, Path("set/run"), symlinks=True))
+    kit.write_rows("set/a.jsonl", 2)
+    if launch is not None:
+        run.launch.write_bytes(launch)
+    folder.check_records(run)
+    assert [file.name for file in files.find(["set"])] == ["set/a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metrics.jsonl", '{"step": 1, "loss": 2.0}\n'),
+        ("preview.jsonl", '{"file": "a.txt", "line": 1, "prompt": "why"}\n'),
+        ("conversations.jsonl", '{"step": 1, "messages": []}\n'),
+        ("data.json", '{\n  "train": {\n    "text": "mine"\n  }\n}\n'),
+        ("data.json", '{"text": "one"}\n{"text": "two"}\n'),
+    ],
+)
+def test_a_file_that_only_resembles_a_record_is_refused_in_a_runs_folder(name, text):
+    run = folder.RunFolder(shutil.copytree(kit.ROOT / "tests/fixtures/v2/run", Path("run"), symlinks=True))
+    (run.root / name).write_text(text)
+    with pytest.raises(UserError, match=f"{name} is in the way"):
+        folder.check_records(run)

@@ -1,8 +1,10 @@
 """Starting a command: its errors, the record of the launch, and the debugger."""
 
 import json
+import os
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import kit
@@ -49,7 +51,7 @@ def test_the_launch_record_has_the_diff_and_no_secret(flags, monkeypatch):
     Path("hook.py").write_text(
         "eos_token = 'kept-as-it-is'\nWANDB_API_KEY = 'swordfish1'\nx = 'hf_" + "a" * 30 + "' 'swordfish2'\n"
     )
-    monkeypatch.setattr(launch.provenance, "__file__", "installed/launch/provenance.py")
+    monkeypatch.setattr(launch.provenance, "ROOT", Path("installed"))
     monkeypatch.setattr(
         "sys.orig_argv", ["python", "train.py", "--", "custom.token=swordfish3", "custom.url=http://me:swordfish4@host"]
     )
@@ -78,3 +80,15 @@ def test_a_long_diff_is_redacted_and_stored_once(flags, monkeypatch):
         kit.run(*flags, hooks=[kit.at(step, Request.SUSPEND)])
     text = Path("run/launch.json").read_text()
     assert len(json.loads(text)["earlier"]) == 2 and len(text) < 1.1 * len(diff) and "swordfish" not in text
+
+
+def test_once_installed_a_hook_imports_its_own_data_and_model():
+    for folder in ("site", "mine"):
+        Path(folder).mkdir()
+    Path("site/puretune").symlink_to(kit.ROOT / "puretune")  # the package alone is on the path, as after pip install
+    Path("mine/data.py").write_text("from model import NAME")
+    Path("mine/model.py").write_text("NAME = 'mine'")
+    Path("mine/hook.py").write_text("import data\nfrom puretune.data import DataConfig\ndef hook(): return data.NAME")
+    program = "from puretune import launch; print(launch.load_function('mine/hook.py:hook', '--hooks')())"
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": "site"}, capture_output=True)
+    assert done.stdout == b"mine\n", done.stderr

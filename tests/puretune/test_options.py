@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import kit
@@ -42,6 +43,10 @@ def test_defaults_then_the_file_then_flags_then_overrides(encoding):
         ("lr = 1", "did you mean optim.lr"),
         ("[optim]\nlr = 'fast'", "optim.lr should be"),
         ("epochs = true", "epochs should be"),
+        ("epochs = '1'", "a.toml: epochs should be int, not '1'"),
+        ("epochs = 1.0", "epochs should be int"),
+        ("remat = 1", "remat should be bool"),
+        ("[optim]\nlr = true", "optim.lr should be"),
         ("dtype = 'bf16'", "dtype should be 'auto' or 'float32' or 'bfloat16', not 'bf16'"),
         ("optim = 3", "optim should be a table"),
         ("[optim]\nschedule = 'cos'", "cosine"),
@@ -102,3 +107,15 @@ def test_an_option_of_trls_gets_our_name(config, given, advice):
     Path("theirs.toml").write_text("learning_rate = 1e-5")
     with pytest.raises(UserError, match=advice):
         options.parse(config, given)
+
+
+def test_a_subclass_takes_its_own_options_from_a_file():
+    @dataclass(frozen=True)
+    class Mine(options.Config):
+        weights: tuple[float, ...] = ()
+        limit: int | None = 3
+        day: str = ""
+
+    Path("a.toml").write_text('weights = 2\nlimit = "None"\nday = 2001-02-03\n[val]\nreward = "None"\n')
+    config = parsing.parse(Mine, ["--config", "a.toml"])
+    assert (repr(config.weights), config.limit, config.day, config.val.reward) == ("(2.0,)", None, "2001-02-03", ())

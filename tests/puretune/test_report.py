@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
 import kit
+import matplotlib
 import torch
 from huggingface_hub import ModelCard
 from kit_runs import CHECKPOINTS, rendered, rows_of, table_in
@@ -15,11 +18,12 @@ from kit_runs import CHECKPOINTS, rendered, rows_of, table_in
 import export
 import hooks
 import train
-from puretune import hf
 from hooks import Request
 from puretune.job import planning
 from puretune.options import parsing
+from puretune.report import picture
 from puretune.report.card import model_card
+from puretune.report.curves import Curve
 from recipes import reward
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -48,7 +52,7 @@ def test_the_card_has_the_runs_facts_and_no_local_path(flags, models, tmp_path_f
 
 def test_a_recipes_card_names_its_task_and_a_base_from_the_hub(flags, models, monkeypatch, capsys):
     snapshot = shutil.copytree(models(), Path("snapshots", "c0ffee").resolve())
-    monkeypatch.setattr(hf._hub, "download", lambda *_, **__: snapshot)
+    monkeypatch.setattr("puretune.hf.download.download", lambda *_, **__: snapshot)
     pairs = kit.write_rows("pairs.jsonl", [{"prompt": w, "chosen": "cat", "rejected": "dog"} for w in kit.WORDS[:8]])
     flags += ["--model.source", "some/model", "--data.train", pairs, "--data.val", pairs, "--ckpt.export", "best"]
     reward.run(train.options.parse(reward.Config, list(map(str, flags))))
@@ -85,6 +89,13 @@ def test_a_readme_of_the_users_is_never_lost(flags, capsys):
 # The table and the picture
 
 
+def lines_in(element):
+    """The points of each curve. Grid lines are thinner, and the legend's lines are not clipped."""
+    paths = [path for path in element.iter(f"{SVG}path") if path.get("clip-path")]
+    drawn = [path.get("d") for path in paths if "stroke-width: 1.5" in path.get("style")]
+    return [[(float(x), float(y)) for x, y in re.findall(r"[ML] (\S+) (\S+)", line)] for line in drawn]
+
+
 def test_the_table_and_the_picture_span_a_resume(flags, capsys):
     flags += ["--epochs", 2, "--val.every-steps", 2, "--val.at-start"]
     odd = hooks.on(post_training_step=lambda event: {"<b>&\x1b": math.nan if event.step == 1 else 7.0})
@@ -94,15 +105,14 @@ def test_the_table_and_the_picture_span_a_resume(flags, capsys):
     table = table_in(capsys.readouterr().out)
     assert table["train/<b>&\\x1b"] == ["7.0000 (2)", "-", "7.0000 (6)"] and "train/lr" not in table
 
-    picture = ElementTree.parse("run/curves.svg")
-    assert "train/<b>&\\x1b" in [text.text for text in picture.iter(f"{SVG}text")]
-    lines = picture.find(f"{SVG}g").findall(f"{SVG}polyline")
+    svg = ElementTree.parse("run/curves.svg")
+    assert "train/<b>&\\x1b" in [text.text for text in svg.iter(f"{SVG}text")]
+    lines = lines_in(svg.find(".//*[@id='axes_1']"))
     drawn = []
-    for name, line in zip(["train/loss", "val/loss"], lines, strict=True):
+    for name, places in zip(["train/loss", "val/loss"], lines, strict=True):
         losses = kit.curve("run", name)
         steps = [min(losses), min(losses, key=losses.get), 6]
         assert table[name] == [f"{losses[step]:.4f} ({step})" for step in steps]
-        places = [json.loads(f"[{place}]") for place in line.get("points").split()]
         drawn += [[*point, *place] for point, place in zip(losses.items(), places, strict=True)]
     correlation = torch.tensor(drawn).T.corrcoef()
     assert correlation[0, 2] > 0.999 and correlation[1, 3] < -0.999
@@ -117,8 +127,7 @@ def test_a_lone_reward_is_shown_once_and_a_flat_or_long_curve_is_drawn(flags, ca
     kit.run(*flags, hooks=[hooks.on(post_training=log_more)])
     table = table_in(capsys.readouterr().out)
     assert table["val/reward"] == ["0.0000 (4)", "0.0000 (1999)", "0.0000 (1999)"] and "val/reward/exact" not in table
-    lines = ElementTree.parse("run/curves.svg").iter(f"{SVG}polyline")
-    assert max(len(line.get("points").split()) for line in lines) == 300
+    assert max(map(len, lines_in(ElementTree.parse("run/curves.svg")))) == 300
 
 
 def test_a_picture_of_the_users_stays(flags, capsys):
@@ -131,3 +140,25 @@ def test_a_picture_of_the_users_stays(flags, capsys):
 def test_a_templates_variables_stay_out_of_the_model_card(flags):
     kit.run(*flags, "--", "data.template_vars.password=sesame")
     assert "sesame" in Path("run/config.toml").read_text() and "sesame" not in Path("run/export/README.md").read_text()
+
+
+def test_a_name_stays_text_and_the_users_matplotlib_settings_stay_theirs():
+    curves = [Curve("val/$x^$ 猫", [[(1, 2.0)]], 0)]
+    with matplotlib.rc_context({"text.usetex": True}):
+        before = dict(matplotlib.rcParams.copy())
+        svg = picture.draw(curves)
+        assert dict(matplotlib.rcParams.copy()) == before
+    assert "val/$x^$ 猫" in [text.text for text in ElementTree.fromstring(svg).iter(f"{SVG}text")]
+    assert picture.draw(curves) == svg
+
+
+def test_the_picture_of_an_earlier_release_is_replaced():
+    Path("curves.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg" class="puretune" width="400"></svg>')
+    assert picture.write(Path("curves.svg"), [Curve("val/loss", [[(0, 2.0)]], -1)])
+    assert "val/loss" in Path("curves.svg").read_text()
+
+
+def test_a_failure_to_draw_does_not_fail_the_run(flags, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert kit.run(*flags).step == 3 and not Path("run/curves.svg").exists()
+    assert "the curves are not drawn: ModuleNotFoundError" in capsys.readouterr().err
