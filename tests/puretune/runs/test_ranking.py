@@ -12,7 +12,7 @@ from kit_runs import CHECKPOINTS, RANKED, scoring, table_in
 import ckpt
 import hooks
 from hooks import Request
-from puretune.scores import measured_on
+from puretune.scores import comparable_steps, measured_on
 
 
 def test_ranking_an_accuracy_upside_down_is_warned_of(flags, capsys):
@@ -79,7 +79,7 @@ def test_other_validation_data_is_the_same_run_and_the_best_so_far_is_kept(sets,
         assert os.readlink(CHECKPOINTS / "best") == "step_5" and "do not compare, and are left out" in printed
         assert table_in(printed)["val/loss"] == ["9.0000 (4)", "8.0000 (5)", "9.0000 (6)"]
     (CHECKPOINTS / "best_until_3").unlink()
-    ckpt.tidy(CHECKPOINTS, ckpt.CkptConfig(metric="val:loss" if sets else None, keep_top_k=1))
+    ckpt.prune(CHECKPOINTS, ckpt.CkptConfig(metric="val:loss" if sets else None, keep_top_k=1), comparable_steps)
     assert 1 not in ckpt.find(CHECKPOINTS)
 
 
