@@ -8,7 +8,6 @@ python sample.py --model runs/demo/export --prompts questions.jsonl --out answer
 import os
 import signal
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +16,9 @@ import tyro
 import parallel
 from puretune import decoding, files, hf
 from data import DataConfig
-from puretune.talk import answers, conversation, questions, speaker
+from puretune.options import Config
+from puretune.talk import answers, conversation
+from puretune.talk.speaker import open_speaker
 from safeio import exit_on_user_error, require
 
 
@@ -40,21 +41,22 @@ def run(
     quantize: Literal["nf4"] | None = None,
     build: str | None = None,
     samples: int = 1,
+    plain: bool = False,
 ) -> None:
-    """Hold a conversation with a model; or, with --prompt or --prompts, have it answer those.
+    """Hold a conversation with a model, or have it answer --prompt or --prompts.
 
     Args:
         model: An export, a checkpoint, an adapter, any Hugging Face folder, or a hub id.
         prompt: The user's turn, for one reply.
-        system: A system prompt. A row of --prompts that has its own keeps that.
-        raw: Continue the prompt as plain text, with no chat template. A model that has none always does.
+        system: A system prompt. A row of --prompts that has its own system prompt keeps it.
+        raw: Continue the prompt as plain text, with no chat template. A model without a template always does.
         max_new_tokens: Cut a reply off after this many tokens.
         temperature: 0 always takes the likeliest token.
         seed: Seed for sampling.
         top_p: Draw only from the likeliest tokens that together have this probability.
         top_k: Draw only from this many of the likeliest tokens; 0 for all.
         dtype: The type to compute in. auto: bfloat16 on a GPU.
-        image: Files with pictures. Each takes the place of an <image> in the prompt; with none there, they come first.
+        image: Picture files. Each replaces an <image> in the prompt; if the prompt has none, they come before it.
         prompts: A file, folder or glob of rows as training reads them. In a text file, each line is a prompt.
         out: The JSON Lines file for the answers to --prompts. None: print them.
         prompt_field: The column of --prompts with the user's turn, if its name is not a usual one.
@@ -62,37 +64,33 @@ def run(
         quantize: Keep the blocks' matrices in 4 bits: less memory, and slower. It needs bitsandbytes.
         build: FILE.py:NAME, the function that builds a model with weights or stages of your own, as `train` takes it.
         samples: Write this many replies to each row of --prompts, one after another, as for rejection sampling.
+        plain: Use only the plain formulas: no fused kernel, joined weight or graph. It is slower.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
     require(prompt is None or prompts is None, "give --prompt or --prompts, not both")
-    require(
-        prompts or not (out or prompt_field or image_folder), "--out, --prompt-field and --image-folder need --prompts"
-    )
+    has_file_flags = out or prompt_field or image_folder
+    require(prompts or not has_file_flags, "--out, --prompt-field and --image-folder need --prompts")
     require(not (image and prompts), "--image does not go with --prompts; name a row's pictures in its `images` column")
     require(not (raw and image), "--image needs the chat template, so it does not go with --raw")
     require(samples == 1 or (samples > 1 and prompts), "--samples must be at least 1, and above that needs --prompts")
     require(samples == 1 or temperature, "--samples needs a --temperature above 0, or all replies are alike")
-    config = decoding.SampleConfig(max_new_tokens, temperature, top_p, top_k)
+    sampling = decoding.SampleConfig(max_new_tokens, temperature, top_p, top_k)
     with parallel.connect(shard=False, alone=prompts is None) as world:
         if prompts is None and world.rank:  # under torchrun, only a file's rows can be shared out
             return
         sources = [] if prompts is None else files.find([prompts])
         if out:
-            answers.check(Path(out), sources)
-        opened = speaker.open_model(hf.ModelConfig(model, quantize=quantize), raw, system, build, world.device)
-        load = partial(speaker.load, opened, world, dtype, config, seed)
+            answers.check_writable(Path(out), sources)
+        config = Config(model=hf.ModelConfig(model, quantize=quantize), plain=plain)
+        speaker = open_speaker(config, world, sampling, raw=raw, system=system, build=build, dtype=dtype, seed=seed)
         if sources:
             reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder)
-            asked = questions.read(opened, sources, reading)
-            loaded = load(has_pictures=any(question.pictures for question in asked))
-            answers.write(loaded, [one for one in asked for _ in range(samples)], Path(out) if out else None, world)
+            answers.write(speaker, sources, reading, samples, Path(out) if out else None)
         elif prompt is not None:
-            ids, pictures = speaker.prompt_of(opened, [{"role": "user", "content": prompt}], image)
-            require(0 < len(ids) < opened.context, "--prompt is empty, or longer than the model's context")
-            speaker.speak(load(has_pictures=bool(image)), ids, pictures, turn=0)
+            conversation.reply_to(speaker, prompt, image)
         else:
-            conversation.hold(load(has_pictures=bool(image)), image)
+            conversation.hold(speaker, image)
 
 
 def main() -> None:
@@ -101,7 +99,7 @@ def main() -> None:
             tyro.cli(run)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`. Python flushes once more as it leaves
+    except BrokenPipeError:  # as after `| head`. Python flushes stdout again at exit, and that must not fail
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
 

@@ -1,4 +1,4 @@
-"""The bytes that operators' results hold at once. It works on any device, and on the meta device it needs none."""
+"""Count the bytes that operators' results hold at once, on any device. On the meta device, that takes no memory."""
 
 import math
 import weakref
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _MULTIPROCESSORS = 132  # an H100's
-_ANSWERS: dict[Any, Any] = {}
+_ANSWERS: dict[Any, Any] = {}  # an operator and its arguments' shapes -> its result's shape, or "itself"
 
 
 def _flash_workspace(arguments: tuple[Any, ...]) -> int:
@@ -22,7 +22,7 @@ def _flash_workspace(arguments: tuple[Any, ...]) -> int:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """A sparse one gives its values."""
+    """The tensors in nested lists and tuples. A sparse tensor gives its values."""
     if isinstance(value, Tensor):
         return [value._values() if value.is_sparse else value]
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
@@ -35,8 +35,8 @@ def _described(value: Any) -> Any:
     return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
-def _recalling(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call an operator. Most meta kernels are slow Python, and every block asks the same of them, so recall answers."""
+def _cached_call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator. Meta kernels are slow Python and every block repeats the same calls, so results are cached."""
     if operator.is_view or not args or not (isinstance(args[0], Tensor) and args[0].is_meta) or args[0].is_sparse:
         return operator(*args, **kwargs)
     question = operator, _described(args), _described(tuple(kwargs.items()))
@@ -75,14 +75,14 @@ class LiveBytes(TorchDispatchMode):
         self.now -= self._held.pop(key)[1]
 
     def look_again(self) -> None:
-        """No operator tells of a storage that was resized, as grad.py does to gathered weights."""
+        """Measure the storages again. grad.py resizes gathered weights, and no operator shows that."""
         for storage in [reference() for reference, _ in list(self._held.values())]:
             if storage is not None:
                 self._note(storage)
         self.peak = max(self.peak, self.now)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = _recalling(operator, args, kwargs or {})
+        result = _cached_call(operator, args, kwargs or {})
         if operator.is_view or operator._schema.is_mutable:
             return result
         for tensor in tensors_in(result):

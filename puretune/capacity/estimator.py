@@ -1,81 +1,209 @@
-"""What a job needs at most, with its own options or with others; and what that leaves to its sampler."""
+"""The most memory that a job needs: its training step, and beside that a sampler, a reference or other models."""
 
 import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-from puretune import rollout
+import numpy as np
+import torch
+
+import grad
+import pack
+from puretune import hf, rollout
+from grad import Batch
+from layers.traits import traits_of
 from optim import Optimizer
-from puretune.capacity import fitting, hardest, held
-from puretune.capacity.held import Held, Parts, Sampling
-from puretune.capacity.steps import Need, of_step
+from puretune.capacity import hardest
+from puretune.capacity.counting import LiveBytes
+from puretune.capacity.steps import META, Need, meta_transport, of_step, placeholders
 from puretune.decoding import SampleConfig
+from puretune.decoding.cache import STATE, Cache, batch_size, budget, least_saving
+from puretune.decoding.prefill import TOKENS_IN_A_PASS
 from puretune.decoding.sessions import Session
 from puretune.job import Job
 
+_USABLE_SHARE = 0.9  # the rest is for what no estimate sees: the libraries' own memory, and fragmentation
+_LOGIT_COPIES = 8  # how many float32 tensors of the logits' size it takes to draw a token, or to compute a divergence
+
+
+class Held(NamedTuple):
+    """What a feed and its loss keep on the device. Pass one to `train`, and the memory estimate counts it."""
+
+    sampling: SampleConfig | None = None  # `Objective.replies` says how many replies a row gets
+    turns: int = 1  # the most replies in an episode
+    reference: bool = False  # a frozen copy of the trained weights, as `rollout.reference` keeps
+    teacher: hf.Model | None = None  # it is sharded as the trained model is, and leaves a vector for each target
+    reward_models: tuple[hf.Model, ...] = ()  # every rank has a whole copy of each
+
+
+class _Sampling(NamedTuple):
+    """The most that is sampled at once, over all ranks."""
+
+    config: SampleConfig
+    prompts: int
+    replies: int  # for each prompt
+    prompt_tokens: int
+    has_turns: bool
+
+
+class _SamplerBytes(NamedTuple):
+    cache: int = 0
+    copies: int = 0  # of the weights, cast or gathered
+    work: int = 0  # activations and logits
+
+
+class _Extras(NamedTuple):
+    """The bytes that a job needs beside the model that it trains."""
+
+    weights: dict[str, int]  # by their owner, such as "teacher"
+    in_the_step: int  # what these models add to the training step
+    forward: int  # the largest forward pass of any of them
+    sampler: _SamplerBytes
+
+
+def runs_on_meta(job: Job) -> bool:
+    """A stage of the user's own may need real numbers, or keep a meta tensor that it was given."""
+    return all(traits_of(stage.fn).runs_on_meta for stage in job.net.stages)
+
+
+def fits(needed: Need, job: Job) -> bool:
+    return needed.total <= _USABLE_SHARE * job.memory
+
+
+def _weight_bytes(net: hf.Model, names: set[str], dtype: torch.dtype, shards: int) -> int:
+    exact = grad.exact_names(net.stages)
+    sizes = {name: math.prod(net.shapes[name]) * (4 if name in exact else dtype.itemsize) for name in names}
+    packed = sum(net.packed[name].nbytes for name in names & net.packed.keys())
+    return sum(sizes[name] for name in names - net.packed.keys()) // shards + packed
+
+
+def _forward_bytes(net: hf.Model, batch: Batch, dtype: torch.dtype, shards: int) -> int:
+    weights, batch = placeholders(net, net.shapes, dtype), pack.to_device(batch, META)
+    with LiveBytes() as counter:
+        grad.forward(net.stages, weights, batch, meta_transport(dtype, shards))
+    return counter.peak
+
+
+def _rows_to_score(tokens: int, longest: int) -> Batch:
+    lengths = [longest] * (tokens // longest) + [tokens % longest + 1]
+    return pack.pack([pack.Row([pack.marked_at_the_end(np.full(n, i))]) for i, n in enumerate(lengths)], lag=0)
+
+
+def _sampler_bytes(job: Job, most: _Sampling) -> _SamplerBytes:
+    net, prompts = job.net, math.ceil(most.prompts / job.world.size)
+    assert net.arch
+    reply = min(most.config.max_new_tokens, net.arch.context)
+    rows, longest = min(prompts * most.replies, net.stages[-1].chunk or 2**30), most.prompt_tokens + reply
+    unshared = most.prompt_tokens
+    if most.replies > 1 and not most.has_turns:
+        unshared = min(unshared, least_saving(job.world.device) // (most.replies - 1))
+    all_places = prompts * (most.prompt_tokens - unshared) + rows * (unshared + reply)
+    wanted = for_one_row = states = 0
+    rows = batch_size(job.world.device, rows)
+    for store in Cache(net.stages, longest, job.dtype, META).stores.values():
+        is_ring = store.window is not None and store.window < longest
+        in_a_row = (store.window or 1) if is_ring else longest
+        wanted += store.bytes_for_a_place * (in_a_row * rows * (1 + most.has_turns) if is_ring else all_places)
+        for_one_row += store.bytes_for_a_place * in_a_row
+        states += store.bytes_for_a_place * rows * (store.window == STATE)
+    cache = max(min(wanted, int(budget(job.world.device, most.config.cache_gb))), for_one_row)
+
+    copied = net.shapes.keys() - net.packed.keys() if job.shards() > 1 else job.trained
+    copies = job.dtype.itemsize * job.size(copied) * (job.shards() > 1 or job.dtype != torch.float32)
+    tokens = min(prompts * longest, TOKENS_IN_A_PASS + longest)
+    work = _forward_bytes(net, _rows_to_score(tokens, longest), job.dtype, 1)
+    logits = 4 * _LOGIT_COPIES * rows * net.arch.vocab
+    return _SamplerBytes(cache, copies, max(work, min(states, cache)) + logits)  # a capture copies the states
+
+
+def _extras(job: Job, held: Held, samplings: list[_Sampling], batch: Batch, step_tokens: int) -> _Extras:
+    """`batch` is the hardest micro-batch, and `step_tokens` the most tokens that a rank has in one step."""
+    dtype, shards, teacher, longest = job.dtype, job.shards(), held.teacher, max(batch["lengths"])
+    weights, in_the_step, passes = {}, 0, [0]
+    if held.reference:
+        weights["reference"] = _weight_bytes(job.net, set(job.trained), dtype, shards)
+    if teacher and teacher.arch:
+        whole_head = _weight_bytes(teacher, set(teacher.stages[-1].names.values()), dtype, 1) * (shards > 1)
+        weights["teacher"] = _weight_bytes(teacher, set(teacher.shapes), dtype, shards) + whole_head
+        chunk = min(job.net.stages[-1].chunk or 2**30, len(batch["labels"]))
+        vectors = 2 * step_tokens * teacher.arch.width * dtype.itemsize  # on the rows, and again in the batches
+        in_the_step = vectors + 4 * _LOGIT_COPIES * chunk * teacher.arch.vocab
+        passes.append(vectors + _forward_bytes(teacher, batch, dtype, shards))
+    if held.reward_models:
+        weights["reward models"] = sum(_weight_bytes(net, set(net.shapes), dtype, 1) for net in held.reward_models)
+        rows = _rows_to_score(max(min(step_tokens, 4096), longest), longest)
+        passes += [_forward_bytes(net, rows, dtype, 1) for net in held.reward_models]
+    samplers = [_sampler_bytes(job, most) for most in samplings]
+    return _Extras(weights, in_the_step, max(passes), max(samplers, key=sum, default=_SamplerBytes()))
+
 
 class Estimator:
-    """The rows are looked through once, if at all."""
+    """Call it with the job, or with a variant that has other options. It reads the job's rows at most once."""
 
     def __init__(self, job: Job, optimizer: Optimizer, held: Held) -> None:
-        self.config, self.job, self.optimizer, self.held = job.config, job, optimizer, held
-        self._known: dict[tuple[int, ...], tuple[Job, Need, Parts]] = {}
+        self.job, self.optimizer, self.held = job, optimizer, held
+        self._known: dict[tuple[int, ...], tuple[Job, Need, _Extras]] = {}
 
     @cached_property
     def _extremes(self) -> hardest.Extremes:
-        objective, turns = self.job.objective, self.held.turns
-        if turns > 1:  # an environment may fill the context, and a template may drop each reply from it again
-            objective = replace(
-                objective, reply_tokens=(self.config.data.max_len or 0) + turns * objective.reply_tokens
-            )
-        return hardest.extremes(self.job.sets["train"], self.config.batch_size, objective)
+        config, objective, turns = self.job.config, self.job.objective, self.held.turns
+        if turns > 1:  # an environment may fill the context, and a template may drop each reply from the next prompt
+            objective = replace(objective, reply_tokens=(config.data.max_len or 0) + turns * objective.reply_tokens)
+        return hardest.extremes(self.job.sets["train"], config.batch_size, objective)
 
     @cached_property
-    def _with_validation(self) -> tuple[Held, list[Sampling]]:
-        config, held, objective, max_len = self.config, self.held, self.job.objective, self.config.data.max_len or 0
-        samplings = []
+    def _with_validation(self) -> tuple[Held, list[_Sampling]]:
+        """What is held and what is sampled, for the feed and for --val.generate together."""
+        config, held, objective = self.job.config, self.held, self.job.objective
+        val, max_len, samplings = config.val, config.data.max_len or 0, []
         if held.sampling:
             has_turns = held.turns > 1
             longest = max_len if has_turns else self._extremes.longest_sequence - objective.reply_tokens
-            samplings.append(Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, has_turns))
-        if config.val.generate and self.job.net.arch:
-            val = config.val
-            samplings.append(Sampling(SampleConfig(val.max_new_tokens), val.generate, val.samples, max_len, False))
-            judges = rollout.reward_models(rollout.load_rewards(config.val.reward, "--val.reward"))
+            samplings.append(_Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, has_turns))
+        if val.generate and self.job.net.arch:
+            samplings.append(_Sampling(SampleConfig(val.max_new_tokens), val.generate, val.samples, max_len, False))
+            judges = rollout.reward_models(rollout.load_rewards(val.reward, "--val.reward"))
             held = held._replace(reward_models=held.reward_models + judges)
         return held, samplings
 
-    def apart(self, job: Job) -> tuple[Need, Parts]:
-        """The step's own need, and all the rest."""
+    def parts(self, job: Job) -> tuple[Need, _Extras]:
+        """What the training step needs, and what everything else does."""
         key = id(job.net), job.micro_tokens, job.config.remat, job.shards(), job.world.size
         if key not in self._known:
             batches = hardest.batches(self._extremes, job)
-            tokens = int(self._extremes.rows[: math.ceil(len(self._extremes.rows) / job.world.size)].sum())
-            found = held.parts(job, *self._with_validation, batches[0], tokens)
-            self._known[key] = job, of_step(job, self.optimizer, batches), found  # so that its id stays taken
+            extras = _extras(job, *self._with_validation, batches[0], self._extremes.tokens_on_a_rank(job.world.size))
+            self._known[key] = job, of_step(job, self.optimizer, batches), extras  # keeping the job keeps the id unique
         return self._known[key][1:]
 
-    def _total(self, job: Job, lasts: bool) -> Need:
-        need, found = self.apart(job)
-        return held.added(need, found, fitting.usable(job), held.lasting_bytes(job, found.sampler) * lasts)
+    def _total(self, job: Job, sampler_lasts: bool) -> Need:
+        need, extras = self.parts(job)
+        weights, (cache, copies, work) = need.weights + sum(extras.weights.values()), extras.sampler
+        step = max(need.step + extras.in_the_step, extras.forward)
+        if sampler_lasts:  # through the step, it holds a cache with room to grow, and up to a copy of every weight
+            step += int(1.5 * cache) + job.dtype.itemsize * job.size(job.net.shapes) + work
+        else:  # it runs while there are no gradients or activations, and does without copies if it must
+            has_copies = weights + need.optimizer + 2 * copies < _USABLE_SHARE * job.memory
+            step = max(step, cache + copies * has_copies + work)
+        return Need(weights, need.optimizer, step)
 
-    def lasts(self, job: Job) -> bool:
-        """On a GPU, graphs are kept for the run if there is room for them beside the usual micro-batch."""
+    def _sampler_lasts(self, job: Job) -> bool:
+        """On a GPU, the sampler keeps its graphs for the whole run if it fits beside the usual micro-batch."""
         if not self.held.sampling or job.world.device.type != "cuda":
             return False
         usual = job._replace(micro_tokens=self.job.micro_tokens)
-        return fitting.fits(self._total(usual, lasts=True), job)
+        return fits(self._total(usual, sampler_lasts=True), job)
 
     def __call__(self, job: Job) -> Need:
-        return self._total(job, self.lasts(job))
+        return self._total(job, self._sampler_lasts(job))
 
     def session(self, job: Job) -> Session:
-        """A GPU's sampler may have all that is free while it runs; a CPU's only what a step would take anyway."""
+        """The sampler's session. On a GPU it may use all free memory, and on a CPU only as much as a step takes."""
         on_gpu = job.world.device.type == "cuda"
         with suppress(Exception):  # a part of the user's own may need real numbers
-            if fitting.runs_on_meta(job) and (self.held.sampling or (on_gpu and self.config.val.generate)):
-                needed, sampler = self(job), self.apart(job)[1].sampler
-                room = fitting.usable(job) - needed.weights - needed.optimizer if on_gpu else needed.step
-                return Session(spare_bytes=room - sum(sampler), lasts=self.lasts(job))
+            if runs_on_meta(job) and (self.held.sampling or (on_gpu and job.config.val.generate)):
+                needed, sampler = self(job), self.parts(job)[1].sampler
+                room = _USABLE_SHARE * job.memory - needed.weights - needed.optimizer if on_gpu else needed.step
+                return Session(spare_bytes=room - sum(sampler), lasts=self._sampler_lasts(job))
         return Session(spare_bytes=0)

@@ -1,7 +1,7 @@
 """A micro-batch that needs at least as much memory as any that a run can have.
 
-A batch's memory grows with its computed tokens, and with three things that sharing a prefix sets free of those: its
-sequences, the keys that attention gathers for them, and its targets. The hardest has the most of each, all at once.
+A batch's memory grows with its computed tokens. Where prefixes are shared, three more things grow independently: the
+sequences, the keys that attention gathers for them, and the targets. The hardest batch has the most of all four.
 """
 
 import math
@@ -20,15 +20,18 @@ _STRIDE = 8  # tokens that are compared at a time
 class Extremes(NamedTuple):
     """The most that the rows of one step can have."""
 
-    rows: np.ndarray  # each one's tokens, largest first
+    rows: np.ndarray  # each row's number of tokens, largest first
     longest_sequence: int
     shared: np.ndarray  # for each sequence, largest first: the tokens that it shares with another
-    shared_targets: np.ndarray  # and the targets among those
+    shared_targets: np.ndarray  # and how many of those tokens are targets
     least_own: int  # the fewest tokens that a sequence does not share
+
+    def tokens_on_a_rank(self, ranks: int) -> int:
+        return int(self.rows[: math.ceil(len(self.rows) / ranks)].sum())
 
 
 def _shared(dataset: data.Dataset, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each sequence, rounded up: its longest prefix that another has too, and the targets in that."""
+    """For each sequence, rounded up: the length of the longest prefix that it shares, and that prefix's targets."""
     tokens, targets = np.zeros_like(lengths), np.zeros_like(lengths)
     alike, digests = np.arange(len(starts)), np.zeros_like(lengths)
     multipliers = np.random.RandomState(0).randint(2**62, size=_STRIDE + 1) | 1
@@ -44,7 +47,7 @@ def _shared(dataset: data.Dataset, starts: np.ndarray, lengths: np.ndarray) -> t
 
 
 def extremes(dataset: data.Dataset, batch_size: int, objective: Objective) -> Extremes:
-    """Replies that a feed samples are taken to differ from their first token on."""
+    """Replies that a feed samples are assumed to differ from their first token on."""
     replies = max(objective.replies, 1)
     copies = replies * min(math.ceil(max((source.repeat for source in dataset.sources), default=1)), batch_size)
     firsts, counts = dataset.column("first"), dataset.column("count")
@@ -67,9 +70,9 @@ def extremes(dataset: data.Dataset, batch_size: int, objective: Objective) -> Ex
 
 
 def batches(most: Extremes, job: Job) -> list[Batch]:
-    """Two of them if a step can have several, since the second finds the gradients of the first."""
+    """The hardest micro-batch. It comes twice if a step can have several, since later ones run beside the gradients."""
     cost, longest = max(job.shared_cost(), pack.SHARED_TOKEN_COST), most.longest_sequence
-    on_a_rank = int(most.rows[: math.ceil(len(most.rows) / job.world.size)].sum())
+    on_a_rank = most.tokens_on_a_rank(job.world.size)
     # `pack.deal` goes over its budget for a row that is longer, and by a prefix that a batch's first two rows share.
     computed = min(max(job.micro_tokens + int(most.shared[0]), int(most.rows[0])), on_a_rank)
     count = min(len(most.shared), int(computed / max(most.least_own, 1)) + 1)

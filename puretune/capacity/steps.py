@@ -1,4 +1,4 @@
-"""The memory that a job needs on each device: its state, and a real step's peak on the meta device."""
+"""The memory that a training step needs on each device, measured by taking a real step on the meta device."""
 
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -16,8 +16,8 @@ from optim import Optimizer
 from puretune.capacity.counting import LiveBytes
 from puretune.job import Job
 
-_META = torch.device("meta")
-_COMPILED = 1.25  # the compiler does without the hand-written pullbacks, and keeps a third tensor of each MLP's width
+META = torch.device("meta")
+_COMPILED = 1.25  # --compile's factor on the peak: it has no hand-written pullbacks, so each MLP keeps one more tensor
 
 
 class Need(NamedTuple):
@@ -34,17 +34,17 @@ class Need(NamedTuple):
 
 def placeholders(net: hf.Model, names: Iterable[str], dtype: torch.dtype) -> Params:
     """What `hf.load_weights` gives to a single process, on the meta device. Nothing is read."""
-    empty = net._replace(read=lambda name, rows: torch.empty(net.shapes[name], device=_META))
-    return hf.load_weights(empty, names, parallel.World(0, 1, _META), dtype)
+    empty = net._replace(read=lambda name, rows: torch.empty(net.shapes[name], device=META))
+    return hf.load_weights(empty, names, parallel.World(0, 1, META), dtype)
 
 
 def meta_transport(dtype: torch.dtype, shards: int) -> grad.Transport:
     mesh = SimpleNamespace(shape=(shards,)) if shards > 1 else None
-    return parallel.transport(parallel.World(0, shards, _META, mesh), dtype)
+    return parallel.transport(parallel.World(0, shards, META, mesh), dtype)
 
 
 def frozen_bytes(job: Job) -> int:
-    """What a rank keeps of the weights that are not trained."""
+    """The bytes that a rank keeps of the weights that are not trained."""
     net = job.net
     plain = job.dtype.itemsize * job.size(net.shapes.keys() - job.trained - net.packed.keys())
     return sum(packable.nbytes for packable in net.packed.values()) + plain // job.shards()
@@ -62,7 +62,7 @@ def count(
     remat: bool = False,
     shards: int = 1,
 ) -> Params:
-    """Take the gradient of meta weights, whole ones also for `shards`, under a counter that the caller has entered."""
+    """Take the gradient under a counter that the caller has entered. The meta weights are whole, even with `shards`."""
 
     def any_loss(values: Tensor, batch: Batch) -> tuple[Tensor, int, dict[str, Any]]:
         return values.log_softmax(-1).square().sum(-1) if needs == "logits" else -values, len(values), {}
@@ -82,7 +82,7 @@ def of_step(job: Job, optimizer: Optimizer, batches: list[Batch]) -> Need:
     net, shards = job.net, job.shards()
     params = placeholders(net, job.trained, torch.float32)
     frozen = placeholders(net, net.shapes.keys() - params.keys(), job.dtype)
-    batches = [pack.to_device(batch, _META) for batch in batches]
+    batches = [pack.to_device(batch, META) for batch in batches]
     casts = job.cast(params, len(batches))
     with LiveBytes() as counter:
         how: dict[str, Any] = {"dtype": job.dtype, "needs": job.objective.needs, "remat": job.config.remat}

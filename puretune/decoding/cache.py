@@ -1,7 +1,7 @@
-"""What the mixers keep of the sequences that are under way, and of those that have just ended.
+"""The cache: what each block's mixer keeps of the sequences that are being sampled, or that have just ended.
 
-Each sequence is a row. Whenever new ones come in, all are laid out afresh, and what is known of them moves to its new
-place. That costs about as much as a token does, and no allocator is needed.
+Each sequence is a row. Whenever new rows come in, all rows are laid out afresh, and their cached tokens move to the
+new places. That costs about as much as one decoding step, and needs no allocator.
 """
 
 import bisect
@@ -20,44 +20,48 @@ from pack import common_length, sort_key
 from puretune.decoding import layout as layouts
 from puretune.decoding import pool
 from puretune.decoding.layout import Layout
+from puretune.decoding.network import our_blocks
 from puretune.decoding.requests import Request
 
-STATE = 0  # in place of a window: the mixer has one state for a row, which stands for all its tokens
+STATE = 0  # as a store's window: the mixer keeps one state for each row, and not a pool of keys and values
 
 Window = int | None
 Layouts = dict[Window, Layout]
 
 
 def least_saving(device: torch.device) -> int:
-    """The tokens that a shared span must save. On a CPU, each is a call of its own in every layer."""
+    """How many tokens a prefix must save to be shared. On a CPU, each shared span costs a call in every layer."""
     return 64 if device.type == "cuda" else 512
 
 
 def batch_size(device: torch.device, live: int) -> int:
-    """On a GPU there are few sizes, so that few graphs serve. The rows beyond those that are live do nothing."""
+    """A GPU pads the live rows to one of a few sizes, so that it needs only a few graphs."""
     if device.type != "cuda":
         return live
     return max(1 << (live - 1).bit_length(), 8) if live <= 256 else -(-live // 256) * 256
 
 
 def budget(device: torch.device, cache_gb: float | None) -> float:
-    """In bytes."""
+    """The most bytes that the cache may take."""
     if cache_gb or device.type != "cuda":
         return 1e9 * (cache_gb or 2)
     return torch.cuda.get_device_properties(device).total_memory / 5
 
 
 class Source(NamedTuple):
-    """A row that holds a sequence's first tokens."""
+    """A row of the cache that holds the first `length` tokens of a sequence."""
 
     row: int = 0
     length: int = 0
 
 
 class Store(NamedTuple):
+    """One block's part of the cache."""
+
+    mixer: Any
     window: Window
-    tensors: Any  # their first dimension is the place
-    can_extend: bool  # it can take more tokens of a prompt, and leaves a row that is not "alive" as it is
+    tensors: Any  # their first dimension is the place: a token in a pool, or a row of a state
+    can_extend: bool  # the mixer can add a prompt's tokens to a row, and leaves alone the rows that are not "alive"
 
     @property
     def bytes_for_a_place(self) -> int:
@@ -65,30 +69,29 @@ class Store(NamedTuple):
 
 
 def _store(block: BlockStage, capacity: int, dtype: torch.dtype, device: torch.device) -> Store:
-    """Any other mixer than ours, a subclass or an edited formula too, decodes by the three methods of `Mixer`."""
+    """Our own unedited attention gets a pool. Any other mixer keeps a state, and decodes by its own methods."""
     mixer = block.mixer
     if type(mixer) is Attention and "attention" in edits(block.arch).fast:
         pools = [torch.zeros(0, mixer.kv_heads, mixer.head_size, dtype=dtype, device=device) for _ in "kv"]
-        return Store(mixer.window or None, pools, can_extend=True)
+        return Store(mixer, mixer.window or None, pools, can_extend=True)
     one = mixer.empty_state(1, capacity, dtype, torch.device("meta"))
     tensors = tree_map(lambda x: torch.zeros(0, *x.shape[1:], dtype=x.dtype, device=device), one)
-    return Store(STATE, tensors, can_extend="extend" in vars(type(mixer)))
+    return Store(mixer, STATE, tensors, can_extend="extend" in vars(type(mixer)))
 
 
 class Cache:
     def __init__(self, stages: Sequence[Stage], capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        """An empty one. `capacity` is the longest that a sequence will get, for mixers that have to know."""
-        blocks = {i: stage.fn for i, stage in enumerate(stages) if isinstance(stage.fn, BlockStage)}
-        self.stores = {i: _store(block, capacity, dtype, device) for i, block in blocks.items()}
+        """An empty cache. `capacity` is the length of the longest sequence, for mixers whose state needs that."""
+        self.stores = {i: _store(block, capacity, dtype, device) for i, block in our_blocks(stages).items()}
         self.capacity, self.device = capacity, device
         self.can_extend = all(store.can_extend for store in self.stores.values())
-        self.sizes: dict[Window, int] = {}  # the places in each of its stores
-        self.rows: list[Request] = []  # a bookmark is the row of the same number plus len(rows)
+        self.sizes: dict[Window, int] = {}  # the number of places in each store that has this window
+        self.rows: list[Request] = []  # in a ring or a state, row i's bookmark is row len(rows) + i
         self.layouts: Layouts = {}
         self.has_bookmarks = False
 
     def lay_out(self, requests: Sequence[Request]) -> Layouts:
-        """A window that no sequence will outgrow is no window, and its layers share prefixes too."""
+        """A layout for each window. If no sequence will outgrow a window, its layers can share prefixes too."""
         sequences, rings = [request.keys for request in requests], len(requests) * (1 + self.has_bookmarks)
         whole = layouts.shared(sequences, [request.left for request in requests], least_saving(self.device))
         longest = max(len(request.prompt) + request.limit for request in requests)
@@ -99,7 +102,7 @@ class Cache:
         return batch_size(self.device, live) if self.can_extend else live
 
     def _places_for(self, window: Window, layout: Layout) -> int:
-        """A state is needed for every row of the batch."""
+        """How many places a store needs. The rows that only pad the batch need a state too."""
         rows = len(layout.spans) // (1 + self.has_bookmarks)
         return max(layout.spare_place + 1, self.batch_size(rows) if window == STATE else 0)
 
@@ -108,8 +111,9 @@ class Cache:
         return sum(places[store.window] * store.bytes_for_a_place for store in self.stores.values())
 
     def sources(self, requests: Sequence[Request]) -> list[Source]:
-        """For each, the most of its prompt that a row holds. Its last token has to be computed, for the logits."""
+        """The longest cached start of each prompt. The last token is left out: it must be computed, for its logits."""
         known = {(sort_key(request.keys), row) for row, request in enumerate(self.rows)} if self.can_extend else set()
+        # A pool has every start of a sequence. A ring or a state has only the whole sequence, and its bookmark.
         can_cut = not any(layout.is_ring for layout in self.layouts.values())
         if self.has_bookmarks and not can_cut:
             marked = [request.prompt_keys[: request.bookmark] for request in self.rows]
@@ -131,9 +135,9 @@ class Cache:
         return list(map(source, requests))
 
     def rearrange(self, live: list[Request], new: list[Request], sources: list[Source], room: float) -> None:
-        """Make these the rows.
+        """Make `live` and `new` the cache's rows. Each new row starts with the tokens of its source.
 
-        Graphs are captured again whenever a store grows. So it grows by half as much again, within `room` bytes.
+        Graphs are captured again whenever a store grows, so a store takes up to 50% extra, within `room` bytes.
         """
         old_rows, count = {request: row for row, request in enumerate(self.rows)}, len(live) + len(new)
         moves = {}
@@ -150,7 +154,7 @@ class Cache:
         self.rows, self.layouts = live + new, planned
 
     def bring_forward(self) -> None:
-        """Rows that go on change places with those that have ended, until they are the first."""
+        """Swap live rows with rows that have ended, until the live rows come first."""
         count, live = len(self.rows), sum(request.length is None for request in self.rows)
         gaps = [row for row in range(live) if self.rows[row].length is not None]
         later = [row for row in range(live, count) if self.rows[row].length is None]
@@ -167,7 +171,7 @@ class Cache:
         self.rows = [self.rows[row] for row in order]
 
     def _places(self, window: Window, new: Layout, moves: dict[int, Source]) -> np.ndarray:
-        """The old and the new place of each token that some rows of the new layout take from the present one."""
+        """The old and the new place of each token that moves. `moves` has the source of each row of the new layout."""
         pairs = [np.zeros((2, 0), np.int64)]
         for row, (old_row, length) in moves.items():
             if length and row < len(new.spans):
@@ -177,7 +181,7 @@ class Cache:
         return both[:, np.unique(both[1], return_index=True)[1]]
 
     def _move(self, window: Window, new: Layout, moves: dict[int, Source], size: int = 0, slack: float = 1) -> None:
-        """A store with fewer places than `size` grows. A state that has no source starts as zeros."""
+        """Move the tokens in this window's stores, which grow to `size` if need be. A new state starts as zeros."""
         numbers = [i for i, store in self.stores.items() if store.window == window]
         grows, both = size > self.sizes.get(window, 0), self._places(window, new, moves)
         old, to = pool.on_device(both if grows else both[:, both[0] != both[1]], self.device)
@@ -192,5 +196,5 @@ class Cache:
                 pool.write([target], to, [tensor.index_select(0, old)])
             return target if fresh_rows is None else target.index_fill_(0, fresh_rows, 0)
 
-        for i in numbers:  # a layer at a time, so that only one exists twice
+        for i in numbers:  # one layer at a time, so that only one store is ever held twice
             self.stores[i] = self.stores[i]._replace(tensors=tree_map(moved, self.stores[i].tensors))

@@ -1,7 +1,7 @@
-"""Where sequences' keys lie in a layer's pool. This is all the host's work, and no tensor is touched.
+"""Where the sequences' keys and values lie in a layer's pool. This is worked out on the host, without any tensor.
 
-A pool begins with a part of equal size for each row, and goes on with the spans that several rows share. Its last
-place is a spare one, into which rows that have ended may write.
+A pool begins with a part of equal size for each row's own tokens. Then come the spans: runs of tokens that several
+rows share. The last place is a spare one, into which rows that have ended may write.
 """
 
 from collections.abc import Sequence
@@ -12,18 +12,18 @@ import numpy as np
 
 from pack import common_length, sort_key
 
-_MOST_SPANS = 3  # on one row's path. Attention has a part for each, and one for the row's own tokens.
+_MOST_SPANS = 3  # that one row shares. Attention computes a part for each span, and one for the row's own tokens.
 
 
 class Span(NamedTuple):
     start: int  # the position of its first token
     stop: int
-    place: int  # of that token in the pool
+    place: int  # where its first token lies in the pool
 
 
 class Layout(NamedTuple):
     size: int  # of each row's own part
-    spans: list[tuple[Span, ...]]  # for each row, those that come before its own tokens
+    spans: list[tuple[Span, ...]]  # each row's path: the spans that come before its own tokens
     is_ring: bool = False  # a row keeps only its last `size` tokens, and shares none
 
     @property
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
         return self.spans[row][-1].stop if self.spans[row] else 0
 
     def readers(self, count: int) -> dict[tuple[Span, int], list[int]]:
-        """For each span and the part of a path that it is, counted from 1: which of the first rows read it."""
+        """Which of the first `count` rows read each span. A key is a span and its number on the path, from 1."""
         found: dict[tuple[Span, int], list[int]] = {}
         for row, path in enumerate(self.spans[:count]):
             for part, span in enumerate(path, 1):
@@ -43,11 +43,11 @@ class Layout(NamedTuple):
         return found
 
     def kept(self, length: int) -> np.ndarray:
-        """The positions that are kept of a sequence of this length."""
+        """Which positions of a sequence of this length are stored."""
         return np.arange(max(length - self.size, 0) if self.is_ring else 0, length)
 
     def places(self, row: int, positions: np.ndarray) -> np.ndarray:
-        """Rows are counted round, so a bookmark's row is its sequence's unless the layout has one for it."""
+        """Where a row's tokens lie. In a layout without bookmarks, a bookmark's row stands for its sequence's row."""
         row %= len(self.spans)
         found = row * self.size + (positions - self.first_own(row)) % self.size
         for start, stop, place in self.spans[row]:
@@ -56,7 +56,7 @@ class Layout(NamedTuple):
 
 
 def _spans(common: np.ndarray, least_saving: int) -> list[tuple[Span, ...]]:
-    """For sorted sequences, of which each shares `common` tokens with the next. Places are counted from 0."""
+    """The paths of sorted sequences, of which the i-th shares `common[i]` tokens with the next. Places start at 0."""
     paths: list[tuple[Span, ...]] = [()] * (len(common) + 1)
     place, groups = 0, [(0, len(paths))]
     while groups:
@@ -66,13 +66,13 @@ def _spans(common: np.ndarray, least_saving: int) -> list[tuple[Span, ...]]:
             if (stop - start) * (end - first - 1) >= least_saving:
                 paths[first:end] = [(*paths[first], Span(start, stop, place))] * (end - first)
                 place += stop - start
-            partings = first + 1 + np.flatnonzero(common[first : end - 1] == stop)
-            groups += pairwise([first, *partings, end])
+            splits = first + 1 + np.flatnonzero(common[first : end - 1] == stop)
+            groups += pairwise([first, *splits, end])
     return paths
 
 
 def shared(sequences: Sequence[np.ndarray], rooms: Sequence[int], least_saving: int) -> Layout:
-    """Every token is kept, and a prefix only once if that saves enough of them. Each gets room for so many more."""
+    """Store every token, and share each prefix that saves enough tokens. Row i has room for `rooms[i]` more."""
     order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
     common = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)])
     while max(map(len, paths := _spans(common, least_saving))) > _MOST_SPANS:

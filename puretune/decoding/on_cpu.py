@@ -1,4 +1,4 @@
-"""One new token for each row, on a CPU: a call for all the rows' own parts, and one for each span. See pool.py."""
+"""Attention for one new token in each row, on a CPU: a call for all rows' own tokens, and one for each span."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from puretune.decoding.pool import HIDDEN, dense, write
 class Plan(NamedTuple):
     size: int  # of a row's own part
     first_own_S: Tensor
-    spans: list[tuple[Span, int, slice | Tensor]]  # each with the part that it is, and the rows that read it
+    spans: list[tuple[Span, int, slice | Tensor]]  # each span, its number on the path, and the rows that read it
 
 
 def plan(layout: Layout, count: int) -> Plan:
-    """For the layout's first `count` rows."""
+    """The plan for the layout's first `count` rows."""
     spans: list[tuple[Span, int, slice | Tensor]] = []
     for (span, part), rows in layout.readers(count).items():
         are_neighbours = rows[-1] - rows[0] < len(rows)
@@ -27,13 +27,13 @@ def plan(layout: Layout, count: int) -> Plan:
 
 
 def _by_head(pool_LGK: Tensor, first: int, rows: int, apart: int, length: int) -> Tensor:
-    """A view (rows, G, length, K). It is one operator, since here each costs as much as a short row's attention."""
+    """A view (rows, G, length, K), by one operator, since each operator costs as much as a short row's attention."""
     (_, heads, size), token = pool_LGK.shape, pool_LGK.stride(0)
     return pool_LGK.as_strided((rows, heads, length, size), (apart * token, size, token, 1), first * token)
 
 
 def for_a_token(plan: Plan, positions_S: Tensor) -> Callable[..., Tensor]:
-    """What stores and attends in each layer."""
+    """The function that each layer calls to store its new keys and values, and to attend. pool.py has the method."""
     rows, own_S = len(positions_S), positions_S - plan.first_own_S
     places_S, longest = torch.arange(rows) * plan.size + own_S % plan.size, min(int(own_S.max()) + 1, plan.size)
     mask_S11L = torch.where(torch.arange(longest) <= own_S[:, None, None, None], 0.0, HIDDEN)

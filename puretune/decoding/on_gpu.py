@@ -1,6 +1,7 @@
-"""One new token for each row, on a GPU: one call of flash attention for all parts of all paths. See pool.py.
+"""Attention for one new token in each row, on a GPU: one call of flash attention for all parts of all paths.
 
-There are S * P pairs of a row and a part. Each is g queries to the kernel, so that it reads a key head once.
+pool.py has the method and the shapes. There are S * P pairs of a row and a part. The kernel gets each pair as g queries
+of one key head, so that it reads that head only once.
 """
 
 from collections.abc import Callable
@@ -23,9 +24,9 @@ from puretune.decoding.pool import HIDDEN, dense, on_device, write
 
 
 class Tables(NamedTuple):
-    """The kernel's sequences are each row's own part, then each span, and then one for the pairs of no part."""
+    """The kernel gets these sequences: each row's own part, each span, and one more for the pairs that are padding."""
 
-    rows_3S: Any  # for each row: the place of its own part, the size of that, and the position of its first token
+    rows_3S: Any  # for each row: the place and the size of its own part, and the position of the first token there
     spare_place: Any
     row_of_pair: Any
     query_offsets: Any  # for each sequence
@@ -37,24 +38,24 @@ class Tables(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """What `masked` needs to know on the host. They are rounded up, so that a few graphs serve."""
+    """What `masked` needs to know on the host. The sizes are rounded up, so that few graphs are needed."""
 
     own: int = 0  # the size of a row's own part
     shared: int = 0  # the size of all spans
 
 
 def plan(layout: Layout, count: int, rows: int, heads: int, kv_heads: int) -> tuple[Tables, Bounds]:
-    """For the layout's first `count` rows, in a batch of `rows`. It has arrays in place of tensors."""
+    """The plan for the layout's first `count` rows, in a batch of `rows`. The tables are still NumPy arrays."""
     parts, group, spare = 1 + max(map(len, layout.spans)), heads // kv_heads, layout.spare_place
     rows_3S = np.tile([[spare], [1], [0]], rows)
     for row in range(count):
         rows_3S[:, row] = row * layout.size, layout.size, layout.first_own(row)
     readers = layout.readers(count)
-    pairs = [(row, 0) for row in range(rows)] + [(row, part) for (_, part), its in readers.items() for row in its]
+    pairs = [(row, 0) for row in range(rows)] + [(row, part) for (_, part), some in readers.items() for row in some]
     pair_SP, is_there_SP = np.zeros((rows, parts), np.int64), np.zeros((rows, parts), bool)
     pair_SP[*np.transpose(pairs)], is_there_SP[*np.transpose(pairs)] = np.arange(len(pairs)), True
     sequences = [(1, start, 1) for start in rows_3S[0]]
-    sequences += [(len(its), span.place, span.stop - span.start) for (span, _), its in readers.items()]
+    sequences += [(len(some), span.place, span.stop - span.start) for (span, _), some in readers.items()]
     sequences += [(rows * parts - len(pairs), spare, 1)] + [(0, spare, 1)] * (rows * parts - len(sequences))
     pair_counts, starts, key_counts = np.transpose(sequences)
 
@@ -76,7 +77,7 @@ def plan(layout: Layout, count: int, rows: int, heads: int, kv_heads: int) -> tu
 
 
 def _advance(tables: Tables, positions_S: Tensor, alive_S: Tensor) -> Tensor:
-    """Count each row's new token among its keys, and return the place for it."""
+    """Count each row's new token among its keys, and return the token's place in the pool."""
     start_S, size_S, first_S = tables.rows_3S
     own_S = positions_S - first_S
     tables.key_counts[: len(own_S)].copy_(torch.minimum(own_S + 1, size_S))
@@ -96,7 +97,7 @@ def flash(scoring: Scoring, tables: Tables, _: Bounds, q: Tensor, k: Tensor, v: 
 
 
 def masked(scoring: Scoring, tables: Tables, bounds: Bounds, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Where flash cannot be used. Its shapes are fixed: every pair is scored against all spans."""
+    """The kernel for where flash cannot be used. To keep its shapes fixed, it scores every pair against all spans."""
     rows, parts = len(tables.absent_S1P), tables.absent_S1P.shape[2]
     own_queries, starts = len(q) // parts, tables.key_starts[:-1, None]
     stops = starts + tables.key_counts[:, None]
@@ -122,7 +123,7 @@ def masked(scoring: Scoring, tables: Tables, bounds: Bounds, q: Tensor, k: Tenso
 def _attend(
     kernel: Kernel, scoring: Scoring, tables: Tables, bounds: Bounds, pools: list[Tensor], q_SHK: Tensor, *sinks: Tensor
 ) -> Tensor:
-    """Each row's query over its path, which has the row's new token in it already. A sink is one more part."""
+    """Each row's query attends to the row's path, which already has the new token. A sink counts as one more part."""
     k, v = pools
     parts = tables.absent_S1P.shape[2]
     queries = q_SHK.unflatten(1, (k.shape[1], -1)).transpose(1, 2).index_select(0, tables.row_of_pair)
@@ -138,7 +139,7 @@ def _attend(
 
 
 def for_a_token(tables: Tables, bounds: Bounds, positions_S: Tensor, alive_S: Tensor) -> Callable[..., Tensor]:
-    """What stores and attends in each layer."""
+    """The function that each layer calls to store its new keys and values, and to attend."""
     places_S = _advance(tables, positions_S, alive_S)
 
     def attend(mixer: Attention, pools: list[Tensor], q_SHK: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
@@ -148,11 +149,11 @@ def for_a_token(tables: Tables, bounds: Bounds, positions_S: Tensor, alive_S: Te
     return attend
 
 
-# The choice
+# Choosing a kernel
 
 
 def difference(heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> float:
-    """How far flash is from `masked` in float32, on rows of none, one and two spans, in a batch that is not full."""
+    """The relative error of flash against `masked` in float32, on rows with 0, 1 and 2 spans in a padded batch."""
     prompts = [np.arange(400), np.arange(400), np.r_[np.arange(150), 0, 0], np.arange(5, 40)]
     layout = layouts.shared(prompts, [3] * 4, least_saving=1)
     arrays, bounds = plan(layout, 4, 6, heads, kv_heads)
@@ -167,7 +168,7 @@ def difference(heads: int, kv_heads: int, size: int, device: torch.device, dtype
 
 @cache
 def choose(mixer: Attention, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Flash, if training can use it, and if it decodes right on this device."""
+    """Flash, if training can use it and it decodes correctly on this device. Otherwise `masked`."""
     if mixer.kernel(device, dtype) != varlen.flash:
         return masked
     check = partial(difference, mixer.heads, mixer.kv_heads, mixer.head_size, device, dtype)

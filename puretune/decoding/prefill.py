@@ -1,8 +1,8 @@
-"""Compute what the cache lacks of some prompts: a packed batch as in training, whose rows go on from a past."""
+"""Compute the prompts' tokens that the cache lacks, in a packed batch whose rows go on from their cached pasts."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ TOKENS_IN_A_PASS = 2048
 
 
 class Work(NamedTuple):
-    """The tokens from `start` to `stop` of a prompt, for a row that holds those before them."""
+    """A prompt's tokens from `start` to `stop`, to be added to a row that holds the tokens before `start`."""
 
     row: int
     request: Request
@@ -34,13 +34,13 @@ class Work(NamedTuple):
 
     @property
     def past(self) -> bytes:
-        """Two can share tokens only after the same past, and under the same reach."""
+        """Two works can share tokens only if this is equal: the same past, and the same reach of RoPE."""
         keys = self.request.prompt_keys
         return np.append(keys[: self.start], keys[self.start] >> ID_BITS).tobytes()
 
 
 def passes(works: Sequence[Work]) -> Iterator[list[Work]]:
-    """Runs of like prompts. A shared token counts as it does in training, since its keys are gathered for each."""
+    """Split the works into batches of similar prompts. As in training, even a shared token has a cost in memory."""
     run, cost = list[Work](), 0.0
     for work in sorted(works, key=lambda work: sort_key(work.request.prompt_keys)):
         shared = common_length(run[-1].request.prompt_keys, work.request.prompt_keys) if run else 0
@@ -53,9 +53,9 @@ def passes(works: Sequence[Work]) -> Iterator[list[Work]]:
 
 
 def _packed(works: list[Work], firsts: FirstIds) -> tuple[Batch, list[int], list[Work]]:
-    """The batch, each work's sequence in it, and a work for each of its pasts.
+    """The packed batch, the index of each work's sequence in it, and one work for each distinct past.
 
-    It also has, for each token, "pasts": which of those it goes on from; and "offsets": how far after that it comes.
+    For each token, the batch's "pasts" say which past it goes on from, and "offsets" how far after that past it comes.
     """
     pasts: dict[bytes, tuple[int, Work]] = {}
     distinct: dict[bytes, tuple[int, Work, np.ndarray]] = {}
@@ -82,7 +82,7 @@ def _paths(batch: Batch) -> list[np.ndarray]:
 
 
 def _attention_plan(layout: Layout, batch: Batch, pasts: list[Work], paths: dict[Work, np.ndarray]) -> Batch:
-    """The batch's own plan, with each run's past before its keys; and where the new keys are to be kept."""
+    """The batch's plan for attention, with each run's past before its keys, and the places for the new keys."""
     past_places = [layout.places(work.row, layout.kept(work.start)) for work in pasts]
     ends = np.cumsum([0, *map(len, past_places)])
     own_keys = np.split(batch["run_keys"].numpy() + ends[-1], batch["key_offsets"][1:-1].numpy())
@@ -99,7 +99,7 @@ def _attention_plan(layout: Layout, batch: Batch, pasts: list[Work], paths: dict
     return {
         "past": np.concatenate(past_places),
         "run_keys": np.concatenate(keys),
-        "run_sizes": [(queries, len(its)) for (queries, _), its in zip(batch["run_sizes"], keys, strict=True)],
+        "run_sizes": [(queries, len(run)) for (queries, _), run in zip(batch["run_sizes"], keys, strict=True)],
         "query_offsets": batch["query_offsets"].numpy(),
         "key_offsets": np.cumsum([0, *map(len, keys)], dtype=np.int32),
         "to_places": places,
@@ -108,7 +108,7 @@ def _attention_plan(layout: Layout, batch: Batch, pasts: list[Work], paths: dict
 
 
 def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds) -> Tensor:
-    """Put the works' tokens into the cache, and return the logits after each."""
+    """Put the works' tokens into the cache, and return the logits after each work's last token."""
     count, device = len(works), network.device
     if cache.has_bookmarks and any(layout.is_ring for layout in cache.layouts.values()):
         marks = [work._replace(row=len(cache.rows) + work.row, stop=work.request.bookmark) for work in works]
@@ -120,29 +120,19 @@ def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds)
     for window in cache.layouts.keys() - {STATE}:
         plan = _attention_plan(cache.layouts[window], batch, pasts, paths)
         plans[window] = {name: x if name == "run_sizes" else on_device(x, device) for name, x in plan.items()}
-    batch["pasts"] = torch.tensor([work.row for work in pasts])[batch["pasts"]]  # from here on, the row of its state
+    batch["pasts"] = torch.tensor([work.row for work in pasts])[batch["pasts"]]  # now the cache's row for each past
     batch = pack.to_device(batch, device) | {"staged": True}
-    rows_and_sequences = on_device([[work.row for work in works], sequence_of], device)
+    rows, sequences = on_device([[work.row for work in works], sequence_of], device)
 
-    def keep(store: Store, of_sequences: Any) -> None:
-        rows, sequences = rows_and_sequences
-        pool.write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(of_sequences)])
-
-    def mix(mixer: Any, store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
+    def mix(store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
+        mixer = store.mixer
         if store.window != STATE:
             return mixer.around(w, projected, partial(pool.extend, mixer, plans[store.window], store.tensors))
         if store.can_extend:
             mixed, state = mixer.extend(w, projected, batch, store.tensors)
         else:
             state, mixed = mixer.remember(w, projected, batch, cache.capacity), mixer.packed(w, projected, batch)
-        keep(store, state)
+        pool.write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(state)])
         return mixed
 
-    carry: Any = None
-    for i, (stage, weights) in enumerate(zip(network.stages, network.weights(), strict=True)):
-        function: Any = stage.fn
-        if i in cache.stores:
-            carry = function(weights, carry, batch, partial(mix, function.mixer, cache.stores[i]))
-        else:
-            carry = function(weights, carry, batch)
-    return carry[rows_and_sequences[1, :count]]
+    return network.run(batch, {i: (partial(mix, store),) for i, store in cache.stores.items()})[sequences[:count]]

@@ -1,39 +1,84 @@
-"""A reply that is asked for, and what has been drawn of it."""
+"""What goes into the sampler and what comes out: its settings, a request for one reply, and the finished reply."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from layers.pictures import FirstIds, Pictures, lead, placed, with_own_ids
 from pack import Reach
+from safeio import require
 
 ID_BITS = 32
-FIRST_PICTURE_ID = 2**31
-_OPENER = 16  # tokens: more than any template's opening of a reply
+_FIRST_PICTURE_ID = 2**31
+_REPLY_OPENING = 16  # more tokens than any chat template writes to open a reply
+
+
+@dataclass(frozen=True)
+class SampleConfig:
+    """How replies are sampled."""
+
+    max_new_tokens: int = 256
+    """The most tokens that a reply may have."""
+    temperature: float = 1.0
+    """Divides the logits; 0 always takes the likeliest token."""
+    top_p: float = 1.0
+    """Draw only from the likeliest tokens that together have this probability."""
+    top_k: int = 0
+    """Draw only from this many of the likeliest tokens; 0 for all."""
+    cache_gb: float | None = None
+    """GB of cache for the replies that are sampled at once. None: 2 on a CPU, or a fifth of a GPU's memory."""
+    stop: tuple[str, ...] = ()
+    """A reply also ends with the token that completes one of these texts."""
+
+    def __post_init__(self) -> None:
+        require(self.max_new_tokens > 0, "--sample.max-new-tokens must be at least 1")
+        require(0 <= self.temperature < float("inf"), "--sample.temperature must be 0 or more")
+        require(0 < self.top_p <= 1, "--sample.top-p must be above 0 and at most 1")
+        require(self.top_k >= 0, "--sample.top-k cannot be negative")
+        require(self.cache_gb is None or self.cache_gb > 0, "--sample.cache-gb must be above 0")
+        require(all(self.stop), "--sample.stop cannot be empty text")
+
+
+class Reply(NamedTuple):
+    """Entropies and log-probabilities are taken at the sampling temperature, before top-k and top-p."""
+
+    ids: list[int]  # with the stop token, if the reply ends on one
+    entropies: list[float]  # of the distribution that each token was drawn from
+    stopped: bool  # False if a limit on its length cut the reply off
+    logprobs: Sequence[float] = ()
+    ends_on_text: bool = False  # a stop text ended the reply, so its last token is not a stop token
+
+    @property
+    def words(self) -> list[int]:
+        """The ids without the stop token."""
+        return self.ids[:-1] if self.stopped and not self.ends_on_text else self.ids
 
 
 @dataclass(eq=False)
 class Request:
+    """A reply while it is being sampled."""
+
     prompt: np.ndarray
     pictures: Pictures
-    limit: int  # on its reply's length
-    uniforms: np.ndarray  # in (0, 1], one for each token
+    limit: int  # the most tokens that the reply may have
+    uniforms: np.ndarray  # a random number in (0, 1] for each token
     reach: Reach | None
-    # Tokens have equal keys only if they are computed alike. As in pack.py, a picture's have ids of their own, and
-    # above its id each has the reach of RoPE.
+    # The cache matches tokens by these keys, which are equal only for tokens that are computed alike. The low bits are
+    # the token's id, where each picture has ids of its own, as in pack.py. The high bits are RoPE's reach.
     prompt_keys: np.ndarray
-    lead: int  # how far a token's position is ahead of its coordinates: 0, but after a picture that is a grid
-    # A template may write a finished turn otherwise than it opens one. So a state that cannot be cut back is also
-    # kept as it was after this many tokens.
+    lead: int  # a token's position minus its RoPE coordinate; it is 0 except after a picture with grid coordinates
+    # A template may rewrite the end of a prompt once the reply is there, and a recurrent state cannot be rewound. So
+    # the cache also keeps a bookmark: a copy of the state after this many tokens of the prompt.
     bookmark: int = 0
     drawn: list[tuple[int, float, float]] = field(default_factory=list)  # (id, entropy, log-probability)
-    length: int | None = None  # of the reply, once that has ended. A device may have drawn a few more.
-    ending: str | None = None  # "token" or "text"; None if it was cut off
+    length: int | None = None  # set when the reply ends. A GPU may have drawn a few tokens beyond that.
+    ending: Literal["token", "text"] | None = None  # the kind of stop; None if the reply was cut off
 
     @property
     def keys(self) -> np.ndarray:
-        """Of the tokens that the cache holds, or is about to: all but the last that was drawn."""
+        """The keys of the tokens that the cache holds, or is about to hold: all but the newest."""
         ids = np.array([token for token, _, _ in self.drawn[:-1]], np.int64)
         if self.reach:
             ids += np.array([self.reach(len(self.prompt) + i + 1) for i in range(len(ids))], np.int64) << ID_BITS
@@ -44,23 +89,27 @@ class Request:
         return self.limit - len(self.drawn) if self.length is None else 0
 
     def outside_pictures(self, length: int) -> int:
-        """The nearest length from here down that does not cut a picture."""
-        while length and (self.prompt_keys[length - 1 : length + 1] % 2**ID_BITS >= FIRST_PICTURE_ID).all():
+        """The longest start of the prompt, up to `length` tokens, that does not end inside a picture."""
+        while length and (self.prompt_keys[length - 1 : length + 1] % 2**ID_BITS >= _FIRST_PICTURE_ID).all():
             length -= 1
         return length
 
+    def reply(self) -> Reply:
+        ids, entropies, logprobs = map(list, zip(*self.drawn[: self.length], strict=True))
+        return Reply(ids, entropies, self.ending is not None, logprobs, ends_on_text=self.ending == "text")
 
-def request(
+
+def new_request(
     ids: Sequence[int], pictures: Pictures, seed: Sequence[int], room: int, reach: Reach | None, firsts: FirstIds
 ) -> Request:
-    """`firsts` gains the pictures that are new to it."""
+    """`firsts` has the first id of each picture that is known so far. This prompt's pictures are added to it."""
     prompt, limit = np.asarray(ids, np.int64), max(room, 1)
     shown = tuple(picture for picture, _ in placed(prompt, pictures))  # a row may have more, after its prompt
     for picture in shown:
-        firsts.setdefault(picture, FIRST_PICTURE_ID + sum(known.count for known in firsts))
+        firsts.setdefault(picture, _FIRST_PICTURE_ID + sum(known.count for known in firsts))
     keys = with_own_ids(prompt, shown, firsts) + ((reach(len(prompt)) if reach else 0) << ID_BITS)
-    # NumPy keeps RandomState's stream fixed for good, and it is the same on every device.
+    # NumPy promises never to change RandomState's numbers, and they do not depend on the device.
     uniforms = (1 - np.random.RandomState(seed).random_sample(limit)).astype(np.float32)
-    made = Request(prompt, shown, limit, uniforms, reach, keys, lead(ids, shown))
-    made.bookmark = made.outside_pictures(max(len(prompt) - _OPENER, 0))
-    return made
+    request = Request(prompt, shown, limit, uniforms, reach, keys, lead(ids, shown))
+    request.bookmark = request.outside_pictures(max(len(prompt) - _REPLY_OPENING, 0))
+    return request

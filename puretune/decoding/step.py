@@ -1,6 +1,7 @@
-"""One more token for each row. All that changes from token to token lies on the device, in tensors of fixed shapes.
+"""The decoding step: one more token for each row.
 
-So on a GPU the step is captured as a graph, and a token is one replay.
+All that changes from token to token lies on the device, in tensors of fixed shapes. So a GPU captures the step as a
+CUDA graph, and replays that for a burst of several tokens before the host looks at them.
 
 Shapes: S rows, V vocabulary, B tokens in a burst.
 """
@@ -15,38 +16,35 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from grad import Batch
-from layers.attention import Attention
-from layers.decoder import Mixer
+from layers.traits import traits_of
 from layers.weights import Weights
 from puretune.decoding import on_cpu, on_gpu, pool
 from puretune.decoding.cache import STATE, Cache, Store
-from puretune.decoding.network import Network
-from puretune.decoding.requests import Request
+from puretune.decoding.network import Network, may_bypass
+from puretune.decoding.pool import on_device
+from puretune.decoding.requests import Request, SampleConfig
+from puretune.decoding.sessions import Session
+
+_GPU_BURST = 16  # tokens between two looks at which replies have ended; each look waits for the GPU
 
 
-class Drawing(NamedTuple):
-    temperature: float
-    top_p: float
-    top_k: int
+def draw(logits_SV: Tensor, uniforms_S: Tensor, config: SampleConfig) -> tuple[Tensor, Tensor]:
+    """For each row, the token at which the cumulative distribution reaches the row's random number.
 
-
-def draw(logits_SV: Tensor, uniforms_S: Tensor, how: Drawing) -> tuple[Tensor, Tensor]:
-    """A token for each row, where its number in (0, 1] falls in the cumulative distribution.
-
-    The second result is (S, 3): that id again, and the entropy and its log-probability before top-k and top-p.
+    The second result is (S, 3): the id again, the entropy, and the id's log-probability, both before top-k and top-p.
     """
-    if not how.temperature:
+    if not config.temperature:
         ids_S = logits_SV.argmax(-1)
         return ids_S, torch.nn.functional.pad(ids_S[:, None].float(), (0, 2))
-    logprobs = (logits_SV if how.temperature == 1 else logits_SV / how.temperature).log_softmax(-1)
+    logprobs = (logits_SV if config.temperature == 1 else logits_SV / config.temperature).log_softmax(-1)
     probabilities, ids = logprobs.exp(), None
     entropies_S1 = -(probabilities * logprobs).nansum(-1, keepdim=True)
-    if how.top_k or how.top_p < 1:
+    if config.top_k or config.top_p < 1:
         size = logits_SV.shape[1]
-        probabilities, ids = probabilities.topk(min(how.top_k or size, size))
+        probabilities, ids = probabilities.topk(min(config.top_k or size, size))
     cumulative = probabilities.cumsum(-1)
-    if how.top_p < 1:
-        is_kept = cumulative - probabilities < how.top_p * cumulative[:, -1:]
+    if config.top_p < 1:
+        is_kept = cumulative - probabilities < config.top_p * cumulative[:, -1:]
         cumulative = (probabilities * is_kept).cumsum(-1)
     places = torch.searchsorted(cumulative, uniforms_S[:, None] * cumulative[:, -1:])
     places = places.clamp(max=cumulative.shape[1] - 1)
@@ -54,39 +52,39 @@ def draw(logits_SV: Tensor, uniforms_S: Tensor, how: Drawing) -> tuple[Tensor, T
     return ids_S1[:, 0], torch.cat([ids_S1, entropies_S1, logprobs.gather(1, ids_S1)], 1)
 
 
-class Inputs(NamedTuple):
-    """The step's tensors. It writes into them what the next one needs."""
+class _Inputs(NamedTuple):
+    """The step's tensors. Each step writes into them what the next one needs."""
 
-    rows_5S: Tensor  # each row's newest token, its position and lead, how many it may still draw, and the column
+    rows_5S: Tensor  # each row's newest token, position, lead, tokens left to draw, and column within the burst
     uniforms_SB: Tensor
     drawn_SB3: Tensor
     is_stop_V: Tensor
     tables: dict[Any, on_gpu.Tables]  # for each kind of attention
 
 
-def _kind(mixer: Attention, store: Store) -> tuple[Any, int, int]:
-    return store.window, mixer.heads, mixer.kv_heads
+def _kind(store: Store) -> tuple[Any, int, int]:
+    """Attention layers of one kind share a plan."""
+    return store.window, store.mixer.heads, store.mixer.kv_heads
 
 
-def planned(network: Network, cache: Cache, count: int, size: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """For the cache's first `count` rows, in a batch of this size: what goes to the device, and what stays here."""
-    mixers: dict[Any, set[Attention]] = {}
-    for i, store in cache.stores.items():
+def _plans(network: Network, cache: Cache, count: int, size: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Plan attention for the cache's first `count` rows, in a batch of `size`: the device's tables, and the host's."""
+    mixers: dict[Any, set[Any]] = {}
+    for store in cache.stores.values():
         if store.window != STATE:
-            mixer: Any = network.stages[i].fn.mixer  # type: ignore[attr-defined]
-            mixers.setdefault(_kind(mixer, store), set()).add(mixer)
+            mixers.setdefault(_kind(store), set()).add(store.mixer)
     if network.device.type != "cuda":
         return {}, {kind: on_cpu.plan(cache.layouts[kind[0]], count) for kind in mixers}
     tables, bounds = {}, {}
     for kind, alike in mixers.items():
         tables[kind], bounds[kind] = on_gpu.plan(cache.layouts[kind[0]], count, size, *kind[1:])
         if all(on_gpu.choose(mixer, network.device, network.dtype) == on_gpu.flash for mixer in alike):
-            bounds[kind] = on_gpu.Bounds()
+            bounds[kind] = on_gpu.Bounds()  # flash needs no bounds, so one graph serves all lengths
     return tables, bounds
 
 
-def of_requests(requests: Sequence[Request], size: int, burst: int) -> tuple[np.ndarray, np.ndarray]:
-    """`Inputs.rows_5S` and `uniforms_SB` for the start of a burst."""
+def _start_of_burst(requests: Sequence[Request], size: int, burst: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first values of `rows_5S` and `uniforms_SB`."""
     rows_5S, uniforms_SB = np.zeros((5, size), np.int64), np.ones((size, burst), np.float32)
     for row, request in enumerate(requests):
         made = len(request.drawn)
@@ -96,68 +94,66 @@ def of_requests(requests: Sequence[Request], size: int, burst: int) -> tuple[np.
     return rows_5S, uniforms_SB
 
 
-def _of_rows(store: Store, size: int) -> Any:
-    return tree_map(lambda tensor: tensor[:size], store.tensors)
+def _state(store: Store, rows: int) -> Any:
+    return tree_map(lambda tensor: tensor[:rows], store.tensors)
 
 
-def write_back(old_state: Any, new_state: Any) -> None:
-    """Into the same memory, which is what a graph reads."""
-    for old, new in zip(tree_leaves(old_state), tree_leaves(new_state), strict=True):
+def _overwrite(old_tensors: Any, new_tensors: Any) -> None:
+    """A graph reads fixed addresses, so new values go into the old memory."""
+    for old, new in zip(tree_leaves(old_tensors), tree_leaves(new_tensors), strict=True):
         if new is not old:
             old.copy_(new)
 
 
-def step(network: Network, cache: Cache, inputs: Inputs, plans: dict[Any, Any], how: Drawing, longest: int) -> Tensor:
-    """Run each row's newest token through the model, and draw the next. Returns the logits."""
+def _step(
+    network: Network, cache: Cache, inputs: _Inputs, plans: dict[Any, Any], config: SampleConfig, longest: int
+) -> Tensor:
+    """Run each row's newest token through the model, draw the next token, and return the logits."""
     tokens_S, positions_S, leads_S, left_S, column_S = inputs.rows_5S
-    alive_S, size = left_S > 0, len(left_S)
+    alive_S = left_S > 0
     batch: Batch = {"tokens": tokens_S, "positions": positions_S, "longest": longest, "alive": alive_S}
-    batch["decoding"] = network.fast
+    batch["decoding"] = network.edits.fast
     batch["coordinates"] = (positions_S - leads_S)[:, None].expand(-1, 3)
     if positions_S.is_cuda:
         attends = {kind: on_gpu.for_a_token(inputs.tables[kind], plans[kind], positions_S, alive_S) for kind in plans}
     else:
         attends = {kind: on_cpu.for_a_token(plans[kind], positions_S) for kind in plans}
-    rotations: dict[Any, Any] = {}
 
-    def mix(mixer: Attention, store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
-        return mixer.around(w, projected, partial(attends[_kind(mixer, store)], mixer, store.tensors))
-
-    def decode(mixer: Mixer, store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
-        state = _of_rows(store, size)
-        mixed, new_state = mixer.decode(w, projected, batch, state)
-        write_back(state, new_state)
+    def mix(store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
+        if store.window != STATE:
+            return store.mixer.around(w, projected, partial(attends[_kind(store)], store.mixer, store.tensors))
+        state = _state(store, len(tokens_S))
+        mixed, new_state = store.mixer.decode(w, projected, batch, state)
+        _overwrite(state, new_state)
         return mixed
 
-    carry: Any = None
-    for i, (stage, weights) in enumerate(zip(network.stages, network.weights(), strict=True)):
-        function: Any = stage.fn
-        store = cache.stores.get(i)
-        if store is None:
-            carry = function(weights, carry, batch)
-        elif store.window == STATE:
-            carry = function(weights, carry, batch, partial(decode, function.mixer, store))
-        else:
-            rope, head_size = key = function.mixer.rope, function.mixer.head_size
-            if rope and "rope" in network.fast and key not in rotations:
-                rotations[key] = rope.made_once(batch, head_size, network.dtype)
-            carry = function(weights, carry, batch, partial(mix, function.mixer, store), rotations.get(key))
+    rotations: dict[Any, Any] = {}
 
-    ids_S, drawn_S3 = draw(carry, inputs.uniforms_SB.gather(1, column_S[:, None])[:, 0], how)
+    def rotation(store: Store) -> Any:
+        """Layers with the same RoPE share the work on its angles. With None, a block computes its own."""
+        if store.window == STATE or not store.mixer.rope or not may_bypass(network.edits, "rope"):
+            return None
+        rope, head_size = key = store.mixer.rope, store.mixer.head_size
+        if key not in rotations:
+            rotations[key] = rope.made_once(batch, head_size, network.dtype)
+        return rotations[key]
+
+    logits_SV = network.run(batch, {i: (partial(mix, store), rotation(store)) for i, store in cache.stores.items()})
+    ids_S, drawn_S3 = draw(logits_SV, inputs.uniforms_SB.gather(1, column_S[:, None])[:, 0], config)
     pool.write([inputs.drawn_SB3.transpose(0, 1)], column_S[:1], [drawn_S3[None]])
     tokens_S.copy_(ids_S)
     positions_S.add_(alive_S)
     left_S.sub_(1).masked_fill_(inputs.is_stop_V.index_select(0, ids_S), 0)
     column_S.add_(1)
-    return carry
+    return logits_SV
 
 
-def captured(run: Callable[[], Tensor], cache: Cache, inputs: Inputs, pool: Any) -> Any:
-    """A graph of the step, which has been held to the step itself. If it differs, or cannot be made, this raises.
+def _captured(run: Callable[[], Tensor], cache: Cache, inputs: _Inputs, memory_pool: Any) -> Any:
+    """Capture the step as a graph. Raise RuntimeError if that fails, or if the graph gives other logits than the step.
 
-    Either way the inputs and the cache are left as they were. Attention only writes the same keys again.
+    Either way, the inputs and the states are restored. Attention's pool will just get the same keys again.
     """
-    states = [_of_rows(store, len(inputs.uniforms_SB)) for store in cache.stores.values() if store.window == STATE]
+    states = [_state(store, len(inputs.uniforms_SB)) for store in cache.stores.values() if store.window == STATE]
     changing = tree_leaves([inputs.rows_5S, states])
     before = [tensor.clone() for tensor in changing]
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -165,14 +161,66 @@ def captured(run: Callable[[], Tensor], cache: Cache, inputs: Inputs, pool: Any)
     try:
         with torch.cuda.stream(stream):  # libraries set themselves up in the first run, which a capture does not allow
             expected = run()
-            write_back(changing, before)
+            _overwrite(changing, before)
         torch.cuda.current_stream().wait_stream(stream)
         # Other threads, which save and load, may use the device meanwhile.
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
             logits = run()
         graph.replay()
         if not torch.allclose(logits, expected, rtol=0.02, atol=0.02, equal_nan=True):
             raise RuntimeError("its logits differ from those of the plain step")
     finally:
-        write_back(changing, before)
+        _overwrite(changing, before)
     return graph
+
+
+class Stepper:
+    """Takes steps for the cache's first `count` rows. It is valid until the cache's rows move."""
+
+    def __init__(
+        self, session: Session, network: Network, cache: Cache, count: int, is_stop_V: np.ndarray, config: SampleConfig
+    ) -> None:
+        self.network, self.cache, self.config = network, cache, config
+        self.requests, self.size = cache.rows[:count], cache.batch_size(count)
+        is_gpu = network.device.type == "cuda"
+        self.longest_burst = _GPU_BURST if is_gpu else 1
+        tables, self.plans = _plans(network, cache, count, self.size)
+        drawn_SB3 = np.zeros((self.size, self.longest_burst, 3), np.float32)
+        arrays: Any = (*_start_of_burst(self.requests, self.size, self.longest_burst), drawn_SB3, is_stop_V, tables)
+        self.inputs = tree_map(partial(on_device, device=network.device), _Inputs(*arrays))
+        # A stage or a mixer of the user's own may do something else at each call, and --plain allows no fast path.
+        is_all_ours = cache.can_extend and all(traits_of(stage.fn).runs_on_meta for stage in network.stages)
+        may_capture = is_gpu and is_all_ours and network.edits.fast and not network.in_lockstep
+        self.graph = self._graph(session) if may_capture and "graphs" not in session.warned_of else None
+
+    def _step(self, steps_so_far: int = 0) -> Tensor:
+        longest = max(len(request.prompt) + len(request.drawn) for request in self.requests) + steps_so_far
+        return _step(self.network, self.cache, self.inputs, self.plans, self.config, longest)
+
+    def _graph(self, session: Session) -> Any:
+        """The session's graph for these shapes, captured now if need be. From here on, its inputs are ours."""
+        stores = tree_leaves([store.tensors for store in self.cache.stores.values()])
+        read = [*self.network.addresses, *(number for store in stores for number in (store.data_ptr(), len(store)))]
+        if read != session.graphs_read or not session.graphs:
+            session.graphs, session.graphs_read, session.graph_pool = {}, read, torch.cuda.graph_pool_handle()
+        drawing = self.config.temperature, self.config.top_p, self.config.top_k
+        key = drawing, tuple(self.plans.items()), tuple(tensor.shape for tensor in tree_leaves(self.inputs))
+        if key not in session.graphs:
+            try:
+                session.graphs[key] = self.inputs, _captured(self._step, self.cache, self.inputs, session.graph_pool)
+            except RuntimeError as error:
+                session.warn_once("graphs", f"sampling goes on without CUDA graphs, and so more slowly: {error}", True)
+                return None
+        inputs, graph = session.graphs[key]
+        _overwrite(inputs, self.inputs)
+        self.inputs = inputs
+        return graph
+
+    def burst(self, most: int) -> list[list[list[float]]]:
+        """Draw up to `most` tokens for each request, as (id, entropy, log-probability). Any past its end are junk."""
+        count = min(most, self.longest_burst, max(request.left for request in self.requests))
+        arrays = _start_of_burst(self.requests, self.size, self.longest_burst)
+        _overwrite(list(self.inputs[:2]), [on_device(array, self.network.device) for array in arrays])
+        for i in range(count):
+            self.graph.replay() if self.graph else self._step(i)
+        return self.inputs.drawn_SB3.cpu()[: len(self.requests), :count].tolist()

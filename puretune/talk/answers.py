@@ -1,27 +1,111 @@
-"""Answer many questions in batches, and write the answers as JSON Lines, in the questions' order."""
+"""Answer a file of prompts: read its rows as training does, sample in batches, and write JSON Lines in order."""
 
 import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 import ckpt
 import parallel
-from puretune import decoding, files
+from puretune import chat, decoding, files, prepare
+from data import DataConfig
+from layers.pictures import Pictures
+from puretune.chat.prompts import already_rendered
 from puretune.folder import ANSWER_COLUMNS, holds_answers
-from puretune.talk.questions import Question
-from puretune.talk.speaker import Speaker, seeds
-from puretune.template import decode
+from puretune.images.marking import picture_wrapper
+from puretune.images.records import take_pictures
+from puretune.prepare import Draft, Reading
+from puretune.rows import prompts
+from puretune.talk.speaker import Speaker
+from puretune.template import Chat, decode
 from safeio import UserError, aside, require, say, sync, warn
 
 _BATCH = 128  # questions for each process at a time; the sampler runs as many side by side as its cache holds
 
 
-def check(out: Path, sources: list[files.File]) -> None:
+# The questions
+
+
+class _Question(NamedTuple):
+    file: str
+    line: int
+    row: Any  # the row as the file has it
+    text: str  # of the row's last turn
+    ids: list[int]
+    pictures: Pictures
+    notes: frozenset[str]  # each completes the sentence "3 row(s) ..."
+
+
+def _records(file: files.File, config: DataConfig) -> Iterator[tuple[int, Any]]:
+    for line, record in files.read(file, partial(prepare.PROMPTS.is_known, config.fields)):
+        if isinstance(record, files.Document):
+            column = config.prompt_field or "prompt"
+            lines = enumerate(record.text.split("\n"), 1)
+            yield from ((number, {column: text}) for number, text in lines if text.strip())
+        else:
+            yield line, record
+
+
+def _mark(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    """Render a row's prompt as training does, and apply --raw and --system."""
+    said = prompts.prompt_of(record, config.fields)
+    if isinstance(said, str):
+        return prepare.PROMPTS.mark(config, tokenizer, record)
+    if speaker.is_raw:
+        is_one_turn = len(said.messages) == 1 and not said.tools
+        require(is_one_turn, "the row has several turns or tools, and they need a chat template")
+        return prepare.PROMPTS.mark(DataConfig(), tokenizer, {"text": said.messages[0]["content"]})
+    draft = prepare.PROMPTS.mark(config, tokenizer, record)
+    if draft.dropped or not speaker.opening or said.messages[0]["role"] == "system":
+        return draft
+    if already_rendered(tokenizer, record, config.fields, said):
+        return draft._replace(notes={*draft.notes, "are rendered already, so --system is not added"})
+    with_system = {"prompt": speaker.opening + said.messages, "tools": said.tools}
+    return prepare.PROMPTS.mark(DataConfig(), tokenizer, with_system)._replace(notes=draft.notes)
+
+
+def _question(speaker: Speaker, reading: Reading, config: DataConfig, file: str, line: int, record: Any) -> _Question:
+    row = files.parse_json(reading.stored(record).decode())
+    draft = reading.mark(config, speaker.chat, record)
+    require(not draft.dropped, "the prompt is empty")
+    tokens = chat.tokenize(speaker.chat, list(draft.sequences))
+    draft = reading.fit(config, speaker.chat, draft._replace(sequences=tokens))
+    ids = draft.sequences[0].ids.tolist()
+    too_long = f"the prompt has {len(ids):,} tokens, which leaves no room in the model's context of {speaker.context:,}"
+    require(len(ids) < speaker.context, too_long)
+    text = prompts.question_of(prompts.prompt_of(take_pictures(record)[0], config.fields))
+    return _Question(file, line, row, text, ids, draft.pictures, frozenset(draft.notes))
+
+
+def _questions(speaker: Speaker, sources: list[files.File], config: DataConfig) -> list[_Question]:
+    """Read every row, or fail. Skipping a row would put the answers out of step with their questions."""
+    reading = prepare.PROMPTS._replace(mark=partial(_mark, speaker))
+    if wrapper := picture_wrapper(speaker.source, speaker.chat):
+        reading = wrapper.around(reading)
+    questions = []
+    for file in sources:
+        for line, record in _records(file, config):
+            try:
+                questions.append(_question(speaker, reading, config, file.name, line, record))
+            except UserError as error:
+                advice = str(error).replace("--data.", "--")  # the same flags, as sample.py spells them
+                raise UserError(f"{file.name}:{line}: {advice}") from error
+    require(questions, f"--prompts: there is no row in {', '.join(file.name for file in sources)}")
+    for note in sorted({note for question in questions for note in question.notes}):
+        noted = [question for question in questions if note in question.notes]
+        warn(f"{len(noted)} row(s) {note} (first: {noted[0].file}:{noted[0].line})")
+    return questions
+
+
+# The answers
+
+
+def check_writable(out: Path, sources: list[files.File]) -> None:
     """Refuse to write over anything but earlier answers, and find out now if the file cannot be written."""
     is_other_format = out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz")
     require(not is_other_format, f"--out {out}: the answers are JSON Lines, so end the name with .jsonl")
@@ -36,25 +120,25 @@ def check(out: Path, sources: list[files.File]) -> None:
         raise UserError(f"--out: cannot write to {out}: {error.strerror}") from error
 
 
-def _answers(speaker: Speaker, questions: list[Question], world: parallel.World) -> Iterator[dict[str, Any]]:
-    """All ranks take a share, and get all the answers. A reply's seed follows from its question's place alone."""
-    net, chat, size = speaker.model.net, speaker.model.chat, _BATCH * world.size
+def _answers(speaker: Speaker, questions: list[_Question]) -> Iterator[dict[str, Any]]:
+    """Each rank samples a share, and all get every answer. A reply's seed depends only on its question's index."""
+    world, stops, size = speaker.world, speaker.chat.stops, _BATCH * speaker.world.size
     for start in range(0, len(questions), size):
         batch = range(start, min(start + size, len(questions)))
         mine = parallel.share(world, batch)
-        prompts, pictures = [questions[i].ids for i in mine], [questions[i].pictures for i in mine]
-        my_seeds, config = seeds(speaker.seed, mine), speaker.config
-        made = decoding.sample(
-            net, speaker.params, prompts, my_seeds, chat.stops, config, speaker.transport, pictures=pictures
+        ids, pictures = [questions[i].ids for i in mine], [questions[i].pictures for i in mine]
+        seeds = [speaker.seed_of(i) for i in mine]
+        replies = decoding.sample(
+            speaker.net, speaker.params, ids, seeds, stops, speaker.sampling, speaker.transport, pictures=pictures
         )
-        for i, reply in zip(batch, parallel.join(world, made), strict=True):
+        for i, reply in zip(batch, parallel.join(world, replies), strict=True):
             file, line, row, text, *_ = questions[i]
-            values = [file, line, text, decode(chat, reply.words), reply.stopped, row]
+            values = [file, line, text, decode(speaker.chat, reply.words), reply.stopped, row]
             yield dict(zip(ANSWER_COLUMNS, values, strict=True))
 
 
 def _to_file(answers: Iterator[dict[str, Any]], out: Path) -> None:
-    """Earlier answers stay until the new ones are whole."""
+    """Earlier answers are replaced only once the new ones are complete."""
     try:
         with open(aside(out), "w", encoding="utf-8", errors="backslashreplace", buffering=1) as file:
             file.writelines(json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
@@ -65,18 +149,21 @@ def _to_file(answers: Iterator[dict[str, Any]], out: Path) -> None:
     aside(out).replace(out)
 
 
-def write(speaker: Speaker, questions: list[Question], out: Path | None, world: parallel.World) -> None:
+def write(speaker: Speaker, sources: list[files.File], config: DataConfig, samples: int, out: Path | None) -> None:
+    """Write `samples` replies to each row into `out`, or print them."""
+    questions = [question for question in _questions(speaker, sources, config) for _ in range(samples)]
+    speaker = speaker.loaded(has_pictures=any(question.pictures for question in questions))
     cut = 0
 
     def counted() -> Iterator[dict[str, Any]]:
         nonlocal cut
-        is_quiet = world.rank > 0 or out is None or not sys.stderr.isatty()
-        answers = _answers(speaker, questions, world)
+        is_quiet = speaker.world.rank > 0 or out is None or not sys.stderr.isatty()
+        answers = _answers(speaker, questions)
         for answer in tqdm(answers, desc="answering", total=len(questions), leave=False, disable=is_quiet):
             cut += not answer["stopped"]
             yield answer
 
-    if out and world.rank == 0:
+    if out and speaker.world.rank == 0:
         with ckpt.explaining_failed_writes(out, lambda: "Any earlier answers are untouched."):
             _to_file(counted(), out)
         say(f"Wrote {len(questions):,} answer(s) to {out}")

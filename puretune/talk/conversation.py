@@ -1,13 +1,67 @@
-"""A conversation: each line of the input is a turn. Only replies go to the output; notices go to stderr."""
+"""Replies that are printed as they are written: to one prompt, or to each line of the input as a conversation.
+
+Only replies go to stdout. Notices go to stderr.
+"""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
+from puretune import decoding
 from layers.pictures import Pictures
-from puretune.talk.speaker import Speaker, prompt_of, speak
-from puretune.template import Chat, Message
-from safeio import UserError, warn
+from puretune.images.marking import prompt_with_pictures
+from puretune.talk.speaker import Speaker, is_text
+from puretune.template import Chat, Message, decode, encode
+from safeio import UserError, printable, require, warn
+
+_NO_CHARACTER = "\ufffd"  # what a tokenizer makes of bytes that are not a whole character
+
+
+def _prompt(speaker: Speaker, turns: list[Message], images: Sequence[str]) -> tuple[list[int], Pictures]:
+    """The prompt for a reply to these turns. Without a template, only the last of them counts."""
+    require(is_text(turns[-1]["content"]), "the prompt is not UTF-8 text")
+    if images:
+        return prompt_with_pictures(speaker.source, speaker.chat, speaker.opening + turns, list(images))
+    if speaker.is_raw:
+        return speaker.chat.bos + encode(speaker.chat, turns[-1]["content"]), ()
+    return encode(speaker.chat, speaker.chat.render(speaker.opening + turns, None, True)), ()
+
+
+def pieces(tokens: Iterable[int], to_text: Callable[[list[int]], str]) -> Iterator[str]:
+    """The text of these tokens, as soon as each character is whole. A token's text may depend on those before it."""
+    ids, shown = [], 0
+    for token in tokens:
+        ids.append(token)
+        settled = to_text(ids).rstrip(_NO_CHARACTER)
+        yield settled[shown:]
+        shown = max(shown, len(settled))
+    yield to_text(ids)[shown:]
+
+
+def _speak(speaker: Speaker, prompt: list[int], pictures: Pictures, turn: int) -> tuple[str, bool]:
+    """Print a reply as it is written. Return its text, and whether it ended on a stop token."""
+    net, chat, seed, config = speaker.net, speaker.chat, speaker.seed_of(turn), speaker.sampling
+    drawn = decoding.stream(net, speaker.params, prompt, seed, chat.stops, config, speaker.transport, pictures)
+    ids: list[int] = []
+
+    def words() -> Iterator[int]:
+        for token in drawn:
+            ids.append(token)
+            if token not in chat.stops:
+                yield token
+
+    for piece in pieces(words(), partial(decode, chat)):
+        print(printable(piece), end="", flush=True)
+    print(flush=True)
+    has_stopped = ids[-1] in chat.stops
+    return decode(chat, ids[:-1] if has_stopped else ids), has_stopped
+
+
+def reply_to(speaker: Speaker, prompt: str, images: Sequence[str]) -> None:
+    ids, pictures = _prompt(speaker, [{"role": "user", "content": prompt}], images)
+    require(0 < len(ids) < speaker.context, "--prompt is empty, or longer than the model's context")
+    _speak(speaker.loaded(has_pictures=bool(images)), ids, pictures, turn=0)
 
 
 def _lines() -> Iterator[str]:
@@ -29,18 +83,18 @@ def _lines() -> Iterator[str]:
 
 
 def _fitted(speaker: Speaker, turns: list[Message], images: Sequence[str]) -> tuple[list[Message], list[int], Pictures]:
-    """The newest turns that leave room for a reply, or else the last alone; and their prompt."""
-    context = speaker.model.context
-    longest = context - min(speaker.config.max_new_tokens, context // 2)
+    """The newest turns that leave room for a reply, and their prompt. The last turn is always kept."""
+    context = speaker.context
+    longest = context - min(speaker.sampling.max_new_tokens, context // 2)
     while True:
-        ids, pictures = prompt_of(speaker.model, turns, images)
+        ids, pictures = _prompt(speaker, turns, images)
         if len(ids) <= longest or len(turns) == 1:
             return turns, ids, pictures
         turns = turns[2:]
 
 
 def _remembered(chat: Chat, reply: str) -> Message:
-    """The reply as a turn. gpt-oss's template refuses its own channel marks, so it gets what follows the last."""
+    """The reply as a turn. gpt-oss's template refuses its own channel marks, so it gets the text after them."""
     try:
         chat.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": reply}])
     except UserError:
@@ -50,7 +104,7 @@ def _remembered(chat: Chat, reply: str) -> Message:
 
 
 def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
-    context = speaker.model.context
+    context = speaker.context
     history: list[Message] = []
     for turn, line in enumerate(_lines()):
         kept, ids, pictures = _fitted(speaker, [*history, {"role": "user", "content": line}], images)
@@ -60,27 +114,28 @@ def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
         forgotten = (len(history) + 1 - len(kept)) // 2
         if forgotten:
             warn(f"the context of {context:,} tokens is full, so the oldest {forgotten} exchange(s) are forgotten")
-        reply, has_stopped = speak(speaker, ids, pictures, turn)
+        reply, has_stopped = _speak(speaker, ids, pictures, turn)
         if not has_stopped:
-            is_full = len(ids) + speaker.config.max_new_tokens > context
+            is_full = len(ids) + speaker.sampling.max_new_tokens > context
             warn(f"the reply was cut off by {'the end of the context' if is_full else '--max-new-tokens'}")
-        history = [*kept, _remembered(speaker.model.chat, reply)]
+        history = [*kept, _remembered(speaker.chat, reply)]
 
 
 def _continue_lines(speaker: Speaker) -> None:
     warn("without a chat template there are no turns, so each line is continued by itself")
     for turn, line in enumerate(_lines()):
-        ids, _ = prompt_of(speaker.model, [{"role": "user", "content": line}], ())
-        if len(ids) < speaker.model.context:
-            speak(speaker, ids, (), turn)
+        ids, _ = _prompt(speaker, [{"role": "user", "content": line}], ())
+        if len(ids) < speaker.context:
+            _speak(speaker, ids, (), turn)
         else:
-            warn(f"that line is left out: it is longer than the model's context of {speaker.model.context:,} tokens")
+            warn(f"that line is left out: it is longer than the model's context of {speaker.context:,} tokens")
 
 
 def hold(speaker: Speaker, images: Sequence[str]) -> None:
-    """Until the input ends, or Ctrl-C. The pictures belong to the first turn that is remembered."""
+    """Converse until the input ends, or until Ctrl-C. The pictures belong to the oldest turn that is remembered."""
+    speaker = speaker.loaded(has_pictures=bool(images))
     try:
-        if speaker.model.is_raw and not images:
+        if speaker.is_raw and not images:
             _continue_lines(speaker)
         else:
             _take_turns(speaker, images)
