@@ -21,7 +21,8 @@ from PIL import Image
 
 import sample
 from puretune import decoding
-from puretune.talk import speaker
+from layers.fast import projections, varlen
+from puretune.talk import conversation
 from safeio import UserError, printable
 
 SYSTEM = {"role": "system", "content": "the dog sleeps"}
@@ -83,7 +84,7 @@ def with_byte_fallback():
 def test_only_whole_characters_are_streamed_and_each_as_soon_as_it_is_whole(make):
     tokenizer, text = make(), "a 🦜犬 ö🦜"
     ids = tokenizer.encode(text).ids
-    pieces = list(speaker.pieces(ids, tokenizer.decode))
+    pieces = list(conversation.pieces(ids, tokenizer.decode))
     assert "".join(pieces) == text and [piece for piece in pieces if piece] == list(text) and len(ids) > len(text)
 
 
@@ -202,6 +203,16 @@ def test_a_file_of_any_row_shapes_is_answered_in_order_and_in_batches(models, th
     assert [answer["reply"] for answer in found] == list(map(their_reply, asked)) and batches == [3, 2]
     assert [(answer["line"], answer["row"]) for answer in found] == list(enumerate(ROWS, 1))
     assert [answer["prompt"] for answer in found] == ["why", "the cat", "blue", "seven", "green cat"]
+
+
+@pytest.mark.parametrize("build", [None, "own.py:build"])
+def test_plain_gives_the_same_replies_by_no_fast_path(build, models, their_reply, monkeypatch):
+    Path("own.py").write_text("from puretune.job import decoder as build")
+    for owner, name in [(varlen, "choose"), (projections, "linears")]:
+        monkeypatch.setattr(owner, name, lambda *given, name=name: pytest.fail(name))
+    Path("rows.txt").write_text("the cat\nwhy")
+    found = answers(models(), "rows.txt", plain=True, build=build)
+    assert [answer["reply"] for answer in found] == [their_reply([user("the cat")]), their_reply([user("why")])]
 
 
 def test_tables_and_lines_of_text_are_prompts_too(models, their_reply, capsys):

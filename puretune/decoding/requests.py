@@ -47,13 +47,23 @@ class Reply(NamedTuple):
     ids: list[int]  # with the stop token, if the reply ends on one
     entropies: list[float]  # of the distribution that each token was drawn from
     stopped: bool  # False if a limit on its length cut the reply off
-    logprobs: Sequence[float] = ()
-    ends_on_text: bool = False  # a stop text ended the reply, so its last token is not a stop token
 
     @property
     def words(self) -> list[int]:
         """The ids without the stop token."""
-        return self.ids[:-1] if self.stopped and not self.ends_on_text else self.ids
+        return self.ids[:-1] if self.stopped else self.ids
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Each token's log-probability. A reply that was made by hand has none."""
+        return []
+
+
+class _SampledReply(Reply):
+    """Users unpack a Reply as three values, so the sampler's further results are attributes and not fields."""
+
+    words: list[int] = []  # noqa: RUF012
+    logprobs: list[float] = []  # noqa: RUF012
 
 
 @dataclass(eq=False)
@@ -96,7 +106,9 @@ class Request:
 
     def reply(self) -> Reply:
         ids, entropies, logprobs = map(list, zip(*self.drawn[: self.length], strict=True))
-        return Reply(ids, entropies, self.ending is not None, logprobs, ends_on_text=self.ending == "text")
+        reply = _SampledReply(ids, entropies, stopped=self.ending is not None)
+        reply.words, reply.logprobs = ids[:-1] if self.ending == "token" else ids, logprobs  # a stop text stays
+        return reply
 
 
 def new_request(

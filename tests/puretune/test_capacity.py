@@ -19,7 +19,7 @@ import optim
 import pack
 import train
 from puretune import capacity, prepare
-from puretune.capacity import fitting, hardest
+from puretune.capacity import hardest
 from puretune.capacity.estimator import Estimator
 from puretune.capacity.steps import of_step
 from puretune.job import planning
@@ -123,8 +123,8 @@ def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, c
     own = "import random\ndef reward(reply, row): return 0\ndef varied(reply, row): return random.random()\n"
     Path("same.py").write_text(own + "def env(messages, row): return [{'role': 'user', 'content': 'x' * 330}]")
     shutil.copy("source/generation_config.json", shutil.copytree(wide, "stops"))
-    flags, needs, summary = [*setups[recipe], *more, "--data.val", "--max-steps", 1], [], fitting.summary
-    monkeypatch.setattr(fitting, "summary", lambda needed, program: needs.append(needed) or summary(needed, program))
+    flags, needs, summary = [*setups[recipe], *more, "--data.val", "--max-steps", 1], [], capacity._summary
+    monkeypatch.setattr(capacity, "_summary", lambda needed, job: needs.append(needed) or summary(needed, job))
     kit_recipes.run(recipe, *flags, "--dryrun")
     said = capsys.readouterr().out
     assert re.search(f"That allows for: .*{named} ", said) and "Not counted" not in said

@@ -4,7 +4,7 @@ import pickle
 import weakref
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 
 import kit
 import kit_sampling
@@ -18,7 +18,7 @@ from kit_sampling import assert_as_the_full_pass, converse, counting_tokens, tre
 import grad
 import model
 import parallel
-from puretune import decoding, hf, memory
+from puretune import decoding, hf
 from layers.attention import Attention
 from layers.weights import Linear
 from puretune.decoding import SampleConfig, layout, network, prefill
@@ -82,7 +82,7 @@ def test_a_prompt_is_computed_once_and_finished_rows_make_room(models, monkeypat
 @pytest.mark.parametrize("has_room", [True, False])
 def test_weights_are_cast_once_where_memory_allows(has_room, models, monkeypatch):
     (net, params), casts = load(models()), []
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30 * has_room)
+    monkeypatch.setattr(network, "free_bytes", lambda device: 2**30 * has_room)
 
     def gather(weights):
         casts.extend(weights)
@@ -212,6 +212,58 @@ def test_adapters_on_some_projections_are_sampled_from_joined_and_packed_weights
         replies = decoding.sample(net, params, PROMPTS, SEEDS, STOPS, SampleConfig(16))
         assert "o.packed" in net.session.network.ready[1] or not torch.backends.mkl.is_available()
     assert_as_the_full_pass(net, params, PROMPTS, replies)
+
+
+def halved(tensors, name):
+    return tensors | {name: tensors[name] / 2}
+
+
+def with_halved_keys(block):
+    return lambda parts, w, *others: block(parts, w._replace(tensors=halved(w.tensors, "k.weight")), *others)
+
+
+def with_a_halved_head(logits):
+    return wraps(logits)(lambda arch, p, *others: logits(arch, halved(p, "head.weight"), *others))
+
+
+def with_halved_angles(project):
+    return lambda self, w, x, angles: project(self, w, x, angles / 2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (model, "block", with_halved_keys),
+        (model, "logits", with_a_halved_head),
+        (Attention, "angles", lambda angles: lambda *given: angles(*given) / 2),
+        (Attention, "project", with_halved_angles),
+    ],
+)
+def test_an_edit_to_the_weights_or_angles_that_a_fast_path_gets_is_sampled(owner, name, change, models, monkeypatch):
+    monkeypatch.setattr(network, "_WORTH_PACKING", 0)
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    net, params = load(models())
+    assert_as_the_full_pass(net, params, PROMPTS, decoding.sample(net, params, PROMPTS, SEEDS, STOPS, SampleConfig(16)))
+
+
+def test_a_subclass_of_the_block_is_sampled_as_it_trains(models):
+    class Halved(model.BlockStage):
+        def __call__(self, p, carry, batch):
+            return super().__call__(halved(p, "k.weight"), carry, batch)
+
+    net, params = load(models())
+    first, block, *rest = net.stages
+    net = net._replace(stages=[first, block._replace(fn=Halved(**vars(block.fn))), *rest])
+    replies = decoding.sample(net, params, PROMPTS[:2], SEEDS[:2], STOPS, SampleConfig(4))
+    assert_as_the_full_pass(net, params, PROMPTS[:2], replies)
+
+
+def test_plain_packs_and_joins_no_weight(models, monkeypatch):
+    monkeypatch.setattr(network, "_WORTH_PACKING", 0)
+    net, params = load(models(), plain=True)
+    with decoding.session(net) as net:
+        decoding.sample(net, params, PROMPTS, SEEDS, STOPS, SampleConfig(16))
+        assert [p.keys() for p in net.session.network.ready] == [stage.names.keys() for stage in net.stages]
 
 
 @dataclass(frozen=True)
