@@ -1,4 +1,4 @@
-"""A `Chat`: a tokenizer with its template, and what a few trial renderings show about how that ends a reply."""
+"""Builds a `Chat`. A few trial conversations are rendered, to learn how the template ends a reply."""
 
 import os
 import re
@@ -13,10 +13,9 @@ from tokenizers import Tokenizer
 
 from puretune.template.limits import OverLimit
 from puretune.template.sandbox import Render, compile_template, with_parts
-from puretune.template.tokenizer import load_tokenizer
 from safeio import UserError, require, warn
 
-# For a base model that has no template. docs/data.md shows it.
+# The template for a base model that has none. docs/data.md shows what it writes.
 PLAIN_TEMPLATE = """\
 {%- if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}
 {%- for message in messages %}
@@ -40,51 +39,59 @@ class Chat(NamedTuple):
     render: Render
     bos: list[int]  # what the tokenizer puts before plain text
     ending: str  # what the template writes to end a reply; empty if nothing
-    trailer: str  # what it writes after that, at the end of a conversation
-    stops: list[int]  # the tokens at which generation ends; first, the one that ends a reply
+    trailer: str  # what the template writes after `ending`, at the end of a conversation
+    stops: list[int]  # the tokens that stop generation; the first is the one that ends a reply
 
 
 def common_start(a: str, b: str) -> str:
-    """The shared start of two texts, without a tag that they only begin to share."""
+    """The longest start that two texts share, but never ending in the middle of a tag such as <|end|>."""
     return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
-def _around_reply(render: Render) -> tuple[str, str, str]:
-    """What the template writes after a reply: always; after that, if the conversation ends; and if it goes on."""
+def _after_reply(render: Render) -> tuple[str, str, str]:
+    """What follows a reply: its ending, the trailer after a last reply, and the next turn after an earlier one."""
     question, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
     _, written, at_the_end = render([question, reply]).partition(MARK)
     _, _, going_on = render([question, reply, {"role": "user", "content": "b"}]).partition(MARK)
-    prints_a_list = at_the_end.startswith("'")
+    prints_a_list = at_the_end.startswith("'")  # as in [{'type': 'text', 'text': 'MARK'}]
     require(written and not prints_a_list, "the chat template drops a reply")
     ending = common_start(at_the_end, going_on).rstrip() or at_the_end.rstrip()
-    if render([question]) == render([question], None, True):  # it may open a next reply, asked or not
+    if render([question]) == render([question], None, True):  # the template always opens a further reply
         tag, bracket, _ = ending.partition(">")
         ending = tag + bracket
     return ending, at_the_end[len(ending) :], going_on[len(ending) :]
 
 
-def _study(render: Render) -> tuple[Render, str, str, str]:
+def _try_template(render: Render) -> tuple[Render, str, str, str]:
+    """A `render` that works, with content as text or else as a list of parts, and what `_after_reply` finds with it."""
     try:
-        return render, *_around_reply(render)
+        return render, *_after_reply(render)
     except UserError as error:
         if not isinstance(error, OverLimit):
             with suppress(UserError):
-                return partial(with_parts, render), *_around_reply(partial(with_parts, render))
+                return partial(with_parts, render), *_after_reply(partial(with_parts, render))
         raise UserError(f"even for a plain question and reply, {error} (see --data.template)") from None
 
 
+def load_tokenizer(tokenizer_json: bytes) -> Tokenizer:
+    try:
+        return Tokenizer.from_buffer(tokenizer_json)
+    except Exception as error:  # the library raises a bare Exception
+        raise UserError(f"cannot read the model's tokenizer.json: {error}") from None
+
+
 def _strip_extras(tokenizer: Tokenizer) -> list[int]:
-    """Make the tokenizer give a text's own tokens and no others. Returns the BOS that it used to add, if any."""
+    """Stop the tokenizer from padding, cutting and adding tokens. Returns the BOS that it used to add, if any."""
     tokenizer.no_padding()
     tokenizer.no_truncation()
     first = tokenizer.encode("a").ids[:1]
-    tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that spans are mapped by
+    tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that map spans to tokens
     return [] if first == tokenizer.encode("a").ids[:1] else first
 
 
 def _template_stop(tokenizer: Tokenizer, ending: str, next_turn: str, stops: Sequence[int]) -> list[int]:
     """The token with which the template ends a reply, if there is one."""
-    if not ending:  # with no terminator, generation may stop at the token that opens the next turn
+    if not ending:  # then generation may stop at the token that opens the next turn
         opener = tokenizer.encode(next_turn).ids[:1]
         return opener if set(opener) <= set(stops) else []
     ids = tokenizer.encode(ending).ids
@@ -95,7 +102,7 @@ def _template_stop(tokenizer: Tokenizer, ending: str, next_turn: str, stops: Seq
 
 
 def _call_stop(tokenizer: Tokenizer, render: Render, ending: str) -> list[int]:
-    """The token with which the template ends a reply that calls a tool. gpt-oss and Gemma 4 have one for that."""
+    """The token with which the template ends a reply that calls a tool. gpt-oss and Gemma 4 have a separate one."""
     calls = [{"type": "function", "function": {"name": MARK, "arguments": {}}}]
     with suppress(UserError):
         text = render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": calls}])
@@ -122,7 +129,7 @@ def make_chat(
     # Variables become defaults inside the template, so the cache key and the export carry them too.
     defaults = [f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in (template_vars or {}).items()]
     template = "".join(defaults) + template
-    render, ending, trailer, next_turn = _study(compile_template(template, special_tokens, day or date.today()))
+    render, ending, trailer, next_turn = _try_template(compile_template(template, special_tokens, day or date.today()))
     stops = [*_template_stop(tokenizer, ending, next_turn, stops), eos, *stops, *_call_stop(tokenizer, render, ending)]
     return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, list(dict.fromkeys(stops)))
 

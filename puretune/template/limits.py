@@ -1,4 +1,4 @@
-"""What one rendering of a template may cost. Jinja's sandbox guards what a template touches, not how long it runs."""
+"""Limits on the time and memory of one rendering. Jinja's sandbox guards only what a template can access."""
 
 import re
 import threading
@@ -10,14 +10,14 @@ from safeio import UserError
 
 MAX_SECONDS = 5  # of processor time; a real template takes under a millisecond for a usual row
 MAX_TEXT = 2**26  # characters in one text: four times the longest row
-MAX_BUILT = 2**30  # characters in all the texts that it builds on the way
+MAX_BUILT = 2**30  # characters in all the texts that one rendering builds
 _STEPS_BETWEEN_CHECKS = 64  # reading the clock costs more than a step
-_ITEM = 8  # a list's item weighs as much as this many characters
-_BIT = 1024  # and a bit of a number this many, since long arithmetic is slow
+_ITEM = 8  # an item of a list counts as this many characters
+_BIT = 1024  # a bit of an integer counts as this many, since arithmetic on huge integers is slow
 
 
 class OverLimit(UserError):
-    """Unlike a template's refusal, this is not worth trying again with the row spelled another way."""
+    """A template went over a limit. Unlike after other errors, we do not try again with the row in another form."""
 
 
 def size(value: Any) -> int:
@@ -79,8 +79,8 @@ class Meter(threading.local):
             raise OverLimit(f"the chat template runs for more than the limit of {MAX_SECONDS} seconds")
 
     def build(self, characters: int) -> None:
-        """Call before building a text of this size where it is known, and after where it is not."""
-        if characters < 1000:  # too many of these would reach the time limit first
+        """Count a text of this size. Call this before the text is built if its size is known, and otherwise after."""
+        if characters < 1000:  # a flood of small texts reaches the time limit first
             return
         self.built += characters
         if characters > MAX_TEXT or self.built > MAX_BUILT:

@@ -1,4 +1,4 @@
-"""Running a chat template as transformers does, with every loop, call and growing text put on a meter."""
+"""Runs a chat template as transformers does, but counts every loop, call and growing text against the limits."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -67,7 +67,7 @@ def _counted(value: Any) -> Any:
 
 
 def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Items that are made on demand cannot be measured ahead."""
+    """Turn lazy arguments into lists, so that their size can be measured before they are joined."""
     return tuple(list(arg) if isinstance(arg, (Iterator, range, tuple)) else arg for arg in args)
 
 
@@ -94,7 +94,7 @@ def _through(name: str, node: nodes.Expr) -> nodes.Filter:
 
 
 def _metered(tree: nodes.Template) -> nodes.Template:
-    """The sandbox sees neither loops nor the operator ~, so their operands are sent through filters that do."""
+    """The sandbox sees neither loops nor the operator ~, so their operands are sent through filters that count."""
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = _through("_stepped", loop.iter)  # type: ignore[arg-type]
     for joined in list(tree.find_all(nodes.Concat)):
@@ -103,7 +103,7 @@ def _metered(tree: nodes.Template) -> nodes.Template:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """Replaces Jinja's tojson filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -117,7 +117,7 @@ def _sandbox(day: date) -> _Sandbox:
     sandbox.filters = {name: _metered_filter(name, function) for name, function in sandbox.filters.items()}
     sandbox.filters.update(_stepped=_stepped, _counted=_counted)
     sandbox.globals.update(raise_exception=_refuse, strftime_now=day.strftime, documents=None)
-    del sandbox.globals["lipsum"]  # random text, of any length
+    del sandbox.globals["lipsum"]  # it makes random text of any length
     return sandbox
 
 
@@ -146,7 +146,7 @@ def compile_template(template: str, variables: dict[str, Any], day: date) -> Ren
 
 
 def with_parts(render: Render, messages: list[Message], *rest: Any) -> str:
-    """For the templates, most of them vision models', that take content only as a list of parts."""
+    """Render with each content as a list of parts. Some templates, mostly of vision models, take no other form."""
     respelled = []
     for message in messages:
         if isinstance(message["content"], str):

@@ -3,8 +3,7 @@
 from datetime import date
 from typing import Any
 
-from puretune.template import Chat, make_chat
-from puretune.template.tokenizer import load_tokenizer
+from puretune.template import Chat, load_tokenizer, make_chat
 from puretune.vocab.settings import Files, check, named_tokens, settings, text_of
 from puretune.vocab.tokenizer import self_contained, whole_tokenizer
 from safeio import to_json
@@ -16,10 +15,14 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
     return ids if isinstance(ids, list) else [ids]
 
 
+def _part_with_eos(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of config.json that holds eos_token_id. A model with an image tower may keep it in text_config."""
+    inner = config.get("text_config")
+    return inner if isinstance(inner, dict) and "eos_token_id" not in config else config
+
+
 def stop_ids(files: Files) -> list[int]:
-    config = settings(files, "config.json")
-    inner = config.get("text_config")  # a model with an image tower keeps its language model's settings there
-    fallback = config.get("eos_token_id", inner.get("eos_token_id") if isinstance(inner, dict) else None)
+    fallback = _part_with_eos(settings(files, "config.json")).get("eos_token_id")
     return _as_list(settings(files, "generation_config.json").get("eos_token_id", fallback))
 
 
@@ -30,8 +33,8 @@ def _added_texts(files: Files) -> dict[int, str]:
 def _special_texts(files: Files) -> dict[str, str]:
     """bos_token, eos_token and the like. config.json's ids stand in where the tokenizer's files say nothing."""
     texts = {name: text_of(token) for name, token in named_tokens(files).items()}
-    spoken_for = settings(files, "special_tokens_map.json").keys() | settings(files, "tokenizer_config.json").keys()
-    for name in {"bos_token", "eos_token"} - spoken_for:
+    mentioned = settings(files, "special_tokens_map.json").keys() | settings(files, "tokenizer_config.json").keys()
+    for name in {"bos_token", "eos_token"} - mentioned:
         token_id = settings(files, "config.json").get(f"{name}_id")
         if isinstance(token_id, int) and (text := _added_texts(files).get(token_id)):
             texts[name] = text
@@ -39,12 +42,12 @@ def _special_texts(files: Files) -> dict[str, str]:
 
 
 def pad_id(files: Files) -> int | None:
-    """Of the token that the tokenizer pads with."""
+    """The id of the token that the tokenizer pads with."""
     return load_tokenizer(whole_tokenizer(files)).token_to_id(_special_texts(files).get("pad_token", ""))
 
 
 def open_chat(files: Files, template: str | None, variables: dict[str, Any], day: date) -> Chat:
-    """The tokenizer with a template, which gets bos_token, eos_token and the like from wherever they are."""
+    """The model's tokenizer with this template, which can use bos_token, eos_token and the like."""
     check(files)
     return make_chat(whole_tokenizer(files), template, _special_texts(files), stop_ids(files), variables, day)
 
@@ -57,11 +60,10 @@ def _with_stop_ids(files: Files, stops: list[int]) -> Files:
     files = dict(files)
     generation = settings(files, "generation_config.json")
     generation["eos_token_id"] = stops
-    generation.pop("_from_model_config", None)  # with it, transformers prefers config.json's stop token
+    generation.pop("_from_model_config", None)  # with this key, transformers prefers config.json's stop token
     files["generation_config.json"] = to_json(generation).encode()
     config = settings(files, "config.json")
-    inner = config.get("text_config")  # a model with an image tower keeps its language model's settings there
-    holder = inner if isinstance(inner, dict) and "eos_token_id" not in config else config
+    holder = _part_with_eos(config)
     if stops and stops[0] not in _as_list(holder.get("eos_token_id")):
         holder["eos_token_id"] = stops[0]
         files["config.json"] = to_json(config).encode()
@@ -88,7 +90,7 @@ def as_trained(files: Files, template: str | None, stops: list[int]) -> Files:
         stop = _added_texts(files).get(stops[0]) if stops else None
         if stop and stop != eos:  # many programs stop only at the tokenizer's eos_token
             special["eos_token"] = stop
-            if "eos_token" in template:  # it must go on writing what it wrote in training
+            if "eos_token" in template:  # the template must still write the token that it wrote in training
                 template = "{% set eos_token = " + repr(eos) + " %}{{ '' }}" + template
         files["tokenizer_config.json"] = _updated(files, "tokenizer_config.json", chat_template=template)
         files["chat_template.jinja"] = template.encode()

@@ -1,16 +1,18 @@
-"""tokenizer.json is not the whole tokenizer: transformers changes it by the files beside it, and so do we.
+"""Builds the tokenizer from a model's files, and adds a user's new tokens to it.
 
-The result is one tokenizer.json that needs no such changes. We train with it and export it, so both give the same ids.
+transformers changes what tokenizer.json says by the files beside it, and so do we. The result is one tokenizer.json
+that needs no such changes. We train with that file and export it, so training and inference get the same ids.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import AddedToken, pre_tokenizers
 
-from puretune.template.tokenizer import load_tokenizer
-from puretune.vocab.settings import TOKEN_FLAGS, Files, named_tokens, settings, text_of
-from safeio import to_json
+from puretune.template import load_tokenizer
+from puretune.vocab.settings import TOKEN_FLAGS, Files, Text, has_type, named_tokens, settings, text_of
+from safeio import require, to_json
 
 Token = dict[str, Any]  # content, and some of TOKEN_FLAGS
 
@@ -36,13 +38,13 @@ def _special_tokens(files: Files) -> list[Token]:
 
 
 def _tokens_to_add(files: Files, added: list[Token]) -> list[Token]:
-    """The tokens that the other files list and tokenizer.json lacks or flags otherwise, in the order of their ids."""
+    """The tokens in the other files that tokenizer.json lacks, or has with other flags, in the order of their ids."""
     known = {token["content"]: token for token in added}
     special = _special_tokens(files)
     listed = settings(files, "tokenizer_config.json").get("added_tokens_decoder")
     if listed is not None:
         tokens = [_as_token(listed[key]) for key in sorted(listed, key=int)]
-    else:  # the older way
+    else:  # older folders have added_tokens.json instead
         ids = {text: i for text, i in settings(files, "added_tokens.json").items() if i is not None}
         special_texts = {token["content"] for token in special}
         texts = [text for text in sorted(ids, key=ids.__getitem__) if text not in known]
@@ -60,7 +62,7 @@ def _prepends_a_space(spec: dict[str, Any]) -> bool:
 
 
 def _prepend_scheme(config: dict[str, Any], hides_special_tokens: bool) -> str | None:
-    """Where transformers' Llama class puts that ▁ instead. None if nothing speaks against the file."""
+    """Where transformers' Llama class puts the ▁ instead. None if the rule in tokenizer.json can stay."""
     if _class_of(config) != "LlamaTokenizer":
         return None
     if config.get("add_prefix_space") is False:
@@ -71,7 +73,7 @@ def _prepend_scheme(config: dict[str, Any], hides_special_tokens: bool) -> str |
 
 
 def whole_tokenizer(files: Files) -> bytes:
-    """tokenizer.json with all that the other files say. It is the very same bytes if they say nothing new."""
+    """tokenizer.json with all that the other files add to it. If they add nothing, its bytes are unchanged."""
     spec, config = settings(files, "tokenizer.json"), settings(files, "tokenizer_config.json")
     missing = _tokens_to_add(files, spec.get("added_tokens") or [])
     if not missing and not _prepends_a_space(spec):
@@ -100,7 +102,7 @@ def _class_would_rebuild(config: dict[str, Any], spec: dict[str, Any]) -> bool:
 
 
 def self_contained(files: Files) -> Files:
-    """The files, such that transformers 4 and 5 both take the tokenizer that we train with as it is."""
+    """Rewrite the files so that transformers 4 and 5 both load exactly the tokenizer that we train with."""
     result = dict(files)
     result["tokenizer.json"] = whole_tokenizer(files)
     spec, config = settings(result, "tokenizer.json"), settings(files, "tokenizer_config.json")
@@ -114,3 +116,31 @@ def self_contained(files: Files) -> Files:
     if config != settings(files, "tokenizer_config.json"):
         result["tokenizer_config.json"] = to_json(config).encode()
     return result
+
+
+def with_tokens(files: Files, tokens: Sequence[str], template: str) -> tuple[Files, dict[int, list[int]]]:
+    """The files with these tokens added; and for each token's id, the ids that used to spell its text.
+
+    A token that the template writes becomes a special token.
+    """
+    before, after = (load_tokenizer(whole_tokenizer(files)) for _ in range(2))
+    before.no_padding()
+    before.no_truncation()
+    pieces: dict[Any, list[int]] = {}
+    for text in tokens:
+        require(text and has_type(text, Text), f"--model.add-tokens: {text!r} cannot be a token")
+        spelled, known = before.encode(text, add_special_tokens=False).ids, before.token_to_id(text)
+        # A token's name may differ from its text: in a byte-level vocabulary, "é" names a single byte.
+        means_another = known is not None and before.decode([known], skip_special_tokens=False) != text
+        require(not means_another, f"--model.add-tokens: the vocabulary uses {text!r} as its name for other text")
+        if spelled != [known]:
+            after.add_tokens([AddedToken(text, special=text in template, normalized=False)])
+        pieces[after.token_to_id(text)] = spelled if known is None else [known]
+
+    files = {**files, "tokenizer.json": after.to_str().encode()}
+    config = settings(files, "tokenizer_config.json")
+    if "added_tokens_decoder" in config:  # transformers then ignores the added tokens that are not in this list
+        added = settings(files, "tokenizer.json")["added_tokens"]
+        listed = {str(token["id"]): {key: token[key] for key in ("content", *TOKEN_FLAGS)} for token in added}
+        files["tokenizer_config.json"] = to_json({**config, "added_tokens_decoder": listed}).encode()
+    return files, pieces
