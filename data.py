@@ -1,4 +1,9 @@
-"""Tokenized rows on disk, and their order. Which rows make a step follows from the seed and the step alone."""
+"""Tokenized rows: how they are stored on disk, and which of them each step trains on.
+
+A row is one example from a user's file, with one or more sequences of tokens. `store` writes rows into flat files, and
+maps those into memory as a `Dataset`. `batch_at` finds a step's rows from the seed and the step number alone, so there
+is no data loader whose state a checkpoint would have to keep. puretune/prepare turns users' files into rows.
+"""
 
 import datetime
 import hashlib
@@ -30,11 +35,11 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class DataConfig:
-    """What to train on. Naming your own training data drops the demo and its settings."""
+    """What to train on. If you name your own training data, the demo and its settings are not used."""
 
     train: tuple[str, ...] = ()
-    """Each FILE or NAME=FILE: JSONL, JSON, CSV, TSV, Parquet, Arrow or text. A FILE may be a folder, a glob, or
-    hf://datasets/OWNER/NAME[@REVISION][:SUBSET][:SPLIT]."""
+    """Training data, each FILE or NAME=FILE: JSONL, JSON, CSV, TSV, Parquet, Arrow or text. A FILE may be a folder, a
+    glob, or hf://datasets/OWNER/NAME[@REVISION][:SUBSET][:SPLIT]."""
     val: tuple[str, ...] = ()
     """Validation data, each FILE or NAME=FILE. A named set is also reported on its own."""
     val_fraction: float = 0.0
@@ -47,35 +52,35 @@ class DataConfig:
     """A Jinja chat template to use in place of the model's. Set a variable with -- data.template_vars.NAME=VALUE."""
     template_vars: Suppress[dict[str, Any]] = field(default_factory=dict)
     date: str | None = None
-    """The day that a template sees, as YYYY-MM-DD. None: the day on which the run began."""
+    """The date that the chat template is given as today, as YYYY-MM-DD. None: the day on which the run began."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    """Train every reply, only the last one, or every token."""
+    """Train on every reply (assistant), on the last reply (last), or on every token (all)."""
     reasoning: bool = True
-    """Keep the replies' reasoning fields."""
+    """Keep the reasoning that replies have in a field such as reasoning_content."""
     max_len: int | None = None
-    """Most tokens in a sequence, and the window for plain text. None: 2048, or the model's context if less."""
+    """The most tokens in a sequence or a window of plain text. None: 2048, or the model's context if that is less."""
     overlong: Literal["cut", "drop"] = "cut"
-    """What to do with a row that is longer."""
+    """What to do with a row that is longer than --data.max-len."""
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     skip_bad_rows: bool = False
     """Skip and count rows that cannot be read, rather than stop."""
     preview: int = 3
-    """Training sequences to write to preview.jsonl, and to show in a dry run."""
+    """How many training sequences to write to preview.jsonl, and to show in a dry run."""
     cache: bool = True
     """Keep the tokenized training data for later runs."""
     val_cache: bool | None = None
-    """The same for validation data. None: as for training."""
+    """Keep the tokenized validation data too. None: as --data.cache."""
     cache_dir: str | None = None
-    """Where to keep it. None: ~/.cache/puretune."""
+    """The folder for tokenized data. None: ~/.cache/puretune."""
     image_folder: str | None = None
-    """The folder that holds the pictures that rows name. None: their paths start from the working directory."""
+    """The folder that the rows' picture paths start from. None: the working directory."""
     image_tiles: bool = True
-    """Let SmolVLM cut a picture into tiles, if its processor does. Without them it is up to 17 times less work."""
+    """Let SmolVLM cut a picture into tiles, as its processor says. An uncut picture is up to 17 times less work."""
     image_pixels: int | None = None
-    """Shrink a picture to this many pixels at most, for Qwen. None: as its processor does."""
+    """For Qwen, shrink each picture to at most this many pixels. None: the limit of the model's processor."""
     repeats: tuple[float, ...] = ()
-    """For each entry of --data.train, its passes in an epoch: 2 is each row twice, and 0.5 half of the rows."""
+    """How often an epoch goes through each entry of --data.train: 2 uses each row twice, and 0.5 half of the rows."""
 
     def __post_init__(self) -> None:
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
@@ -91,51 +96,60 @@ class DataConfig:
 
     @property
     def fields(self) -> tuple[str, str] | None:
-        """The user's names for the prompt and the response. Pairs and prompts need only the first."""
+        """The columns that the user named for the prompt and the response. Pairs and prompts need only the first."""
         return (self.prompt_field, self.response_field or "") if self.prompt_field else None
 
 
+# What the table of rows holds for each row.
 _COLUMNS = (
-    "first",  # the index of its first sequence
-    "count",  # how many sequences it has
-    "record",  # where its record starts in "records"
-    "size",  # the record's bytes
-    "numbers",  # the bytes of its numbers, which follow the record, as JSON
-    "pictures",  # the bytes that describe its pictures, which follow the numbers, as JSON
-    "file",
+    "first",  # the index of the row's first sequence
+    "count",  # how many sequences the row has
+    "record",  # where the row's bytes start in "records"
+    "size",  # how many of those bytes are the record, as the user's file had it
+    "numbers",  # how many bytes follow for `Row.numbers`
+    "pictures",  # how many bytes follow for `Row.pictures`
+    "file",  # an index into `Dataset.files`
     "line",
-    "tokens",
-    "targets",
-    "cut",
-    "digest",  # of its ids, targets, numbers and pictures
+    "tokens",  # how many tokens the row has
+    "targets",  # how many of them are trained
+    "cut",  # 1 if the row was cut to --data.max-len
+    "digest",  # a hash of the row's ids, targets, numbers and pictures
 )
-_ROW = np.dtype([(name, "<i8") for name in _COLUMNS])
-_ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "ends": "<i8", "records": "u1", "rows": _ROW}
+# A store is a folder with one flat file for each of these arrays.
+_ARRAYS: dict[str, Any] = {
+    "ids": "<i4",  # the tokens of all sequences, one after another
+    "trained": "?",  # for each token, whether it is a target
+    "ends": "<i8",  # sequence i is ids[ends[i] : ends[i + 1]]
+    "records": "u1",  # for each row, its record, numbers and pictures, as JSON
+    "rows": np.dtype([(name, "<i8") for name in _COLUMNS]),
+}
 
 
 class Source(NamedTuple):
-    """An entry of --data.train, as a part of a mixture."""
+    """One entry of --data.train. Several of them make a mixture."""
 
     name: str
-    files: range  # its places in `Dataset.files`
-    stored: range  # its stored rows, of which some may be held out
-    repeat: float  # its passes in an epoch
+    files: range  # indices into `Dataset.files`
+    stored: range  # the indices of its stored rows, including any that are held out
+    repeat: float  # how often an epoch goes through it
 
 
 class Dataset(NamedTuple):
-    arrays: dict[str, np.ndarray]  # memory-mapped; the names are _ARRAYS's
-    members: np.ndarray  # the stored rows that belong to this set
+    """Some of the rows of one store. A training set and the rows held out of it share their arrays."""
+
+    arrays: dict[str, np.ndarray]  # memory-mapped, with the names in _ARRAYS
+    members: np.ndarray  # the indices of the stored rows that belong to this set
     files: list[str]
-    report: dict[str, Any]  # what was dropped, and why
-    cached: bool
-    sources: tuple[Source, ...] = ()  # only a mixture has them
+    report: dict[str, Any]  # how many rows were dropped or changed, and why
+    cached: bool  # the rows were found in the cache
+    sources: tuple[Source, ...] = ()  # empty unless this is a mixture
 
     def column(self, name: str) -> np.ndarray:
         return self.arrays["rows"][name][self.members]
 
 
 class Prepared(NamedTuple):
-    """A row on its way into the store."""
+    """A tokenized row, as `store` takes it."""
 
     sequences: list[Tokens]
     file: int
@@ -150,18 +164,19 @@ Produce = Callable[[dict[str, Any]], Iterable[Prepared]]  # yields the rows, and
 
 
 def _numbers_as_json(numbers: Mapping[str, float]) -> bytes:
-    """Nothing at all for a row with none, so that its digest is that of its tokens alone."""
+    """Empty for a row with no numbers, so that the row's digest depends on its tokens alone."""
     if not numbers:
         return b""
     return json.dumps({name: np.asarray(value).item() for name, value in numbers.items()}, sort_keys=True).encode()
 
 
 def _write(folder: Path, produce: Produce) -> None:
+    """Append one row at a time to the arrays' files, since the data may be larger than memory."""
     report: dict[str, Any] = {}
     with ExitStack() as stack:
         out = {name: stack.enter_context(open(folder / name, "wb")) for name in _ARRAYS}
         out["ends"].write(np.int64(0).tobytes())
-        sequences = tokens = records = 0
+        sequences = tokens = records = 0  # how many sequences, tokens and bytes of records have been written
         for row in produce(report):
             digest, start, targets = hashlib.blake2b(digest_size=8), tokens, 0
             for sequence in row.sequences:
@@ -174,12 +189,11 @@ def _write(folder: Path, produce: Produce) -> None:
             numbers = _numbers_as_json(row.numbers)
             pictures = json.dumps([astuple(picture) for picture in row.pictures]).encode() if row.pictures else b""
             digest.update(numbers + digests(row.pictures))
-            out["records"].write(row.record + numbers + pictures)
             places = [sequences, len(row.sequences), records, len(row.record), len(numbers), len(pictures)]
             facts = [row.file, row.line, tokens - start, targets, row.cut]
-            out["rows"].write(np.array(places + facts, "<i8").tobytes() + digest.digest())
+            out["rows"].write(np.array(places + facts, "<i8").tobytes() + digest.digest())  # in the order of _COLUMNS
+            records += out["records"].write(row.record + numbers + pictures)
             sequences += len(row.sequences)
-            records += len(row.record) + len(numbers) + len(pictures)
     info = {"format_version": FORMAT_VERSION, "crc32": _checksums(folder, report), "report": report}
     (folder / "info.json").write_text(json.dumps(info))
 
@@ -188,7 +202,7 @@ def _checksums(folder: Path, report: dict[str, Any]) -> list[int]:
     return [*(crc32(folder / name) for name in _ARRAYS), zlib.crc32(json.dumps(report).encode())]
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         info = json.loads((folder / "info.json").read_text())
         return info["crc32"] == _checksums(folder, info["report"])
@@ -208,17 +222,17 @@ def cache_folder(config: DataConfig) -> Path:
 
 
 def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) -> Dataset:
-    """The rows that `produce` yields, from the cache if `key`, which is all that decides them, has been seen before."""
+    """Store the rows that `produce` yields, or find them in the cache. `key` must hold all that the rows depend on."""
     if cache_dir is None:
-        with tempfile.TemporaryDirectory() as scratch:  # a mapped file outlives its name
+        with tempfile.TemporaryDirectory() as scratch:  # a mapped file stays readable after it is deleted
             _write(Path(scratch), produce)
             return _open(Path(scratch), files, cached=False)
     folder = cache_dir / hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()[:32]
-    if _is_whole(folder):
+    if _is_intact(folder):
         return _open(folder, files, cached=True)
     cache_dir.mkdir(parents=True, exist_ok=True)
-    with lock(folder.with_suffix(".lock")):  # one process prepares; the others wait here, outside any collective
-        if not _is_whole(folder):
+    with lock(folder.with_suffix(".lock")):  # the other ranks wait here, where no collective can time out
+        if not _is_intact(folder):
             if folder.exists():
                 warn(f"the cache entry {folder} is damaged; building it again")
             with atomic_folder(folder) as draft:
@@ -227,6 +241,7 @@ def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) 
 
 
 def row(dataset: Dataset, i: int) -> Row:
+    """The set's i-th row. Its tokens are views of the mapped files."""
     arrays = dataset.arrays
     first, count, start, size, numbers_size, pictures_size, file, line, *_ = arrays["rows"][dataset.members[i]].item()
     ends = arrays["ends"][first : first + count + 1]
@@ -240,12 +255,12 @@ def row(dataset: Dataset, i: int) -> Row:
 
 @lru_cache(2)
 def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy keeps RandomState's stream fixed for good, so an upgrade cannot reorder a run that is being resumed.
+    # NumPy promises never to change RandomState's numbers, so an upgrade cannot reorder a run that is being resumed.
     return np.random.RandomState([seed, epoch]).permutation(length)
 
 
 def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Training and held-out rows, each still in file order."""
+    """Hold out a random share of the rows. Returns the training set and the held-out set, both in file order."""
     count = len(dataset.members)
     held, order = max(round(fraction * count), 1), dataset.members[_permutation(count, seed, 0)]
     require(held < count, f"--data.val-fraction leaves none of the {count} rows to train on")
@@ -254,12 +269,12 @@ def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Datase
 
 
 def rows_of(dataset: Dataset, source: Source) -> range:
-    """A source's places among the set's members."""
+    """The indices, as `row` takes them, of a source's rows."""
     return range(*np.searchsorted(dataset.members, [source.stored.start, source.stored.stop]))
 
 
 def files_by_source(dataset: Dataset) -> dict[str, set[str]]:
-    """What `Row.file` may be in each source of a mixture. Entries with the same name count as one."""
+    """The files of each source in a mixture, by the source's name. Sources with the same name count as one."""
     found: dict[str, set[str]] = {}
     for source in dataset.sources:
         found.setdefault(source.name, set()).update(dataset.files[number] for number in source.files)
@@ -282,24 +297,24 @@ def _epoch_length(dataset: Dataset) -> int:
 
 
 def epochs_for_all_rows(dataset: Dataset) -> int:
-    """After this many epochs, every row that will ever be drawn has been."""
+    """How many epochs it takes until every row has been drawn once. A repeat below 1 makes that more than one."""
     drawn = [source for source in dataset.sources if draws(dataset, source)]
     return max((math.ceil(len(rows_of(dataset, source)) / draws(dataset, source)) for source in drawn), default=1)
 
 
 @cache
-def _round(length: int, seed: int) -> np.ndarray:
-    """The order in which parts of passes go round a source. It is the same in every epoch, so no row is left behind."""
+def _rotation(length: int, seed: int) -> np.ndarray:
+    """The order in which partial passes take a source's rows. All epochs share it, so that every row gets its turn."""
     return np.random.RandomState([seed, 0, 1]).permutation(length)
 
 
-def _drawn(dataset: Dataset, seed: int | None, epoch: int, places: np.ndarray) -> np.ndarray:
-    """The members at some places of an epoch that is not yet shuffled.
+def _rows_in_mixture(dataset: Dataset, seed: int | None, epoch: int, places: np.ndarray) -> np.ndarray:
+    """The indices of the rows that stand at these places of an epoch, before the epoch is shuffled.
 
-    That holds one source after another: its whole passes, and then a part of a pass, which goes on where the last
-    epoch's ended.
+    The epoch lists one source after another. A source with a repeat of 2.5 has two whole passes over its rows, and then
+    half a pass, which continues where the last epoch's half stopped.
     """
-    drawn, start = np.empty_like(places), 0
+    indices, start = np.empty_like(places), 0
     for source in dataset.sources:
         rows, count = rows_of(dataset, source), draws(dataset, source)
         is_here = (start <= places) & (places < start + count)
@@ -308,30 +323,29 @@ def _drawn(dataset: Dataset, seed: int | None, epoch: int, places: np.ndarray) -
             passes, within = np.divmod(places[is_here] - start, len(rows))
             if rest:
                 turns = (epoch * rest + within) % len(rows)
-                partial = turns if seed is None else _round(len(rows), seed)[turns]
+                partial = turns if seed is None else _rotation(len(rows), seed)[turns]
                 within = np.where(passes < whole_passes, within, partial)
-            drawn[is_here] = rows.start + within
+            indices[is_here] = rows.start + within
         start += count
-    return drawn
+    return indices
 
 
 def steps_per_epoch(dataset: Dataset, batch_size: int) -> int:
-    return -(-_epoch_length(dataset) // batch_size)
+    return math.ceil(_epoch_length(dataset) / batch_size)
 
 
 def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> list[Row]:
-    """The rows of a step, counted from 1; in file order if there is no seed. An epoch's last step may be short."""
+    """The rows of a step. Steps count from 1, and an epoch's last batch may be short. No seed means no shuffling."""
     epoch, within = divmod(step - 1, steps_per_epoch(dataset, batch_size))
     length = _epoch_length(dataset)
-    order = range(length) if seed is None else _permutation(length, seed, epoch + 1)
+    order = range(length) if seed is None else _permutation(length, seed, epoch + 1)  # `split` uses permutation 0
     places = np.asarray(order[within * batch_size : (within + 1) * batch_size])
-    if is_repeated(dataset):
-        places = _drawn(dataset, seed, epoch, places)
-    return [row(dataset, i) for i in places]
+    indices = _rows_in_mixture(dataset, seed, epoch, places) if is_repeated(dataset) else places
+    return [row(dataset, i) for i in indices]
 
 
 def prefetched(load: Callable[[int], _T], steps: range) -> Iterator[_T]:
-    """`map(load, steps)`, with the next one loading in the background while this one is used."""
+    """Like `map(load, steps)`, but a thread loads the next step while the caller works on this one."""
     with ThreadPoolExecutor(1) as pool:
         futures = (pool.submit(load, step) for step in steps)
         ahead = next(futures, None)

@@ -1,5 +1,4 @@
-"""A conversation or plain text to tokens and targets, by the model's own, unchanged chat template."""
+"""Turns a conversation or plain text into tokens and targets, with the model's own, unchanged chat template."""
 
 from puretune.chat.marking import mark
-from puretune.chat.plain import mark_text, windows
-from puretune.chat.tokens import Marked, tokenize
+from puretune.chat.tokens import Marked, mark_text, tokenize, windows, with_bos

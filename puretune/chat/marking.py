@@ -1,8 +1,9 @@
-"""A conversation to texts with the spans to train.
+"""Renders a conversation, and marks the spans of text to train on.
 
-One method serves every template. For each reply, render the conversation up to it with the generation prompt, and
-again with it: what the second adds is the reply. Where the whole conversation starts with that prompt and reply, the
-reply is a span of it; where the template rewrites history, the reply gets a sequence of its own.
+One method serves every template. For each reply, we render the conversation twice: up to the reply, with the generation
+prompt, and then including the reply. What the second text adds is the reply. If the whole conversation starts with
+that prompt and reply, the reply is a span of it. If the template rewrites earlier turns, as those do that remove old
+reasoning, the reply gets a sequence of its own.
 """
 
 import json
@@ -16,7 +17,7 @@ from puretune.template import Chat, Message
 from puretune.template.limits import OverLimit
 from safeio import UserError, require
 
-# Each spelling of a tool call that some template insists on, the most usual first: (arguments as text, content as null)
+# The forms of a tool call that templates insist on, the most usual first: (arguments as text, content as null)
 DIALECTS = [(False, False), (False, True), (True, True), (True, False)]
 
 
@@ -40,11 +41,11 @@ def _dialects(messages: list[Message]) -> Iterator[list[Message]]:
 
 
 def left_out(said: Conversation, texts: list[str], without_tools: str | None) -> set[str]:
-    """Notes on the context that none of the rendered `texts` shows. The first of them is the whole conversation."""
+    """Notes on the turns and tools that the template leaves out of all `texts`. texts[0] is the whole conversation."""
     notes, text = set(), "".join(texts)
     for message, trained in zip(said.messages, said.trained, strict=True):
         if trained:
-            continue  # checked when it was marked
+            continue  # a trained reply was checked when it was marked
         role = message["role"]
         words = [replies.reasoning_and_answer(message)[1] if role == "assistant" else message["content"]]
         words += [call["function"]["name"] for call in message.get("tool_calls", [])]
@@ -72,25 +73,24 @@ def _mark_in_dialect(chat: Chat, said: Conversation, dialect: list[Message]) -> 
         rendered = whole if len(so_far) == len(dialect) else chat.render(so_far, said.tools)
         prompt, reply = replies.prompt_and_reply(chat, so_far, said.tools, rendered, said.messages[i], notes)
         text = replies.with_stop(chat, prompt + reply, whole)
-        home = next((longer for longer in marked if longer.text.startswith(text)), None)
-        if home is None:
-            home = Marked(text, [])
-            marked.append(home)
-        home.spans.append((len(prompt), len(text)))
+        holder = next((longer for longer in marked if longer.text.startswith(text)), None)
+        if holder is None:
+            holder = Marked(text, [])
+            marked.append(holder)
+        holder.spans.append((len(prompt), len(text)))
     without_tools = chat.render(dialect) if said.tools else None
     return marked, notes | left_out(said, [text for text, _ in marked], without_tools)
 
 
 def _mark_replies(chat: Chat, said: Conversation) -> tuple[list[Marked], set[str]]:
-    """The whole conversation's text, then any others that replies need."""
+    """The whole conversation's text, followed by a text for each reply that cannot be a span of it."""
     first = said.messages[0]
     is_one_exchange = said.trained == [False, True] and said.messages[1].keys() == {"role", "content"}
     is_lone_question = is_one_exchange and first["role"] == "user" and not said.tools
     prompt = rendered_question(chat, first["content"]) if is_lone_question else None
-    if prompt:
+    if prompt:  # the file has applied the template already
         text = replies.with_stop(chat, prompt + said.messages[1]["content"] + chat.ending, "")
-        whole = text + chat.trailer
-        return [Marked(whole, [(len(prompt), len(text))])], set()
+        return [Marked(text + chat.trailer, [(len(prompt), len(text))])], set()
     refusals = []
     for dialect in _dialects(said.messages):
         try:
@@ -118,7 +118,7 @@ def mark(
     stops = replies.special_stops(chat)
     for i in places:
         messages[i] = dict(messages[i], content=replies.without_stop(messages[i]["content"], stops))
-    # An empty reply would teach silence, and an opening one has no prompt to follow: both are context only.
+    # An empty reply would teach silence, and a reply in the first turn has no prompt. Neither is trained.
     empty = {i for i in places if _is_empty(messages[i])}
     chosen = set(places[-1:] if train_on == "last" else places) - empty - {0}
     trained = [on and i in chosen for i, on in enumerate(said.trained)]

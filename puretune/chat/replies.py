@@ -1,7 +1,4 @@
-"""One reply as the model has to write it, and the prompt that it would get at inference.
-
-Text that has been through the template already must not get its stop token, or the whole template, again.
-"""
+"""Finds one reply's text as the model has to write it, and the prompt that the model would get for it at inference."""
 
 import json
 import re
@@ -15,13 +12,13 @@ from safeio import require
 
 _CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")
 _TAG_AT_THE_END = re.compile(r"<\|\w+\|?>\Z")
-_NEAR = 16  # characters
+_NEAR = 16  # characters on each side of the place where a prompt meets its reply
 THINKING_IS_OFF = "have reasoning, which is not trained: the template's prompt closes the reasoning before the reply"
 NO_THOUGHT = "have a reply with no reasoning, which is trained without the <think> that ends the prompt"
 
 
 def shows(text: str, part: str) -> bool:
-    """Is `part` in `text`? Templates trim, and some escape."""
+    """Is `part` in the rendered `text`? Templates may change its whitespace, or escape it as JSON."""
     if part.strip() in text:
         return True
     escaped = json.dumps(part)[1:-1]
@@ -29,7 +26,7 @@ def shows(text: str, part: str) -> bool:
 
 
 def reasoning_and_answer(message: Message) -> tuple[str, str]:
-    """Reasoning is a field, or stands in the content, before </think>."""
+    """A reply has its reasoning in a field of its own, or in its content before </think>."""
     thought, _, answer = (message["content"] or "").rpartition("</think>")
     return message.get("reasoning_content") or thought.replace("<think>", ""), answer
 
@@ -45,7 +42,7 @@ def _only_the_answer(message: Message) -> Message:
     return message
 
 
-def _check(reply: str, said: Message) -> None:
+def _check_nothing_is_lost(reply: str, said: Message) -> None:
     reasoning, answer = reasoning_and_answer(said)
     require(shows(reply, answer), "the chat template drops or changes a reply")
     require(shows(reply, reasoning), "the chat template drops reasoning; see --data.template and --data.no-reasoning")
@@ -60,7 +57,7 @@ def prompt_and_reply(
 ) -> tuple[str, str]:
     """The prompt for the last message, and its reply up to the end of the stop token.
 
-    `text` is all of the messages, rendered. `said` is the last one as it was read, before any respelling.
+    `text` is all of the messages, rendered. `said` is the last message as it was read, before `marking.respelled`.
     """
     *earlier, last = messages
     prompt = chat.render(earlier, tools, True)
@@ -72,7 +69,7 @@ def prompt_and_reply(
     thinking = prompt.rstrip().endswith("<think>")
     if text.startswith(prompt):
         reply = text[len(prompt) :]
-    else:  # the template opens a finished turn otherwise than one still to be written
+    else:  # the template opens a finished turn with other text than its generation prompt
         opening, _, _ = chat.render([*earlier, {"role": "assistant", "content": MARK}], tools).partition(MARK)
         opening = common_start(opening, text)
         reply = text[len(opening) :]
@@ -83,13 +80,13 @@ def prompt_and_reply(
         # The template hides reasoning even in the last turn, but the model has to write it.
         opener = "" if thinking else "<think>\n"
         reply = f"{opener}{reasoning}\n</think>\n\n{reply.lstrip()}"
-    _check(reply, said)
+    _check_nothing_is_lost(reply, said)
     reply = reply.removesuffix(chat.trailer)
     return prompt, reply.rstrip() if chat.ending else reply
 
 
 def with_stop(chat: Chat, text: str, whole: str) -> str:
-    """Make a prompt and its reply end on a stop token, if the template has not. `whole` is all of the conversation."""
+    """Add a stop token to a prompt and its reply, if the template wrote none. `whole` is the rendered conversation."""
     if chat.ending and text.endswith(chat.ending):
         return text
     texts = [decode(chat, [stop]) for stop in chat.stops]
@@ -106,7 +103,7 @@ def added_texts(tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def special_stops(chat: Chat) -> tuple[str, ...]:
-    """The stop tokens as text. A model may also stop at an ordinary word, but in a file that is just a word."""
+    """The stop tokens as text. Ordinary words that the model also stops at are left out, since files may use them."""
     added = added_texts(chat.tokenizer)
     texts = [added[stop] for stop in chat.stops if stop in added]
     return (*filter(str.strip, texts), chat.variables["eos_token"])
@@ -124,10 +121,10 @@ def _ids_at_the_end(tokenizer: Tokenizer, end: str) -> list[int]:
 
 
 def joins_its_reply(chat: Chat, text: str, start: int) -> bool:
-    """Does the prompt `text[:start]` get other ids by itself, as at inference, than before its reply?"""
+    """Is the prompt `text[:start]` tokenized differently when its reply follows than alone, as it is at inference?"""
 
     def differs(first: int, ids: list[int]) -> bool:
         return encode(chat, text[first : start + _NEAR])[: len(ids)] != ids
 
-    near = max(start - _NEAR, 0)  # a quick look at the seam settles nearly every row
+    near = max(start - _NEAR, 0)  # the end of the prompt is quick to check, and clears nearly every row
     return differs(near, _ids_at_the_end(chat.tokenizer, text[near:start])) and differs(0, encode(chat, text[:start]))

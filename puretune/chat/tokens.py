@@ -1,17 +1,24 @@
-"""Marked texts to ids and targets. The tokenizer needs many bytes a character, so it gets a little at a time."""
+"""Turns marked texts into ids and targets, and a document of plain text into windows of tokens.
+
+The tokenizer needs many bytes of memory for each character, so it is given only a little text at a time.
+"""
 
 import bisect
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pack import Tokens
-from puretune.template import Chat
+from puretune.chat.replies import special_stops
+from puretune.template import Chat, decode
 
-PIECE = 2**16  # characters of one text that are tokenized at once
-_BATCH = 2**18  # characters of many
-_MARGIN = 1000  # text on both sides of a piece, so that the cuts do not change its tokens
+_T = TypeVar("_T")
+_PIECE = 2**16  # characters of one text that are tokenized at once
+_BATCH = 2**18  # characters of short texts that are tokenized at once
+_MARGIN = 1000  # characters on both sides of a piece, so that cutting the text does not change its tokens
+_EDGE = 1000  # enough characters at either end of a document to see a BOS or a stop token there
 
 
 class Marked(NamedTuple):
@@ -21,20 +28,16 @@ class Marked(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     """A stretch of a long text, and the tokens that start in it."""
 
     start: int
     text: str
     ids: np.ndarray
-    offsets: np.ndarray  # (tokens, 2): where each starts and ends in the whole text
+    offsets: np.ndarray  # (tokens, 2): where each token starts and ends in the whole text
 
 
-def slices(text: str, size: int = PIECE) -> Iterator[str]:
-    return (text[start : start + size] for start in range(0, len(text), size))
-
-
-def pieces(chat: Chat, texts: Iterable[str], size: int = PIECE) -> Iterator[Piece]:
+def _pieces(chat: Chat, texts: Iterable[str], size: int) -> Iterator[_Piece]:
     """Tokenize one long text that arrives in parts, as if it were whole."""
     texts = iter(texts)
     before, ahead, start = "", "", 0  # `before` is tokenized already, and `ahead` begins at `start`
@@ -48,8 +51,8 @@ def pieces(chat: Chat, texts: Iterable[str], size: int = PIECE) -> Iterator[Piec
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2) + origin
         starts, end = offsets[:, 0], start + len(text)
         inside = (starts >= start) & (starts < end)
-        yield Piece(start, text, np.array(encoding.ids, np.int32)[inside], offsets[inside])
-        # The next margin begins where a token does, or a long run of digits or dashes would be grouped otherwise.
+        yield _Piece(start, text, np.array(encoding.ids, np.int32)[inside], offsets[inside])
+        # The next margin begins where a token does, or a long run of digits or dashes would be split differently.
         margin_start = starts[starts >= end - _MARGIN].min(initial=end)
         before, ahead, start = context[margin_start - origin : end - origin], ahead[size:], end
 
@@ -65,8 +68,9 @@ def _with_targets(ids: np.ndarray, offsets: Any, spans: list[tuple[int, int]]) -
 
 
 def _tokenize_long(chat: Chat, marked: Marked, enough: int | None) -> Tokens:
+    slices = (marked.text[start : start + _PIECE] for start in range(0, len(marked.text), _PIECE))
     ids, offsets, count = [], [], 0
-    for piece in pieces(chat, slices(marked.text)):
+    for piece in _pieces(chat, slices, _PIECE):
         ids.append(piece.ids)
         offsets.append(piece.offsets)
         count += len(piece.ids)
@@ -75,26 +79,79 @@ def _tokenize_long(chat: Chat, marked: Marked, enough: int | None) -> Tokens:
     return _with_targets(np.concatenate(ids), np.concatenate(offsets), marked.spans)
 
 
-def _batches(marked: Iterable[Marked]) -> Iterator[list[Marked]]:
-    batch: list[Marked] = []
-    size = 0
-    for one in marked:
-        if batch and size + len(one.text) > _BATCH:
+def batches(items: Iterable[_T], size_of: Callable[[_T], int], limit: int) -> Iterator[list[_T]]:
+    """Group items, in order, so that a group's sizes add up to at most `limit`. A larger item is a group by itself."""
+    batch: list[_T] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if batch and total + size > limit:
             yield batch
-            batch, size = [], 0
-        batch.append(one)
-        size += len(one.text)
+            batch, total = [], 0
+        batch.append(item)
+        total += size
     yield batch
 
 
 def _tokenize_short(chat: Chat, marked: Iterable[Marked]) -> Iterator[Tokens]:
-    for batch in _batches(marked):  # the tokenizer works through a batch in parallel
+    for batch in batches(marked, lambda one: len(one.text), _BATCH):  # the tokenizer encodes a batch in parallel
         encodings = chat.tokenizer.encode_batch([text for text, _ in batch])
         for (_, spans), encoding in zip(batch, encodings, strict=True):
             yield _with_targets(np.array(encoding.ids, np.int32), encoding.offsets, spans)
 
 
 def tokenize(chat: Chat, marked: list[Marked], enough: int | None = None) -> list[Tokens]:
-    """Each text's tokens, as they are in the whole text. A long one may be left off once it has `enough` of them."""
-    short = _tokenize_short(chat, (one for one in marked if len(one.text) <= PIECE))
-    return [next(short) if len(one.text) <= PIECE else _tokenize_long(chat, one, enough) for one in marked]
+    """Each text's ids and targets. The rest of a long text may be skipped once there are `enough` tokens."""
+    short = _tokenize_short(chat, (one for one in marked if len(one.text) <= _PIECE))
+    return [next(short) if len(one.text) <= _PIECE else _tokenize_long(chat, one, enough) for one in marked]
+
+
+def with_bos(chat: Chat, text: str) -> str:
+    bos = decode(chat, chat.bos)
+    return bos + text.removeprefix(bos)
+
+
+def _with_eos(chat: Chat, text: str) -> str:
+    if text.rstrip().endswith(special_stops(chat)):
+        return text.rstrip()
+    return text + chat.variables["eos_token"]
+
+
+def mark_text(chat: Chat, text: str) -> Marked:
+    """Plain text between one BOS, if the tokenizer uses one, and one EOS; all of it is trained."""
+    text = _with_eos(chat, with_bos(chat, text))
+    return Marked(text, [(0, len(text))])
+
+
+def _with_bos_and_eos(chat: Chat, texts: Iterable[str]) -> Iterator[str]:
+    """Add BOS and EOS to a document that arrives in parts. Some text is held back, since it may prove to be the end."""
+    held, begun = "", False
+    for text in texts:
+        held += text
+        if len(held) > 2 * _EDGE:
+            ready, held = held[:-_EDGE], held[-_EDGE:]
+            yield ready if begun else with_bos(chat, ready)
+            begun = True
+    yield _with_eos(chat, held if begun else with_bos(chat, held))
+
+
+def _window(ids: np.ndarray) -> Tokens:
+    return Tokens(ids, np.arange(len(ids)) > 0)
+
+
+def windows(chat: Chat, texts: Iterable[str], length: int, piece: int = _PIECE) -> Iterator[tuple[int, Tokens]]:
+    """Cut a document that arrives in parts into windows, each with its first line's number.
+
+    A window starts on the last token of the window before, so that every token is predicted once.
+    """
+    ids, lines, line = np.zeros(0, np.int32), np.zeros(0, np.int64), 1
+    for start, text, new_ids, offsets in _pieces(chat, _with_bos_and_eos(chat, texts), piece):
+        breaks = [start + match.start() for match in re.finditer("\n", text)]
+        ids = np.concatenate([ids, new_ids])
+        lines = np.concatenate([lines, line + np.searchsorted(breaks, offsets[:, 0])])
+        line += len(breaks)
+        while len(ids) >= length:
+            yield int(lines[0]), _window(ids[:length])
+            ids, lines = ids[length - 1 :], lines[length - 1 :]
+    if len(ids) > 1:
+        yield int(lines[0]), _window(ids)

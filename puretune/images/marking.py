@@ -1,29 +1,28 @@
-"""Rows with pictures to tokens, around a reading that knows only text.
+"""Extends a reading that knows only text to rows with pictures.
 
-That reading gets the row with a mark for each picture, and the template writes one token for it. Once the text is
-tokenized, that token makes way for all of the picture's. A row without pictures passes through untouched.
+The reading gets the row with a mark for each picture, and the template writes one token for that mark. After
+tokenizing, we replace that token by all of the picture's tokens. A row without pictures passes through unchanged.
 """
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from puretune import chat, files, hf, prepare
 from data import DataConfig
 from layers.pictures import Pictures
-from pack import Tokens
-from puretune.code import code_behind
+from pack import Row
+from puretune.code import TRAINING_CODE, code_behind
 from puretune.files.detecting import records
 from puretune.images import sources
-from puretune.images.processing import MODEL_TYPES, Processor, model_type, settings_of
-from puretune.images.records import MARK, take_pictures, without_content
+from puretune.images.processing import MODEL_TYPES, Processor, expanded, model_type, settings_of
+from puretune.images.sources import MARK, take_pictures, without_content
 from puretune.prepare import Draft, Reading
-from puretune.rows import prompts
+from puretune.rows import Conversation, Fields, parse, prompts
 from puretune.template import Chat, Message, Render
 from safeio import UserError, require
 
@@ -41,7 +40,7 @@ def _as_parts(text: str, mark: str) -> list[dict[str, str]]:
 
 
 def with_image_parts(messages: list[Message], mark: str, unmarked: int) -> list[Message]:
-    """As a processor gives them to a template. Pictures that have no mark open the user's first turn."""
+    """The messages with an image part for each mark, and one for each `unmarked` picture before the first question."""
     respelled = []
     for message in messages:
         text = message["content"] or ""
@@ -51,7 +50,7 @@ def with_image_parts(messages: list[Message], mark: str, unmarked: int) -> list[
     return respelled
 
 
-def render_with_parts(render: Render, mark: str, unmarked: int, messages: list[Message], *rest: Any) -> str:
+def _render_with_parts(render: Render, mark: str, unmarked: int, messages: list[Message], *rest: Any) -> str:
     return render(with_image_parts(messages, mark, unmarked), *rest)
 
 
@@ -74,7 +73,7 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
     marks = _count_marks(text, processor.mark, config)
     require(marks in (0, len(given)), f"the row has {len(given)} picture(s), but {marks} mark(s) or image part(s)")
     pictures = tuple(processor.picture(sources.source_of(one, config.image_folder)) for one in given)
-    render = partial(render_with_parts, tokenizer.render, processor.mark, len(given) - marks)
+    render = partial(_render_with_parts, tokenizer.render, processor.mark, len(given) - marks)
     draft = reading.mark(config, tokenizer._replace(render=render), text)
     written = max((one.text.count(processor.token_text) for one in draft.sequences), default=len(given))
     require(
@@ -85,24 +84,12 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
     return draft._replace(pictures=pictures)
 
 
-def expanded(processor: Processor, sequence: Tokens, pictures: Pictures) -> tuple[Tokens, list[range]]:
-    """The sequence with all its pictures' tokens, none of which is a target; and where each picture now lies."""
-    ids, trained, spans, added = sequence.ids, sequence.trained, [], 0
-    for picture, place in zip(pictures, np.flatnonzero(ids == pictures[0].token), strict=False):
-        run, start = np.array(processor.layout(picture.width, picture.height).ids, np.int32), int(place) + added
-        ids = np.concatenate([ids[:start], run, ids[start + 1 :]])
-        trained = np.concatenate([trained[:start], np.zeros(len(run), bool), trained[start + 1 :]])
-        spans.append(range(start, start + len(run)))
-        added += len(run) - 1
-    return Tokens(ids, trained), spans
-
-
 def _fit(reading: Reading, processor: Processor, config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
     if not draft.pictures:
         return reading.fit(config, tokenizer, draft)
     whole = [expanded(processor, sequence, draft.pictures) for sequence in draft.sequences]
     split = [span for _, spans in whole for span in spans if config.max_len and config.max_len in span]
-    if split:  # the cut moves to before that picture
+    if split:  # never cut through a picture: cut before it
         config = replace(config, max_len=max(min(span.start for span in split), 2))
     fitted = reading.fit(config, tokenizer, draft._replace(sequences=[sequence for sequence, _ in whole]))
     return fitted._replace(pictures=draft.pictures)
@@ -131,13 +118,13 @@ class PictureWrapper(NamedTuple):
         return reading._replace(mark=mark, fit=fit, stored=_stored)
 
     def key(self, config: DataConfig, reading: Reading, data_files: list[files.File]) -> list[Any]:
-        """A picture that is missing counts too, since its row may have been skipped."""
+        """A missing picture's path is in the key too, so that a skipped row is read again once the picture exists."""
         contents, model = hashlib.sha256(), self.processor.source
         for path in dict.fromkeys(_named_files(config, reading, data_files)):
             contents.update(ascii(path).encode())
             with suppress(UserError):
                 contents.update(sources.digest(sources.read(path)).encode())
-        code = [sources.digest(path.read_bytes()) for path in code_behind(__name__, but=("hf", "pack"))]
+        code = [sources.digest(path.read_bytes()) for path in code_behind(__name__, but=("hf", *TRAINING_CODE))]
         return [contents.hexdigest(), model.json("config.json"), settings_of(model), code]
 
 
@@ -149,7 +136,7 @@ def picture_wrapper(source: hf.Source, tokenizer: Chat) -> PictureWrapper | None
 def prompt_with_pictures(
     source: hf.Source, tokenizer: Chat, turns: list[Message], given: list[str]
 ) -> tuple[list[int], Pictures]:
-    """One prompt, read as a row is."""
+    """The ids and pictures of one prompt, prepared in the same way as a row."""
     require(model_type(source) in MODEL_TYPES, f"--image needs a model of the type {', '.join(MODEL_TYPES)}")
     reading, config = PictureWrapper(Processor(source, tokenizer)).around(prepare.PROMPTS), DataConfig()
     draft = reading.mark(config, tokenizer, {"messages": turns, "images": given})
@@ -157,3 +144,11 @@ def prompt_with_pictures(
     tokens = chat.tokenize(tokenizer, list(draft.sequences))
     draft = reading.fit(config, tokenizer, draft._replace(sequences=tokens))
     return draft.sequences[0].ids.tolist(), draft.pictures
+
+
+def conversation(processor: Processor, row: Row, fields: Fields, render: Render) -> tuple[Conversation, Render]:
+    """For verify.py: a stored row's turns, and a `render` that passes them to the template with image parts."""
+    said = parse(take_pictures(json.loads(row.record), processor.mark)[0], fields)
+    assert not isinstance(said, str)
+    marks = sum(message["content"].count(processor.mark) for message in said.messages)
+    return said, partial(_render_with_parts, render, processor.mark, len(row.pictures) - marks)

@@ -1,16 +1,19 @@
-"""A model's image processor, from transformers: the pixels that its tower takes, and the tokens that stand for them.
+"""A model's image processor, from transformers: the pixels that the tower takes, and the tokens that stand for them.
 
-SmolVLM cuts a picture into square tiles, with as many tokens for each. Qwen keeps its shape, as a grid of tokens.
+SmolVLM cuts a picture into square tiles, each with the same number of tokens. Qwen makes it one grid of tokens.
 """
 
 import json
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from puretune import hf
-from layers.pictures import Picture
+from layers.pictures import Picture, Pictures, placed
+from pack import Tokens
 from puretune.images import sources
 from puretune.template import Chat, encode
 from safeio import UserError, require, to_json
@@ -21,8 +24,8 @@ MODEL_TYPES = (*_TILED, *_GRIDDED)
 
 
 class Layout(NamedTuple):
-    ids: list[int]  # in place of the one token that a template writes for the picture
-    columns: int  # as a Picture has them
+    ids: list[int]  # they replace the one token that a template writes for the picture
+    columns: int  # as `Picture.columns`
 
 
 def import_transformers() -> Any:
@@ -39,12 +42,12 @@ def model_type(source: hf.Source) -> str:
 
 
 def settings_of(source: hf.Source) -> dict[str, Any]:
-    """The image processor's. As in transformers, the newer place for them comes first."""
+    """The image processor's settings. As in transformers, the newer processor_config.json is tried first."""
     return source.json("processor_config.json").get("image_processor") or source.json("preprocessor_config.json")
 
 
 def with_image_settings(source: hf.Source, tiles: bool, most_pixels: int | None) -> hf.Source:
-    """The source with these in its files. So checkpoints and the export see pictures as training did."""
+    """Write these options into the source's files, so that checkpoints and the export see pictures as training did."""
     if tiles and not most_pixels:
         return source
     settings = settings_of(source)
@@ -65,7 +68,7 @@ def with_image_settings(source: hf.Source, tiles: bool, most_pixels: int | None)
 
 
 class Processor:
-    """It opens transformers' only when it meets the first picture."""
+    """Wraps transformers' image processor, which is loaded only when the first picture needs it."""
 
     def __init__(self, source: hf.Source, chat: Chat) -> None:
         self.source, self.chat = source, chat
@@ -74,11 +77,11 @@ class Processor:
 
     @cached_property
     def config(self) -> Any:
-        """The model's, with transformers' defaults."""
+        """The model's config, with transformers' defaults filled in."""
         return import_transformers().AutoConfig.for_model(**json.loads(self.source.files["config.json"]))
 
     @cached_property
-    def _theirs(self) -> Any:
+    def _image_processor(self) -> Any:
         settings = settings_of(self.source)
         require(settings, f"{self.source.address} has no preprocessor_config.json, which pictures need")
         name = (_TILED if self.is_tiled else _GRIDDED)[self.config.model_type]
@@ -102,10 +105,10 @@ class Processor:
         return self._text_of(start) + self.token_text + self._text_of(end)
 
     def _process(self, images: list[Any], **options: bool) -> Any:
-        return self._theirs(images, do_convert_rgb=True, return_tensors="pt", **options)
+        return self._image_processor(images, do_convert_rgb=True, return_tensors="pt", **options)
 
     def _tiles(self, image: Any) -> Layout:
-        """Row by row, each tile after its name; and then the whole picture, at the size of one tile."""
+        """The tiles row by row, each after a token that names it, and then the whole picture as one more tile."""
         made = self._process([image], return_row_col_info=True)
         patches = made["pixel_values"].shape[-1] // self.config.vision_config.patch_size
         tile, edge = self.token_text * (patches // self.config.scale_factor) ** 2, "<fake_token_around_image>"
@@ -124,7 +127,7 @@ class Processor:
         return Layout([self.config.image_token_id] * (rows * columns), columns)
 
     def layout(self, width: int, height: int) -> Layout:
-        """It follows from the size alone, so a blank picture is processed, once for each size."""
+        """A layout depends on the picture's size alone, so we process one blank picture for each size."""
         from PIL import Image
 
         if (width, height) not in self._layouts:
@@ -133,10 +136,10 @@ class Processor:
         return self._layouts[width, height]
 
     def picture(self, source: str) -> Picture:
-        """Read and check all of it, so that a bad one shows before training."""
+        """Decode the whole picture now, so that a bad one is reported before training starts."""
         content, token = sources.read(source), self.config.image_token_id
         image = sources.decode(content, source)
-        # A run that was begun when such pictures came out white must notice that its data is no longer the same.
+        # Earlier releases made 16-bit pictures white. The suffix tells a run that began then that its data changed.
         digest = sources.digest(content) + (sources.SCALED if sources.SCALED in image.info else "")
         width, height = image.size
         try:
@@ -146,7 +149,7 @@ class Processor:
         return Picture(digest, width, height, token, ids.count(token), columns, source)
 
     def pixels(self, *pictures: Picture) -> dict[str, Tensor]:
-        """The tower's arguments."""
+        """The image tower's inputs for these pictures."""
         images = []
         for picture in pictures:
             content = sources.read(picture.source)
@@ -154,3 +157,31 @@ class Processor:
             require(is_the_same, f"{sources.name_of(picture.source)} has changed since the run began")
             images.append(sources.decode(content, picture.source))
         return dict(self._process(images))
+
+
+def expanded(processor: Processor, sequence: Tokens, pictures: Pictures) -> tuple[Tokens, list[range]]:
+    """Replace each picture's one token by all of its tokens, which are not trained. Also returns their spans."""
+    ids, trained, spans, added = sequence.ids, sequence.trained, [], 0
+    for picture, place in zip(pictures, np.flatnonzero(ids == pictures[0].token), strict=False):
+        run, start = np.array(processor.layout(picture.width, picture.height).ids, np.int32), int(place) + added
+        ids = np.concatenate([ids[:start], run, ids[start + 1 :]])
+        trained = np.concatenate([trained[:start], np.zeros(len(run), bool), trained[start + 1 :]])
+        spans.append(range(start, start + len(run)))
+        added += len(run) - 1
+    return Tokens(ids, trained), spans
+
+
+def with_picture_tokens(processor: Processor, ids: list[int], pictures: Pictures) -> list[int]:
+    """For verify.py, which uses our picture tokens on both sides, since Qwen's full processor needs torchvision."""
+    return expanded(processor, Tokens(np.array(ids), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
+
+
+def model_inputs(processor: Processor, ids: np.ndarray, pictures: Pictures) -> dict[str, Tensor]:
+    """For verify.py: what transformers' model takes for a sequence's pictures, besides the ids."""
+    shown = [picture for picture, _ in placed(ids, pictures)]
+    if not shown:
+        return {}
+    inputs = processor.pixels(*shown)
+    if not processor.is_tiled:
+        inputs["mm_token_type_ids"] = torch.tensor(ids[None] == shown[0].token, dtype=torch.long)
+    return inputs

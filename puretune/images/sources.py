@@ -1,22 +1,118 @@
-"""One picture, from a file or from the row itself. Nothing is fetched, and nothing but pixels is decoded."""
+"""Takes the pictures out of a record, and reads them from their files or from the record itself.
+
+What is left of the record is a row of text, with a mark wherever a picture stood. Nothing is fetched from the network.
+"""
 
 import base64
 import hashlib
 import io
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from puretune.images.records import Given, unwrapped
+from puretune.files import MAX_NESTING
+from puretune.rows.values import decoded, has_value, plain
 from safeio import UserError, require
 
+MARK = "<image>"  # as LLaVA's files have it
+_STORED = "(a picture)"  # replaces a picture's bytes in a stored record
+_SPACED_MARK = re.compile(rf"\s*{MARK}\s*")
+_COLUMN = re.compile(r"(decoded_)?image(s|_urls?|_paths?|_files?)?")
+_PART_TYPES = ("image", "image_url", "input_image")
+_PART_KEYS = ("image_url", "image", "url", "path", "value")
+
 EXTRA = "pictures need transformers and Pillow: pip install 'transformers>=5.27' pillow"
-SCALED = "+scaled"  # in the `info` of a picture that had 16 bits
+SCALED = "+scaled"  # a key in the `info` of a picture that was scaled down from 16 bits
 _MAX_BYTES = 2**27
 _MAX_PIXELS = 2**26
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to a program
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # for some other formats, Pillow runs an outside program
+
+Given = Any  # a picture as a record gives it: a path, a data URL, bytes, or an object that holds one of those
+
+
+def _listed(value: Any, column: str) -> list[Given]:
+    if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell holds a list as text
+        value = decoded(value, column)
+    if not has_value(value):
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _without_parts(value: Any, mark: str, found: list[Given], levels: int = MAX_NESTING) -> Any:
+    """Replace each image part by a text part with the mark, and append its picture, or None, to `found`."""
+    require(levels > 0, f"the row is nested more than {MAX_NESTING} levels deep")
+    if isinstance(value, dict):
+        return {key: _without_parts(item, mark, found, levels - 1) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    items = []
+    for item in value:
+        if isinstance(item, dict) and item.get("type") in _PART_TYPES:
+            found.append(next((item[key] for key in _PART_KEYS if has_value(item.get(key))), None))
+            others = {key: x for key, x in item.items() if key not in _PART_KEYS}  # rows/ reports them as unused
+            items.append(dict(others, type="text", text=mark))
+        else:
+            items.append(_without_parts(item, mark, found, levels - 1))
+    return items
+
+
+def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_leaves(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_leaves(change, item) for item in value]
+    return change(value)
+
+
+def _with_marks(record: Any, mark: str) -> Any:
+    """Replace LLaVA's marks, and the whitespace around them. A model's template adds the spacing that it needs."""
+    return _map_leaves(lambda value: mark.join(_SPACED_MARK.split(value)) if isinstance(value, str) else value, record)
+
+
+def unwrapped(given: Given) -> Given:
+    """The picture inside an object. OpenAI uses the key `url`, verl `image`, and `datasets` both `bytes` and `path`."""
+    while isinstance(given, dict):
+        given = next(filter(None, map(given.get, ("bytes", *_PART_KEYS))), None)
+    return given
+
+
+def _is_content(value: Any) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith(("data:image/", _STORED)))
+
+
+def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
+    """Split a record into its text, with this mark for each picture, and the list of its pictures."""
+    columns = {"messages": record} if isinstance(record, list) else record
+    if not isinstance(columns, dict):
+        return record, []
+    text, in_columns = {}, []
+    in_parts: list[list[Given]] = []  # for each of the other columns
+    for name, value in columns.items():
+        if _COLUMN.fullmatch(plain(name)):
+            in_columns.append(_listed(value, name))
+        else:
+            in_parts.append([])
+            text[name] = _without_parts(value, mark, in_parts[-1])
+
+    # Both sides of a pair may repeat the prompt, and its pictures with it.
+    lists = [pictures for pictures in in_columns + in_parts if any(pictures)]
+    if not lists:
+        require(not any(in_parts), "the row has an image part, but no picture: neither in the part nor in `images`")
+        return record, []
+    if len(set(map(len, lists))) == 1:  # prefer a column with the pictures' bytes to one with their names
+        lists = [pictures for pictures in lists if all(_is_content(unwrapped(one)) for one in pictures)] or lists
+    require(all(pictures == lists[0] for pictures in lists), "the row has different pictures in two of its columns")
+    require(all(lists[0]), "one of the row's pictures is null or empty")
+    return _with_marks(text, mark) if any(in_columns) else text, lists[0]
+
+
+def without_content(record: Any) -> Any:
+    """The record as it is stored for rewards and logs, which have no use for a picture's bytes."""
+    return _map_leaves(lambda value: _STORED if _is_content(value) else value, record)
 
 
 def source_of(given: Given, folder: str | None) -> str:
@@ -36,7 +132,7 @@ def source_of(given: Given, folder: str | None) -> str:
 
 
 def as_png(image: Any) -> bytes:
-    """Of Pillow's Image."""
+    """A Pillow image as the bytes of a PNG file."""
     file = io.BytesIO()
     (image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else image.convert("RGB")).save(file, "PNG")
     return file.getvalue()
@@ -65,11 +161,11 @@ def digest(content: bytes) -> str:
 
 
 def _with_8_bits(image: Any) -> Any:
-    """On the way to RGB, Pillow turns every value above 255 into white."""
+    """Scale 16-bit values down. Pillow's conversion to RGB would turn every value above 255 into white."""
     from PIL import Image
 
     if image.mode.startswith("I;16"):
-        scaled = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # as it reads 16-bit colour
+        scaled = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # as Pillow reads 16-bit colour
         scaled.info[SCALED] = True
         return scaled
     if image.mode in ("I", "F"):
@@ -80,7 +176,7 @@ def _with_8_bits(image: Any) -> Any:
 
 
 def decode(content: bytes, source: str) -> Any:
-    """All of the picture, turned upright, as Pillow's Image."""
+    """The picture as a Pillow image, fully decoded and turned upright."""
     try:
         from PIL import Image, ImageOps
     except ImportError:

@@ -1,9 +1,9 @@
-"""The image tower, transformers' module over our weights, as a stage before the embedding.
+"""The image tower as a stage before the embedding. It runs transformers' module on our weights.
 
-A stage of its own costs nothing in the backward pass while it is frozen, even under --remat.
+As a separate stage, a frozen tower costs nothing in the backward pass, even under --remat.
 
-Shapes: F the tokens of a batch's distinct pictures, D width, L levels. The first level takes the place of the
-embeddings. Qwen3-VL has more, from inside its tower, which are added to the outputs of the first blocks.
+Shapes: F the tokens of a batch's distinct pictures, D width, L levels. The first level replaces the
+embeddings. Qwen3-VL has more levels, from inside its tower, which are added to the outputs of the first blocks.
 """
 
 import importlib.util
@@ -23,13 +23,13 @@ from puretune.images.processing import MODEL_TYPES, Processor, import_transforme
 from puretune.template import Chat
 from safeio import require
 
-_PREFIX = "model."  # of every weight of the module that holds both the tower and the decoder
+_PREFIX = "model."  # begins the name of every weight in the module that holds the tower and the decoder
 _REMEMBERED_BYTES = 2**28
 _Features = Callable[[Params, Picture], Tensor]
 
 
 def _skeleton(config: Any) -> Any:
-    """transformers' model with no weights, whose call gives pictures' features."""
+    """transformers' model without its weights. Calling it gives a picture's features."""
     with torch.device("meta"):
         module = import_transformers().AutoModel.from_config(config).eval()
     if hasattr(module, "visual"):  # Qwen's tower has frequencies that no file stores
@@ -48,8 +48,8 @@ def _features(module: Any, processor: Processor, p: Params, picture: Picture) ->
 
 
 def _remembered(features: _Features, memory: dict[Picture, Tensor], p: Params, picture: Picture) -> Tensor:
-    """A frozen tower gives the same again: in the next micro-batch, for a reference, and after sampling."""
-    if torch.is_grad_enabled():  # a tensor that is made under a transform must not be kept
+    """Cache a frozen tower's results, which the next micro-batch, a reference model or the sampler may need again."""
+    if torch.is_grad_enabled():  # a tensor that is made under a torch.func transform must not outlive it
         return features(p, picture)
     if picture not in memory:
         while sum(kept.nbytes for kept in memory.values()) > _REMEMBERED_BYTES:
@@ -80,22 +80,21 @@ def _read(text: hf.Model, source: hf.Source, stored_as: storage.StoredAs, name: 
 
 
 def can_see(net: hf.Model) -> bool:
-    """For a model of a type that takes pictures: is all there that a tower needs?"""
+    """For a model of a type that takes pictures: do we have all that `with_tower` needs?"""
     is_installed = all(importlib.util.find_spec(name) for name in ("transformers", "PIL"))
     has_its_weights = any("vis" in name for name in net.carried)  # "visual" or "vision_model"
     return is_installed and has_its_weights and net.arch is not None and not net.arch.reach(2**31)
 
 
 def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = True) -> hf.Model:
-    """The decoder with the tower that it only carried along."""
+    """Add the image tower as the first stage. Without this, the tower's weights are only copied to the export."""
     assert net.arch
     require(model_type(source) in MODEL_TYPES, f"the rows have pictures, and {source.address} cannot take any")
     processor = Processor(source, chat)
     require(not net.arch.reach(2**31), "pictures are not implemented for RoPE of the types dynamic and longrope")
     deeper = getattr(processor.config.vision_config, "deepstack_visual_indexes", ())
-    require(
-        len(deeper) < len(net.arch.blocks), "the model's config.json: deepstack_visual_indexes reach its last layer"
-    )
+    has_room = len(deeper) < len(net.arch.blocks)
+    require(has_room, "the model's config.json: deepstack_visual_indexes reach its last layer")
 
     module = _skeleton(processor.config)
     everything = {_PREFIX + name: tuple(weight.shape) for name, weight in module.named_parameters()}
@@ -124,7 +123,7 @@ def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = T
 
 
 def with_tower_like(net: hf.Model, source: hf.Source, other: hf.Source, chat: Chat) -> hf.Model:
-    """The same for a model that is given another's tokens, as a teacher is. Both must lay a picture out alike."""
+    """`with_tower` for a model that reads another model's tokens, as a teacher does. Their layouts must agree."""
     net, ours, theirs = with_tower(net, source, chat), Processor(source, chat), Processor(other, chat)
     are_alike = all(ours.layout(*size) == theirs.layout(*size) for size in [(48, 64), (1900, 1100)])
     require(are_alike, f"{source.address} and {other.address} give a picture different tokens")

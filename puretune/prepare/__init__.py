@@ -1,9 +1,7 @@
-"""From a user's files to training and validation sets, with every row kept, cut or dropped, and counted."""
+"""Turns a user's files into training and validation sets. Every row that is cut or dropped is counted."""
 
-from puretune.prepare.drafts import Draft, Reading
-from puretune.prepare.pairs import PAIRS, SCORED_PAIRS
-from puretune.prepare.prompts import PROMPTS
-from puretune.prepare.replies import Encode
+from puretune.prepare.producing import Draft, Reading
+from puretune.prepare.readings import PAIRS, PROMPTS, SCORED_PAIRS, Encode
 from puretune.prepare.sets import load_sets
 from puretune.prepare.summary import describe, fingerprint, preview, show, statistics
 from puretune.rows.pairs import pair_of

@@ -1,32 +1,76 @@
-"""Files through a `Reading` to the rows to store, a block at a time, with a count of all that happened to them."""
+"""Passes files through a `Reading`, which turns each record into a row, and counts what happened to the rows."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from puretune import chat, files
+from puretune import chat, files, rows
 from data import DataConfig, Prepared
+from layers.pictures import Pictures
+from puretune.chat.tokens import batches
 from puretune.files.detecting import PlainText, records
 from puretune.files.tables import NoRow
-from puretune.prepare.drafts import Draft, Reading
 from puretune.template import Chat
-from safeio import UserError, printable, require
+from safeio import UserError, printable, read_pieces, require
 
-Report = dict[str, Any]  # for each note: how many rows it is true of, and the first of them
+Report = dict[str, Any]  # for each note: how many rows have it, and where the first of them is
 
 BAD = "are bad, and were skipped"
 DROPPED = ", and were dropped"  # ends every note on a row that was read but not kept
-_BLOCK_ROWS, _BLOCK_SIZE = 512, 2**20  # a block ends at either; its size is in characters and tokens
-_MAX_NOTES = 40  # rows may each have keys of their own
+_BLOCK_ROWS = 512  # the most rows that are tokenized together
+_BLOCK_SIZE = 2**20  # the most characters and tokens in those rows
+_MAX_NOTES = 40  # each row might have an unused key of another name
+
+
+class Draft(NamedTuple):
+    """A row that is being prepared. `notes` and `dropped` are the ends of warnings that begin "3 row(s) "."""
+
+    sequences: Sequence[Any] = ()  # each a `chat.Marked` until it is tokenized, and then `Tokens`
+    notes: Iterable[str] = ()
+    numbers: Mapping[str, float] = {}  # stored with the row, as `Row.numbers`
+    cut: bool = False
+    dropped: str | None = None  # why the row is not kept
+    pictures: Pictures = ()
+
+
+def _lines_as_records(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each line of a plain text file that is not empty, as {"text": line}."""
+    number, unfinished = 0, ""
+    for piece in read_pieces(path):
+        *lines, rest = piece.split("\n")
+        for line in lines:
+            line, unfinished, number = unfinished + line, "", number + 1
+            if line.strip():
+                yield number, {"text": line}
+        unfinished += rest
+    if unfinished.strip():
+        yield number + 1, {"text": unfinished}
+
+
+class Reading(NamedTuple):
+    """How a record becomes a row: `mark` gives its texts, many rows are tokenized at once, and `fit` finishes each.
+
+    The cache's key holds `name` and the source files of these functions, so the rows must depend on nothing else. If
+    one of the functions is a closure or a partial, whose values we cannot see, the rows are not cached.
+    """
+
+    name: str
+    mark: Callable[[DataConfig, Chat, Any], Draft]  # raises UserError for a bad record
+    fit: Callable[[DataConfig, Chat, Draft], Draft]  # cuts the tokens to --data.max-len, or drops the row
+    is_known: Callable[[rows.Fields, Iterable[str]], bool] = rows.is_known  # finds a table's header
+    plain_text: Callable[[DataConfig, Chat, Path], Iterator[tuple[int, Any]]] = _lines_as_records  # records or drafts
+    stored: Callable[[Any], bytes] = files.to_json  # gives `Row.record`
 
 
 class _Entry(NamedTuple):
     line: int
     record: bytes
-    draft: Draft | UserError
+    draft: Draft
+    error: UserError | None = None  # why the row is skipped, under --data.skip-bad-rows
 
 
 def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[tuple[int, Any]]:
@@ -46,37 +90,25 @@ def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.F
             entry = _Entry(line, reading.stored(record), reading.mark(config, tokenizer, record))
         except UserError as error:
             require(config.skip_bad_rows, f"{file.name}:{line}: {error} (--data.skip-bad-rows skips such rows)")
-            entry = _Entry(line, b"", error)
+            entry = _Entry(line, b"", Draft(dropped=BAD), error)
         yield entry
 
 
-def _sequences(entry: _Entry) -> Iterable[Any]:
-    return entry.draft.sequences if isinstance(entry.draft, Draft) else []
-
-
-def _blocks(entries: Iterable[_Entry]) -> Iterator[list[_Entry]]:
-    block: list[_Entry] = []
-    size = 0
-    for entry in entries:
-        block.append(entry)
-        size += len(entry.record) + sum(len(text_or_ids) for text_or_ids, _ in _sequences(entry))
-        if len(block) == _BLOCK_ROWS or size >= _BLOCK_SIZE:
-            yield block
-            block, size = [], 0
-    yield block
+def _share_of_block(entry: _Entry) -> int:
+    size = len(entry.record) + sum(len(text_or_ids) for text_or_ids, _ in entry.draft.sequences)
+    return max(size, _BLOCK_SIZE // _BLOCK_ROWS)
 
 
 def _fitted(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[_Entry]:
     enough = config.max_len + 1 if config.max_len else None  # one token more shows that a row is too long
-    for block in _blocks(_marked(config, tokenizer, reading, file)):
-        texts = [one for entry in block for one in _sequences(entry) if isinstance(one, chat.Marked)]
+    for block in batches(_marked(config, tokenizer, reading, file), _share_of_block, _BLOCK_SIZE):
+        texts = [one for entry in block for one in entry.draft.sequences if isinstance(one, chat.Marked)]
         tokens = iter(chat.tokenize(tokenizer, texts, enough))
-        for line, record, draft in block:
-            if isinstance(draft, Draft):
-                sequences = [next(tokens) if isinstance(one, chat.Marked) else one for one in draft.sequences]
-                if not draft.dropped:
-                    draft = reading.fit(config, tokenizer, draft._replace(sequences=sequences))
-            yield _Entry(line, record, draft)
+        for line, record, draft, error in block:
+            sequences = [next(tokens) if isinstance(one, chat.Marked) else one for one in draft.sequences]
+            if not draft.dropped:
+                draft = reading.fit(config, tokenizer, draft._replace(sequences=sequences))
+            yield _Entry(line, record, draft, error)
 
 
 def _count(report: Report, note: str, file: int, first: str) -> None:
@@ -94,7 +126,7 @@ def _count_notes(report: Report, notes: Iterable[str], file: int, line: int) -> 
         _count(report, "have still more columns or keys that are not used", file, str(line))
 
 
-def describe(report: Report, names: list[str]) -> list[str]:
+def report_lines(report: Report, names: list[str]) -> list[str]:
     return [f"{x['count']} row(s) {note} (first: {names[x['file']]}:{x['first']})" for note, x in report.items()]
 
 
@@ -109,9 +141,9 @@ def produce(
     """Yield the rows to keep, and fill in `report`."""
     kept = 0
     for number, file in enumerate(sources):
-        for line, record, draft in _with_progress(_fitted(config, tokenizer, reading, file), file):
-            if isinstance(draft, UserError):
-                _count(report, BAD, number, f"{line}: {draft}")
+        for line, record, draft, error in _with_progress(_fitted(config, tokenizer, reading, file), file):
+            if error:
+                _count(report, BAD, number, f"{line}: {error}")
                 continue
             _count_notes(report, draft.notes, number, line)
             if draft.dropped:
@@ -120,5 +152,5 @@ def produce(
             kept += 1
             yield Prepared(list(draft.sequences), number, line, record, draft.cut, draft.numbers, draft.pictures)
     names = [file.name for file in sources]
-    causes = "".join(f"; {line}" for line in describe(report, names))
+    causes = "".join(f"; {line}" for line in report_lines(report, names))
     require(kept, f"no row is left in {', '.join(names)} (--data.max-len is {config.max_len}){causes}")

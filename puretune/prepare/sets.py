@@ -1,4 +1,4 @@
-"""The training and validation sets that a config names, from the cache where all that decides them is unchanged."""
+"""Loads the training and validation sets that a config names, from the cache if nothing that decides them changed."""
 
 import bisect
 import hashlib
@@ -7,7 +7,7 @@ import re
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jinja2
 import numpy as np
@@ -16,20 +16,28 @@ import tokenizers
 import data
 from puretune import files
 from data import DataConfig, Dataset, Source
-from puretune.code import code_behind
+from puretune.code import TRAINING_CODE, code_behind
 from puretune.files.names import looks_held_out, named, short_name
-from puretune.prepare.drafts import Reading, Wrapper
-from puretune.prepare.producing import describe, produce
-from puretune.prepare.replies import REPLIES, Encode, own_reading
+from puretune.prepare.producing import Reading, produce, report_lines
+from puretune.prepare.readings import REPLIES, Encode, own_reading
 from puretune.template import Chat
 from safeio import UserError, require, warn
 
-_MAX_UNNAMED = 10  # more entries than this, with no name or repeats, are one source's shards, as a shell lists them
-_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]
+_MAX_UNNAMED = 10  # more unnamed entries than this are taken for the shards of one source, not for a mixture
+_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]  # they change the rows
+
+
+class Wrapper(Protocol):
+    """Extends any reading, for instance to rows with pictures."""
+
+    def around(self, reading: Reading) -> Reading: ...
+
+    def key(self, config: DataConfig, reading: Reading, data_files: list[files.File]) -> Any:
+        """What the wrapper adds to the cache's key: everything else that its rows depend on."""
 
 
 def _source_names(entries: tuple[str, ...]) -> list[str]:
-    """Entries that were given the same name share it. Other names that would clash are spelt out."""
+    """The user's name for each entry, or else its short name. Where short names clash, the whole path is used."""
     short, names = {entry: short_name(entry) for entry in entries}, []
     for entry in entries:
         is_unique = short[entry] and list(short.values()).count(short[entry]) == 1
@@ -62,8 +70,8 @@ def _digest(path: Path) -> str:
 
 
 def _code_files(reading: Reading) -> list[Path] | None:
-    """The source that decides the rows: the data path's and the reading's. None if some of it is in no file."""
-    paths = code_behind("prepare", "vocab", but=["pack"])  # an edit to the training code must not tokenize all again
+    """The source files that decide the rows, ours and the reading's. None if the rows cannot be cached."""
+    paths = code_behind("prepare", "vocab", but=TRAINING_CODE)
     for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
         if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
             return None
@@ -82,7 +90,7 @@ def _key(config: DataConfig, tokenizer: Chat, name: str, sources: list[files.Fil
 
 
 def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
-    for line in describe(dataset.report, dataset.files):
+    for line in report_lines(dataset.report, dataset.files):
         warn(line)
     used = set(np.unique(dataset.column("file")).tolist())
     for number, name in enumerate(dataset.files):
@@ -153,8 +161,8 @@ def load_sets(
 ) -> dict[str, Dataset]:
     """The sets by name: "train", then "val" for unnamed validation data, and the user's own names.
 
-    `encode` is None for supervised rows, a `Reading`, or a user's own function. The last is never cached, since we
-    cannot see all that it depends on; and never wrapped, since it gets each record as the file has it.
+    `encode` is None for supervised rows, a `Reading`, or a user's own function. That function's rows are never
+    cached, since we cannot see all that it depends on. It gets each record as the file has it, with no `wrapper`.
     With no training data, as in evaluate.py, "train" is one validation row, so that a job can still be planned.
     """
     reading, val_patterns = _reading(config, encode), _validation_patterns(config)
@@ -168,7 +176,7 @@ def load_sets(
     if config.train:
         by_entry = [_training_files(pattern) for _, pattern in map(named, config.train)]
         train = load([file for found in by_entry for file in found], config.cache)
-        if config.val_fraction:  # before any row is repeated, or its copies would lie on both sides
+        if config.val_fraction:  # split before rows are repeated, or a row's copies would be in both sets
             train, held_out["val"] = data.split(train, config.val_fraction, seed)
         train = _with_sources(train, config, [len(found) for found in by_entry])
     cache = config.cache if config.val_cache is None else config.val_cache

@@ -31,17 +31,16 @@ def _counts(dataset: Dataset) -> dict[str, Any]:
 
 
 def _shares(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    """What each source gives to an epoch. Parts of a pass differ in their targets, so those are a mean."""
+    """The rows and targets that each source gives to an epoch. Partial passes vary, so the targets are an average."""
     targets, shares = dataset.column("targets"), {}
     for name in data.files_by_source(dataset):
         entries = [source for source in dataset.sources if source.name == name]
         parts = [(data.rows_of(dataset, source), data.draws(dataset, source)) for source in entries]
+        epoch_targets = sum(count * targets[rows.start : rows.stop].mean() for rows, count in parts if rows)
         shares[name] = {
             "kept": sum(len(rows) for rows, _ in parts),
             "epoch_rows": sum(count for _, count in parts),
-            "epoch_targets": round(
-                sum(count * targets[rows.start : rows.stop].mean() for rows, count in parts if rows)
-            ),
+            "epoch_targets": round(epoch_targets),
         }
     for unit in ("rows", "targets"):
         total = sum(share[f"epoch_{unit}"] for share in shares.values())
@@ -82,7 +81,7 @@ def describe(statistics: dict[str, dict[str, Any]]) -> str:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Names the tokens and targets themselves, wherever their files have moved."""
+    """Identifies a set by its tokens and targets, not by its files' names. A run resumes only if this is unchanged."""
     digest = hashlib.sha256(dataset.column("digest").tobytes()).hexdigest()
     content = f"{len(dataset.members)} rows, tokens {digest[:16]}"
     if not data.is_repeated(dataset):
@@ -91,7 +90,7 @@ def fingerprint(dataset: Dataset) -> str:
     return f"{content}, repeats {', '.join(repeats)}"
 
 
-def _in_turn(dataset: Dataset) -> Iterable[int]:
+def _preview_order(dataset: Dataset) -> Iterable[int]:
     if not data.is_repeated(dataset):
         return range(len(dataset.members))
     parts = [data.rows_of(dataset, source) for source in dataset.sources if source.repeat]
@@ -100,7 +99,7 @@ def _in_turn(dataset: Dataset) -> Iterable[int]:
 
 def preview(dataset: Dataset, count: int) -> list[dict[str, Any]]:
     """The first sequences, in file order; with repeats, from each source in turn."""
-    rows = (data.row(dataset, i) for i in _in_turn(dataset))
+    rows = (data.row(dataset, i) for i in _preview_order(dataset))
     entries = (
         {"file": row.file, "line": row.line, "tokens": ids.tolist(), "trained": trained.astype(int).tolist()}
         for row in rows
@@ -113,5 +112,5 @@ def show(tokenizer: Chat, entry: dict[str, Any]) -> str:
     """A preview entry as text, with what is trained between double brackets."""
     changes = np.flatnonzero(np.diff(entry["trained"])) + 1
     texts = [decode(tokenizer, run) for run in np.split(entry["tokens"], changes)]
-    shown = [f"⟦{text}⟧" if i % 2 else text for i, text in enumerate(texts)]  # the first run is never trained
+    shown = [f"⟦{text}⟧" if i % 2 else text for i, text in enumerate(texts)]  # the first token is never trained
     return f"--- {entry['file']}:{entry['line']}\n" + "".join(shown)

@@ -1,0 +1,303 @@
+"""The `Reading` for each kind of training: replies, pairs, prompts, and what a user's own `encode` function gives."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from puretune import chat, rows
+from data import DataConfig
+from pack import Tokens, marked_at_the_end
+from puretune.chat.marking import left_out, stops_inside
+from puretune.chat.prompts import already_rendered, prompt_text
+from puretune.chat.replies import joins_its_reply, without_reasoning_fields
+from puretune.prepare.producing import Draft, Reading
+from puretune.rows.pairs import has_sides, pair_columns, plain_pair, read_pair, side_columns
+from puretune.rows.prompts import ADDED, has_prompt, read_prompt
+from puretune.rows.shapes import columns_of, is_wanted, read_row
+from puretune.rows.values import Keys
+from puretune.template import Chat
+from safeio import UserError, read_pieces, require
+
+Encode = Callable[[Chat, Any], list[Tokens]]  # a user's function: (chat, a record as the file has it) -> sequences
+_TEXT_FOR_ENCODE = 2**22  # characters of a plain text file that a user's function gets at once
+
+_NO_TARGET = "have no target"
+_TOO_LONG = "are over --data.max-len"
+_EMPTY = "have an empty prompt"
+_PLAIN = "have no prompt column, so the words that both sides begin with are the prompt, with no chat template"
+_IDENTICAL = "are pairs whose two sides are identical"
+_IDENTICAL_WHEN_CUT = "are pairs whose two sides are identical when cut to --data.max-len"
+_JOINED = (
+    "have a prompt whose last tokens change when the reply follows, so at inference the model meets tokens that it was "
+    "not trained after; use a --data.template whose prompt ends in a special token or in one line break"
+)
+_REPLIES_ADVICE = "rows with one reply, and plain text, are for `python train.py`"
+_PAIRS_ADVICE = "pairs of chosen and rejected replies are for `python -m recipes.dpo` or `python -m recipes.reward`"
+_PROMPTS_ADVICE = "prompts with no reply are for `python -m recipes.grpo`"
+
+
+def _is_overlong(config: DataConfig, draft: Draft) -> bool:
+    return config.max_len is not None and any(len(ids) > config.max_len for ids, _ in draft.sequences)
+
+
+def _cut_to(max_len: int | None, sequences: Iterable[Tokens]) -> list[Tokens]:
+    """Cut the sequences, and keep those that still have a target."""
+    cut = [Tokens(ids[:max_len], trained[:max_len]) for ids, trained in sequences]
+    return [sequence for sequence in cut if sequence.trained.any()]
+
+
+def _with_advice(error: UserError, row: Keys, fields: rows.Fields, tried: str) -> UserError:
+    """The error, and the command to use if the row is of another kind than we `tried`: "replies" or "pairs"."""
+    has_reply, is_pair = rows.is_known(fields, row.names), has_sides(fields, row.names) or has_sides(None, row.names)
+    is_the_right_kind = has_reply if tried == "replies" else is_pair
+    if is_the_right_kind:
+        return error
+    if is_pair:
+        return UserError(f"{error}; {_PAIRS_ADVICE}")
+    if rows.is_known(None, row.names) and tried == "pairs":
+        return UserError(f"{error}; {_REPLIES_ADVICE}")
+    if has_prompt(None, row.names) and not rows.is_known(None, row.names):
+        return UserError(f"{error}; {_PROMPTS_ADVICE}")
+    return error
+
+
+def _prompt_notes(tokenizer: Chat, marked: list[chat.Marked]) -> set[str]:
+    joined = any(joins_its_reply(tokenizer, text, start) for text, spans in marked for start, _ in spans if start)
+    return {_JOINED} if joined else set()
+
+
+def _stop_notes(tokenizer: Chat, sequences: Iterable[Tokens], max_len: int | None) -> set[str]:
+    """Text can look like a stop token and be tokenized as something else, so we check the ids."""
+    for ids, trained in sequences:
+        if max_len is not None and len(ids) > max_len:
+            ids, trained = ids[: max_len + 1], trained[: max_len + 1]  # a reply that is cut is reported as cut
+        else:
+            trained = np.append(trained, False)
+        last_targets = np.flatnonzero(trained[:-1] & ~trained[1:])
+        if not set(ids[last_targets].tolist()) <= set(tokenizer.stops):
+            return {"have a reply that does not end on a stop token, so the model will not learn to stop there"}
+    return set()
+
+
+# Replies, for supervised training
+
+
+def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    row = columns_of(record)
+    notes: set[str] = set()
+    try:
+        said = read_row(row, config.fields, notes)
+    except UserError as error:
+        raise _with_advice(error, row, config.fields, tried="replies") from None
+    if isinstance(said, str):
+        row.report("column", notes)
+        return Draft([chat.mark_text(tokenizer, said)] if said.strip() else [], notes)
+    roles = [message["role"] for message in said.messages]
+    require(roles[-1] == "assistant" or not side_columns(row.present()), f"the row ends with no reply; {_PAIRS_ADVICE}")
+    require("assistant" in roles or config.train_on == "all", f"the row has no assistant turn; {_PROMPTS_ADVICE}")
+    if not is_wanted(row):
+        return Draft(dropped="are marked as bad or weightless (a label of false, or a weight of 0)")
+    row.report("column", notes)
+    marked, template_notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
+    return Draft(marked, notes | template_notes | _prompt_notes(tokenizer, marked))
+
+
+def _cut_or_drop(config: DataConfig, draft: Draft, needs_all: bool) -> Draft:
+    """With `needs_all`, the row is dropped unless each of its sequences keeps a target."""
+    overlong, sequences = _is_overlong(config, draft), _cut_to(config.max_len, draft.sequences)
+    lacks_targets = not sequences or (needs_all and len(sequences) < len(draft.sequences))
+    if lacks_targets or (overlong and config.overlong == "drop"):
+        return draft._replace(dropped=_TOO_LONG if overlong else _NO_TARGET)
+    return draft._replace(sequences=sequences, cut=overlong)
+
+
+def _fit_replies(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    # A sequence in which every token is trained, such as a window of plain text, need not end on a stop token.
+    replies = [sequence for sequence in draft.sequences if not sequence.trained[1:].all()]
+    notes = {*draft.notes, *_stop_notes(tokenizer, replies, config.max_len)}
+    return _cut_or_drop(config, draft._replace(notes=notes), needs_all=False)
+
+
+def _windows(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Draft]]:
+    require(config.max_len, "plain text needs --data.max-len")
+    if any(piece.strip() for piece in read_pieces(path)):
+        for line, window in chat.windows(tokenizer, read_pieces(path), config.max_len or 0):
+            yield line, Draft([window])
+
+
+REPLIES = Reading("replies", _mark_replies, _fit_replies, plain_text=_windows)
+
+
+# Pairs of a chosen and a rejected side
+
+
+def _mark_plain(tokenizer: Chat, shared: str, texts: list[str], notes: set[str]) -> Draft:
+    """Two plain texts. Only what follows their `shared` start is trained."""
+    if texts[0] == texts[1]:
+        return Draft(notes=notes, dropped=_IDENTICAL)
+    start, sides = len(chat.with_bos(tokenizer, shared)), [chat.mark_text(tokenizer, text).text for text in texts]
+    return Draft([chat.Marked(text, [(start, len(text))]) for text in sides], notes | {_PLAIN}, {"chosen_sequences": 1})
+
+
+def _mark_sides(config: DataConfig, tokenizer: Chat, record: Any, train_on: str) -> Draft:
+    notes: set[str] = set()
+    row = pair_columns(record, notes)
+    if plain := plain_pair(row, config.fields):
+        row.report("column", notes)
+        return _mark_plain(tokenizer, plain[0], list(plain[1:]), notes)
+    try:
+        chosen, rejected = read_pair(row, config.fields, notes)
+    except UserError as error:
+        raise _with_advice(error, row, config.fields, tried="pairs") from None
+    row.report("column", notes)
+    if chosen.messages == rejected.messages:
+        return Draft(notes=notes, dropped=_IDENTICAL)
+    sides = []
+    for said in (chosen, rejected):
+        if not any(said.trained):
+            return Draft(notes=notes, dropped=_NO_TARGET)
+        marked, template_notes = chat.mark(tokenizer, said, train_on, config.reasoning)
+        sides.append(marked)
+        notes |= template_notes | _prompt_notes(tokenizer, marked)
+    return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])})
+
+
+def _mark_pair(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    return _mark_sides(config, tokenizer, record, "last" if config.train_on == "last" else "assistant")
+
+
+def _mark_scored_pair(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    return _mark_sides(config, tokenizer, record, "all")
+
+
+def _as_lists(side: list[Tokens]) -> list[Any]:
+    return [(ids.tolist(), trained.tolist()) for ids, trained in side]
+
+
+def _why_dropped(config: DataConfig, chosen: list[Tokens], rejected: list[Tokens], overlong: bool) -> str | None:
+    if overlong and config.overlong == "drop":
+        return _TOO_LONG
+    if not chosen or not rejected:
+        return _TOO_LONG if overlong else _NO_TARGET
+    if _as_lists(chosen) == _as_lists(rejected):
+        return _IDENTICAL_WHEN_CUT if overlong else _IDENTICAL
+    return None
+
+
+def _fit_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    count, overlong = int(draft.numbers["chosen_sequences"]), _is_overlong(config, draft)
+    chosen = _cut_to(config.max_len, draft.sequences[:count])
+    rejected = _cut_to(config.max_len, draft.sequences[count:])
+    notes = {*draft.notes, *_stop_notes(tokenizer, draft.sequences, config.max_len)}
+    dropped = _why_dropped(config, chosen, rejected, overlong)
+    return Draft(chosen + rejected, notes, {"chosen_sequences": len(chosen)}, overlong, dropped)
+
+
+def _fit_scored_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    overlong = _is_overlong(config, draft)
+    chosen, rejected = (marked_at_the_end(ids[: config.max_len]) for ids, _ in draft.sequences)
+    dropped = _why_dropped(config, [chosen], [rejected], overlong)
+    return Draft([chosen, rejected], draft.notes, cut=overlong, dropped=dropped)
+
+
+# For DPO. A row has the chosen side's sequences, numbers["chosen_sequences"] of them, and then the rejected side's.
+PAIRS = Reading("pairs", _mark_pair, _fit_pair, has_sides)
+# For reward models. A row has two whole conversations, chosen and rejected, with only their last tokens marked.
+SCORED_PAIRS = Reading("scored pairs", _mark_scored_pair, _fit_scored_pair, has_sides)
+
+
+# Prompts, for training on the model's own samples
+
+
+def _mark_prompt(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    notes: set[str] = set()
+    said = read_prompt(record, config.fields, notes)
+    if isinstance(said, str):
+        marked = chat.Marked(chat.with_bos(tokenizer, said), [])
+        return Draft([marked], notes) if said.strip() else Draft(dropped=_EMPTY)
+    if not any(message["content"].strip() for message in said.messages):
+        return Draft(dropped=_EMPTY)
+    if text := already_rendered(tokenizer, record, config.fields, said):
+        return Draft([chat.Marked(text, [])], {note for note in notes if not note.endswith(ADDED)})
+    messages = [message if config.reasoning else without_reasoning_fields(message) for message in said.messages]
+    text = prompt_text(tokenizer, messages, said.tools)
+    without_tools = prompt_text(tokenizer, messages, None) if said.tools else None
+    notes |= left_out(said, [text], without_tools) | stops_inside(tokenizer, messages)
+    return Draft([chat.Marked(text, [])], notes)
+
+
+def _fit_prompt(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    """A long prompt is never cut, since it would ask something else, and lose its generation prompt."""
+    return draft._replace(dropped=_TOO_LONG) if _is_overlong(config, draft) else draft
+
+
+# A row has one sequence, with no targets: the rendered prompt, followed by the generation prompt.
+PROMPTS = Reading("prompts", _mark_prompt, _fit_prompt, has_prompt)
+
+
+# A user's own `encode` function
+
+
+def _checked_sequence(sequence: Any) -> Tokens:
+    """One of a user's sequences, in the form that the store and the packer rely on."""
+    try:
+        ids, trained = map(np.asarray, sequence)
+    except (TypeError, ValueError):
+        raise UserError("encode should return a list of Tokens(ids, trained)") from None
+    shapes = f"ids of shape {ids.shape} and a mask of shape {trained.shape}"
+    require(ids.ndim == 1 and ids.shape == trained.shape, f"encode gave {shapes}; both should be flat, and as long")
+    if len(ids):
+        are_ids = ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < 2**31
+        require(are_ids, "encode gave ids that are not all whole numbers from 0 up")
+        is_mask = trained.dtype.kind in "biuf" and np.isin(trained, (0, 1)).all()
+        require(is_mask, "encode gave a mask with other values than true and false")
+    predicted = np.arange(len(ids)) > 0  # nothing comes before the first token
+    return Tokens(ids.astype(np.int32), trained.astype(bool) & predicted)
+
+
+def _encoded(encode: Encode, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    sequences = encode(tokenizer, record)
+    is_list = isinstance(sequences, (list, tuple)) and not isinstance(sequences, Tokens)
+    require(is_list, f"encode should return a list of Tokens(ids, trained), not {type(sequences).__name__}")
+    return Draft([_checked_sequence(sequence) for sequence in sequences])
+
+
+def _fit_encoded(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
+    return _cut_or_drop(config, draft, needs_all=True)  # a user's sequences may be a pair
+
+
+def _passages(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield (line number, text): the whole file, or if it is large, passages that end at line breaks."""
+    line, text = 1, ""
+    for piece in read_pieces(path):
+        text += piece
+        if len(text) > _TEXT_FOR_ENCODE:
+            end = text.rfind("\n") + 1 or len(text)
+            yield line, text[:end]
+            line, text = line + text.count("\n", 0, end), text[end:]
+    if text.strip():
+        yield line, text
+
+
+def _encoded_windows(encode: Encode, config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Any]]:
+    """A user's function gets plain text as {"text": ...}. If it makes one sequence, that is cut into windows."""
+    for line, text in _passages(path):
+        try:
+            draft = _encoded(encode, config, tokenizer, {"text": text})
+        except UserError as error:
+            yield line, error  # it is raised, or counted, as the error of a bad record is
+            continue
+        if len(draft.sequences) != 1 or not config.max_len or not _is_overlong(config, draft):
+            yield line, draft
+            continue
+        ids, trained = draft.sequences[0]
+        for start in range(0, len(ids) - 1, config.max_len - 1):
+            window = slice(start, start + config.max_len)
+            yield line, Draft([_checked_sequence((ids[window], trained[window]))])
+
+
+def own_reading(encode: Encode) -> Reading:
+    return Reading("own", partial(_encoded, encode), _fit_encoded, plain_text=partial(_encoded_windows, encode))
