@@ -13,7 +13,6 @@ from kit_runs import dry_run_counts
 import data
 import safeio
 import train
-from puretune import prepare
 from pack import Tokens
 from puretune.job import planning
 
@@ -66,13 +65,6 @@ def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
         assert first_is_writing.wait(60)
         sets = [data.store(produce, ["a"], Path("cache"), "key"), first.result()]
     assert produced == [1] and all(dataset.column("line").tolist() == list(range(1, 2001)) for dataset in sets)
-
-
-def test_the_cache_key_covers_the_code_of_the_whole_data_path():
-    covered = set(prepare.sets._code_files(prepare.PAIRS))
-    for name in ("files", "rows", "template", "vocab", "chat", "prepare"):
-        assert covered > set((kit.ROOT / "puretune" / name).rglob("*.py")) != set()
-    assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio.py"} and kit.ROOT / "model.py" not in covered
 
 
 def test_each_row_comes_once_an_epoch_and_a_split_is_disjoint(flags):

@@ -194,7 +194,7 @@ def test_a_long_conversation_is_tokenized_once():
 def test_windows_predict_every_token_of_a_document_once(length):
     tokenizer, reference = make(None, add_bos=True)
     text = "".join(f"line {i}: the cat runs quickly é猫\n" for i in range(150))
-    found = list(chat.windows(tokenizer, text, length, piece=1013))
+    found = list(chat.windows(tokenizer, text.splitlines(keepends=True), length, piece=1013))
     assert [0, *(int(i) for _, w in found for i in w.ids[w.trained])] == [*reference(text).input_ids, 2]
     assert max(len(window.ids) for _, window in found) <= length
     assert found[0][0] == 1 and (len(found) == 1 or found[-1][0] > 145)
