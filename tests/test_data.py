@@ -59,7 +59,7 @@ def test_a_second_writer_waits_for_the_first_and_takes_its_entry(monkeypatch):
         for line in range(2, 2001):
             yield data.Prepared([Tokens([1, line], [False, True])], 0, line, b"{}", False)
 
-    monkeypatch.setattr(safeio, "lock", announced_lock)
+    monkeypatch.setattr(data, "lock", announced_lock)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(data.store, produce, ["a"], Path("cache"), "key")
         assert first_is_writing.wait(60)

@@ -1,1 +1,1 @@
-from puretune.chat import with_bos  # noqa: F401  TEMPORARY
+from puretune.chat.tokens import with_bos  # noqa: F401  TEMPORARY

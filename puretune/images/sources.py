@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from puretune.files import MAX_NESTING
+from puretune.files.json_rows import MAX_NESTING
 from puretune.rows.values import decoded, has_value, plain
 from safeio import UserError, require
 

@@ -11,6 +11,7 @@ from puretune import chat, rows
 from data import DataConfig
 from pack import Tokens, marked_at_the_end
 from puretune.chat.marking import left_out, stops_inside
+from puretune.chat.plain import with_bos
 from puretune.chat.prompts import already_rendered, prompt_text
 from puretune.chat.replies import joins_its_reply, without_reasoning_fields
 from puretune.prepare.producing import Draft, Reading
@@ -138,7 +139,7 @@ def _mark_plain(tokenizer: Chat, shared: str, texts: list[str], notes: set[str])
     """Two plain texts. Only what follows their `shared` start is trained."""
     if texts[0] == texts[1]:
         return Draft(notes=notes, dropped=_IDENTICAL)
-    start, sides = len(chat.with_bos(tokenizer, shared)), [chat.mark_text(tokenizer, text).text for text in texts]
+    start, sides = len(with_bos(tokenizer, shared)), [chat.mark_text(tokenizer, text).text for text in texts]
     return Draft([chat.Marked(text, [(start, len(text))]) for text in sides], notes | {_PLAIN}, {"chosen_sequences": 1})
 
 
@@ -216,7 +217,7 @@ def _mark_prompt(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     notes: set[str] = set()
     said = read_prompt(record, config.fields, notes)
     if isinstance(said, str):
-        marked = chat.Marked(chat.with_bos(tokenizer, said), [])
+        marked = chat.Marked(with_bos(tokenizer, said), [])
         return Draft([marked], notes) if said.strip() else Draft(dropped=_EMPTY)
     if not any(message["content"].strip() for message in said.messages):
         return Draft(dropped=_EMPTY)
