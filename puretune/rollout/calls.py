@@ -1,7 +1,7 @@
-"""Calling users' rewards, tools and environments: side by side, within limits, and with no failure lost.
+"""Calling the user's rewards, tools and environments: concurrently, with timeouts and retries, and losing no error.
 
-A plain function runs in the main thread unless there are several workers, since one that uses `signal.alarm` fails in
-any other. It also runs outside our event loop, so that it may start its own.
+A plain function runs in the main thread unless there are several workers, because `signal.alarm`, which some checkers
+use, works only there. It also runs outside our event loop, so that it can start a loop of its own.
 """
 
 import asyncio
@@ -23,35 +23,35 @@ _event_loop = cache(asyncio.new_event_loop)  # one for all calls, since a reward
 
 
 class Limits(NamedTuple):
-    """For calls of the user's functions."""
+    """How the user's functions are called."""
 
-    workers: int = 1  # threads for those that are not async
+    workers: int = 1  # threads for the functions that are not async
     timeout: float | None = None  # seconds for one attempt
     retries: int = 0
 
 
 class Failed(NamedTuple):
-    """In place of a result."""
+    """The result of a call that raised or timed out."""
 
     error: BaseException
 
 
-class _Late(BaseException):
-    """No `except Exception` in the user's function catches it."""
+class _TimedOut(BaseException):
+    """This is not an `Exception`, so that an `except Exception` in the user's function lets it through."""
 
 
 def _needs_threads(limits: Limits) -> bool:
-    """Only the main thread can be interrupted."""
+    """A timeout can interrupt only the main thread. Any other thread hands its calls to threads that it can abandon."""
     return limits.workers > 1 or bool(limits.timeout and threading.current_thread() is not threading.main_thread())
 
 
-def _too_late(limits: Limits) -> Failed:
+def _timeout_failure(limits: Limits) -> Failed:
     return Failed(TimeoutError(f"no answer within {limits.timeout:g} s"))
 
 
 @contextmanager
 def _interrupted_after(seconds: float | None) -> Iterator[None]:
-    """By a signal that nobody else uses. Its handler stays, and does nothing, in case the signal is on its way."""
+    """Uses a signal that nobody else does. The handler stays afterwards, to ignore a signal that is already sent."""
     if seconds is None:
         yield
         return
@@ -59,7 +59,7 @@ def _interrupted_after(seconds: float | None) -> Iterator[None]:
 
     def interrupt(*_: object) -> None:
         if is_running:
-            raise _Late
+            raise _TimedOut
 
     signal.signal(signal.SIGVTALRM, interrupt)
     timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGVTALRM])
@@ -72,14 +72,14 @@ def _interrupted_after(seconds: float | None) -> Iterator[None]:
 
 
 def _attempt(call: Call, limits: Limits) -> Any:
-    """`sys.exit()` and a cancelled task are no `Exception`, and would end the run with nothing saved or said."""
+    """Also catches `sys.exit()` and a cancelled task, which would end the run without a save or a message."""
     try:
         with _interrupted_after(limits.timeout):
             return call()
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return _too_late(limits) if isinstance(error, _Late) else Failed(error)
+        return _timeout_failure(limits) if isinstance(error, _TimedOut) else Failed(error)
 
 
 def _in_a_thread(call: Call) -> "asyncio.Future[Any]":
@@ -101,11 +101,11 @@ async def _awaited(result: Any, limits: Limits) -> Any:
         task: Any = asyncio.current_task()
         if isinstance(error, KeyboardInterrupt) or task.cancelling():
             raise
-        return _too_late(limits) if deadline.expired() else Failed(error)
+        return _timeout_failure(limits) if deadline.expired() else Failed(error)
 
 
-async def _finished(call: Call, begun: Any, limits: Limits, workers: asyncio.Semaphore) -> Any:
-    """`begun` is what the first attempt has left to be awaited, or None if it has not been made."""
+async def _finish(call: Call, begun: Any, limits: Limits, workers: asyncio.Semaphore) -> Any:
+    """Make a call, with its retries. `begun` is the first attempt's awaitable, if that attempt has been made."""
     for _ in range(1 + limits.retries):
         if begun is None and _needs_threads(limits):
             async with workers:
@@ -118,9 +118,9 @@ async def _finished(call: Call, begun: Any, limits: Limits, workers: asyncio.Sem
     return result
 
 
-def _side_by_side(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[int, Any]:
+def _finish_all(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[int, Any]:
     loop, workers = _event_loop(), asyncio.Semaphore(limits.workers)
-    tasks = {i: loop.create_task(_finished(call, begun, limits, workers)) for i, (call, begun) in waiting.items()}
+    tasks = {i: loop.create_task(_finish(call, begun, limits, workers)) for i, (call, begun) in waiting.items()}
     try:
         loop.run_until_complete(asyncio.wait(tasks.values()))
     except KeyboardInterrupt:
@@ -130,11 +130,11 @@ def _side_by_side(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[
     return {i: task.result() for i, task in tasks.items()}
 
 
-def try_all(calls: Sequence[Call], limits: Limits, gives_up: bool = False) -> list[Any]:
-    """Each one's result, or `Failed`, in the calls' order. With `gives_up`, none is begun here after a failure."""
+def try_all(calls: Sequence[Call], limits: Limits, stop_at_failure: bool = False) -> list[Any]:
+    """Each call's result, or `Failed`, in order. With `stop_at_failure`, this thread starts no call after a failure."""
     results: dict[int, Any] = {}
     waiting: dict[int, tuple[Call, Any]] = {i: (call, None) for i, call in enumerate(calls) if _needs_threads(limits)}
-    with chdir(os.getcwd()):  # a program that the model wrote may leave it, and the run's paths are relative to it
+    with chdir(os.getcwd()):  # a program that the model wrote may change directory, and the run has relative paths
         for i, call in enumerate(() if waiting else calls):
             for _ in range(1 + limits.retries):
                 results[i] = _attempt(call, limits)
@@ -142,14 +142,15 @@ def try_all(calls: Sequence[Call], limits: Limits, gives_up: bool = False) -> li
                     break
             if inspect.isawaitable(results[i]):
                 waiting[i] = call, results[i]
-            elif gives_up and isinstance(results[i], Failed):
+            elif stop_at_failure and isinstance(results[i], Failed):
                 break
-        results |= _side_by_side(waiting, limits) if waiting else {}
+        results |= _finish_all(waiting, limits) if waiting else {}
     return [results[i] for i in sorted(results)]
 
 
 @contextmanager
 def blaming(failure: str) -> Iterator[None]:
+    """Add a note to any error, which says what has failed."""
     try:
         yield
     except Exception as error:
@@ -167,24 +168,24 @@ def raise_first(failures: Sequence[str], results: Sequence[Any]) -> None:
 
 
 def call_all(calls: Sequence[tuple[str, Call]], limits: Limits) -> list[Any]:
-    """Each one's result. The text beside a call says what has failed, if it raises."""
-    results = try_all([call for _, call in calls], limits, gives_up=True)
+    """Each call's result. If one fails, its error is raised, with the text beside that call as a note."""
+    results = try_all([call for _, call in calls], limits, stop_at_failure=True)
     raise_first([failure for failure, _ in calls], results)
     return results
 
 
-def by_name(function: Callable[..., Any], signature: inspect.Signature, offered: dict[str, Any]) -> Any:
-    """Call it with those of the offered values that it takes."""
+def call_by_name(function: Callable[..., Any], signature: inspect.Signature, available: dict[str, Any]) -> Any:
+    """Call the function with the available values that its signature asks for, as keyword arguments."""
     parameters, kinds = signature.parameters, inspect.Parameter
     for name, parameter in parameters.items():
         is_needed = parameter.default is kinds.empty and parameter.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
-        require(name in offered or not is_needed, f"it takes {name!r}, and the rows have no such column")
+        require(name in available or not is_needed, f"it takes {name!r}, and the rows have no such column")
     takes_all = any(parameter.kind is kinds.VAR_KEYWORD for parameter in parameters.values())
-    return function(**{name: value for name, value in offered.items() if takes_all or name in parameters})
+    return function(**{name: value for name, value in available.items() if takes_all or name in parameters})
 
 
 def takes(signature: inspect.Signature, count: int) -> bool:
-    """Can it be called with so many arguments?"""
+    """Whether the signature accepts this many positional arguments."""
     try:
         signature.bind(*range(count))
     except TypeError:

@@ -1,8 +1,9 @@
-"""The user's tools and environments: loading them, and the life of a class's instances.
+"""The user's tools and environments: loading them, keeping their instances, and running the model's tool calls.
 
-TRL's rules hold for a class. Its public methods are tools, `reset` begins an episode, and `get_reward` scores one.
+A class follows TRL's rules. Its public methods are tools, `reset` begins an episode, and `get_reward` scores one.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,36 +12,38 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from puretune import launch, prepare
-from puretune.rollout.calls import Limits, call_all, raise_first, takes, try_all
+from data import DataConfig
+from puretune.rollout.calls import Call, Failed, Limits, call_all, raise_first, takes, try_all
+from puretune.rollout.episodes import Episode
 from puretune.rollout.prompts import mark_with_tools
 from puretune.rollout.replies import Tools, transformers_utils
-from puretune.template import Message
-from safeio import UserError, require
+from puretune.template import Chat, Message
+from safeio import UserError, require, warn
 
-Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the file's row) -> the next
+Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the row) -> the next turns
 
 
 class Kind(NamedTuple):
-    """What a row is played in."""
+    """One kind of environment. --grpo.env may name several, from which each row chooses."""
 
     schemas: Tools = []  # noqa: RUF012
-    respond: Respond | None = None
-    make: Callable[[], Any] | None = None
-    made: Any = None  # the class of what that makes
-    methods: tuple[str, ...] = ()
+    respond: Respond | None = None  # if it is a function
+    make: Callable[[], Any] | None = None  # if it is a class: makes an instance
+    cls: Any = None
+    methods: tuple[str, ...] = ()  # the class's tools
 
 
 @dataclass(eq=False)
 class Environment:
-    """All that may answer a reply, as `load_environment` gives it."""
+    """Everything that can answer the model's replies, as `load_environment` gives it."""
 
-    kinds: dict[str | None, Kind]  # by a row's `environment`; or a single one, under None
-    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # the tools of every kind
+    kinds: dict[str | None, Kind]  # by a row's `environment` column; a single kind is under None
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # the tools that all kinds share
     limits: Limits = Limits()
     column_names: list[str] = field(default_factory=list)  # of all the run's rows
-    idle: dict[Any, list[Any]] = field(default_factory=dict)  # instances, by what made them
+    idle: dict[Any, list[Any]] = field(default_factory=dict)  # instances to reuse, by the function that made them
     in_use: list[tuple[Kind, Any]] = field(default_factory=list)
-    spoiled: set[int] = field(default_factory=set)  # the ids of those in which a late call may still be running
+    spoiled: set[int] = field(default_factory=set)  # the ids of instances in which a timed-out call may still run
     warned_of: set[str] = field(default_factory=set)
 
     @property
@@ -52,7 +55,16 @@ class Environment:
         """For `train`'s `encode`: prompts with their tools."""
         if not any(kind.schemas or kind.make or name for name, kind in self.kinds.items()):
             return prepare.PROMPTS
-        return prepare.PROMPTS._replace(mark=partial(mark_with_tools, self.kind_of))
+        return prepare.PROMPTS._replace(mark=self._mark)
+
+    def _mark(self, config: DataConfig, chat: Chat, record: Any) -> prepare.Draft:
+        kind = self.kind_of(record)
+        return mark_with_tools(config, chat, record, kind.schemas, has_reset=bool(kind.make))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned_of:
+            self.warned_of.add(topic)
+            warn(message, every_rank=True)
 
     def kind_of(self, record: Any) -> Kind:
         if None in self.kinds:
@@ -77,7 +89,7 @@ class Environment:
         return instance
 
     def instances(self, kinds: Sequence[Kind]) -> list[Any]:
-        """One for each, which is the caller's until the end of `leaving`. None for a kind that has no class."""
+        """An instance for each kind, or None if it has no class. The caller may use them until `leaving` ends."""
         found = [self.idle[kind.make].pop(0) if self.idle.get(kind.make) else None for kind in kinds]
         self.in_use += [(kind, one) for kind, one in zip(kinds, found, strict=True) if one is not None]
         missing = [i for i, kind in enumerate(kinds) if kind.make and found[i] is None]
@@ -87,7 +99,7 @@ class Environment:
 
     @contextmanager
     def leaving(self) -> Iterator[None]:
-        """Play and score episodes within this. However it ends, each context manager is left.
+        """Play and score episodes within this block. However it ends, each instance that is a context manager is left.
 
         Other instances are kept, and reset for later episodes.
         """
@@ -111,6 +123,9 @@ class Environment:
                 raise_first(["--grpo.env failed to leave an environment"] * len(exits), results)
 
 
+# Loading
+
+
 def _schema(tool: Any, flag: str) -> dict[str, Any]:
     is_function = inspect.isfunction(tool) or inspect.ismethod(tool)
     require(is_function, f"{flag}: a tool must be a function or a method, and {tool!r:.80} is none")
@@ -124,7 +139,7 @@ def _schema(tool: Any, flag: str) -> dict[str, Any]:
 
 
 def _is_factory(given: Any) -> bool:
-    """A function that needs no argument may yet be one of (messages, row), under a decorator or with defaults."""
+    """A function of (messages, row) can also be called with no arguments, if it has a decorator or defaults."""
     if inspect.isclass(given):
         return True
     signature = inspect.signature(given)
@@ -145,11 +160,11 @@ def _kind(given: Any, environment: Environment, schemas: Tools, where: str) -> K
         require("reset" in names, f"{where}: {type(instance).__name__} has no method reset; {advice}")
         methods = tuple(name for name in names if name not in ("reset", "get_reward"))
         own = [_schema(getattr(instance, name), "--grpo.env") for name in methods]
-    return Kind(schemas + own, make=given, made=type(instance), methods=methods)
+    return Kind(schemas + own, make=given, cls=type(instance), methods=methods)
 
 
 def load_environment(address: str | None, tools: Sequence[str] = (), limits: Limits = Limits()) -> Environment | None:  # noqa: B008
-    """As --grpo.env and --grpo.tools take them. None if there is neither."""
+    """Takes the addresses that --grpo.env and --grpo.tools do. Returns None if neither is given."""
     if not address and not tools:
         return None
     loaded = [launch.load_named(one, "--grpo.tools") for one in tools]
@@ -169,3 +184,59 @@ def load_environment(address: str | None, tools: Sequence[str] = (), limits: Lim
         for name in names:
             require(names.count(name) == 1, f"two tools are called {name}; rename one, or the model cannot choose")
     return environment
+
+
+# Running tool calls
+
+
+def _call_tool(name: str, tool: Callable[..., Any] | None, arguments: dict[str, Any]) -> Any:
+    if tool is None:
+        raise ValueError(f"Tool {name} not found.")  # in TRL's words
+    return tool(**copy.deepcopy(arguments))  # a tool that changes its arguments must not change the conversation
+
+
+def _content(result: Any) -> Any:
+    """What the model is shown of a tool's result. A list stays a list, since its parts may be pictures."""
+    if isinstance(result, Failed):
+        error = result.error
+        result = {"error": str(error) if isinstance(error, Exception) else repr(error)}
+    if hasattr(result, "getpixel"):
+        return [{"type": "image", "image": result}]
+    try:
+        return result if isinstance(result, list) else str(result).encode(errors="backslashreplace").decode()
+    except ValueError as error:  # a number of thousands of digits
+        return _content(Failed(error))
+
+
+def run_calls(environment: Environment, episodes: Sequence[Episode]) -> list[tuple[list[Message], int]]:
+    """For each episode: a turn with the result of each call in its last reply, and how many of the calls failed.
+
+    The calls run concurrently, in waves. A wave has at most one call on each instance, so that an instance's state
+    does not depend on how fast its methods are.
+    """
+    called = [[call["function"] for call in episode.messages[-1]["tool_calls"]] for episode in episodes]
+    waves: dict[int, dict[tuple[int, int], Call]] = {}
+    for i, episode in enumerate(episodes):
+        methods, method_calls = environment.kind_of(episode.columns).methods, 0
+        for j, function in enumerate(called[i]):
+            name = function["name"]
+            if name in methods:
+                tool, wave = getattr(episode.environment, name), method_calls
+                method_calls += 1
+            else:
+                tool, wave = environment.functions.get(name), 0
+            waves.setdefault(wave, {})[i, j] = partial(_call_tool, name, tool, function["arguments"])
+
+    results: dict[tuple[int, int], Any] = {}
+    for _, calls in sorted(waves.items()):
+        results.update(zip(calls, try_all(list(calls.values()), environment.limits), strict=True))
+
+    answers = []
+    for i, episode in enumerate(episodes):
+        named = [(function["name"], results[i, j]) for j, function in enumerate(called[i])]
+        errors = [result.error for _, result in named if isinstance(result, Failed)]
+        if any(isinstance(error, TimeoutError) for error in errors):
+            environment.spoiled.add(id(episode.environment))
+        turns = [{"role": "tool", "name": name, "content": _content(result)} for name, result in named]
+        answers.append((turns, len(errors)))
+    return answers

@@ -1,9 +1,13 @@
-"""A sampled episode as plain data: one reply to a prompt, or several, with an environment's turns between them."""
+"""An episode as plain data, the seeds that it is sampled from, and what is logged of it.
+
+An episode is one reply to a prompt, or several replies with the turns of tools or of an environment between them.
+"""
 
 import json
+import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,22 +16,24 @@ import data
 from layers.pictures import digests
 from pack import Row, Tokens
 from puretune.decoding import Reply
+from puretune.rollout.replies import REASONING_FIELDS
 from puretune.rows import Conversation
-from puretune.template import Message
+from puretune.rows.prompts import question_of
+from puretune.template import Chat, Message, decode
 
 
 class Episode(NamedTuple):
-    row: Row  # the prompt's, with all the pictures that the episode has shown
+    row: Row  # the prompt's row, with every picture that the episode has shown
     index_in_group: int
-    prompt: Conversation | str  # text, if the file's is plain or has been through a template already
-    turns: tuple[tuple[list[int], Reply], ...] = ()  # each reply, after the context that it was sampled in
-    messages: tuple[Message, ...] = ()  # all that has followed the prompt, as rewards and environments see it
-    history: tuple[Message, ...] = ()  # the whole conversation, as a template takes it
-    context: list[int] | None = None  # for the next reply; None once the episode has ended
-    # The limit that ended it: on a reply's tokens, on the conversation's, or on the replies
+    prompt: Conversation | str  # text, if the file's prompt is plain text or has been rendered already
+    turns: tuple[tuple[list[int], Reply], ...] = ()  # (the ids of a context, the reply that was sampled after it)
+    messages: tuple[Message, ...] = ()  # the turns after the prompt, as rewards and environments see them
+    history: tuple[Message, ...] = ()  # the whole conversation, in the form that the template takes
+    context: list[int] | None = None  # the ids to sample the next reply after; None once the episode has ended
+    # The limit that ended it: on a reply's tokens, on the conversation's tokens, or on the number of replies
     limit: Literal["reply", "length", "turns"] | None = None
-    has_own_prompt: bool = False  # it is not just the row's `prompt` column
-    has_tools: bool = False  # so its replies were read into reasoning, content and calls
+    has_own_prompt: bool = False  # the prompt differs from the row's `prompt` column
+    has_tools: bool = False  # if so, its replies were parsed into reasoning, content and calls
     tool_calls: int = 0
     tool_errors: int = 0
     environment: Any = None  # its instance of the user's class, on the rank that played it
@@ -43,7 +49,7 @@ class Episode(NamedTuple):
 
     @property
     def tools(self) -> Any:
-        """The schemas that it is shown, if any."""
+        """The schemas of the tools that the model is shown, if any."""
         return None if isinstance(self.prompt, str) else self.prompt.tools
 
     @property
@@ -59,7 +65,7 @@ class Episode(NamedTuple):
         return next(message["content"] for message in reversed(self.messages) if message["role"] == "assistant")
 
     def as_row(self) -> Row:
-        """A sequence for each reply, with the very ids that were drawn as its targets."""
+        """A row to train on. It has a sequence for each reply, whose targets are exactly the ids that were sampled."""
         sequences = []
         for context, reply in self.turns:
             ids = np.array([*context, *reply.ids], np.int32)
@@ -68,9 +74,9 @@ class Episode(NamedTuple):
 
 
 def seeds(seed: int, step: int, split: str, rows: list[Row], round: int = 0) -> list[list[int]]:
-    """A seed for each row, from its content. Validation gets the same ones at every step.
+    """A seed for each row, from its content. Validation gets the same seeds at every step.
 
-    --data.repeats may put a row into a step twice, and so may a further `round`. Its copies must not sample alike.
+    --data.repeats may put a row into a step twice, and so may a further `round`. Each copy gets another seed.
     """
     found, copies = [], Counter[tuple[int, ...]]()
     for row in rows:
@@ -82,10 +88,69 @@ def seeds(seed: int, step: int, split: str, rows: list[Row], round: int = 0) -> 
 
 
 def column_names(sets: Iterable[data.Dataset]) -> list[str]:
-    """In TRL every row has every column, with None where its file has nothing."""
+    """The columns of all rows. TRL gives every row every column, with None where its file has no value."""
     names: dict[str, None] = {}
     for dataset in sets:
         for i in range(len(dataset.members)):
             record = json.loads(data.row(dataset, i).record)
             names.update(dict.fromkeys(record if isinstance(record, dict) else ()))
     return list(names)
+
+
+# What is logged
+
+
+def pass_rates(groups: Sequence[Sequence[float | None]], size: int) -> dict[str, list[float]]:
+    """pass@k for each group of `size` rewards: an unbiased estimate of the chance that one of k replies is above 0.
+
+    k is 1, `size`, and the powers of two between. None is left out, and so is a group with fewer than k rewards.
+    """
+    counts = [(sum(r is not None for r in group), sum(r is not None and r <= 0 for r in group)) for group in groups]
+    return {
+        f"pass@{k}": [1 - math.comb(failed, k) / math.comb(scored, k) for scored, failed in counts if scored >= k]
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))})
+    }
+
+
+def figures(episodes: Sequence[Episode], has_environment: bool) -> dict[str, list[Any]]:
+    """The episodes' lengths and counts, as lists for a feed's metrics."""
+    found: dict[str, list[Any]] = {
+        "reply_tokens": [len(episode.sampled_ids) for episode in episodes],
+        "truncated": [episode.was_cut for episode in episodes],
+        "entropy": [x for episode in episodes for _, reply in episode.turns for x in reply.entropies],
+    }
+    if has_environment:
+        found["turns"] = [len(episode.turns) for episode in episodes]
+        found["tool_calls"] = [episode.tool_calls for episode in episodes]
+        found["tool_errors"] = [episode.tool_errors for episode in episodes]
+    return found
+
+
+def _as_text(content: Any) -> str:
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        return "".join(str(part.get("text", f"[{part['type']}]")) for part in content)
+    return "" if content is None else str(content).encode(errors="backslashreplace").decode()
+
+
+def _lines(message: Message) -> list[str]:
+    role, calls = message["role"], message.get("tool_calls")
+    lines = [f"{role} thinks: {message[name]}" for name in REASONING_FIELDS if message.get(name)][:1]
+    if message.get("content") or not calls:
+        lines.append(f"{message.get('name') or role}: {_as_text(message.get('content'))}")
+    for call in calls or []:
+        function = call.get("function", call)
+        lines.append(f"{role} calls {function.get('name')} {json.dumps(function.get('arguments'), ensure_ascii=False)}")
+    return lines
+
+
+def shown(chat: Chat, episode: Episode) -> dict[str, Any]:
+    """An entry for the conversation tables. `text` is the last context and reply, and `reply` lists every turn."""
+    context, reply = episode.turns[-1]
+    is_one_reply = len(episode.messages) == 1 and episode.messages[0].keys() == {"role", "content"}
+    return {
+        "file": episode.row.file,
+        "line": episode.row.line,
+        "text": decode(chat, [*context, *reply.ids]),
+        "prompt": question_of(episode.prompt),
+        "reply": episode.last_reply if is_one_reply else "\n".join(x for one in episode.messages for x in _lines(one)),
+    }

@@ -1,8 +1,12 @@
-"""The conversation as a template takes it. For each turn it is rendered anew, as it would be at inference."""
+"""An episode's conversation, in the form that the chat template takes: adding turns to it, and rendering it.
+
+The whole conversation is rendered again for each reply, as a server would do at inference.
+"""
 
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,52 +14,79 @@ import numpy as np
 from layers.pictures import Pictures
 from pack import Tokens
 from puretune.chat.plain import with_bos
+from puretune.chat.prompts import prompt_text
+from puretune.decoding import Reply
 from puretune.images import sources
 from puretune.images.marking import expanded, with_image_parts
 from puretune.images.processing import MODEL_TYPES, Processor, model_type
 from puretune.images.records import take_pictures, unwrapped
+from puretune.job import Job
 from puretune.rollout.episodes import Episode
-from puretune.rollout.replies import Reader, read
+from puretune.rollout.replies import Reader, find_reader, read
 from puretune.rows.turns import ROLES, read_turns
 from puretune.rows.values import MEDIA_ADVICE
-from puretune.template import MARK, Chat, Message, encode
+from puretune.template import MARK, Chat, Message, decode, encode
 from safeio import UserError, require
 
-PICTURE = "\0a picture\0"  # stands for one in a text, until it becomes a part
+_PICTURE = "\0a picture\0"  # holds a picture's place in a text, until the text is split into parts
+_TAIL = 64  # so many tokens at a context's end are enough to hold the opening of the reply
 
 
-def _held_in_memory(given: Any, folder: str | None) -> str:
-    """As a data URL, since a tool may well write its next picture over the same file."""
-    given = unwrapped(given)
-    if hasattr(given, "save"):
-        return sources.source_of(sources.as_png(given), None)
-    return sources.source_of(sources.read(sources.source_of(given, None if str(given)[:1] == "/" else folder)), None)
+# Rendering
 
 
-def _as_text(value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, default=str, ensure_ascii=False, skipkeys=True).encode())
-    except ValueError as error:  # half of a surrogate pair, or a number of thousands of digits
-        raise UserError(f"an environment's turn cannot be written as text: {error}") from None
+def _without(text: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(text, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(text, item) for item in value]
+    return value.replace(text, "") if isinstance(value, str) else value
 
 
-def read_given(turns: Sequence[Message], processor: Processor, folder: str | None) -> tuple[list[Message], Pictures]:
-    """An environment's turns, read as a file's are. Each keeps its role, and any keys of its own."""
-    messages, pictures = [], []
-    for given in turns:
-        turn, shown = take_pictures(given, PICTURE)
-        sees = model_type(processor.source) in MODEL_TYPES
-        require(sees or not shown, f"an environment has given a picture, and the model takes none; {MEDIA_ADVICE}")
-        pictures += [processor.picture(_held_in_memory(one, folder)) for one in shown]
-        turn = _as_text(turn)
-        usual = {"content": "", **turn, "role": ROLES.get(str(turn["role"]).lower(), "user")}
-        found = [one.message for one in read_turns([usual], set())]
-        if len(found) == 1 and found[0]["role"] == usual["role"]:
-            found = [turn | found[0] | {"role": turn["role"]}]
-        unmarked = len(shown) - sum(message["content"].count(PICTURE) for message in found)
-        found[0]["content"] = PICTURE * unmarked + found[0]["content"]
-        messages += with_image_parts(found, PICTURE, 0)
-    return messages, tuple(pictures)
+def _ids(
+    render: Callable[[list[Message]], str], history: Sequence[Message], pictures: Pictures, processor: Processor
+) -> list[int]:
+    if not pictures:
+        return encode(processor.chat, render(list(history)))
+    # The model may have sampled the token that stands for a picture. Only real pictures may have that token.
+    ids = encode(processor.chat, render(_without(processor.token_text, list(history))))
+    require(ids.count(pictures[0].token) == len(pictures), "the chat template drops a picture; see --data.template")
+    return expanded(processor, Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
+
+
+class Renderer:
+    """Renders episodes with the template of the job's model."""
+
+    def __init__(self, job: Job) -> None:
+        self.chat, self.data, self.has_tower = job.tokenizer, job.config.data, bool(job.net.tower)
+        self.processor = Processor(job.source, job.tokenizer)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return find_reader(self.chat, self.processor.source)
+
+    def context(self, episode: Episode, history: Sequence[Message]) -> list[int]:
+        """The ids to sample the episode's next reply after."""
+
+        def render(turns: list[Message]) -> str:
+            if episode.turns:
+                return self.chat.render(turns, episode.tools, True)
+            return prompt_text(self.chat, turns, episode.tools)  # the file's prompt may have begun the first reply
+
+        spelled = self.reader.spell(list(history)) if episode.has_tools else history
+        return _ids(render, spelled, episode.row.pictures, self.processor)
+
+
+def whole_chat(episode: Episode, processor: Processor) -> tuple[list[int], Pictures]:
+    """A finished episode's ids and pictures, for the model that `processor` belongs to, such as a reward model."""
+    chat = processor.chat
+    if isinstance(episode.prompt, str):
+        return encode(chat, with_bos(chat, episode.prompt + episode.last_reply)), ()
+    pictures = tuple(processor.picture(picture.source) for picture in episode.row.pictures)
+    return _ids(lambda turns: chat.render(turns, episode.tools), episode.history, pictures, processor), pictures
+
+
+# Adding the model's reply
 
 
 def joined(first: Message, second: Message) -> Message:
@@ -67,74 +98,112 @@ def joined(first: Message, second: Message) -> Message:
     return dict(first, content=[part for parts in lists for part in parts if part.get("text") != ""])
 
 
-def _without(text: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without(text, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without(text, item) for item in value]
-    return value.replace(text, "") if isinstance(value, str) else value
+def with_reply(renderer: Renderer, episode: Episode, reply: Reply) -> Episode:
+    """The episode with the model's reply. It ends there, unless `with_answer` gives it a new context."""
+    chat, context, history = renderer.chat, episode.context or [], list(episode.history)
+    is_begun = not episode.turns and history and history[-1]["role"] == "assistant"  # by the file's prompt
+    begun = history.pop() if is_begun else {"role": "assistant", "content": ""}
+    message: Message = {"role": "assistant", "content": decode(chat, reply.words)}
+    for_template = joined(begun, message)
+    if episode.has_tools:
+        before = renderer.context(episode, history) if is_begun else context
+        parsed = read(renderer.reader, for_template["content"], decode(chat, before[-_TAIL:]), episode.tools)
+        plain = dict(message, content=chat.tokenizer.decode(reply.words, skip_special_tokens=True))
+        message, for_template = parsed or (plain, joined(begun, plain))
+    return episode._replace(
+        turns=(*episode.turns, (context, reply)),
+        messages=(*episode.messages, message),
+        history=(*history, for_template),
+        context=None,
+        limit=None if reply.stopped else "reply",
+    )
 
 
-def rendered(
-    render: Callable[[list[Message]], str], history: Sequence[Message], pictures: Pictures, processor: Processor
-) -> list[int]:
-    # A model may sample the pictures' token, and only real pictures may have a place.
-    turns = _without(processor.token_text, list(history)) if pictures else list(history)
-    ids = encode(processor.chat, render(turns))
-    if not pictures:
-        return ids
-    require(ids.count(pictures[0].token) == len(pictures), "the chat template drops a picture; see --data.template")
-    return expanded(processor, Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
+# Adding the turns of tools and environments
 
 
-def whole_chat(episode: Episode, processor: Processor) -> tuple[list[int], Pictures]:
-    """The finished episode, for another model, whose template and processor these are."""
-    if isinstance(episode.prompt, str):
-        return encode(processor.chat, with_bos(processor.chat, episode.prompt + episode.last_reply)), ()
-    pictures = tuple(processor.picture(picture.source) for picture in episode.row.pictures)
-    return rendered(
-        lambda turns: processor.chat.render(turns, episode.tools), episode.history, pictures, processor
-    ), pictures
+def _as_data_url(picture: Any, folder: str | None) -> str:
+    """The picture is kept in memory, since a tool may write its next picture over the same file."""
+    picture = unwrapped(picture)
+    if hasattr(picture, "save"):
+        return sources.source_of(sources.as_png(picture), None)
+    source = sources.source_of(picture, None if str(picture)[:1] == "/" else folder)
+    return sources.source_of(sources.read(source), None)
 
 
-# For a function of (messages, row), whose replies are raw text and whose turns may have any role
+def _as_json(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=str, ensure_ascii=False, skipkeys=True).encode())
+    except ValueError as error:  # half of a surrogate pair, or a number of thousands of digits
+        raise UserError(f"an environment's turn cannot be written as text: {error}") from None
 
 
-def _with_usual_roles(history: list[Message]) -> list[Message]:
-    return [dict(message, role=ROLES.get(str(message["role"]).lower(), message["role"])) for message in history]
+def read_answer(renderer: Renderer, episode: Episode, turns: Sequence[Message]) -> tuple[Episode, list[Message]]:
+    """The episode with these turns' pictures, and the turns for the template.
+
+    They are read as a file's turns are, except that each keeps its role and any keys of its own.
+    """
+    processor, messages, pictures = renderer.processor, [], []
+    for given in turns:
+        turn, shown = take_pictures(given, _PICTURE)
+        sees = model_type(processor.source) in MODEL_TYPES
+        require(sees or not shown, f"an environment has given a picture, and the model takes none; {MEDIA_ADVICE}")
+        pictures += [processor.picture(_as_data_url(picture, renderer.data.image_folder)) for picture in shown]
+        turn = _as_json(turn)
+        usual = {"content": "", **turn, "role": ROLES.get(str(turn["role"]).lower(), "user")}
+        found = [one.message for one in read_turns([usual], set())]
+        if len(found) == 1 and found[0]["role"] == usual["role"]:
+            found = [turn | found[0] | {"role": turn["role"]}]
+        unplaced = len(shown) - sum(message["content"].count(_PICTURE) for message in found)
+        found[0]["content"] = _PICTURE * unplaced + found[0]["content"]
+        messages += with_image_parts(found, _PICTURE, 0)
+    require(renderer.has_tower or not pictures, sources.EXTRA)
+    return episode._replace(row=episode.row._replace(pictures=(*episode.row.pictures, *pictures))), messages
 
 
-def _with_replies_read(reader: Reader, history: list[Message], tools: Any) -> list[Message]:
-    def as_fields(message: Message) -> Message:
+def _with_replies_parsed(reader: Reader, history: list[Message], tools: Any) -> list[Message]:
+    def parsed(message: Message) -> Message:
         is_raw = message["role"] == "assistant" and message.keys() == {"role", "content"}
         found = read(reader, message["content"], "", tools) if is_raw else None
         return found[1] if found else message
 
-    return reader.spell(list(map(as_fields, history)))
+    return reader.spell(list(map(parsed, history)))
 
 
-def _check_shown(chat: Chat, history: list[Message], tools: Any, new: int) -> None:
+def _checked(chat: Chat, history: list[Message], tools: Any, new: int) -> list[Message]:
+    """The history, if the template shows its last `new` turns."""
     marked = [dict(message, content=MARK) for message in history[-new:]]
     count = chat.render(history[:-new] + marked, tools, True).count(MARK)
     roles = " or ".join(dict.fromkeys(str(message["role"]) for message in marked))
     advice = "give the turn another role, or use --grpo.tools, whose calls the template knows as such"
     require(count >= new, f"the chat template drops the environment's {roles} turn after this reply; {advice}")
+    return history
 
 
-def as_the_template_shows(
-    chat: Chat, history: list[Message], tools: Any, new: int, find_reader: Callable[[], Reader]
-) -> list[Message]:
-    """The first spelling in which the model sees the last `new` turns.
+def _as_the_template_shows(renderer: Renderer, history: list[Message], tools: Any, new: int) -> list[Message]:
+    """The history in the first form in which the template shows its last `new` turns.
 
-    Some templates refuse a reply's raw markers, or show a result only after a call that they know as one.
+    With a function of (messages, row), replies are raw text, and turns may have any role. But some templates refuse a
+    reply's raw markers, or show a result only after a call that they recognise.
     """
     try:
-        _check_shown(chat, history, tools, new)
+        return _checked(renderer.chat, history, tools, new)
     except UserError:
-        usual = _with_usual_roles(history)
-        for spelling in (lambda: usual, lambda: _with_replies_read(find_reader(), usual, tools)):
-            with suppress(UserError):
-                _check_shown(chat, spelling(), tools, new)
-                return spelling()
+        usual = [dict(message, role=ROLES.get(str(message["role"]).lower(), message["role"])) for message in history]
+        with suppress(UserError):
+            return _checked(renderer.chat, usual, tools, new)
+        with suppress(UserError):
+            return _checked(renderer.chat, _with_replies_parsed(renderer.reader, usual, tools), tools, new)
         raise
-    return history
+
+
+def with_answer(renderer: Renderer, episode: Episode, turns: list[Message], is_from_tools: bool) -> Episode:
+    """The episode with the turns that answer its last reply, and a new context. If they do not fit, it ends instead."""
+    answered, new = read_answer(renderer, episode, turns)
+    history = [*episode.history, *new]
+    if not is_from_tools:
+        history = _as_the_template_shows(renderer, history, episode.tools, len(new))
+    context = renderer.context(answered, history)
+    if len(context) >= (renderer.data.max_len or 0):
+        return episode._replace(limit="length")
+    return answered._replace(messages=(*episode.messages, *turns), history=tuple(history), context=context)

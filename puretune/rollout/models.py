@@ -1,4 +1,4 @@
-"""What the model makes of some rows: now, and as it was before training."""
+"""The model's log-probabilities for some rows, its weights before training, and further rows to sample from."""
 
 from functools import partial
 
@@ -17,7 +17,7 @@ from puretune.job import Job
 def rows_at(job: Job, step: int, round: int = 0) -> list[Row]:
     """The training rows of a step. A feed that wants more asks for round 1, 2 and so on.
 
-    Those follow from the seed, the step and the round alone, and may include some of another round's.
+    The rows follow from the seed, the step and the round alone. Two rounds may have rows in common.
     """
     return job.rows_at(step, round)
 
@@ -25,7 +25,7 @@ def rows_at(job: Job, step: int, round: int = 0) -> list[Row]:
 def reference(job: Job) -> Params:
     """The trained weights as they were at step 0, after a resume too. `params | reference` is the starting model.
 
-    Under LoRA that is only the adapters, since the frozen weights in `params` serve both.
+    Under LoRA these are only the adapters, since both models share the frozen weights in `params`.
     """
     return hf.load_weights(job.net, job.trained, job.world, job.dtype)
 
@@ -36,7 +36,7 @@ def _logprobs(logits: Stage, p: Params, carry: Carry, batch: Batch) -> Tensor:
 
 
 def forward(job: Job, params: Params, rows: list[Row]) -> list[Tensor]:
-    """For each row, its targets' log-probabilities, on the CPU; also where the objective needs logits.
+    """For each row, its targets' log-probabilities, on the CPU, even if the objective needs logits.
 
     A reward model, or a last stage of your own, gives its own output for each target instead.
     """
@@ -46,7 +46,7 @@ def forward(job: Job, params: Params, rows: list[Row]) -> list[Tensor]:
     mine = {}
     for batch in job.deal(rows) if rows else []:
         by_row = pack.by_row(grad.forward([*body, last], params, batch, job.transport).cpu(), batch)
-        if batch["weight"]:  # a copy, or the whole batch's would be sent with each row
+        if batch["weight"]:  # copy the values, or the whole batch's storage would be sent with each row
             mine.update({row.slot: values.clone() for row, values in zip(batch["rows"], by_row, strict=True)})
     found = dict(parallel.join(job.world, mine.items()))
     return [found[slot] for slot in range(len(rows))]

@@ -1,65 +1,133 @@
-"""A row's prompt, with the tools that it is shown. For a class with `reset`, a row needs no prompt at all."""
+"""How an episode begins: the row's prompt, the tools that the model is shown, and the text that `reset` adds.
+
+If the environment is a class, its `reset` can write the whole prompt, so the row needs none.
+"""
 
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from puretune import feeds, files
 from data import DataConfig
+from pack import Row
 from puretune.chat import Marked
 from puretune.chat.marking import left_out, stops_inside
 from puretune.chat.prompts import already_rendered, prompt_text
 from puretune.chat.replies import without_reasoning_fields
+from puretune.images.marking import with_image_parts
+from puretune.images.records import take_pictures
 from puretune.prepare import Draft
+from puretune.rollout.episodes import Episode
+from puretune.rollout.history import Renderer, joined, read_answer
 from puretune.rollout.replies import Tools
 from puretune.rows import Conversation, Fields
 from puretune.rows.columns import CHATS
-from puretune.rows.prompts import read_prompt
+from puretune.rows.prompts import prompt_as_text, question_of, read_prompt
 from puretune.rows.values import Notes, has_value, plain
-from puretune.template import Chat
+from puretune.template import Chat, Message, decode
 from safeio import UserError, require
 
 NEEDS_TURNS = "tools and environments need a prompt with turns, and this row's is one text"
-EMPTY = Conversation([{"role": "user", "content": ""}], None, [False])
+_EMPTY = Conversation([{"role": "user", "content": ""}], None, [False])
 
 
-def names_its_prompt(record: Any, fields: Fields) -> bool:
-    """Other columns, such as `question`, are prompts only by our guess. TRL leaves them to `reset`."""
+def _names_its_prompt(record: Any, fields: Fields) -> bool:
+    """We only guess that a column such as `question` is the prompt. TRL leaves such a column to `reset`."""
     if fields or not isinstance(record, dict):
         return True
     return any(plain(name) in ("prompt", *CHATS) and has_value(value) for name, value in record.items())
 
 
-def asked(record: Any, config: DataConfig, has_reset: bool, notes: Notes) -> Conversation | str:
-    if has_reset and not names_its_prompt(record, config.fields):
-        said: Conversation | str = ""
+def _read_prompt(record: Any, config: DataConfig, has_reset: bool, notes: Notes) -> Conversation | str:
+    if has_reset and not _names_its_prompt(record, config.fields):
         with suppress(UserError):
-            said = read_prompt(record, config.fields, set())
-        return said if isinstance(said, Conversation) else EMPTY
-    said = read_prompt(record, config.fields, notes)
-    if isinstance(said, str) or config.reasoning:
-        return said
-    return said._replace(messages=list(map(without_reasoning_fields, said.messages)))
+            if isinstance(guessed := read_prompt(record, config.fields, set()), Conversation):
+                return guessed
+        return _EMPTY
+    prompt = read_prompt(record, config.fields, notes)
+    if isinstance(prompt, str) or config.reasoning:
+        return prompt
+    return prompt._replace(messages=list(map(without_reasoning_fields, prompt.messages)))
 
 
-def with_tools(said: Conversation, schemas: Tools) -> Conversation:
-    """A row's own definitions stay, but for those that a real tool replaces."""
+def _with_tools(prompt: Conversation, schemas: Tools) -> Conversation:
+    """A row's own tool definitions stay, unless a real tool has the same name."""
     names = [schema["function"]["name"] for schema in schemas]
-    others = [tool for tool in said.tools or [] if tool["function"].get("name") not in names]
-    return said._replace(tools=schemas + others or None)
+    others = [tool for tool in prompt.tools or [] if tool["function"].get("name") not in names]
+    return prompt._replace(tools=schemas + others or None)
 
 
-def mark_with_tools(kind_of: Callable[[Any], Any], config: DataConfig, chat: Chat, record: Any) -> Draft:
-    kind, notes = kind_of(record), set[str]()
-    said = asked(record, config, bool(kind.make), notes)
-    if isinstance(said, str):
+def mark_with_tools(config: DataConfig, chat: Chat, record: Any, schemas: Tools, has_reset: bool) -> Draft:
+    """Render a row's prompt with its tools, when the data is prepared."""
+    notes: Notes = set()
+    prompt = _read_prompt(record, config, has_reset, notes)
+    if isinstance(prompt, str):
         raise UserError(NEEDS_TURNS)
-    if not kind.make and not any(message["content"].strip() for message in said.messages):
+    if not has_reset and not any(message["content"].strip() for message in prompt.messages):
         return Draft(dropped="have an empty prompt")
-    is_named = not kind.make or names_its_prompt(record, config.fields)
-    require(not (is_named and already_rendered(chat, record, config.fields, said)), NEEDS_TURNS)
-    said = with_tools(said, kind.schemas)
-    text, without_tools = prompt_text(chat, said.messages, said.tools), prompt_text(chat, said.messages, None)
-    notes |= left_out(said, [text], without_tools if said.tools else None) | stops_inside(chat, said.messages)
-    # What `reset` makes of the columns is part of the prompt, so rows that differ in them must not count as the same.
-    return Draft([Marked(text, [])], notes, {"columns": zlib.crc32(ascii(record).encode()) if kind.make else 0})
+    is_named = not has_reset or _names_its_prompt(record, config.fields)
+    require(not (is_named and already_rendered(chat, record, config.fields, prompt)), NEEDS_TURNS)
+    prompt = _with_tools(prompt, schemas)
+    text, without_tools = prompt_text(chat, prompt.messages, prompt.tools), prompt_text(chat, prompt.messages, None)
+    notes |= left_out(prompt, [text], without_tools if prompt.tools else None) | stops_inside(chat, prompt.messages)
+    # `reset` can put any column into the prompt, so rows that differ in any column must not count as duplicates.
+    return Draft([Marked(text, [])], notes, {"columns": zlib.crc32(ascii(record).encode()) if has_reset else 0})
+
+
+def _prompt_of(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> Conversation | str:
+    try:
+        record, _ = take_pictures(record)
+        prompt = _read_prompt(record, renderer.data, has_reset, set())
+    except UserError:  # the row has a shape that only the user's own `encode` knows
+        return decode(renderer.chat, feeds.prompt_ids(row))
+    if isinstance(prompt, str) or row.pictures or prompt is _EMPTY:
+        return prompt
+    text = already_rendered(renderer.chat, record, renderer.data.fields, prompt)
+    return (prompt_as_text(record, renderer.data.fields) or text) if text else prompt
+
+
+def _turns_with_pictures(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> list[Message]:
+    mark = renderer.processor.mark
+    prompt: Any = _read_prompt(take_pictures(record, mark)[0], renderer.data, has_reset, set())
+    unplaced = len(row.pictures) - sum(message["content"].count(mark) for message in prompt.messages)
+    return with_image_parts(prompt.messages, mark, unplaced)
+
+
+def new_episode(renderer: Renderer, row: Row, schemas: Tools, has_reset: bool) -> Episode:
+    """What all of a row's episodes have in common, before `reset`."""
+    record = files.parse_json(row.record.decode())
+    prompt, ids = _prompt_of(renderer, row, record, has_reset), feeds.prompt_ids(row)
+    if isinstance(prompt, str):
+        return Episode(row, 0, prompt, context=ids)
+    history = tuple(_turns_with_pictures(renderer, row, record, has_reset) if row.pictures else prompt.messages)
+    episode = Episode(row, 0, _with_tools(prompt, schemas), history=history, has_tools=bool(schemas))
+    context = renderer.context(episode, history) if schemas else ids
+    return episode._replace(context=context, has_own_prompt=bool(renderer.data.fields))
+
+
+def with_observation(
+    renderer: Renderer, warn_once: Callable[[str, str], None], episode: Episode, observation: Any
+) -> Episode:
+    """Add what `reset` has returned to the end of the prompt's last turn."""
+    if observation is None:
+        if episode.history == tuple(_EMPTY.messages):
+            warn_once("empty", f"{episode.place} has no `prompt` and reset gives none, so it is empty")
+        return episode
+    require(isinstance(observation, str | list), f"reset gives text, a list of parts or None, not {observation!r:.80}")
+    prompt: Any = episode.prompt
+    history, had_pictures = episode.history, bool(episode.row.pictures)
+    episode, [turn] = read_answer(renderer, episode, [{"role": "user", "content": observation}])
+    content = turn["content"]
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+    if not _names_its_prompt(episode.columns, renderer.data.fields) and not had_pictures:
+        if question_of(prompt).strip() not in text:
+            advice = "To show a column too, call it `prompt`, or name it with --data.prompt-field"
+            warn_once("prompt", f"{episode.place} has no `prompt`, so only reset's text is shown. {advice}")
+        prompt, history = _EMPTY._replace(tools=prompt.tools), tuple(_EMPTY.messages)
+    prompt = prompt._replace(messages=[*prompt.messages[:-1], joined(prompt.messages[-1], {"content": text})])
+    history = (*history[:-1], joined(history[-1], turn))
+    context, most = renderer.context(episode, history), renderer.data.max_len or 0
+    require(len(context) < most, f"with reset's text the prompt has {len(context):,} tokens; raise --data.max-len")
+    return episode._replace(prompt=prompt, history=history, context=context, has_own_prompt=True)

@@ -1,4 +1,4 @@
-"""From a reward's address to each episode's score. A reward is a function of the user's, or a reward model's folder."""
+"""Loading rewards, and scoring episodes with them. A reward is a function of the user's, or a reward model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from puretune.job import Job
 from puretune.rollout.calls import Call, Limits, call_all
 from puretune.rollout.environments import Environment
 from puretune.rollout.episodes import Episode, column_names
-from puretune.rollout.forms import Context, Reward, bound
+from puretune.rollout.forms import Context, Reward, as_reward
 from puretune.rollout.history import whole_chat
 from safeio import UserError, require, warn
 
@@ -31,11 +31,14 @@ _LARGEST = 1e38  # float32 holds it, and its square fits a Python float
 
 
 class Score(NamedTuple):
-    """An episode's. None means that a reward does not apply to it."""
+    """An episode's rewards. None means that a reward does not apply to the episode."""
 
-    total: float | None  # the weighted sum of those that apply
+    total: float | None  # the weighted sum of the rewards that apply
     by_name: dict[str, float | None]
-    columns: dict[str, str]  # what the rewards have logged about it
+    columns: dict[str, str]  # what the rewards have logged about the episode
+
+
+# Loading
 
 
 def _from_model(address: str, flag: str) -> Reward:
@@ -49,17 +52,16 @@ def _from_model(address: str, flag: str) -> Reward:
     processor, warn_once = Processor(source, chat), cache(partial(warn, every_rank=True))
 
     @cache
-    def loaded(
-        sees: bool, plain: bool, device: torch.device, dtype: torch.dtype
-    ) -> tuple[list[grad.Stage], grad.Params]:
+    def loaded(sees: bool, plain: bool, alone: parallel.World, dtype: torch.dtype) -> tuple[hf.Model, grad.Params]:
         text = hf.decoder(source, LoraConfig(), score=True, plain=True) if plain else net
         whole = with_tower(text, source, chat) if sees else text
-        return whole.stages, hf.load_weights(whole, whole.shapes, parallel.World(0, 1, device), dtype)
+        return whole, hf.load_weights(whole, whole.shapes, alone, dtype)
 
     def reward(episodes: list[Episode], context: Context) -> list[float]:
-        device, dtype = context.job.world.device, context.job.dtype
-        stages, params = loaded(bool(context.job.net.tower), context.job.config.plain, device, dtype)
-        transport = parallel.transport(parallel.World(0, 1, device), dtype)
+        job = context.job
+        alone = parallel.World(0, 1, job.world.device)
+        whole, params = loaded(bool(job.net.tower), job.config.plain, alone, job.dtype)
+        transport = parallel.transport(alone, job.dtype)
         rows, scores = [], [0.0] * len(episodes)
         for episode in episodes:
             ids, pictures = whole_chat(episode, processor)
@@ -69,7 +71,7 @@ def _from_model(address: str, flag: str) -> Reward:
                 warn_once(f"some chats are {too_long}; it scores only their ends")
             rows.append(pack.Row([pack.marked_at_the_end(ids[-most:])], pictures=pictures))
         for batch in pack.deal(rows, 4096, lag=0, reach=reach):
-            values = grad.forward(stages, params, pack.to_device(batch, device), transport).tolist()
+            values = grad.forward(whole.stages, params, pack.to_device(batch, alone.device), transport).tolist()
             for row, value in zip(batch["rows"], values, strict=True):
                 scores[row.slot] = value
         return scores
@@ -84,11 +86,11 @@ def _load(address: str, flag: str) -> tuple[str, Reward]:
             folder.is_dir(), f"{flag} takes FILE.py:NAME, MODULE:NAME or a reward model's folder; there is no {address}"
         )
         return folder.parent.name if folder.name in ("export", "adapter") else folder.name, _from_model(address, flag)
-    return address.rpartition(":")[2], bound(address, launch.load_function(address, flag), flag)
+    return address.rpartition(":")[2], as_reward(address, launch.load_function(address, flag), flag)
 
 
 def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
-    """By the names that they are logged under. No weight is loaded yet. Errors name the `flag` that gave them."""
+    """The rewards, by the names that they are logged under. Errors name the `flag`. No weights are loaded yet."""
     rewards: dict[str, Reward] = {}
     for number, address in enumerate(addresses, 1):
         name, reward = _load(address, flag)
@@ -96,23 +98,26 @@ def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
     return rewards
 
 
-def _own_reward(made: Any, episodes: list[Episode], context: Context) -> Any:
-    return episodes[0].environment.get_reward() if type(episodes[0].environment) is made else None
+def _own_reward(cls: Any, episodes: list[Episode], context: Context) -> Any:
+    return episodes[0].environment.get_reward() if type(episodes[0].environment) is cls else None
 
 
 def rewards_of(environment: Environment | None) -> dict[str, Reward]:
     """The `get_reward` of each class that has one, under that class's name. It applies to that class's episodes."""
-    classes = [kind.made for kind in environment.kinds.values()] if environment else []
+    classes = [kind.cls for kind in environment.kinds.values()] if environment else []
     return {
-        made.__name__: Reward(f"{made.__name__}.get_reward", partial(_own_reward, made), is_by_episode=True)
-        for made in classes
-        if hasattr(made, "get_reward")
+        cls.__name__: Reward(f"{cls.__name__}.get_reward", partial(_own_reward, cls), is_by_episode=True)
+        for cls in classes
+        if hasattr(cls, "get_reward")
     }
 
 
 def reward_models(rewards: dict[str, Reward]) -> tuple[hf.Model, ...]:
-    """For `capacity.Held`."""
+    """The models among the rewards, for `capacity.Held`."""
     return tuple(reward.model for reward in rewards.values() if reward.model)
+
+
+# Scoring
 
 
 def _places(episodes: list[Episode]) -> str:
@@ -138,7 +143,7 @@ def _checked(name: str, value: Any, place: str) -> float | None:
 
 
 def _without_extras(values: list[Any], context: Context) -> list[Any]:
-    """verl's rewards may give a dict. Its `score` counts, and the rest is logged."""
+    """A reward may return a dict, as in verl. Its `score` counts, and the rest is logged."""
     dicts = [value if isinstance(value, dict) and "score" in value else {} for value in values]
     for name in dict.fromkeys(name for extras in dicts for name in extras if name != "score"):
         context.columns[name] = [extras.get(name, "") for extras in dicts]
@@ -164,7 +169,7 @@ def _values(reward: Reward, episodes: list[Episode], results: list[Any], context
 def _all_values(
     rewards: dict[str, Reward], episodes: list[Episode], context: Context, limits: Limits
 ) -> dict[str, list[float | None]]:
-    """The functions' calls all overlap. Each logs apart, so that the order in which they finish plays no part."""
+    """The functions run concurrently. Each logs into its own context, so the order in which they end does not count."""
     contexts = {name: context._replace(columns={}, metrics={}) for name in rewards}
     calls = {name: _calls(reward, episodes, contexts[name]) for name, reward in rewards.items()}
     results = iter(call_all([call for name in rewards if not rewards[name].model for call in calls[name]], limits))
@@ -179,7 +184,7 @@ def _all_values(
 
 
 def _logged(metrics: dict[str, list[Any]]) -> dict[str, list[float]]:
-    """NaN stays, since it only says that there was nothing to measure."""
+    """The metrics as floats. NaN is allowed, since it only says that there was nothing to measure."""
     numbers: dict[str, list[float]] = {}
     for name, values in metrics.items():
         try:
@@ -190,7 +195,7 @@ def _logged(metrics: dict[str, list[Any]]) -> dict[str, list[float]]:
 
 
 def _whole_groups(world: parallel.World, episodes: list[Episode]) -> list[Episode]:
-    """This rank's share. A reward may compare the replies to one prompt."""
+    """This rank's share of the episodes. No group is split, since a reward may compare the replies to one prompt."""
     starts = [i for i, episode in enumerate(episodes) if i == 0 or episode.index_in_group == 0]
     return [one for a, b in parallel.share(world, list(pairwise([*starts, len(episodes)]))) for one in episodes[a:b]]
 
@@ -202,10 +207,10 @@ def scorer(
     for_validation: bool = False,
     limits: Limits = Limits(),  # noqa: B008
 ) -> Callable[[list[Episode], int], tuple[list[Score], dict[str, float]]]:
-    """`score(episodes, steps_done)`, which gives each episode's score, and the metrics that the rewards have logged.
+    """Returns `score(episodes, steps_done)`, which gives each episode's score, and the metrics that rewards logged.
 
-    `weights` are those of the first rewards; the rest have 1. `for_validation` is how --val.reward is called: on rank 0
-    alone, and with the columns of the validation sets alone.
+    `weights` are for the first rewards, and any others have a weight of 1. `for_validation` is for --val.reward: the
+    rewards run only on rank 0, and get only the columns of the validation sets.
     """
     world, weights = job.world, [*weights, *[1.0] * (len(rewards) - len(weights))]
     columns_of_all = cache(partial(column_names, (job.held_out if for_validation else job.sets).values()))
