@@ -16,7 +16,7 @@ from safeio import UserError, exit_on_user_error
 
 
 def load(*arguments: object, **options: object) -> NoReturn:
-    """Hugging Face's library has this file's name, so in a checkout, a reward that wants that one comes here."""
+    """In a checkout, a reward that imports Hugging Face's `evaluate` gets this file instead. Tell it what to write."""
     way = 'sys.modules.pop("evaluate", None); sys.path.insert(0, sysconfig.get_path("purelib")); import evaluate'
     raise UserError(f"`import evaluate` gives puretune's {__file__}. To get Hugging Face's, write: {way}")
 
@@ -30,12 +30,12 @@ class _Config(options.Config):
     """
 
     build: str | None = None
-    """FILE.py:NAME, the function that builds a model with weights or stages of your own, as `train` takes it."""
+    """FILE.py:NAME, a function that builds a model with weights or stages of your own, as `train`'s `model` does."""
 
 
 def main() -> None:
     with exit_on_user_error():
-        if parsing.mentions(sys.argv[1:], "grpo"):  # the command hands over, since that recipe plays episodes
+        if parsing.mentions(sys.argv[1:], "grpo"):  # that recipe knows how to play episodes
             grpo.evaluate(sys.argv[1:])
             return
         config = options.parse(_Config, ["--val.only", *sys.argv[1:]])

@@ -1,7 +1,7 @@
 """A feed turns a step's rows into the rows that are trained, with the help of the current weights.
 
-It may sample new rows, or add numbers to those that it is given. It runs on every rank, for validation too, and must
-return the same rows on each.
+A feed may sample new rows, or add numbers to the rows that it is given. It runs on every rank, in validation too, and
+must return the same rows on each rank.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class Fed(NamedTuple):
     """What a feed returns. A plain (rows, metrics) will do."""
 
     rows: list[Row]  # in validation there may be none
-    metrics: dict[str, float | Sequence[float]]  # a list is averaged: in validation, with those of the other batches
+    metrics: dict[str, float | Sequence[float]]  # a list is averaged; in validation, over all batches together
     shown: Sequence[dict[str, Any]] | None = None  # for the conversation tables, in place of the rows themselves
 
 
@@ -28,12 +28,8 @@ Feed = Callable[[Params, list[Row], int, str], Fed | tuple[list[Row], dict[str, 
 BuildFeed = Callable[[Job], Feed]  # called once, before the training state is loaded
 
 
-def unchanged(params: Params, rows: list[Row], step: int, split: str) -> Fed:
-    return Fed(rows, {})
-
-
 def means(observed: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Each metric's mean over all that some calls of a feed have reported. One with no value is left out."""
+    """Each metric's mean over all its values in these dicts. A metric with no value is left out."""
     values: dict[str, list[float]] = {}
     for metrics in observed:
         for name, value in metrics.items():
@@ -42,7 +38,7 @@ def means(observed: Sequence[dict[str, Any]]) -> dict[str, float]:
 
 
 def prompt_ids(row: Row) -> list[int]:
-    """All that comes before a row's last trained reply, if it has one. Where every token is trained, its first half."""
+    """The ids before a row's last trained reply: all ids if none is trained, and the first half if all are."""
     ids, is_target = row.sequences[0]
     starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
     if not len(starts):
@@ -51,9 +47,9 @@ def prompt_ids(row: Row) -> list[int]:
 
 
 def with_numbers(rows: list[Row], batches: list[Batch], name: str, compute: Callable[[Batch], Tensor]) -> list[Row]:
-    """The rows, with a number or vector for each target that `compute` gives for `batches = job.deal(rows)`.
+    """The rows, with a number or vector for each target, which `compute` gives for each of `batches = job.deal(rows)`.
 
-    Only this rank's rows get theirs. They are the ones that it will train, since the same rows are always dealt alike.
+    Only the rows that this rank will train get the numbers. The same rows are always dealt to the same ranks.
     """
     rows = list(rows)
     for batch in batches:

@@ -1,7 +1,7 @@
-"""What the starting model makes of each row: computed before the first step, and cached, so that it need not be held.
+"""The starting model's values for each row. They are computed before the first step, so that model need not be kept.
 
-Rows are computed in the batches in which they first come, and only as far as the run will come. So a row's value
-has the same bits whether it was computed now or by an earlier launch.
+Only the rows that the run will reach are computed, each in the batch in which it first appears. So a row's value has
+the same bits whether it is computed now or read from the cache of an earlier launch.
 """
 
 import hashlib
@@ -35,21 +35,21 @@ from puretune.job import Job
 from puretune.scores import data_key
 from safeio import lock, say, warn, write_text
 
-_Batches = list[dict[str, Any]]  # for each batch of a set, its rows' values by `_key`
+_Batches = list[dict[str, Any]]  # for each batch of a set, its rows' values by `_row_key`
 _SAVE_SECONDS = 300
 
 
-def _key(row: Row) -> str:
+def _row_key(row: Row) -> str:
     content = b"".join(ids.tobytes() + trained.tobytes() for ids, trained in row.sequences)
     return hashlib.blake2b(content + digests(row.pictures), digest_size=8).hexdigest()
 
 
-def _facts(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
-    """All that decides the values' bits, besides the rows. None if some of that is the user's own code."""
+def _cache_key(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
+    """Everything but the rows that decides the values' bits. None if the model has code of the user's own."""
     config, device, stages = job.config, job.world.device, job.net.stages
     if any(traits_of(stage.fn) == Traits() for stage in stages) or (job.net.arch and edits(job.net.arch).functions):
         return None
-    by_name = [f"families.{name}" for name in families.model_types()]  # no import line names them
+    by_name = [f"families.{name}" for name in families.model_types()]  # no import line leads to these
     code = [*code_behind("job", *by_name), Path(inspect.getfile(reduce))]
     flags = "--batch-size", "--seed", "--data.shuffle", "--model.quantize", "--model.add-tokens", "--lora.adapter"
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
@@ -71,7 +71,7 @@ def _cache_path(config: data.DataConfig, key: list[Any]) -> Path | None:
 
 
 def _read(path: Path | None) -> _Batches:
-    with suppress(OSError, ValueError, KeyError, TypeError):  # whatever is not whole is computed again
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged file is computed again
         stored = json.loads(path.read_bytes()) if path else {}
         if stored["crc32"] == zlib.crc32(json.dumps(stored["batches"]).encode()):
             return stored["batches"]
@@ -92,36 +92,37 @@ def _compute(job: Job, params: Params, rows: list[Row], reduce: Callable[[Tensor
     for batch in job.deal(rows):
         values = reduce(grad.forward(job.net.stages, params, batch, job.transport), batch).tolist()
         if batch["weight"]:
-            mine.update(zip(map(_key, batch["rows"]), values, strict=True))
+            mine.update(zip(map(_row_key, batch["rows"]), values, strict=True))
     return dict(parallel.join(job.world, mine.items()))
 
 
 def once(
     job: Job, prepare: Callable[[list[Row]], list[Row]], reduce: Callable[[Tensor, Batch], Tensor]
 ) -> Callable[[Row], Any]:
-    """A function that looks up a row's value: `reduce(log-probabilities, batch)` of rows that `prepare` has seen to."""
+    """Returns a function that looks up a row's value: `reduce(log-probabilities, batch)` on `prepare(rows)`."""
     world, size = job.world, job.config.batch_size
-    facts = _facts(job, reduce)
-    params = cache(partial(hf.load_weights, job.net, job.net.shapes, world, job.dtype))  # only if it comes to that
+    cache_key = _cache_key(job, reduce)
+    params = cache(partial(hf.load_weights, job.net, job.net.shapes, world, job.dtype))  # loaded only if needed
     table: dict[str, Any] = {}
     for name, dataset in reversed(job.sets.items()):
         count = data.steps_per_epoch(dataset, size)
         count = min(count * data.epochs_for_all_rows(dataset), job.schedule.total_steps) if name == "train" else count
-        path = _cache_path(job.config.data, [facts, job.identity[data_key(name)], name == "train"]) if facts else None
+        key = [cache_key, job.identity[data_key(name)], name == "train"]
+        path = _cache_path(job.config.data, key) if cache_key else None
         batches, saved_at = parallel.on_leader(world, partial(_read, path)), time.monotonic()
         numbers = range(len(batches) + 1, count + 1)
         say(f"Reference, {name}: {f'computing {len(numbers)} batch(es)' if numbers else 'cached'}")
         known = {key for batch in batches for key in batch}
         for number in tqdm(numbers, "reference", delay=5, leave=False, disable=True if world.rank else None):
             rows = job.rows_at(number) if name == "train" else data.batch_at(dataset, size, None, number)
-            rows = [row for row in rows if _key(row) not in known]  # a mixture repeats rows
+            rows = [row for row in rows if _row_key(row) not in known]  # a mixture repeats rows
             batches.append(_compute(job, params(), prepare(rows), reduce) if rows else {})
             known.update(batches[-1])
             if path and world.rank == 0 and (number == count or time.monotonic() - saved_at > _SAVE_SECONDS):
                 _write(path, batches)
                 saved_at = time.monotonic()
         for batch in batches:
-            for key, value in batch.items():
-                table.setdefault(key, value)
+            for row_key, value in batch.items():
+                table.setdefault(row_key, value)
     params.cache_clear()
-    return lambda row: table[_key(row)]
+    return lambda row: table[_row_key(row)]

@@ -1,5 +1,4 @@
 """Validation, between a run's steps or on its own: the loss, token accuracy, replies and their rewards."""
 
-from puretune.validation.checks import check
-from puretune.validation.sets import validate
+from puretune.validation.sets import check, validate
 from puretune.validation.standalone import alone
