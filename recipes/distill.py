@@ -2,8 +2,8 @@
 
     python -m recipes.distill --distill.teacher HuggingFaceTB/SmolLM2-360M-Instruct --data.train prompts.jsonl
 
-The teacher leaves one hidden vector for each target. Its logits are made from those beside the student's, a chunk at
-a time, so the divergence is exact and nothing has the size of tokens x vocabulary.
+The feed runs the teacher up to its head, and keeps one hidden vector for each target. The loss turns those into logits,
+a chunk of targets at a time. So the divergence is exact, and no tensor has the size of all targets x the vocabulary.
 """
 
 import math
@@ -41,7 +41,7 @@ class DistillConfig:
     teacher: str | None = None
     """A model of any family with the student's tokenizer: a hub id, a folder, an adapter or a checkpoint."""
     divergence: Literal["forward", "reverse", "jsd"] = "reverse"
-    """KL(teacher || student), KL(student || teacher), or Jensen-Shannon's, which weighs both alike."""
+    """KL(teacher || student), KL(student || teacher), or the Jensen-Shannon divergence, which is symmetric."""
     on_policy: float = 1.0
     """The share of rows on which the student's own sample takes the place of the file's reply."""
     quantize: Literal["nf4"] | None = None
@@ -63,7 +63,7 @@ class Config(options.Config):
 
 
 def divergence(kind: str, student_NV: Tensor, teacher_NV: Tensor) -> Tensor:
-    """For each target, from the two models' logits."""
+    """The divergence at each of N targets, from the two models' logits over a vocabulary of V."""
 
     def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
         return (log_p.exp() * (log_p - log_q)).sum(-1)
@@ -76,19 +76,19 @@ def divergence(kind: str, student_NV: Tensor, teacher_NV: Tensor) -> Tensor:
 
 
 def check_tokenizers(student: hf.Source, teacher: hf.Source) -> int:
-    """The teacher must know each of the student's tokens by the same id. Returns how many those are."""
-    ours, theirs = (vocabulary(hf.open_chat(source, None, {}, date.today())) for source in (student, teacher))
-    others = sorted(token for token, number in ours.items() if theirs.get(token) != number)
+    """The teacher must have each of the student's tokens under the same id. Returns the number of the student's ids."""
+    students, teachers = (vocabulary(hf.open_chat(source, None, {}, date.today())) for source in (student, teacher))
+    others = sorted(token for token, number in students.items() if teachers.get(token) != number)
     require(
         not others,
         f"--distill.teacher has another tokenizer: {len(others):,} of the student's tokens, such as {others[:1]}, are "
         "missing or have other ids. Choose another teacher, or let it write replies and give those to train.py.",
     )
-    return max(ours.values()) + 1
+    return max(students.values()) + 1
 
 
 class Teacher:
-    """What the student, the feed and the loss share. Its weights are loaded only once the run is sure to start."""
+    """The parts that need the teacher: the student, the feed and the loss. `make_feed` loads the teacher's weights."""
 
     def __init__(self, config: Config) -> None:
         require(config.distill.teacher, "name the teacher with --distill.teacher; train.py trains without one")
@@ -103,7 +103,7 @@ class Teacher:
         self.has_warned = False
 
     def student(self, config: options.Config, source: hf.Source, device: torch.device) -> hf.Model:
-        """If the two vocabularies are padded differently, the student has no logits for padding, in sampling either."""
+        """Build the student. If the two vocabularies are padded differently, its logits leave the padding out."""
         net, token_count = decoder(config, source, device), check_tokenizers(source, self.source)
         assert net.arch and self.net.arch
         sizes = {net.arch.vocab, self.net.arch.vocab}
@@ -119,7 +119,7 @@ class Teacher:
         if too_long and not self.has_warned:
             problem = f"{too_long[0].file}:{too_long[0].line} is longer than the teacher's context of {most:,} tokens"
             advice = "lower --data.max-len or --sample.max-new-tokens"
-            require(not self.net.arch.gpt2, f"{problem}; {advice}")  # learned positions simply end
+            require(not self.net.arch.gpt2, f"{problem}; {advice}")  # GPT-2 has no positions past its context
             warn(f"{problem}, past which it teaches badly; {advice}")
             self.has_warned = True
 
@@ -136,7 +136,7 @@ class Teacher:
         reach = net.arch.reach if net.arch else None
 
         def hidden(batch: Batch) -> Tensor:
-            """The rows are packed again, because what they can share depends on a model's RoPE."""
+            """The rows are packed again, because the prefixes that they can share depend on the model's RoPE."""
             batch = pack.to_device(pack.pack(batch["rows"], reach=reach), world.device)
             return grad.forward(up_to_the_head, weights, batch, job.transport)
 
@@ -159,6 +159,7 @@ class Teacher:
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     teacher = Teacher(config)
+    # The name is part of the run's identity, so a run resumes only with the same teacher.
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
     if config.distill.quantize:
         name += f" in {config.distill.quantize}"

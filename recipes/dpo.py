@@ -1,8 +1,9 @@
-"""Direct preference optimisation: make the chosen reply likelier than the rejected, next to the starting model.
+"""Direct preference optimisation: make the chosen reply likelier than the rejected, relative to a reference.
 
     python -m recipes.dpo --model.source runs/demo/export --data.train pairs.jsonl --data.val-fraction 0.1
 
-A row is a pair. Its two sides share their prompt, so that is computed once.
+The reference is the model before training. A row is a pair of replies, and their common prompt is computed only once.
+In a tensor's name, N counts the targets and P the pairs.
 """
 
 from collections.abc import Sequence
@@ -32,13 +33,13 @@ class DpoConfig:
     """Direct preference optimisation."""
 
     beta: float = 0.1
-    """Scales the difference between the two replies. A higher one keeps the model nearer to where it began."""
+    """Scales the difference between the two replies. A higher value keeps the model nearer to where it began."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
-    """DPO's own loss, IPO's or SimPO's. SimPO has no reference, and wants a beta of about 2."""
+    """DPO's own loss, IPO's or SimPO's. SimPO has no reference, and needs a beta of about 2."""
     margin: float = 0.5
-    """The lead that SimPO asks of the chosen reply."""
+    """For SimPO: by how much the chosen reply should lead."""
     sft_weight: float = 0.0
-    """Add this much of the cross-entropy of the chosen replies."""
+    """Weight of the chosen replies' cross-entropy, which is added to the loss."""
 
     def __post_init__(self) -> None:
         require(self.beta > 0, "--dpo.beta must be above 0")
@@ -55,43 +56,13 @@ class Config(options.Config):
     recipe = "dpo"
 
 
-def _sides(row: Row) -> np.ndarray:
-    """For each of a row's targets: 0 if it is in the chosen reply, and 1 if in the rejected."""
-    is_rejected = np.arange(len(row.sequences)) >= row.numbers["chosen_sequences"]
-    return np.repeat(is_rejected.astype(np.int64), [sequence.trained.sum() for sequence in row.sequences])
-
-
-def _with_sides(rows: list[Row]) -> list[Row]:
-    return [row._replace(numbers={**row.numbers, "side": _sides(row)}) for row in rows]
+# The loss
 
 
 def _by_side(values_N: Tensor, batch: Batch) -> Tensor:
-    """Sums over each reply's targets: (pairs, 2)."""
+    """Sum the values over each reply's targets. Column 0 is the chosen reply, and column 1 the rejected."""
     sums = values_N.new_zeros(2 * len(batch["rows"]))
     return sums.index_add(0, 2 * batch["target_row"] + batch["side"], values_N).view(-1, 2)
-
-
-def _pairs_per_chosen_token(rows: list[Row]) -> float:
-    """The loss is divided by the number of pairs. This makes the cross-entropy a mean over tokens all the same."""
-    return len(rows) / max(sum(int((_sides(row) == 0).sum()) for row in rows), 1)
-
-
-def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
-    """Give each pair the starting model's log-probabilities of its replies. That model is gone before training."""
-    reference = None if config.loss == "simpo" else reference_cache.once(job, _with_sides, _by_side)
-    held_out = job.held_out.values() if config.sft_weight else ()
-    val_scale = _pairs_per_chosen_token([data.row(rows, i) for rows in held_out for i in range(len(rows.members))])
-
-    def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
-        sft_scale = _pairs_per_chosen_token(rows) if split == "train" else val_scale
-        fed = []
-        for row in _with_sides(rows):
-            chosen, rejected = reference(row) if reference else (0.0, 0.0)
-            numbers = {"reference_chosen": chosen, "reference_rejected": rejected, "sft_scale": sft_scale}
-            fed.append(row._replace(numbers={**row.numbers, **numbers}))
-        return feeds.Fed(fed, {})
-
-    return feed
 
 
 def by_pair(config: DpoConfig, logprobs_N: Tensor, batch: Batch) -> dict[str, Tensor]:
@@ -120,6 +91,45 @@ def loss(config: DpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, i
     return pairs["loss"].sum(), len(batch["rows"]), metrics
 
 
+# The feed
+
+
+def _sides(row: Row) -> np.ndarray:
+    """For each of a row's targets: 0 if it is in the chosen reply, and 1 if in the rejected."""
+    is_rejected = np.arange(len(row.sequences)) >= row.numbers["chosen_sequences"]
+    return np.repeat(is_rejected.astype(np.int64), [sequence.trained.sum() for sequence in row.sequences])
+
+
+def _with_sides(rows: list[Row]) -> list[Row]:
+    return [row._replace(numbers={**row.numbers, "side": _sides(row)}) for row in rows]
+
+
+def _pairs_per_chosen_token(rows: list[Row]) -> float:
+    """The trainer divides the loss by the number of pairs. This factor makes the cross-entropy a mean over tokens."""
+    return len(rows) / max(sum(int((_sides(row) == 0).sum()) for row in rows), 1)
+
+
+def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
+    """Give each pair the reference's log-probabilities of its two replies. They are all computed before training."""
+    reference = None if config.loss == "simpo" else reference_cache.once(job, _with_sides, _by_side)
+    held_out = job.held_out.values() if config.sft_weight else ()
+    val_scale = _pairs_per_chosen_token([data.row(rows, i) for rows in held_out for i in range(len(rows.members))])
+
+    def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
+        sft_scale = _pairs_per_chosen_token(rows) if split == "train" else val_scale
+        fed = []
+        for row in _with_sides(rows):
+            chosen, rejected = reference(row) if reference else (0.0, 0.0)
+            numbers = {"reference_chosen": chosen, "reference_rejected": rejected, "sft_scale": sft_scale}
+            fed.append(row._replace(numbers={**row.numbers, **numbers}))
+        return feeds.Fed(fed, {})
+
+    return feed
+
+
+# The run
+
+
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     no_reference = "--val.only: the model would be its own reference; use --dpo.loss simpo, which has none"
     require(config.dpo.loss == "simpo" or not config.val.only, no_reference)
@@ -129,10 +139,9 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         metrics=("accuracy", "margin"),
         by_row=partial(by_pair, config.dpo),
     )
-    nothing = Held()  # the reference is gone before the state is loaded, and is smaller
-    return train.train(
-        config, hooks, encode=prepare.PAIRS, loss=objective, feed=partial(make_feed, config.dpo), held=nothing
-    )
+    feed = partial(make_feed, config.dpo)
+    held = Held()  # nothing to add to the memory estimate: the reference is freed before the training state is loaded
+    return train.train(config, hooks, encode=prepare.PAIRS, loss=objective, feed=feed, held=held)
 
 
 def main() -> None:

@@ -2,12 +2,13 @@
 
     python -m recipes.grpo --data.train gsm8k.jsonl --grpo.reward examples/gsm8k_reward.py:reward
 
-A step is: episodes, their rewards, an advantage for each within its group, and then tokens weighted by that.
+In each step, the feed samples a group of episodes for each prompt, and scores them. An episode's advantage says how it
+compares with its group. The loss weights each sampled token by that advantage. In a tensor's name, N counts the tokens.
 """
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,27 +24,16 @@ import model
 import train
 from puretune import feeds, hf, options, prepare, rollout
 from grad import Batch, Objective, Params, Sums
-from hooks import STEP_METRICS, Hook
+from hooks import STEP_METRICS, Hook, Metrics
 from optim import OptimConfig, TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
 from puretune.job import Job, decoder
 from puretune.loggers import LogConfig
-from puretune.rollout import Environment, Episode
+from puretune.rollout import Environment, Episode, Reward, Score
 from puretune.scores import beside
-from puretune.template import Chat
 from safeio import require, warn
-
-_METRICS = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "groups", "kl", "logprob_gap"]
-_METRICS += ["sampled_tokens", "turns", "tool_calls", "tool_errors"]
-_ADVICE = {
-    "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
-    "larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit",
-    "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
-    "length": "episodes end because the next turn does not fit. Raise --data.max-len",
-    "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
-}
 
 
 @dataclass(frozen=True)
@@ -51,48 +41,48 @@ class GrpoConfig:
     """Group relative policy optimisation. --batch-size counts prompts."""
 
     reward: tuple[str, ...] = ()
-    """Each is FILE.py:NAME or MODULE:NAME, a function (reply, row) or one written for TRL or verl; or a reward
-    model's folder."""
+    """Each is a reward model's folder, or a function as FILE.py:NAME or MODULE:NAME. A function takes (reply, row),
+    or is written for TRL or verl."""
     reward_weights: tuple[float, ...] = ()
-    """One for each reward. None given: all 1."""
+    """A weight for each reward. By default, all are 1."""
     group_size: int = 8
     """Replies sampled for each prompt."""
     beta: float = 0.0
-    """Weight of the KL divergence from the starting model. Above 0, that model is held too."""
+    """Weight of the KL divergence from the starting model. Above 0, that model is kept in memory too."""
     loss: Literal["dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
-    """Divide by the sampled tokens; or by the most there could be; or clip and average each reply as a whole; or
-    cap the ratio, and keep every token's gradient."""
+    """dapo divides by the number of sampled tokens, and dr_grpo by the most that there could be. gspo clips and
+    averages each episode as a whole. cispo caps the probability ratio, and keeps every token's gradient."""
     updates: int = 1
     """Updates on each batch of samples."""
     clip: tuple[float, float] = (0.2, 0.2)
     """From the second update on: how far below and above 1 a probability ratio may go."""
     env: str | None = None
-    """FILE.py:NAME or MODULE:NAME: a class as in TRL, whose methods are tools; a function (messages, row) that gives
-    the turns after a reply; or a dict of those, from which a row's `environment` chooses."""
+    """FILE.py:NAME or MODULE:NAME: a class as in TRL, whose methods are tools; a function (messages, row) that
+    returns the turns after a reply; or a dict of those, from which a row's `environment` column chooses."""
     max_turns: int = 4
     """The most replies in an episode with tools or an environment."""
     tools: tuple[str, ...] = ()
     """Each is FILE.py:NAME or MODULE:NAME, a function that the model may call, or a list of them."""
     workers: int = 1
-    """Threads for rewards and tools that are not async. Async ones always run side by side."""
+    """Threads for rewards and tools that are not async. Async ones always run concurrently."""
     timeout: float | None = None
-    """Seconds for one call of a reward or a tool."""
+    """The time limit, in seconds, for one call of a reward or a tool."""
     retries: int = 0
-    """Repeat a failed call this often. Then a tool gives the model its error, and a reward ends the run."""
+    """How often to repeat a failed call. After that, a tool's error goes to the model, and a reward's ends the run."""
     scale: Literal["group", "batch", "none"] = "group"
-    """Divide the advantage by the deviation of its group's rewards, by that of the step's, or by nothing."""
+    """Divide the advantage by the standard deviation of the group's rewards, of the step's rewards, or by nothing."""
     average: Literal["step", "prompt"] = "step"
     """For dapo and cispo: average over the step's tokens, or over each prompt's and then over the prompts."""
     cap: float = 5.0
-    """For cispo: the most that a probability ratio counts."""
+    """For cispo: the upper limit on the probability ratio."""
     entropy: float = 0.0
-    """Take this much of the mean entropy from the loss."""
+    """Weight of the entropy bonus. That much of the mean entropy is subtracted from the loss."""
     mask_truncated: bool = False
     """Leave episodes that were cut off out of the loss. Their rewards still count for their group."""
     overlong: int = 0
-    """DAPO's penalty: over the last N tokens that a reply may have, a further reward falls from 0 to -1."""
+    """DAPO's penalty: over the last N tokens that a reply may have, an extra reward falls from 0 to -1."""
     refill: int = 0
-    """DAPO's dynamic sampling: draw up to this many more batches, until --batch-size groups do not tie."""
+    """DAPO's dynamic sampling: draw up to this many more batches, until --batch-size groups have unequal rewards."""
     float32_logits: bool = False
     """Compute the logits in float32, in the sampler and in the loss."""
 
@@ -101,10 +91,8 @@ class GrpoConfig:
         for name in ("updates", "max_turns", "workers"):
             require(getattr(self, name) >= 1, f"--grpo.{name.replace('_', '-')} must be at least 1")
         require(self.beta >= 0 and min(self.clip) >= 0, "--grpo.beta and --grpo.clip cannot be negative")
-        require(
-            min(self.retries, self.refill, self.overlong) >= 0,
-            "--grpo.retries, .refill and .overlong must be 0 or more",
-        )
+        counts = self.retries, self.refill, self.overlong
+        require(min(counts) >= 0, "--grpo.retries, .refill and .overlong must be 0 or more")
         require(self.timeout is None or 0 < self.timeout < 1e9, "--grpo.timeout must be above 0")
         require(self.cap > 0 and math.isfinite(self.entropy), "--grpo.cap must be above 0, and --grpo.entropy finite")
         require(self.average == "step" or self.loss in ("dapo", "cispo"), "--grpo.average is for dapo and cispo")
@@ -128,54 +116,83 @@ class Config(options.Config):
 
 class Sample(NamedTuple):
     episode: Episode
-    rewards: dict[str, float | None]
-    reward: float | None  # their weighted sum; None if no function applies
-    columns: dict[str, Any]  # what the rewards have logged about it
+    score: Score  # its `total` is the reward, or None if no reward applies to the episode
     advantage: float = 0.0
 
 
-# The method
+Group = list[Sample]  # the samples for one prompt
 
 
-def _rewards(samples: Sequence[Sample]) -> list[float]:
-    return [sample.reward for sample in samples if sample.reward is not None]
+# Advantages
 
 
-def _ties(group: list[Sample]) -> bool:
+def _rewards(samples: list[Sample]) -> list[float]:
+    return [sample.score.total for sample in samples if sample.score.total is not None]
+
+
+def _ties(group: Group) -> bool:
     return len(set(_rewards(group))) < 2
 
 
-def with_advantages(group: list[Sample], divisor: float | None = None) -> list[Sample]:
-    """(r - mean) / divisor, or else (std + 1e-4). In a group that ties, and with no reward, it is exactly 0."""
-    if _ties(group):
-        return group
-    mean, divisor = statistics.fmean(_rewards(group)), divisor or statistics.stdev(_rewards(group)) + 1e-4
-    return [s if s.reward is None else s._replace(advantage=(s.reward - mean) / divisor) for s in group]
+def _deviation(samples: list[Sample]) -> float:
+    return 1.0 if _ties(samples) else statistics.stdev(_rewards(samples)) + 1e-4
 
 
-def _scaled(scale: str, groups: list[list[Sample]]) -> list[list[Sample]]:
-    rewards = [reward for group in groups for reward in _rewards(group)]
-    of_batch = statistics.stdev(rewards) + 1e-4 if len(rewards) > 1 else None
-    return [with_advantages(group, {"group": None, "batch": of_batch, "none": 1.0}[scale]) for group in groups]
+def _flat(groups: list[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group]
+
+
+def with_advantages(scale: str, groups: list[Group]) -> list[Sample]:
+    """(reward - the group's mean) / deviation. It is 0 in a group that ties, and for a sample with no reward."""
+    samples, of_batch = [], _deviation(_flat(groups))
+    for group in groups:
+        if _ties(group):
+            samples += group
+            continue
+        mean = statistics.fmean(_rewards(group))
+        deviation = {"group": _deviation(group), "batch": of_batch, "none": 1.0}[scale]
+        for sample in group:
+            reward = sample.score.total
+            samples.append(sample if reward is None else sample._replace(advantage=(reward - mean) / deviation))
+    return samples
+
+
+def overlong_penalty(most: int, soft: int, episodes: list[Episode], context: object) -> list[float]:
+    """DAPO's extra reward, which falls from 0 to -1 over the last `soft` of the `most` tokens that a reply may have."""
+    longest = [max(len(reply.ids) for _, reply in episode.turns) for episode in episodes]
+    return [min(most - soft - length, 0) / soft for length in longest]
+
+
+# The loss. For a step, it is the sum over all tokens of (the token's loss / its episode's divisor).
+
+
+def divisors(config: Config, lengths: list[int]) -> list[int]:
+    """Each episode's divisor, from the number of tokens that count in each of the step's episodes."""
+    grpo, episodes, size = config.grpo, len(lengths), config.grpo.group_size
+    if grpo.loss == "dr_grpo":  # Dr. GRPO: a constant, so that no reply's length changes the weight of its tokens
+        return [episodes * config.sample.max_new_tokens] * episodes
+    if grpo.loss == "gspo":  # GSPO: the mean over an episode's tokens, and then over the episodes
+        return [episodes * length for length in lengths]
+    if grpo.average == "prompt":  # ScaleRL: the mean over a group's tokens, and then over the groups
+        group_lengths = [sum(lengths[start : start + size]) for start in range(0, episodes, size)]
+        return [len(group_lengths) * group_lengths[i // size] for i in range(episodes)]
+    return [sum(lengths)] * episodes  # DAPO and CISPO: the mean over all the step's tokens
 
 
 def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
-    """Without a KL or entropy term, an advantage of 0 gives no gradient. Such a sample is not computed, but it counts.
+    """A row for each sample that gives a gradient, with the numbers that `loss` needs.
 
-    The step divides by the tokens that were computed, so each row's `share` turns that into the loss's own divisor.
+    With no KL or entropy term, an advantage of 0 gives no gradient. Such a sample is left out, but counts in divisors.
     """
-    grpo, size = config.grpo, config.grpo.group_size
-    tokens = [0 if grpo.mask_truncated and s.episode.was_cut else len(s.episode.sampled_ids) for s in samples]
-    kept = [i for i, sample in enumerate(samples) if tokens[i] and (sample.advantage or grpo.beta or grpo.entropy)]
-    computed, in_the_step, rows = sum(tokens[i] for i in kept), sum(tokens), []
-    for i in kept or [0]:  # a step needs a row, even one with no share
-        by_prompt = len(samples) // size * sum(tokens[i - i % size :][:size])
-        divisor = {"dr_grpo": len(samples) * config.sample.max_new_tokens, "gspo": len(samples) * tokens[i]}.get(
-            grpo.loss, by_prompt if grpo.average == "prompt" else in_the_step
-        )
+    grpo = config.grpo
+    lengths = [0 if grpo.mask_truncated and s.episode.was_cut else len(s.episode.sampled_ids) for s in samples]
+    kept = [i for i, sample in enumerate(samples) if lengths[i] and (sample.advantage or grpo.beta or grpo.entropy)]
+    divisor, trained_tokens, rows = divisors(config, lengths), sum(lengths[i] for i in kept), []
+    for i in kept or [0]:  # a step needs a row; if none is kept, `trained_tokens` gives this one a weight of 0
         numbers: dict[str, Any] = {
             "advantage": samples[i].advantage,
-            "share": computed / divisor if kept else 0.0,
+            "divisor": divisor[i] or 1,
+            "trained_tokens": trained_tokens,
             "temperature": config.sample.temperature,
         }
         if logprobs := [x for _, reply in samples[i].episode.turns for x in reply.logprobs]:
@@ -184,17 +201,24 @@ def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
     return rows
 
 
+def with_entropies(config: options.Config, source: hf.Source, device: torch.device) -> hf.Model:
+    """For the entropy bonus: the model with a head that gives each token's log-probability and entropy."""
+    net = decoder(config, source, device)
+    assert net.arch
+    head = net.stages[-1]._replace(fn=partial(model.head_with_entropy, net.arch))
+    return net._replace(stages=[*net.stages[:-1], head])
+
+
 def _logprobs(values: Tensor) -> Tensor:
-    """With an entropy bonus, the head gives two numbers for each target."""
     return values if values.ndim == 1 else values[:, 0]
 
 
-def loss(config: GrpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, int, Sums]:
-    """PPO's clipped objective, or CISPO's. In a step's first update the ratio is 1, and its gradient that of log p."""
-    values, logprobs_N, rows_N = logprobs_N, _logprobs(logprobs_N), batch["target_row"]
+def loss(config: GrpoConfig, values: Tensor, batch: Batch) -> tuple[Tensor, int, Sums]:
+    """PPO's clipped objective, or CISPO's. In a step's first update, the ratio is 1 and has the gradient of log p."""
+    logprobs_N, rows_N = _logprobs(values), batch["target_row"]
     log_ratios_N = logprobs_N - _logprobs(batch.get("first_values", values.detach()))
-    ratios_N, advantages_N, shares_N = log_ratios_N.exp(), batch["advantage"][rows_N], batch["share"][rows_N]
-    if config.loss == "gspo":  # one ratio for a whole episode: the geometric mean of its tokens'
+    ratios_N, advantages_N = log_ratios_N.exp(), batch["advantage"][rows_N]
+    if config.loss == "gspo":  # one ratio for a whole episode: the geometric mean of its tokens' ratios
         zeros = logprobs_N.new_zeros(len(batch["rows"]))
         lengths = zeros.index_add(0, rows_N, torch.ones_like(logprobs_N))
         ratios_N = (zeros.index_add(0, rows_N, log_ratios_N) / lengths).exp()[rows_N]
@@ -203,6 +227,7 @@ def loss(config: GrpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, 
     else:
         clipped_N = ratios_N.clamp(1 - config.clip[0], 1 + config.clip[1])
         losses_N = -torch.min(ratios_N * advantages_N, clipped_N * advantages_N)
+
     metrics = {}
     if config.beta:
         # The estimate exp(d) - d - 1, times the ratio as in TRL, which makes its gradient that of the true divergence.
@@ -211,44 +236,45 @@ def loss(config: GrpoConfig, logprobs_N: Tensor, batch: Batch) -> tuple[Tensor, 
         losses_N, metrics["kl"] = losses_N + config.beta * kl_N, kl_N.sum()
     if "sampled" in batch and "first_values" not in batch:
         metrics["logprob_gap"] = (logprobs_N - batch["sampled"]).abs().sum()
-    bonus = config.entropy * (values[:, 1] * (shares_N > 0)).sum() if config.entropy else 0
-    return (shares_N * losses_N).sum() - bonus, len(logprobs_N), metrics
 
-
-def _with_entropies(config: options.Config, source: hf.Source, device: torch.device) -> hf.Model:
-    net = decoder(config, source, device)
-    assert net.arch
-    return net._replace(
-        stages=[*net.stages[:-1], net.stages[-1]._replace(fn=partial(model.head_with_entropy, net.arch))]
-    )
-
-
-def _overlong_penalty(most: int, soft: int, episodes: list[Episode], context: object) -> list[float]:
-    longest = [max(len(reply.ids) for _, reply in episode.turns) for episode in episodes]
-    return [min(most - soft - length, 0) / soft for length in longest]
+    # The trainer divides all that we return by the step's trained tokens. That suits the metrics and the entropy
+    # bonus, which are means over those tokens. A token's loss is to be divided by its episode's divisor instead.
+    weights_N = (batch["trained_tokens"] / batch["divisor"])[rows_N]
+    bonus = config.entropy * (values[:, 1] * (weights_N > 0)).sum() if config.entropy else 0
+    return (weights_N * losses_N).sum() - bonus, len(logprobs_N), metrics
 
 
 # What is logged
 
+_METRICS = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "groups", "kl", "logprob_gap"]
+_METRICS += ["sampled_tokens", "turns", "tool_calls", "tool_errors"]
+_ADVICE = {
+    "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
+    "larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit",
+    "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
+    "length": "episodes end because the next turn does not fit. Raise --data.max-len",
+    "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
+}
 
-def _metrics(groups: list[list[Sample]], has_environment: bool) -> dict[str, Any]:
-    samples = [sample for group in groups for sample in group]
+
+def _metrics(groups: list[Group], has_environment: bool) -> dict[str, Any]:
+    samples = _flat(groups)
     metrics: dict[str, Any] = {"reward": _rewards(samples)}
-    for name in samples[0].rewards:
-        metrics[f"reward/{name}"] = [s.rewards[name] for s in samples if s.rewards[name] is not None]
+    for name in samples[0].score.by_name:
+        metrics[f"reward/{name}"] = [s.score.by_name[name] for s in samples if s.score.by_name[name] is not None]
     metrics["accuracy"] = [reward > 0 for reward in metrics["reward"]]
     metrics |= rollout.figures([sample.episode for sample in samples], has_environment)
     return metrics | {"tied": list(map(_ties, groups))}
 
 
-def _shown(chat: Chat, sample: Sample) -> dict[str, Any]:
-    shown = rollout.shown(chat, sample.episode) | {"reward": sample.reward, "advantage": sample.advantage}
-    shown |= {f"reward/{name}": value for name, value in sample.rewards.items()}
-    return shown | beside({*shown, "step", "split"}, sample.columns)
+def _table_entry(job: Job, sample: Sample) -> dict[str, Any]:
+    entry = rollout.shown(job.tokenizer, sample.episode) | {"reward": sample.score.total, "advantage": sample.advantage}
+    entry |= {f"reward/{name}": value for name, value in sample.score.by_name.items()}
+    return entry | beside({*entry, "step", "split"}, sample.score.columns)
 
 
 def _warn_of_trouble(step: int, split: str, samples: list[Sample], metrics: dict[str, Any], warned: set[str]) -> None:
-    """Each warning is given once; the one that no reward applies, whenever that begins."""
+    """Each warning is given once. Only the warning that every reward is None comes again, each time that begins."""
     found = {name: f"{name} is None for every sample" for name, x in metrics.items() if "reward/" in name and not x}
     if not metrics["reward"]:
         found = {split: f"every reward is None for every {split} sample, so nothing is learned or measured"}
@@ -256,7 +282,7 @@ def _warn_of_trouble(step: int, split: str, samples: list[Sample], metrics: dict
         warned.discard(split)
     limits = {sample.episode.limit for sample in samples}
     causes: list[str] = [limit for limit in ("length", "turns") if limit in limits]
-    if split == "train" and step <= 3 and metrics["reward"]:  # later, groups may tie because all is learned
+    if split == "train" and step <= 3 and metrics["reward"]:  # later, groups may tie because the task is learned
         causes += ["tied"] * all(metrics["tied"]) + ["reply"] * (limits == {"reply"})
     found |= {cause: _ADVICE[cause] for cause in causes}
     for name in sorted(found.keys() - warned):
@@ -264,58 +290,65 @@ def _warn_of_trouble(step: int, split: str, samples: list[Sample], metrics: dict
         warned.add(name)
 
 
-# The feed, and the run
+# The feed
 
 
-def _for_validation(config: Config) -> tuple[SampleConfig, int]:
-    if config.val.draws:
+def _sampling(config: Config, split: str) -> tuple[SampleConfig, int]:
+    """How to sample, and the size of a group. --val.samples and --val.temperature change them for validation."""
+    if split == "val" and config.val.draws:
         return replace(config.sample, temperature=config.val.drawn_at), config.val.samples
     return config.sample, config.grpo.group_size
 
 
-def make_feed(config: Config, rewards: dict[str, Any], environment: Any, job: Job) -> feeds.Feed:
+def make_feed(config: Config, rewards: dict[str, Reward], environment: Environment | None, job: Job) -> feeds.Feed:
     grpo, initial = config.grpo, rollout.reference(job) if config.grpo.beta else {}
     score = rollout.scorer(job, rewards, grpo.reward_weights, limits=grpo.limits)
-    leaving: Callable[[], Any] = environment.leaving if isinstance(environment, Environment) else nullcontext
     warned: set[str] = set()
 
-    def draw(params: Params, rows: list[Row], step: int, split: str, round: int) -> tuple[list[list[Sample]], Any]:
-        how, size = (config.sample, grpo.group_size) if split == "train" else _for_validation(config)
-        with leaving():
-            seeds = rollout.seeds(config.seed, step, split, rows, round)
+    def draw(params: Params, rows: list[Row], step: int, split: str, round: int) -> tuple[list[Group], Metrics]:
+        """A scored group for each row, and the metrics that the rewards have logged."""
+        how, size = _sampling(config, split)
+        seeds = rollout.seeds(config.seed, step, split, rows, round)
+        with environment.leaving() if environment else nullcontext():
             episodes = rollout.play(job, params, rows, seeds, how, size, environment, grpo.max_turns)
-            scores, logged = score(episodes, step - (split == "train"))
-        samples = [Sample(one, its.by_name, its.total, its.columns) for one, its in zip(episodes, scores, strict=True)]
+            scores, logged = score(episodes, step - 1 if split == "train" else step)
+        samples = list(map(Sample, episodes, scores))
         return [samples[start : start + size] for start in range(0, len(samples), size)], logged
 
     def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
-        drawn, logged = draw(params, rows, step, split, 0)
-        groups, logs = drawn, [logged]
-        if split == "train" and grpo.refill:
-            while len(untied := [g for g in drawn if not _ties(g)]) < config.batch_size and len(logs) <= grpo.refill:
-                more, logged = draw(params, rollout.rows_at(job, step, len(logs)), step, split, len(logs))
+        groups, logged = draw(params, rows, step, split, 0)
+        drawn, logs = groups, [logged]
+        if split == "train" and grpo.refill:  # DAPO's dynamic sampling
+            for round in range(1, grpo.refill + 1):
+                if sum(not _ties(group) for group in drawn) >= config.batch_size:
+                    break
+                more, logged = draw(params, rollout.rows_at(job, step, round), step, split, round)
                 drawn, logs = drawn + more, [*logs, logged]
-            groups = untied[: config.batch_size] or groups
-        samples = [sample for group in _scaled(grpo.scale, groups) for sample in group]
-        has_a_loss = split == "train" or (grpo.beta and not config.val.draws)
+            groups = [group for group in drawn if not _ties(group)][: config.batch_size] or groups
+
+        samples = with_advantages(grpo.scale, groups)
+        has_a_loss = split == "train" or (grpo.beta and not config.val.draws)  # in validation, only to measure the KL
         trained = rows_to_train(config, samples) if has_a_loss else []
         if grpo.beta and trained:
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", lambda x: _logprobs(reference(x)))
 
-        metrics, all_drawn = _metrics(drawn, bool(environment)), [sample for group in drawn for sample in group]
-        _warn_of_trouble(step, split, all_drawn, metrics, warned)
+        metrics = _metrics(drawn, bool(environment))
+        _warn_of_trouble(step, split, _flat(drawn), metrics, warned)
         if split == "train":
             for name, files in data.files_by_source(job.sets["train"]).items():
-                metrics[f"{name}/reward"] = _rewards([s for s in all_drawn if s.episode.row.file in files])
+                metrics[f"{name}/reward"] = _rewards([s for s in _flat(drawn) if s.episode.row.file in files])
             metrics.update(groups=sum(not _ties(g) for g in groups), sampled_tokens=sum(metrics["reply_tokens"]))
         else:
-            metrics |= rollout.pass_rates([[sample.reward for sample in group] for group in drawn], len(drawn[0]))
+            metrics |= rollout.pass_rates([[sample.score.total for sample in group] for group in drawn], len(drawn[0]))
         metrics |= beside({*metrics, *STEP_METRICS, "kl", "logprob_gap"}, feeds.means(logs))
         shown = samples if config.val.only else samples[: config.log.conversations]
-        return feeds.Fed(trained, metrics, [_shown(job.tokenizer, sample) for sample in shown])
+        return feeds.Fed(trained, metrics, [_table_entry(job, sample) for sample in shown])
 
     return feed
+
+
+# The run
 
 
 def _check(config: Config) -> None:
@@ -329,19 +362,25 @@ def _check(config: Config) -> None:
         warn("with --sample.top-p or --sample.top-k, replies come from another distribution than the loss assumes")
 
 
-def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
-    _check(config)
-    grpo, most = config.grpo, config.sample.max_new_tokens
-    environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)
-    rewards = rollout.load_rewards(grpo.reward, "--grpo.reward")
+def _all_rewards(config: Config, environment: Environment | None) -> dict[str, Reward]:
+    rewards = rollout.load_rewards(config.grpo.reward, "--grpo.reward")
     rewards |= beside(rewards, rollout.rewards_of(environment))
     advice = "or give the class of --grpo.env a get_reward; train.py trains on a file's own replies"
     require(rewards, f"name a reward with --grpo.reward FILE.py:NAME, {advice}")
-    if grpo.overlong:
-        penalty = rollout.Reward("--grpo.overlong", partial(_overlong_penalty, most, grpo.overlong))
-        rewards |= beside(rewards, {"overlong": penalty})
-    metrics = (*_METRICS, *rollout.pass_rates([], _for_validation(config)[1]), *(f"reward/{x}" for x in rewards))
-    newer = [f"grpo.{name}" for name in ("tools", "overlong") if getattr(grpo, name)]  # older runs have neither
+    if config.grpo.overlong:
+        penalty = partial(overlong_penalty, config.sample.max_new_tokens, config.grpo.overlong)
+        rewards |= beside(rewards, {"overlong": Reward("--grpo.overlong", penalty)})
+    return rewards
+
+
+def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    _check(config)
+    grpo = config.grpo
+    environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)
+    rewards = _all_rewards(config, environment)
+    metrics = (*_METRICS, *rollout.pass_rates([], _sampling(config, "val")[1]), *(f"reward/{x}" for x in rewards))
+    # Runs of earlier releases stored neither of these two options, so each is listed only if it is set.
+    newer = [f"grpo.{name}" for name in ("tools", "overlong") if getattr(grpo, name)]
     objective = Objective(
         f"grpo ({grpo.loss})",
         partial(loss, grpo),
@@ -350,7 +389,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         metrics=None if any(reward.logs_metrics for reward in rewards.values()) else metrics,
         ranked_by="reward",
         replies=grpo.group_size,
-        reply_tokens=most,
+        reply_tokens=config.sample.max_new_tokens,
         scoring=("grpo.reward", "grpo.reward_weights", "grpo.env", *newer),
         adds_pictures=bool(environment),
         float32_logits=grpo.float32_logits,
@@ -359,7 +398,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     return train.train(
         config,
         hooks,
-        model=_with_entropies if grpo.entropy else decoder,
+        model=with_entropies if grpo.entropy else decoder,
         encode=environment.reading if environment else prepare.PROMPTS,
         loss=objective,
         feed=partial(make_feed, config, rewards, environment),
@@ -369,7 +408,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
 
 
 def evaluate(argv: Sequence[str]) -> None:
-    """evaluate.py with this recipe's flags. Its own keep their meaning, so a row gets one greedy episode by default."""
+    """evaluate.py with this recipe's flags. As in evaluate.py, a row gets one greedy episode by default."""
     config = options.parse(Config, ["--val.only", *argv])
     val, grpo, sample = config.val, config.grpo, config.sample
     if val.reward:

@@ -2,7 +2,7 @@
 
     python -m recipes.reward --model.source runs/demo/export --data.train pairs.jsonl --data.val-fraction 0.1
 
---grpo.reward takes the export as a reward. So does AutoModelForSequenceClassification, for most families.
+--grpo.reward takes the export as a reward. For most families, AutoModelForSequenceClassification loads it too.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class RewardConfig:
     """The reward model."""
 
     center: float = 0.0
-    """Add this much of (chosen + rejected)^2, which keeps the scores around zero."""
+    """Weight of (chosen + rejected)^2 in the loss, which keeps the scores around zero."""
 
     def __post_init__(self) -> None:
         require(self.center >= 0, "--reward.center cannot be negative")
