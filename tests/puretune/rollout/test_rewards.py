@@ -23,12 +23,13 @@ IN_ORDER = ["--data.no-shuffle", "--data.val"]
 
 
 @pytest.fixture(autouse=True)
-def _own_imports(monkeypatch):
+def _own_imports(monkeypatch, tmp_path_factory):
     """As in a process of its own, where no earlier test's file has taken a name."""
-    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if "pytest-" not in folder])
+    temporary = str(tmp_path_factory.getbasetemp())
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if temporary not in folder])
     monkeypatch.setattr("puretune.launch.functions._folders", [kit.ROOT])
     for name, module in list(sys.modules.items()):
-        if "pytest-" in (vars(module).get("__file__") or "") if hasattr(module, "__dict__") else False:
+        if temporary in (vars(module).get("__file__") or "") if hasattr(module, "__dict__") else False:
             monkeypatch.delitem(sys.modules, name)
 
 
