@@ -47,12 +47,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _own_folders(tmp_path, monkeypatch):
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     """No test writes into the checkout or the user's cache."""
     monkeypatch.chdir(tmp_path)
     for name in ("XDG_CACHE_HOME", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("HF_HOME", kit.HF_HOME)
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path_factory.getbasetemp() / "matplotlib"))  # fonts are listed once
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _FIRST = ["standin"] if "standin" in sys.modules else []
 _TORCH = ["torch", "torch._dynamo", "torch.distributed.tensor", "torch.utils.tensorboard"]
 # Not huggingface_hub, which reads its settings from the environment as it is imported.
-_LIBRARIES = ["einops", "jinja2.sandbox", "safetensors.torch", "tokenizers", "tyro"]
+_LIBRARIES = ["einops", "jinja2.sandbox", "matplotlib.figure", "pydantic.main", "safetensors", "tokenizers", "tyro"]
 _CONTEXT.set_forkserver_preload([*_FIRST, *_TORCH, *_LIBRARIES, "kit_fork"])
 
 
