@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
 import kit
@@ -13,6 +14,8 @@ from kit_images import save_seeing
 from kit_recipes import REWARDS, pairs, prompts
 
 from puretune import decoding
+from puretune.report import picture
+from puretune.report.curves import Curve
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so --dtype auto means float32 on every CPU
@@ -54,6 +57,18 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("HF_HOME", kit.HF_HOME)
     monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path_factory.getbasetemp() / "matplotlib"))  # fonts are listed once
+
+
+@cache
+def _any_picture(draw=picture.draw):
+    return draw([Curve("val/loss", [[(0, 1.0)]], -1)])
+
+
+@pytest.fixture(autouse=True)
+def _one_picture(request, monkeypatch):
+    """Drawing takes a sixth of a tiny run. So only the report's tests, and runs in other processes, draw their own."""
+    if request.path.name != "test_report.py":
+        monkeypatch.setattr(picture, "draw", lambda curves: _any_picture())
 
 
 @pytest.fixture(scope="session")

@@ -18,11 +18,12 @@ _CONTEXT.set_forkserver_preload([*_FIRST, *_TORCH, *_LIBRARIES, "kit_fork"])
 
 
 def spare_needless_work():
-    """The garbage collector leaves alone what has been imported so far, and no write waits for the disk.
+    """The garbage collector runs less often and skips what has been imported, and no write waits for the disk.
 
     A test cannot cut the power, so it cannot tell a file that is on the disk from one that is in the page cache.
     """
     gc.freeze()
+    gc.set_threshold(5000, 10, 100)
     os.fsync = os.fstat  # which still refuses a descriptor that is not open
 
 
