@@ -26,14 +26,19 @@ def example(name):
 @pytest.mark.parametrize("name", ["minimal.py", "kto.py", "ppo.py"])
 def test_an_example_uses_documented_names_alone(name):
     manual = "".join((kit.ROOT / f"docs/{page}.md").read_text() for page in ("hacking", "toolkit"))
-    nodes = list(ast.walk(ast.parse((kit.ROOT / "examples" / name).read_text())))
+    code = (kit.ROOT / "examples" / name).read_text()  # the manual leaves `puretune.` out of most names
+    nodes = list(ast.walk(ast.parse(code.replace("from puretune import", "import").replace("from puretune.", "from "))))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     used = {f"{node.module}.{alias.name}" for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
     used |= {
         ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) in modules
     }
-    ours = {name for name in used if list(kit.ROOT.glob(f"{name.partition('.')[0]}*"))}
-    assert len(ours) > 10 and {name for name in ours if not re.search(rf"[` ]{re.escape(name)}\b", manual)} == set()
+    homes = {path.stem for folder in (kit.ROOT, kit.ROOT / "puretune") for path in folder.iterdir()}
+    ours = {name for name in used if name.partition(".")[0] in homes}
+    assert (
+        len(ours) > 10
+        and {name for name in ours if not re.search(rf"[` ](puretune\.)?{re.escape(name)}\b", manual)} == set()
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_text", "dynamic"])
