@@ -6,12 +6,11 @@ python export.py --model runs/demo/checkpoints/best --out best-model
 from pathlib import Path
 from typing import Literal
 
-import tyro
-
 import ckpt
 from puretune.folder import check_replaceable
 from puretune.hf import peft_folder
 from puretune.hf.exports import export, merge_adapter, small_files, write_weights
+from puretune.options.parsing import cli
 from safeio import exit_on_user_error, recover, require, say
 
 __all__ = ["small_files", "write_weights"]  # for a loop of your own, as in examples/minimal.py
@@ -44,7 +43,7 @@ def run(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"]
 
 def main() -> None:
     with exit_on_user_error():
-        tyro.cli(run)
+        cli(run)
 
 
 if __name__ == "__main__":

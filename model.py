@@ -26,7 +26,7 @@ from layers.experts import Experts
 from layers.fast import compiling
 from layers.fast import head as fast_head
 from layers.inputs import look_up
-from layers.traits import BUILT_IN, declare
+from layers.traits import BUILT_IN, declare, traits_of
 from layers.weight_names import adapted_modules, is_lora
 from layers.weights import Linear, Modules, Weights, constant
 from safeio import require
@@ -138,6 +138,11 @@ def score(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
 # The chain
 
 
+def bound(name: str, arch: Arch) -> Callable[[Params, Carry, Batch], Carry]:
+    """A formula above as a stage's function. It is looked up at each call, so that a later patch to it counts too."""
+    return partial(declare(traits_of(globals()[name]))(lambda *inputs: globals()[name](*inputs)), arch)
+
+
 def edits(arch: Arch) -> formulas.Edits:
     """Which of this model's formulas are edited, and which fast paths may be used, by that and by --plain."""
     found = formulas.edits(globals(), arch.pieces)
@@ -211,12 +216,12 @@ class LoraConfig:
 def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool = False) -> list[Stage]:
     """The chain. The head makes at most `max_logits` numbers at a time."""
     first, *middle, last = layout(arch, lora)[0]
-    chain, compiled = [Stage(partial(embed, arch), first)], compiling.compiled(block) if compile else None
+    chain, compiled = [Stage(bound("embed", arch), first)], compiling.compiled(block) if compile else None
     for i, names in enumerate(middle):
         compiles = compile and not isinstance(arch.blocks[i].mlp, Experts)  # their product compiles in bfloat16 only
         fast = BlockStage(arch, i, lora.scale, compiled) if compiles else None
         chain.append(Stage(BlockStage(arch, i, lora.scale), names, compiled=fast))
-    chain.append(Stage(partial(head, arch), last, chunk=max(max_logits // arch.vocab, 1)))
+    chain.append(Stage(bound("head", arch), last, chunk=max(max_logits // arch.vocab, 1)))
     return chain
 
 

@@ -5,18 +5,16 @@ python sample.py --model runs/demo/export --prompt "Why is the sky blue?"
 python sample.py --model runs/demo/export --prompts questions.jsonl --out answers.jsonl
 """
 
-import os
 import signal
 import sys
 from pathlib import Path
 from typing import Literal
 
-import tyro
-
 import parallel
 from puretune import decoding, files, hf
 from data import DataConfig
 from puretune.options import Config
+from puretune.options.parsing import cli
 from puretune.talk import answers, conversation
 from puretune.talk.speaker import open_speaker
 from safeio import exit_on_user_error, require
@@ -96,12 +94,9 @@ def run(
 def main() -> None:
     try:
         with exit_on_user_error():
-            tyro.cli(run)
+            cli(run)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`. Python flushes stdout again at exit, and that must not fail
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import ast
 import hashlib
 import json
 import operator
+import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -38,6 +39,7 @@ FAST_PATHS: dict[str, tuple[type | None, str]] = {
     "head": (None, "head"),
 }
 _STAGES = ("embed", "head", "head_with_entropy", "score")  # with the blocks, they are the whole model
+_NO_FORMULAS = r"layers\.fast|torch\.cuda"  # the fast paths themselves, and questions about the hardware
 _LAYERS = Path(__file__).parent
 _FILES = {str(path) for path in [*_LAYERS.glob("*.py"), _LAYERS.with_name("model.py")]} - {__file__}
 _TESTED: dict[str, str] = json.loads((_LAYERS / "tested.json").read_text())
@@ -102,11 +104,15 @@ def _read(code: CodeType) -> tuple[str, list[list[str]]]:
 # All that a formula calls
 
 
+def _is_a_cache(value: Any) -> bool:
+    return hasattr(type(value), "cache_clear")
+
+
 def _inside(value: Any) -> Any:
     """The function within a property, a partial or a cache."""
     if isinstance(value, property | partial):
         return _inside(value.fget if isinstance(value, property) else value.func)
-    return value.__wrapped__ if hasattr(type(value), "cache_info") else value
+    return value.__wrapped__ if _is_a_cache(value) else value
 
 
 def _is_ours(value: Any) -> bool:
@@ -141,7 +147,7 @@ def _named_by(function: FunctionType, classes: Collection[type]) -> Iterator[_Pl
         for owner in owners:
             module = namespace.get(owner)
             namespace = vars(module) if isinstance(module, ModuleType) else {}
-        if name in namespace and "layers.fast" not in namespace["__name__"]:
+        if name in namespace and not re.search(_NO_FORMULAS, namespace["__name__"]):
             yield namespace["__name__"].rpartition(".")[2], namespace, name
         elif owners and not namespace:
             yield from _methods(classes, name)
@@ -212,5 +218,8 @@ def edits(model: Namespace, pieces: frozenset[type]) -> Edits:
         cost = f" These fast paths are off, which takes more time and memory: {slower}." if slower else ""
         cost += " Sampling has no cache." if found.spoil_the_cache else ""
         warn(f"the model's formulas are edited, and train as they now read: {', '.join(found.functions)}.{cost}")
+    if found.functions or (last and last.edits.functions):  # a cache may hold what another version has computed
+        for value in filter(_is_a_cache, _bound(list(places.values()))):
+            value.cache_clear()
     _verdicts[pieces] = _Verdict(found, list(places.values()), _bound(list(places.values())))
     return found

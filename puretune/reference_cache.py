@@ -49,7 +49,7 @@ def _cache_key(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
     config, device, stages = job.config, job.world.device, job.net.stages
     if any(traits_of(stage.fn) == Traits() for stage in stages) or (job.net.arch and edits(job.net.arch).functions):
         return None
-    by_name = [f"families.{name}" for name in families.model_types()]  # no import line leads to these
+    by_name = [f"families.{name}" for name in families.file_names()]  # no import line leads to these
     code = [*code_behind("job", *by_name), Path(inspect.getfile(reduce))]
     flags = "--batch-size", "--seed", "--data.shuffle", "--model.quantize", "--model.add-tokens", "--lora.adapter"
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()

@@ -74,7 +74,7 @@ def test_each_started_hook_ends_once_in_reverse_and_the_first_error_is_raised(na
 def test_a_failed_export_is_heard_as_failed_and_is_made_by_the_next_start(flags, monkeypatch):
     events = []
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr("puretune.hf.writing.save_file", lambda *arguments: Path("/dev/full").write_bytes(b"x"))
+        patch.setattr("puretune.hf.exports.save_file", lambda *arguments: Path("/dev/full").write_bytes(b"x"))
         kit.run(*flags, hooks=[events.append])
     assert events[-1].outcome == "failed" and not list(Path("run").glob("*export*"))
     kit.run(*flags, hooks=[events.append])

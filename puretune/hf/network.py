@@ -50,7 +50,7 @@ class Model(NamedTuple):
 
 def logit_stage(net: Model) -> Stage:
     """The last stage, giving each target's logits rather than its log-probability."""
-    function = net.logits or (net.arch and partial(model.logits, net.arch))
+    function = net.logits or (net.arch and model.bound("logits", net.arch))
     assert function, "this model declares no logits"
     return net.stages[-1]._replace(fn=function, compiled=None)
 
@@ -143,7 +143,7 @@ def with_score_head(net: Model, source: Source, seed: int) -> Model:
         return source.read(name, rows) if name in source.shapes else head[rows].clone()
 
     return net._replace(
-        stages=[*net.stages[:-1], Stage(partial(model.score, net.arch), names | {"head.weight": SCORE})],
+        stages=[*net.stages[:-1], Stage(model.bound("score", net.arch), names | {"head.weight": SCORE})],
         shapes=shapes | {SCORE: tuple(head.shape)},
         read=read,
         fresh=(*net.fresh, SCORE),

@@ -1,5 +1,7 @@
 """The sampler on the device: the full pass's numbers, from graphs, with few kernels and waits."""
 
+from dataclasses import replace
+
 import kit
 import kit_recipes
 import pytest
@@ -7,7 +9,10 @@ import torch
 from kit_cuda import KINDS, casting, counted, fresh, moved, standin
 from kit_sampling import assert_as_the_full_pass, converse, full_pass, tree_of_prompts
 
+import model
 from puretune import decoding
+from layers.attention import Attention
+from layers.formulas import FAST_PATHS
 from puretune.decoding import SampleConfig, on_gpu
 from puretune.decoding.sessions import Session
 
@@ -138,3 +143,35 @@ def test_grpo_captures_once_for_a_run_and_samples_from_what_it_trains(more, setu
     assert (
         len(gaps) == 4 and max(gaps.values()) < 1e-4 and len(captures) == 1 and "graphs" not in capsys.readouterr().err
     )
+
+
+def test_a_graph_does_not_outlive_an_edit(aligned, captures, monkeypatch):
+    net, params = aligned("llama")
+    net, on_device, angles = net._replace(session=Session(lasts=True)), moved(params), Attention.angles
+    for factor in (None, 0.5, 0.25):
+        if factor:
+            monkeypatch.setattr(Attention, "angles", lambda *given, factor=factor: factor * angles(*given))
+        assert_as_the_full_pass(net, params, GROUPS, sampled(net, on_device, 4, casting(torch.float32)))
+    assert len(captures) == 3
+
+
+def test_an_edit_to_a_weight_is_not_hidden_by_the_joined_one(aligned, monkeypatch):
+    (net, params), block = aligned("llama"), model.block
+
+    def with_halved_keys(parts, w, *others):
+        return block(parts, w._replace(tensors=w.tensors | {"k.weight": w.tensors["k.weight"] / 2}), *others)
+
+    monkeypatch.setattr(model, "block", with_halved_keys)
+    assert_as_the_full_pass(net, params, GROUPS, sampled(net, moved(params), 4, casting(torch.float32)))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_plain_takes_no_graph_kernel_or_joined_weight(family, aligned, captures, monkeypatch):
+    net, params = aligned(family)
+    arch = replace(net.arch, formulas=frozenset(FAST_PATHS))
+    net = net._replace(arch=arch, stages=model.stages(arch, model.LoraConfig()))
+    monkeypatch.setattr(on_gpu, "for_a_token", lambda *given: pytest.fail("our attention"))
+    with decoding.session(net) as net:
+        replies = sampled(net, moved(params), 4, casting(torch.float32))
+        assert not captures and not any("+" in name for p in net.session.network.ready for name in p)
+    assert_as_the_full_pass(net, params, GROUPS, replies)

@@ -23,7 +23,7 @@ from layers import formulas, recurrence
 from layers.attention import Attention
 from layers.delta import GatedDelta
 from layers.fast import head, projections, pullbacks, varlen
-from layers.rope import Rope
+from layers.rope import Llama3, Rope
 from layers.scoring import Scoring
 from layers.weights import Weights
 from safeio import UserError
@@ -170,6 +170,8 @@ PATCHES = {
     "one projection": ("llama", Weights, "linear", only_for_keys, {"projections", "gated", "head"}),
     "the delta rule": ("qwen3_5_text", recurrence, "formula", louder, {"delta"}),
     "what it calls": ("qwen3_5_text", GatedDelta, "_gated", scaled, {"delta"}),
+    "the embedding": ("llama", model, "embed", scaled, {"embedding"}),
+    "behind a cache": ("llama3", Llama3, "stretch", scaled, set()),
     "one with no fast path": ("llama", Attention, "finish", scaled, set()),
 }
 
