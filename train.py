@@ -30,8 +30,7 @@ from puretune.job import BuildModel, Job, decoder, plan
 from puretune.options import Config
 from puretune.prepare import Encode, Reading
 from puretune.runs import beginning, checkpoints, exporting, summary
-from puretune.runs.claiming import claim
-from puretune.runs.opening import opened
+from puretune.runs.opening import claim, opened
 from puretune.runs.saver import Saver
 from puretune.runs.watching import Agenda, hooks_running, report_step
 from puretune.scores import under

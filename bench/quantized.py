@@ -22,8 +22,8 @@ import model
 from puretune import hf
 from hooks import Event
 from puretune.capacity.steps import placeholders
-from puretune.hf import writing
-from puretune.hf.quantizing import quantized
+from puretune.hf import exports
+from puretune.hf.changes import quantized
 
 LORA = model.LoraConfig(rank=16)
 RANDOM = {
@@ -54,7 +54,7 @@ def peak_so_far(event: Event) -> dict[str, float] | None:
 def write_random_model(folder: Path, config: dict[str, Any]) -> None:
     shapes = model.layout(families.from_config(config), model.LoraConfig())[1]
     weights = ((name, model.initial(name, shape, 0)) for name, shape in shapes.items())
-    writing.write_weights(weights, folder, torch.bfloat16, limit=2**26)
+    exports.write_weights(weights, folder, torch.bfloat16, limit=2**26)
     files = hf.open_source(hf.ModelConfig("scratch")).files | {"config.json": json.dumps(config).encode()}
     for name, content in files.items():
         (folder / name).write_bytes(content)

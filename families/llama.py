@@ -7,7 +7,7 @@ from layers.attention import Attention
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm
-from layers.rope import Rope
+from layers.rope import Llama3, Rope
 
 NAMES = {
     "embed": "model.embed_tokens",
@@ -29,12 +29,13 @@ NAMES = {
 
 
 def attention(arch: Arch, i: int) -> Attention:
+    scaling = Llama3(*arch.rope_llama3) if arch.rope_llama3 else arch.rope_scaling
     return Attention(
         arch.heads,
         arch.kv_heads,
         arch.head_size,
         window=arch.windows[i],
-        rope=Rope(arch.head_size, arch.rope_base, arch.rope_scaling),
+        rope=Rope(arch.head_size, arch.rope_base, scaling),
         qk_norm=Norm(arch.eps) if arch.qk_norm else None,
         biased=arch.biased,
     )

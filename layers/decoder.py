@@ -127,9 +127,9 @@ class Arch:
     biased: tuple[str, ...] = ()  # projections with a bias
     qk_norm: bool = False
     rope_base: float = 10000.0
-    rope_llama3: tuple[float, float, float, float] | None = None  # factor, low, high, original context
+    rope_llama3: tuple[float, float, float, float] | None = None  # short for rope_scaling=Llama3(*these)
     padding_id: int | None = None
-    rope_scaling: Scaling | None = None  # any other kind of scaling
+    rope_scaling: Scaling | None = None
     # (this, i) -> block i. The norm before the head is of the last block's kind.
     block: Callable[["Arch", int], Block] | None = field(default=None, compare=False)
     # What the stages call a module -> its name in a checkpoint. With a "position", positions are learned.

@@ -20,7 +20,7 @@ import tomli_w
 import ckpt
 from safeio import UserError, crc32, lock, read_json, require
 
-STAMP = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
+MANIFEST = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
 CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
 EVALUATION_KEY = "puretune_evaluation"
 ANSWER_COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
@@ -166,7 +166,7 @@ def holds_answers(path: Path) -> bool:
 
 
 def has_weights(folder: RunFolder) -> bool:
-    return bool(ckpt.find(folder.checkpoints)) or (folder.export / STAMP).exists()
+    return bool(ckpt.find(folder.checkpoints)) or (folder.export / MANIFEST).exists()
 
 
 def has_trained(folder: RunFolder) -> bool:
@@ -174,10 +174,10 @@ def has_trained(folder: RunFolder) -> bool:
     return has_weights(folder) or folder.metrics.exists()
 
 
-def read_stamp(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     """An exported model's puretune.json. Empty if the file is missing or damaged."""
     try:
-        info = read_json(folder / STAMP)
+        info = read_json(folder / MANIFEST)
     except UserError:
         return {}
     kinds = {"step": int, "identity": dict, "files": list}
@@ -186,7 +186,7 @@ def read_stamp(folder: Path) -> dict[str, Any]:
 
 def as_written(folder: Path, key: str) -> dict[str, bool]:
     """For each file whose checksum an export's puretune.json lists under `key`: is the file still as we wrote it?"""
-    listed = read_stamp(folder).get(key)
+    listed = read_manifest(folder).get(key)
     checksums = listed.items() if isinstance(listed, dict) else ()
     return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
 
@@ -214,7 +214,7 @@ def check_records(folder: RunFolder) -> None:
 def check_replaceable(folder: Path) -> None:
     """Refuse to export into a folder, unless it is empty or holds an earlier export."""
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    require(is_free or (folder / STAMP).exists(), _IN_THE_WAY.format(folder))
+    require(is_free or (folder / MANIFEST).exists(), _IN_THE_WAY.format(folder))
 
 
 def check_weights(folder: RunFolder) -> None:
@@ -228,7 +228,7 @@ def check_weights(folder: RunFolder) -> None:
 def check_for_evaluation(folder: RunFolder) -> None:
     """An evaluation replaces an earlier evaluation, and nothing else."""
     out = folder.root
-    is_taken = any(path.exists() for path in (folder.launch, folder.checkpoints, out / STAMP, out / "info.json"))
+    is_taken = any(path.exists() for path in (folder.launch, folder.checkpoints, out / MANIFEST, out / "info.json"))
     advice = f"give the evaluation its own --out, such as {out / 'evaluation'}"
     require(not is_taken, f"{out} belongs to a training run, whose records must stay as they are; {advice}")
     for path in (out / name for name in _EVALUATION_NAMES):

@@ -21,7 +21,7 @@ from grad import Params
 from layers.weight_names import adapted_modules, is_lora, lora_names
 from pack import Row
 from puretune.hf.peft_folder import is_adapter
-from puretune.images import comparing
+from puretune.images import marking, processing
 from puretune.images.processing import Processor
 from puretune.job import Job, plan
 from puretune.quantized import formats, four_bits
@@ -64,7 +64,7 @@ def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, r
         render = partial(with_parts, render)
     said: rows.Conversation | str = ""
     if row.pictures:
-        said, render = comparing.conversation(processor, row, config.fields, render)
+        said, render = marking.conversation(processor, row, config.fields, render)
     elif record:
         said = rows.parse(record, config.fields)
     if isinstance(said, str):
@@ -73,7 +73,7 @@ def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, r
         ends = [i + 1 for i, message in enumerate(said.messages) if i and message["role"] == "assistant"]
         texts = [render(said.messages[:end], said.tools) for end in {*ends, len(said.messages)}]
     found = tokenizer(texts, add_special_tokens=False)["input_ids"]
-    return [comparing.with_picture_tokens(processor, ids, row.pictures) for ids in found] if row.pictures else found
+    return [processing.with_picture_tokens(processor, ids, row.pictures) for ids in found] if row.pictures else found
 
 
 def _check_ids(config: data.DataConfig, processor: Processor, chosen: list[Row]) -> Check:
@@ -169,7 +169,7 @@ def _reference_gradient(job: Job, processor: Processor, chosen: list[Row], adapt
     sequences = [(sequence, row.pictures) for row in chosen for sequence in row.sequences]
     count, total = sum(int(sequence.trained[1:].sum()) for sequence, _ in sequences), 0.0
     for sequence, pictures in sorted(sequences, key=lambda pair: len(pair[0].ids)):
-        seen = {name: x.to(device) for name, x in comparing.model_inputs(processor, sequence.ids, pictures).items()}
+        seen = {name: x.to(device) for name, x in processing.model_inputs(processor, sequence.ids, pictures).items()}
         ids = torch.tensor(sequence.ids, dtype=torch.long, device=device)
         is_target = torch.tensor(sequence.trained[1:], device=device)
         logits = module(input_ids=ids[None], use_cache=False, **seen).logits[0, :-1][is_target]

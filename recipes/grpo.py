@@ -205,7 +205,7 @@ def with_entropies(config: options.Config, source: hf.Source, device: torch.devi
     """For the entropy bonus: the model with a head that gives each token's log-probability and entropy."""
     net = decoder(config, source, device)
     assert net.arch
-    head = net.stages[-1]._replace(fn=partial(model.head_with_entropy, net.arch))
+    head = net.stages[-1]._replace(fn=model.bound("head_with_entropy", net.arch))
     return net._replace(stages=[*net.stages[:-1], head])
 
 

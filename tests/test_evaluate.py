@@ -94,7 +94,6 @@ def test_several_rewards_by_set(flags, models):
 def test_a_single_reward_in_an_older_config_loads(stored, meant):
     Path("old.toml").write_text(f"[val]\nreward = {stored}\n")
     assert parsing.parse(options.Config, ["--config", "old.toml"]).val.reward == meant
-    assert train.ValConfig(reward=meant[0] if meant else None).reward == meant
 
 
 def test_an_evaluation_replaces_only_an_evaluation(flags, capsys):

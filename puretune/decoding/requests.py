@@ -47,23 +47,13 @@ class Reply(NamedTuple):
     ids: list[int]  # with the stop token, if the reply ends on one
     entropies: list[float]  # of the distribution that each token was drawn from
     stopped: bool  # False if a limit on its length cut the reply off
+    logprobs: Sequence[float] = ()  # of each token
+    stopped_by_text: bool = False  # by one of --sample.stop, which stays in the reply
 
     @property
     def words(self) -> list[int]:
         """The ids without the stop token."""
-        return self.ids[:-1] if self.stopped else self.ids
-
-    @property
-    def logprobs(self) -> list[float]:
-        """Each token's log-probability. A reply that was made by hand has none."""
-        return []
-
-
-class _SampledReply(Reply):
-    """Users unpack a Reply as three values, so the sampler's further results are attributes and not fields."""
-
-    words: list[int] = []  # noqa: RUF012
-    logprobs: list[float] = []  # noqa: RUF012
+        return self.ids[:-1] if self.stopped and not self.stopped_by_text else self.ids
 
 
 @dataclass(eq=False)
@@ -106,9 +96,7 @@ class Request:
 
     def reply(self) -> Reply:
         ids, entropies, logprobs = map(list, zip(*self.drawn[: self.length], strict=True))
-        reply = _SampledReply(ids, entropies, stopped=self.ending is not None)
-        reply.words, reply.logprobs = ids[:-1] if self.ending == "token" else ids, logprobs  # a stop text stays
-        return reply
+        return Reply(ids, entropies, self.ending is not None, logprobs, stopped_by_text=self.ending == "text")
 
 
 def new_request(

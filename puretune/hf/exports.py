@@ -19,7 +19,7 @@ from torch import Tensor
 import ckpt
 import families
 from puretune import vocab
-from puretune.folder import STAMP, as_written, check_replaceable, read_stamp, unedited
+from puretune.folder import MANIFEST, as_written, check_replaceable, read_manifest, unedited
 from puretune.hf import peft_folder
 from puretune.hf.opening import ModelConfig, from_checkpoint, open_source
 from puretune.hf.source import Source, architecture, open_chat
@@ -132,9 +132,9 @@ def _write_adapter(checkpoint: Source, folder: Path) -> None:
 
 def damage(folder: Path) -> str | None:
     """What is missing or cut short in an export, if anything. A file that the user has edited is not damage."""
-    manifest = read_stamp(folder)
+    manifest = read_manifest(folder)
     if not manifest:
-        return f"its {STAMP} is missing or unreadable"
+        return f"its {MANIFEST} is missing or unreadable"
     for path in (folder / str(name) for name in manifest["files"]):
         try:
             require(path.exists(), "it is missing")
@@ -175,15 +175,15 @@ def _replacing(
         yield draft
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        needed, extras = sorted([*os.listdir(draft), STAMP]), _with_free_names(folder, extras)
+        needed, extras = sorted([*os.listdir(draft), MANIFEST]), _with_free_names(folder, extras)
         for name, content in extras.items():
             (draft / name).write_bytes(content)
         checksums = {name: crc32(draft / name) for name in extras}
         small = {name: crc32(draft / name) for name in files}
-        write_json(draft / STAMP, manifest | {"files": needed, "offered": checksums, "small": small})
+        write_json(draft / MANIFEST, manifest | {"files": needed, "offered": checksums, "small": small})
         if folder.exists():
             old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
-            ours = [*read_stamp(folder).get("files", old_weights), *unedited(folder), *os.listdir(draft)]
+            ours = [*read_manifest(folder).get("files", old_weights), *unedited(folder), *os.listdir(draft)]
 
             def not_copied(at: str, names: list[str]) -> list[str]:
                 return ours if Path(at) == folder else []

@@ -16,7 +16,7 @@ import families
 import model
 from families import MAX_LAYERS
 from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
-from puretune.folder import read_stamp
+from puretune.folder import read_manifest
 from puretune.hf import adapted, peft_folder, storage
 from puretune.hf.changes import Changes, quantized, reader, still_packed, with_tokens
 from puretune.hf.fingerprints import fingerprint_like
@@ -186,7 +186,7 @@ def base_of(adapter: peft_folder.Adapter) -> str:
 
 def _check_base(adapter: peft_folder.Adapter, base: Source) -> None:
     """Warn if an adapter that puretune wrote was trained on another base than this one."""
-    identity = read_stamp(adapter.folder).get("identity", {})
+    identity = read_manifest(adapter.folder).get("identity", {})
     if identity.get("--model.quantize") and not base.packed:
         warn(f"{adapter.address} was trained with --model.quantize nf4, and here its base is not rounded")
     if identity.get("model") and base.shapes and fingerprint_like(identity["model"], base) != identity["model"]:
@@ -213,7 +213,7 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
         source = from_folder(address, folder, download_weights or Path(address).is_absolute())
     if (folder / peft_folder.CONFIG).exists():
         warn(f"{folder} holds a whole model and an adapter. The adapter is left out, unless --lora.adapter names it.")
-    if config.quantize and read_stamp(folder).get("was_in_four_bits"):
+    if config.quantize and read_manifest(folder).get("was_in_four_bits"):
         warn(
             f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes most of the adapter; "
             "give that to --lora.adapter instead."

@@ -20,7 +20,7 @@ import parallel
 from puretune import hf, options, prepare, records
 from layers.decoder import Arch
 from layers.weight_names import SCORE
-from puretune.folder import RunFolder, read_stamp
+from puretune.folder import RunFolder, read_manifest
 from puretune.hf.opening import open_adapter
 from puretune.images.marking import picture_wrapper
 from puretune.images.processing import with_image_settings
@@ -83,10 +83,10 @@ def _open_model(config: Config, folder: RunFolder) -> tuple[Config, hf.Source, s
         config = replace(config, model=model, lora=lora)
     template = read_text(config.data.template) if config.data.template else None
     open_source = partial(hf.open_source, lora=config.lora, template=template)
-    stamp = read_stamp(folder.base)  # a run that began from a checkpoint has its own copy of that
-    if stamp.get("copy_of") == os.path.abspath(os.path.expanduser(config.model.source)):
+    manifest = read_manifest(folder.base)  # a run that began from a checkpoint has its own copy of that
+    if manifest.get("copy_of") == os.path.abspath(os.path.expanduser(config.model.source)):
         source = open_source(replace(config.model, source=str(folder.base)))
-        source = source._replace(dtype=stamp["source_dtype"], dtypes=stamp.get("source_dtypes", {}))
+        source = source._replace(dtype=manifest["source_dtype"], dtypes=manifest.get("source_dtypes", {}))
     else:
         source = open_source(config.model, config.seed, download_weights=not config.dryrun)
     template = source.template if template is None else template

@@ -11,9 +11,9 @@ from puretune import chat, rows
 from data import DataConfig
 from pack import Tokens, marked_at_the_end
 from puretune.chat.marking import left_out, stops_inside
-from puretune.chat.plain import with_bos
 from puretune.chat.prompts import already_rendered, prompt_text
 from puretune.chat.replies import joins_its_reply, without_reasoning_fields
+from puretune.chat.tokens import with_bos
 from puretune.prepare.producing import Draft, Reading
 from puretune.rows.pairs import has_sides, pair_columns, plain_pair, read_pair, side_columns
 from puretune.rows.prompts import ADDED, has_prompt, read_prompt

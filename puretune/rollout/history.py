@@ -13,13 +13,13 @@ import numpy as np
 
 from layers.pictures import Pictures
 from pack import Tokens
-from puretune.chat.plain import with_bos
 from puretune.chat.prompts import prompt_text
+from puretune.chat.tokens import with_bos
 from puretune.decoding import Reply
 from puretune.images import sources
 from puretune.images.marking import expanded, with_image_parts
 from puretune.images.processing import MODEL_TYPES, Processor, model_type
-from puretune.images.records import take_pictures, unwrapped
+from puretune.images.sources import take_pictures, unwrapped
 from puretune.job import Job
 from puretune.rollout.episodes import Episode
 from puretune.rollout.replies import Reader, find_reader, read

@@ -16,7 +16,7 @@ from puretune.chat.marking import left_out, stops_inside
 from puretune.chat.prompts import already_rendered, prompt_text
 from puretune.chat.replies import without_reasoning_fields
 from puretune.images.marking import with_image_parts
-from puretune.images.records import take_pictures
+from puretune.images.sources import take_pictures
 from puretune.prepare import Draft
 from puretune.rollout.episodes import Episode
 from puretune.rollout.history import Renderer, joined, read_answer

@@ -11,7 +11,7 @@ import ckpt
 import parallel
 from puretune import launch, prepare, records
 from hooks import Request
-from puretune.folder import STAMP, config_path, has_trained
+from puretune.folder import MANIFEST, config_path, has_trained
 from puretune.job import Job
 from puretune.options.parsing import to_toml
 from puretune.runs import checkpoints, exporting, opening, reranking, summary
@@ -101,7 +101,7 @@ def _begin(job: Job, resume: Path | None) -> bool:
         _finish_again(job, exported, saved)
         return False
     advice = "has an export but no checkpoint to go on from; choose another --out"
-    require(resume or not (folder.export / STAMP).exists(), f"{folder.root} {advice}")
+    require(resume or not (folder.export / MANIFEST).exists(), f"{folder.root} {advice}")
     require(saved.get("step", 0) <= last, f"{resume} is already past the last step, {last}")
 
     statistics = prepare.statistics(job.sets)

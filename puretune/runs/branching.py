@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import ckpt
-from puretune.folder import RunFolder, has_weights, read_stamp, trunk_of
+from puretune.folder import RunFolder, has_weights, read_manifest, trunk_of
 from puretune.job import Job
 from puretune.records import trained_options
 from puretune.runs import checkpoints
@@ -31,7 +31,7 @@ def start_of(config: ckpt.CkptConfig, folder: RunFolder) -> Path | None:
 def copy_base(config: ckpt.CkptConfig, folder: RunFolder) -> bool:
     """If the run that we branch from keeps a copy of the model that it began from, make our own, and return True."""
     start = start_of(config, folder)
-    if not start or not read_stamp(trunk_of(start).base):
+    if not start or not read_manifest(trunk_of(start).base):
         return False
     with folder.locked(), atomic_folder(folder.base) as draft:
         shutil.copytree(trunk_of(start).base, draft, dirs_exist_ok=True)

@@ -12,8 +12,8 @@ from grad import Params
 from hooks import Metrics
 from layers.weight_names import SCORE
 from optim import Optimizer, TrainState
+from puretune.hf.exports import small_files
 from puretune.hf.peft_folder import is_adapter
-from puretune.hf.writing import small_files
 from puretune.job import Job
 from puretune.job.checks import has_chats
 from puretune.scores import comparable_steps

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ckpt
 from puretune import records
-from puretune.folder import STAMP, RunFolder, config_path, read_stamp
+from puretune.folder import MANIFEST, RunFolder, config_path, read_manifest
 from puretune.hf import exports
 from puretune.job import Job
 from puretune.options.parsing import to_toml
@@ -28,11 +28,11 @@ def run_step(info: dict[str, Any]) -> int:
 def exported_step(folder: RunFolder) -> int:
     """The step at which the run wrote its export, if that is whole; otherwise 0."""
     for path in (folder.export, folder.adapter):
-        problem = exports.damage(path) if (path / STAMP).exists() else None
+        problem = exports.damage(path) if (path / MANIFEST).exists() else None
         if problem:
             warn(f"{path} is damaged: {problem}. It will be written again from a checkpoint.")
             return 0
-    return run_step(read_stamp(folder.export))
+    return run_step(read_manifest(folder.export))
 
 
 def ranked_steps(job: Job) -> list[int]:
@@ -60,10 +60,10 @@ def _dtype(job: Job) -> str:
 
 def is_outdated(job: Job, last: int, has_checkpoint: bool) -> bool:
     """Do the options ask a finished run for another export than it has?"""
-    folder, info = job.folder, read_stamp(job.folder.export)
+    folder, info = job.folder, read_manifest(job.folder.export)
     dtype = info.get("dtype") or read_json(folder.export / "config.json").get("dtype")  # for earlier releases
     if has_checkpoint:
-        if read_stamp(folder.adapter).get("step", info["step"]) != info["step"]:
+        if read_manifest(folder.adapter).get("step", info["step"]) != info["step"]:
             return True  # an export was cut short between the two folders
         return (info["step"], dtype) != (_chosen_step(job, last), _dtype(job))
     is_as_asked = (info.get("chosen_as", "last"), dtype) == (job.config.ckpt.export, _dtype(job))

@@ -16,14 +16,14 @@ import parallel
 from puretune import hf, launch, options, records
 from hooks import Hook
 from puretune.folder import (
-    STAMP,
+    MANIFEST,
     RunFolder,
     check_for_evaluation,
     check_records,
     check_replaceable,
     check_weights,
     has_weights,
-    read_stamp,
+    read_manifest,
 )
 from puretune.hf.exports import copy_exactly
 from puretune.job import BuildModel, Job, plan
@@ -48,7 +48,7 @@ def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: b
     if branching.copy_base(config.ckpt, folder):
         return
     source = config.model.source
-    named, base, copied = Path(os.path.abspath(os.path.expanduser(source))), folder.base, read_stamp(folder.base)
+    named, base, copied = Path(os.path.abspath(os.path.expanduser(source))), folder.base, read_manifest(folder.base)
     uses_the_copy = has_weights(folder) and copied.get("copy_of") == str(named)
     if uses_the_copy:
         say(f"The run began from step {copied['step']} of {source}, and uses its copy in {base}.")
@@ -58,7 +58,7 @@ def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: b
     notes = {"copy_of": str(named), "source_dtype": checkpoint.dtype, "fingerprint": hf.fingerprint(checkpoint)}
     if copied.get("fingerprint") == notes["fingerprint"]:
         with folder.locked():
-            write_json(base / STAMP, copied | notes)
+            write_json(base / MANIFEST, copied | notes)
     elif uses_the_copy:
         raise UserError(f"{source} is another model by now; resume with --model.source {base}")
     elif not has_weights(folder):
@@ -109,7 +109,7 @@ def check_folder(job: Job) -> None:
     folder = job.folder
     check_records(folder)
     check_weights(folder)
-    newest = [read_stamp(folder.export), *ckpt.infos(folder.checkpoints).values()][-1]
+    newest = [read_manifest(folder.export), *ckpt.infos(folder.checkpoints).values()][-1]
     differences = _differences(newest["identity"], job) if newest else {}
     is_only_data = len(data_sets(differences)) == len(differences)
     lines = "".join(f"\n  {key}: {change}" for key, change in differences.items())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ckpt
 from layers.weight_names import SCORE
-from puretune.folder import RunFolder, read_stamp
+from puretune.folder import RunFolder, read_manifest
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.job import Job
 from puretune.report import picture
@@ -36,7 +36,7 @@ def _say_best(folder: RunFolder, config: ckpt.CkptConfig, curves: list[Curve]) -
 def say_export(job: Job, last: int) -> None:
     """Where the model of a run that has come to step `last` is, and which step it holds."""
     folder, config, net = job.folder.export, job.config.ckpt, job.net
-    info = read_stamp(folder)
+    info = read_manifest(folder)
     if not last or run_step(info) != last:
         return
     ranked = ranked_steps(job)

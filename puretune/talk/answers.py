@@ -18,7 +18,7 @@ from layers.pictures import Pictures
 from puretune.chat.prompts import already_rendered
 from puretune.folder import ANSWER_COLUMNS, holds_answers
 from puretune.images.marking import picture_wrapper
-from puretune.images.records import take_pictures
+from puretune.images.sources import take_pictures
 from puretune.prepare import Draft, Reading
 from puretune.rows import prompts
 from puretune.talk.speaker import Speaker

@@ -21,7 +21,7 @@ from puretune import feeds, hf, loggers, prepare
 from data import Dataset
 from hooks import Event, Hook, Metrics
 from optim import TrainState
-from puretune.folder import EVALUATION_KEY, read_stamp
+from puretune.folder import EVALUATION_KEY, read_manifest
 from puretune.hf import peft_folder
 from puretune.hf.opening import open_adapter
 from puretune.job import BuildModel, Job, decoder
@@ -45,12 +45,12 @@ def _without_training(config: Config) -> Config:
 def _without_what_is_merged(config: Config) -> Config:
     """A run's config may be given with that run's result, to which the adapter and the 4 bits are already applied."""
     folder = Path(config.model.source).expanduser()
-    stamp = read_stamp(folder)
-    identity = (stamp or ckpt.read_info(folder)).get("identity", {})
+    manifest = read_manifest(folder)
+    identity = (manifest or ckpt.read_info(folder)).get("identity", {})
     if config.lora.adapter and identity.get("--lora.adapter") == peft_folder.digest(open_adapter(config.lora.adapter)):
         say(f"{folder} was trained from --lora.adapter, so that is not applied again.")
         config = replace(config, lora=replace(config.lora, adapter=None))
-    if config.model.quantize and stamp.get("was_in_four_bits") and not peft_folder.is_adapter(folder):
+    if config.model.quantize and manifest.get("was_in_four_bits") and not peft_folder.is_adapter(folder):
         say(f"{folder} was merged into 4-bit weights, so it is not rounded again.")
         config = replace(config, model=replace(config.model, quantize=None))
     return config

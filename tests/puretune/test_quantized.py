@@ -28,7 +28,7 @@ import hooks
 import train
 from puretune import hf, verifying
 from puretune.capacity.steps import frozen_bytes, placeholders
-from puretune.folder import read_stamp
+from puretune.folder import read_manifest
 from puretune.quantized import four_bits
 from safeio import UserError
 
@@ -107,7 +107,7 @@ def test_a_quantized_checkpoint_loads_as_it_is(family, settings, flags, models):
     assert_same_logits(
         peft.PeftModel.from_pretrained(kit.reference(folder), "run/adapter"), "run/adapter", "run/export"
     )
-    assert read_stamp(Path("run/export"))["was_in_four_bits"]
+    assert read_manifest(Path("run/export"))["was_in_four_bits"]
     assert "quantization_config" not in json.loads(Path("run/export/config.json").read_text())
 
 

@@ -76,7 +76,7 @@ def test_a_damaged_best_gives_way_to_the_next(flags, capsys):
         file.seek(-4, os.SEEK_END)
         file.write(b"flip")
     kit.run(*flags, "--ckpt.export", "best", hooks=[scoring()])
-    assert folder.read_stamp(Path("run/export"))["step"] == 2 and "step_1 is damaged" in capsys.readouterr().err
+    assert folder.read_manifest(Path("run/export"))["step"] == 2 and "step_1 is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,8 @@ def test_exporting_again_keeps_edits_and_brings_the_adapter_along(flags, capsys)
     flags += ["--lora.rank", 2]
     kit.run(*flags)
     Path("run/export/chat_template.jinja").write_text("mine")
-    stamp = Path("run/adapter/puretune.json")
-    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"step": 2}))
+    manifest = Path("run/adapter/puretune.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"step": 2}))
     kit.run(*flags)
-    assert json.loads(stamp.read_text())["step"] == 3 and "had been edited" in capsys.readouterr().err
+    assert json.loads(manifest.read_text())["step"] == 3 and "had been edited" in capsys.readouterr().err
     assert [path.read_text() for path in Path("run/export").glob("*.edited-*")] == ["mine"]

@@ -1,1 +1,0 @@
-from families.idefics3 import describe  # noqa: F401  TEMPORARY

@@ -1,1 +1,0 @@
-from puretune.chat.tokens import with_bos  # noqa: F401  TEMPORARY

@@ -1,1 +1,0 @@
-from puretune.hf.changes import quantized  # noqa: F401  TEMPORARY

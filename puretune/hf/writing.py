@@ -1,1 +1,0 @@
-from puretune.hf.exports import small_files, write_weights  # noqa: F401  TEMPORARY

@@ -1,1 +1,0 @@
-from puretune.images.sources import take_pictures, unwrapped  # noqa: F401  TEMPORARY

@@ -1,1 +1,0 @@
-from puretune.runs.opening import claim  # noqa: F401  TEMPORARY
