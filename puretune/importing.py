@@ -9,12 +9,15 @@ The wheel's build runs this file alone, so it imports nothing of ours.
 
 import ast
 import importlib
+import io
 import re
 import sys
+import tokenize
 from collections.abc import Collection, MutableSequence, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 CORE = (
     "model",
@@ -50,10 +53,11 @@ def _through_the_package(alias: ast.alias, names: Collection[str]) -> str:
 
 def rewritten(source: bytes, names: Collection[str] = TOP_LEVEL) -> bytes:
     """The source, with these modules imported from `puretune`. All else stays as it is, byte for byte."""
-    bom = b"\xef\xbb\xbf" if source.startswith(b"\xef\xbb\xbf") else b""
-    lines = source.removeprefix(bom).splitlines(keepends=True)
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(source).readline)
+    lines = source.decode(encoding).encode().splitlines(keepends=True)  # ast counts columns in bytes of UTF-8
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    for node in sorted(imports, key=lambda node: -node.col_offset):  # from the right, so that the columns stay true
+    imports.sort(key=lambda node: (node.lineno, node.col_offset))
+    for node in reversed(imports):  # from the end, so that the earlier positions stay true
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
         before, statement = lines[first][: node.col_offset], lines[first][node.col_offset :]
         if isinstance(node, ast.ImportFrom):
@@ -61,9 +65,8 @@ def rewritten(source: bytes, names: Collection[str] = TOP_LEVEL) -> bytes:
                 lines[first] = before + re.sub(rb"^from\s+", b"from puretune.", statement)
         elif any(alias.name.partition(".")[0] in names for alias in node.names):
             statements = "; ".join(_through_the_package(alias, names) for alias in node.names)
-            line = before + statements.encode() + lines[last][node.end_col_offset :]
-            lines[first : last + 1] = [line, *[b""] * (last - first)]
-    return bom + b"".join(lines)
+            lines[first : last + 1] = [before + statements.encode() + lines[last][node.end_col_offset :]]
+    return b"".join(lines).decode().encode(encoding)
 
 
 def as_installed(path: Path) -> bytes:
@@ -72,23 +75,43 @@ def as_installed(path: Path) -> bytes:
 
 
 class _SecondName(SourceFileLoader):
+    """Gives `puretune.grad` the module `grad`, or the reverse."""
+
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[self.name] = importlib.import_module(self.name.removeprefix("puretune."))
+        first_name = self.name.removeprefix("puretune.") if HAS_PLAIN_NAMES else f"puretune.{self.name}"
+        sys.modules[self.name] = importlib.import_module(first_name)
 
 
 class _Rewriting(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        """It leaves __pycache__ alone, which belongs to the files as they are written."""
-        return compile(as_installed(Path(self.path)), self.path, "exec", dont_inherit=True)
+    """Loads a file as it would stand in a wheel. Its bytecode is cached apart from that of the file as written."""
+
+    def source_to_code(self, data: Any, path: Any, *_: Any, **__: Any) -> CodeType:  # type: ignore[override]
+        return compile(as_installed(Path(path)), path, "exec", dont_inherit=True)
+
+    def get_data(self, path: str) -> bytes:
+        return super().get_data(path if path == self.path else f"{path}.installed")
+
+    def set_data(self, path: str, data: Any, *, _mode: int = 0o666) -> None:
+        super().set_data(f"{path}.installed", data, _mode=_mode)
 
 
 class _Finder:
+    """Chooses the loader for each of a checkout's files. It finds no file that Python would not find."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not name.startswith("puretune.") or (HAS_PLAIN_NAMES and name.split(".")[1] not in TOP_LEVEL):
+        is_in_the_package, home = name.startswith("puretune."), name.removeprefix("puretune.").partition(".")[0]
+        spec = PathFinder.find_spec(name, path) if is_in_the_package or home in TOP_LEVEL else None
+        if not spec or not spec.origin:
             return None
-        spec = PathFinder.find_spec(name, path)
-        if spec and spec.origin:
-            spec.loader = (_SecondName if HAS_PLAIN_NAMES else _Rewriting)(name, spec.origin)
+        file = Path(spec.origin).resolve()
+        is_top_level = home in TOP_LEVEL and (file == ROOT / f"{home}.py" or file.is_relative_to(ROOT / home))
+        if is_in_the_package and not HAS_PLAIN_NAMES:
+            spec.loader = _Rewriting(name, spec.origin)
+        elif is_top_level and is_in_the_package == HAS_PLAIN_NAMES:
+            # An editable install meets a plain name if the checkout joins the path later, as a hook's folder does.
+            spec.loader = _SecondName(name, spec.origin)
+        else:
+            return None
         return spec
 
 

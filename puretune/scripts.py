@@ -37,14 +37,22 @@ def copy(name: str, file: Path, /) -> None:
     say(f"Wrote {file}, a copy of {path.relative_to(ROOT)}")
 
 
+def _names_to_rewrite(file: Path) -> set[str]:
+    """A module that lies beside the script is the user's own, and keeps its name."""
+    folder = file.parent
+    beside = {name for name in PLAIN_NAMES if (folder / f"{name}.py").exists() or any(folder.glob(f"{name}/*.py"))}
+    if not (folder / "puretune/importing.py").exists():
+        beside.discard(file.stem)  # a hooks.py that imports hooks means ours
+    elif file.stem not in TOP_LEVEL:  # in a checkout, only our own files go on using the plain names
+        beside -= set(TOP_LEVEL)
+    return PLAIN_NAMES - beside
+
+
 def _upgraded(file: Path) -> bytes:
-    """A module of the user's own, beside the script, keeps its name."""
-    is_in_a_checkout = (file.parent / "puretune/importing.py").exists()
-    own = {name for name in PLAIN_NAMES if any(file.parent.glob(f"{name}.py")) or any(file.parent.glob(f"{name}/*.py"))}
     try:
-        return rewritten(file.read_bytes(), PLAIN_NAMES if is_in_a_checkout else PLAIN_NAMES - own)
+        return rewritten(file.read_bytes(), _names_to_rewrite(file.resolve()))
     except SyntaxError as error:
-        raise UserError(f"{file}:{error.lineno}: {error.msg}") from None
+        raise UserError(f"{file}:{error.lineno or 1}: {error.msg}") from None
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {file}: {error}") from error
 
@@ -56,7 +64,7 @@ def upgrade(files: tuple[Path, ...], /) -> None:
         files: Python files: your scripts, hooks, rewards and environments.
     """
     require(files, "name the scripts to rewrite")
-    for file, content in {file: _upgraded(file.resolve()) for file in files}.items():
+    for file, content in {file: _upgraded(file) for file in files}.items():
         path = file.resolve()
         if content == path.read_bytes():
             say(f"{file} needs no change")
