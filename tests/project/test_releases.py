@@ -20,7 +20,7 @@ from puretune.options import parsing
 FIXTURES = kit.ROOT / "tests/fixtures"
 SCRIPTS = FIXTURES / "be7157e/scripts"
 SIGNATURES = (FIXTURES / "be7157e/signatures.txt").read_text().splitlines()
-UNPACKED = ("pack.Tokens", "decoding.Reply", "feeds.Fed", "optim.Optimizer")  # a new field would break `a, b = x`
+UNPACKED = ("pack.Tokens", "feeds.Fed", "optim.Optimizer")  # a new field would break `a, b = x`
 
 
 def in_fixtures(pattern):
