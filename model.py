@@ -113,7 +113,7 @@ def logits(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
 
 @declare(BUILT_IN._replace(head="logprobs"))
 def head(arch: Arch, p: Params, x_ND: Carry, batch: Batch) -> Tensor:
-    """The log-probability of each target."""
+    """The log-probability of each target. The sampler has no targets, so it calls `logits` and not this."""
     labels_N = batch["labels"][batch.get("chunk", slice(None))]
     is_one_product = not (arch.logit_cap or arch.trained_tokens or arch.logit_count)
     if is_one_product and "head" in _weights(arch, p, batch).fast:
