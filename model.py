@@ -252,6 +252,7 @@ def _linear_shapes(linear: Linear, lora_rank: int, transposed: bool) -> Shapes:
 
 def layout(arch: Arch, lora: LoraConfig) -> tuple[list[dict[str, str]], Shapes]:
     """For each stage, what it calls its weights -> their names in the model; and every weight's shape."""
+    require(arch.block and arch.names, "this Arch has no `block` or `names`; start from families.llama.plain(config)")
     usual_names = {**arch.names, "head": arch.names["embed" if arch.tied else "head"]}
     shapes: Shapes = {}
     projections = set()

@@ -18,16 +18,12 @@ from kit_models import (
     from_the_hub,
     load,
     our_logits,
-    random_rows,
     reference_steps,
 )
 from safetensors.torch import load_file, save_file
 
-import families
-import grad
 import model
-import pack
-from puretune import decoding, hf
+from puretune import decoding
 from puretune.job import planning
 from safeio import UserError
 
@@ -128,11 +124,7 @@ def test_a_buffer_is_never_trained_and_is_exported(flags):
     assert "model.norm.weight" in kit.weights("run") and kit.reference("run/export").config.note == 1
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_an_arch_of_sizes_alone_gets_its_familys_blocks(family, models):
-    (net, params), batch = load(models(family)), pack.pack(random_rows(0))
-    plain = replace(
-        families.from_config(hf.open_source(hf.ModelConfig(str(models(family)))).json("config.json")), block=None
-    )
-    stages = model.stages(replace(plain, names={}), model.LoraConfig())
-    assert torch.equal(grad.forward(stages, params, batch), grad.forward(net.stages, params, batch))
+def test_an_arch_of_sizes_alone_is_refused_with_advice(models):
+    net, _ = load(models())
+    with pytest.raises(UserError, match="start from families"):
+        model.stages(replace(net.arch, block=None, names={}), model.LoraConfig())

@@ -23,6 +23,7 @@ import grad
 import model
 import pack
 from puretune import decoding, hf, options
+from layers import flops
 from layers.attention import Attention
 from layers.convolution import ShortConvolution
 from layers.delta import GatedDelta
@@ -132,7 +133,9 @@ def test_the_flop_count_is_that_of_the_products_done(family, lora, remat, models
     ) as mode:
         grad.value_and_grad(net.stages, params, trained, [batch], remat=remat)
     counted = sum(mode.get_flop_counts()["Global"].get(operator, 0) for operator in (aten.mm, aten.addmm, aten.addmm_))
-    assert model.flops(net.arch, model.LoraConfig(lora), trained, remat)(batch) == counted
+    assert (
+        flops.counter(net.arch, model.layout(net.arch, model.LoraConfig(lora)), trained, remat, None)(batch) == counted
+    )
 
 
 def run_recipe(name, source, rows, *more):
