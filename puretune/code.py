@@ -26,11 +26,12 @@ def code_behind(*modules: str, but: Collection[str] = ()) -> list[Path]:
     """
     assert all(map(_file_of, modules)), f"one of {modules} has moved, and a cache would no longer follow its code"
     found: list[Path] = []
-    waiting = list(modules)
+    waiting, seen = list(modules), set(but)
     while waiting:
         module = waiting.pop().removeprefix("puretune.")
-        path = _file_of(module)
-        if path and path not in found and module not in but:
+        path = None if module in seen else _file_of(module)
+        seen.add(module)
+        if path and path not in found:
             found.append(path)
             for package, names in _IMPORT.findall(path.read_text(encoding="utf-8")):
                 listed = re.findall(r"\w+(?:\.\w+)*", names)

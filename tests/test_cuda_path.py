@@ -11,6 +11,7 @@ import torch
 FILES = sorted(path.name for path in (kit.ROOT / "tests" / "cuda").glob("test_*.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None, reason="the stand-in needs a CPU build of torch")
 @pytest.mark.skipif(not shutil.which("g++"), reason="the stand-in needs g++")
 @pytest.mark.parametrize("file", FILES)

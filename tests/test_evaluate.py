@@ -33,6 +33,7 @@ def scores_of(model, flags, *paths):
     return kit_data.scored_by_transformers(model, kit.lines("dry/preview.jsonl"))
 
 
+@pytest.mark.slow
 def test_an_export_a_checkpoint_and_an_adapter_score_as_in_the_run_and_in_transformers(flags, capsys):
     sets = ["--data.val", "seen=train.jsonl", "val.jsonl"]
     kit.run(*flags, *sets, "--epochs", 6, "--optim.lr", 3e-2, "--lora.rank", 2)

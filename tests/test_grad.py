@@ -80,6 +80,7 @@ def test_nothing_holds_tokens_by_vocabulary_or_tokens_squared(loss, tmp_path):
     assert largest.size == 20_000 * 32  # the head's own gradient
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--remat", "--lora.rank", 2]], ids=str)
 def test_compile_makes_one_graph_for_each_half_of_the_block(options, flags):
     from torch._dynamo.utils import counters

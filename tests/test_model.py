@@ -45,6 +45,7 @@ def test_logits_steps_and_export_equal_transformers(family, models, flags):
     assert transformers.AutoTokenizer.from_pretrained("run/export").chat_template == kit.CHATML
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_real_models_equal_transformers(name):
     folder = from_the_hub(name)

@@ -54,11 +54,13 @@ def test_any_number_of_ranks_gives_the_same_run(ranks, options, flags):
     assert done.stdout.count("step 1/6") == 1 and done.stdout.count("Finished") == 1
 
 
+@pytest.mark.slow
 def test_compile_works_sharded(flags):
     kit.cli(*flags, "--optim.lr", 1e-3, "--shard", "--compile", ranks=2)
     assert_same_run([*flags, "--optim.lr", 1e-3])
 
 
+@pytest.mark.slow
 def test_two_launchers_act_as_two_nodes_and_agree_on_the_folder(flags):
     flags += ["--optim.lr", 1e-3, "--shard"]
     meeting, nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={kit.free_port()}"], []
@@ -69,6 +71,7 @@ def test_two_launchers_act_as_two_nodes_and_agree_on_the_folder(flags):
     assert_same_run(flags, "0/run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "options"), [(1, []), (3, ["--shard"])], ids=str)
 def test_a_signal_to_one_sharded_rank_stops_all_and_any_number_resume(ranks, options, flags):
     flags += ["--epochs", 2, "--optim.lr", 1e-3]
@@ -82,6 +85,7 @@ def test_a_signal_to_one_sharded_rank_stops_all_and_any_number_resume(ranks, opt
     assert_same_run(flags)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_layout_and_holds_one_copy(flags):
     flags += ["--epochs", 2, "--optim.lr", 1e-3, "--optim.schedule", "constant"]
     layouts = [(4, ["--shard", "--shard-over", 2]), (3, ["--shard"]), (1, []), (4, ["--shard", "--shard-over", 2])]
@@ -91,6 +95,7 @@ def test_a_checkpoint_resumes_on_any_layout_and_holds_one_copy(flags):
     assert_same_run([*flags, "--max-steps", 4, "--val.every-steps", 1])
 
 
+@pytest.mark.slow
 def test_shard_over_needs_shard_and_whole_groups(flags):
     assert "--shard-over needs --shard" in kit.cli(*flags, "--shard-over", 2, status=2).stderr
     said = kit.cli(*flags, "--shard", "--shard-over", 2, status=2, env={"WORLD_SIZE": "3"}).stderr
@@ -110,6 +115,7 @@ def test_a_block_of_qwen3_8b_is_gathered_in_four_collectives(monkeypatch):
     assert {name: weight.shape for name, weight in whole.items()} == {name: shapes[name] for name in block}
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_ends_the_job_and_all_hooks_hear_it(flags):
     crash = "if (event.name, event.step, event.rank) == ('pre_training_step', 2, 1): raise ValueError('only here')"
     done = kit.cli(*flags, "--hooks", kit.write_hook(ENDINGS + crash), ranks=2, status=1)
@@ -117,6 +123,7 @@ def test_an_exception_on_one_rank_ends_the_job_and_all_hooks_hear_it(flags):
     assert [Path(f"rank{rank}").read_text() for rank in (0, 1)] == ["failed 2"] * 2
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leads_to_a_resume(flags):
     flags += ["--optim.lr", 1e-3, "--ckpt.every-steps", 1]
     kill = "if (event.step, event.rank, event.resumed_from) == (2, 1, 0): os.kill(os.getpid(), signal.SIGKILL)"

@@ -30,6 +30,7 @@ def allocations():
     return pickle.loads(path.read_bytes())
 
 
+@pytest.mark.slow
 def test_our_profile_py_breaks_neither_cprofile_nor_compile(flags):
     check = "import profile, cProfile, torch; cProfile.run('1'); "
     check += "print(torch.compile(torch.neg, backend='eager')(torch.ones(())))"

@@ -152,6 +152,7 @@ def test_bytes_that_are_no_text_are_refused(models, monkeypatch, capsys):
         talk(models(), "caf\udce9\n", monkeypatch, capsys)
 
 
+@pytest.mark.slow
 def test_at_a_terminal_a_reply_comes_before_the_next_line_and_ctrl_c_ends_cleanly(models, their_reply):
     ours, theirs = pty.openpty()
     command = kit.command("--model", models(), "--max-new-tokens", 6, script="sample.py")

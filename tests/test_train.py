@@ -50,6 +50,7 @@ def test_a_dry_run_loads_no_weights_and_its_config_starts_the_same_run(flags, mo
     kit.assert_identical("run", "direct")
 
 
+@pytest.mark.slow
 def test_two_deterministic_runs_are_alike(flags):
     probe = "import torch\nprint(torch.are_deterministic_algorithms_enabled(), os.environ['CUBLAS_WORKSPACE_CONFIG'])"
     flags += ["--deterministic", "--compile", "--hooks", kit.write_hook(probe)]

@@ -183,6 +183,7 @@ with parallel.connect(shard=True) as world:
 """
 
 
+@pytest.mark.slow
 def test_every_family_shards(models):
     flags = {family: one_step(models(family), "--max-steps", 2) for family in kit.FAMILIES}
     runs = [[*map(str, flags[family]), "--shard", "--out", f"two/{family}"] for family in flags]

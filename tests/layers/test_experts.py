@@ -77,6 +77,7 @@ def test_no_merged_copy_is_kept_for_the_backward_pass(tmp_path):
     assert peaks[1] - peaks[0] < one_block / 2
 
 
+@pytest.mark.slow
 def test_over_four_bits_and_on_sharded_ranks(tmp_path):
     source = kit.save_model("mixtral", tmp_path / "even", hidden_size=48, intermediate_size=64)
     flags = one_step(source, "--lora.rank", 2, "--lora.experts", "--model.quantize", "nf4", "--max-steps", 2)

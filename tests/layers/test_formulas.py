@@ -243,6 +243,7 @@ def test_an_export_names_an_edit_that_was_made_before_a_resume(flags, monkeypatc
 # Edits in the files
 
 
+@pytest.mark.slow
 def test_an_edit_in_a_file_trains_as_transformers_does_with_the_same_edit(flags, models):
     for name in ("layers", "families", "puretune"):
         shutil.copytree(kit.ROOT / name, Path("copy", name))
@@ -273,6 +274,7 @@ def test_an_edit_in_a_file_trains_as_transformers_does_with_the_same_edit(flags,
     assert kit.curve("run")[1] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edit_that_is_undone_while_the_process_starts_still_counts():
     """As when a sweep edits a file, starts a run, and at once restores the file."""
     for name in ("layers", "families"):

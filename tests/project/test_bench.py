@@ -19,6 +19,7 @@ def bench(monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_half_of_llama_3_8b_on_the_meta_device_stays_within_its_counts(bench):
     import simulate
     import workloads
@@ -49,6 +50,7 @@ def test_the_peers_adapters_are_counted_in_the_dtype_of_ours(bench):
     assert {weight.dtype for weight in peer.parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_the_check_for_a_first_gpu_passes_here_without_our_smaller_dependencies():
     program = "import runpy, sys; sys.modules.update(tyro=None, tomli_w=None, nvtx=None); "
     program += "runpy.run_module('device', run_name='__main__')"

@@ -149,6 +149,7 @@ def run(given, variables):
     raise AssertionError(f"no test knows how to run: {line}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any("bench/" not in line for line in commands(page))])
 def test_a_pages_commands_run_in_their_order(page, checkout):
     lines, variables = [line for line in commands(page) if "bench/" not in line], {}
@@ -181,6 +182,7 @@ def test_each_command_has_help(program, capfd):
     assert len(set(re.findall(r"--[\w.-]+", capfd.readouterr().out))) > 3
 
 
+@pytest.mark.slow
 def test_help_ends_quietly_when_its_reader_has_left():
     command = [sys.executable, "train.py", "--help"]
     with subprocess.Popen(command, cwd=kit.ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as helping:

@@ -40,6 +40,7 @@ def example(address):
     return launch.load_function(f"{kit.ROOT}/examples/{address}", "test")
 
 
+@pytest.mark.slow
 def test_any_transformers_model_trains_resumes_shards_and_exports(flags, models):
     flags += [*PLAIN, "--model.source", models("starcoder2"), "--optim.lr", 1e-3]
     with pytest.raises(UserError, match=r"any_model\.py"):
@@ -74,6 +75,7 @@ def draw_pictures(name, count, seed):
     return kit.write_rows(f"{name}.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_a_vision_model_learns_from_pictures():
     folder = from_the_hub("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False)
     processor = transformers.AutoProcessor.from_pretrained(folder, image_seq_len=4)
@@ -129,6 +131,7 @@ def test_a_vision_model_learns_from_pictures():
         example("images.py:run")(train.parse(flags))
 
 
+@pytest.mark.slow
 def test_dpo_equals_trls_and_ranks_by_its_own_metric(flags, models):
     import datasets
     import trl
@@ -198,6 +201,7 @@ def test_muon_equals_torchs():
     torch.testing.assert_close(ours, {name: weight.detach() for name, weight in theirs.items()})
 
 
+@pytest.mark.slow
 def test_muon_resumes_sharded(flags):
     flags += ["--optim.lr", 1e-3]
     muon = example("muon.py:muon")(optim.OptimConfig())
@@ -273,6 +277,7 @@ def test_the_tao_status_file(flags, monkeypatch):
     assert "resumes" in lines[2]["message"] and kit.lines("own.json")[-1]["status"] == "SUCCESS"
 
 
+@pytest.mark.slow
 def test_the_mlflow_and_comet_hooks(flags):
     import sqlite3
 
@@ -337,6 +342,7 @@ if (event.name, event.step) == ('pre_training_step', 2):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
 def test_the_slurm_script_saves_and_requeues_near_the_limit_but_not_when_cancelled(name, flags):
     """The cluster is absent, so its three commands are stand-ins; torchrun and the signals are real."""

@@ -165,12 +165,14 @@ assert len(ours) > 50 and all(len(copies[file]) == 1 for file in ours)
     assert "edited" not in python("thrice.py", *job, "--max-steps", 1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["import train", "from puretune import train"])
 def test_a_hook_that_imports_train_gets_the_one_that_is_running(line, job):
     Path("watch.py").write_text(f"import sys\n{line}\nassert train is sys.modules['__main__']\n{SAVING}")
     kit.cli(*job, "--max-steps", 1, "--hooks", "watch.py:hook")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "line"), [("wheel", "import hooks"), ("editable", "from grad import Batch"), ("checkout", "import rollout")]
 )
@@ -188,6 +190,7 @@ def test_the_command_has_a_version_and_names_its_subcommands(python):
     assert "the commands are dpo" in python("-m", "puretune", "ppo", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_help_names_the_subcommands_and_the_flags(installed, wheel):
     assert b"puretune = puretune.__main__:main" in about(wheel, "entry_points.txt")
     printed = installed("-m", "puretune", "--help").stdout

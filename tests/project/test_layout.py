@@ -98,6 +98,7 @@ def faults(root=kit.ROOT):
     return found
 
 
+@pytest.mark.slow
 def test_imports_run_one_way_and_private_names_stay_at_home():
     assert faults() == []
 

@@ -78,6 +78,7 @@ def test_a_released_run_whose_rows_now_read_differently_is_told_so_and_can_go_on
     assert list(kit.curve("run")) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_released_runs_scores_are_not_ranked_with_those_of_another_reward():
     program, flags = restore("e32cb75/grpo_with_a_high_reward")
     assert "The scoring has changed" in kit.cli(*flags, "--grpo.reward", "rewards.py:low", script=program).stdout
@@ -176,6 +177,7 @@ def test_a_released_example_trains(name, more, upgraded, installed, job):
     assert list(kit.curve("run")) == [1, 2] and kit.weights("run")
 
 
+@pytest.mark.slow
 def test_the_released_minimal_example_trains(upgraded, installed):
     installed("examples/minimal.py", "--rows", "chats.jsonl", "--model", "model", "--epochs", 1, "--out", "run/export")
     assert kit.weights("run")
@@ -194,6 +196,7 @@ def test_the_released_reward_and_environment_train(upgraded, installed, job):
     assert kit.weights("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hardest", "steer"])
 def test_the_released_manuals_scripts_give_the_same_losses(name, upgraded, installed, job):
     installed(f"manual/{name}.py", *job)

@@ -136,6 +136,7 @@ def test_ppo_equals_its_formula_on_transformers(setups, monkeypatch):
     assert len(steps) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kto", "ppo"])
 def test_they_are_the_same_run_on_sharded_ranks_and_after_a_resume(name, setups, flags):
     files = [

@@ -1,6 +1,6 @@
 """The memory count, and the choices that follow the machine."""
 
-import json
+import gc
 import random
 import re
 import shlex
@@ -51,6 +51,7 @@ def long_rows(wide):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--remat"], ["--lora.rank", 4]], ids=str)
 def test_the_count_agrees_with_the_allocator(long_rows, more):
     job = planning.plan(train.parse(list(map(str, [*long_rows, *more]))))
@@ -66,16 +67,17 @@ def test_the_count_agrees_with_the_allocator(long_rows, more):
 
 def peak_of(work, files=()):
     """The most that torch's CPU allocator holds at once during it. It would count these files, if they are mapped."""
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+    gc.collect()  # an earlier test's tensors would lower the count, if they were freed during it
+    with torch.profiler.profile(profile_memory=True) as profiler:
         work()
-    profiler.export_chrome_trace("trace.json")
-    events = [one for one in json.loads(Path("trace.json").read_text())["traceEvents"] if one["name"] == "[memory]"]
-    events = [one for one in events if abs(one["args"]["Bytes"]) not in {path.stat().st_size for path in files}]
-    return int(
-        torch.tensor([one["args"]["Bytes"] for one in sorted(events, key=lambda one: one["ts"])]).cumsum(0).max()
-    )
+    # The raw events, since the profiler takes far longer to parse them than the work takes.
+    events = [one for one in profiler.profiler.kineto_results.events() if one.name() == "[memory]"]
+    changes = [one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())]
+    mapped = {path.stat().st_size for path in files}
+    return int(torch.tensor([change for change in changes if abs(change) not in mapped]).cumsum(0).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["cache", "turns", "reference", "teacher", "reward model"])
 def test_the_count_covers_what_a_recipe_holds(case, setups, wide, monkeypatch, capsys):
     large = kit.save_model("llama", Path("large").resolve(), hidden_size=512, intermediate_size=1024)
@@ -144,6 +146,7 @@ def dry_run(flags, capsys):
     return capsys.readouterr().out.partition("Memory: ")[2]
 
 
+@pytest.mark.slow
 def test_a_dry_run_names_flags_that_then_fit(long_rows, capsys):
     assert "It fits in" in dry_run(long_rows, capsys)
     tight = [*long_rows, "--memory-gb", 0.03, "--micro-tokens", 2048]

@@ -92,6 +92,7 @@ def test_spans_agree_with_the_marked_twin(name):
     assert theirs in (ours, ours + tokenizer.trailer)  # Phi's twins also train the EOS that follows the stop token
 
 
+@pytest.mark.slow
 def test_stock_templates_train_tool_calls_or_refuse_them_as_the_docs_count():
     refused = []
     for name in STOCK:

@@ -289,6 +289,7 @@ def run_recipe(name, source, rows, *more):
     return next(line for line in kit.lines(f"{name}/metrics.jsonl") if "train/loss" in line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_the_recipes_see_each_rows_own_picture(family, seeing):
     pairs = [{"image": name, "prompt": "why", "chosen": "red cat", "rejected": "a dog"} for name in ("a.png", "b.png")]
@@ -345,6 +346,7 @@ def test_a_teacher_an_environment_and_a_reward_model_see_the_pictures(family, se
     assert first == pytest.approx(second) and abs(first - third) > 1e-4
 
 
+@pytest.mark.slow
 def test_text_needs_no_transformers_and_pictures_name_the_extra(seeing):
     text = flags_for(seeing(), str(kit.write_rows("text.jsonl", 2)))
     code = f"""
@@ -360,6 +362,7 @@ train.main()
     assert kit.weights("run") and done.returncode == 2 and "pip install 'transformers>=5.27' pillow" in done.stderr
 
 
+@pytest.mark.slow
 def test_sharding_changes_nothing_even_where_a_rank_has_no_picture(seeing):
     more = ["--model.train-tower", "--epochs", 2, "--data.val", "rows.jsonl", "--val.generate", 2]
     flags = flags_for(seeing("qwen3_vl"), CHATS[3:], *more, "--val.max-new-tokens", 3)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import kit
+import pytest
 
 from puretune import launch
 from hooks import Request
@@ -22,6 +23,7 @@ def test_a_users_mistake_exits_2_with_no_traceback(flags):
         assert cause in stderr and "Traceback" not in stderr
 
 
+@pytest.mark.slow
 def test_with_no_network_the_default_job_points_to_one_that_works():
     offline = {"HF_HOME": "empty", "HF_ENDPOINT": f"http://127.0.0.1:{kit.free_port()}"}
     assert "examples/scratch.toml" in kit.cli(status=2, env=offline).stderr
@@ -73,6 +75,7 @@ def test_the_debugger_waits_on_loopback(flags):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_long_diff_is_redacted_and_stored_once(flags, monkeypatch):
     diff = "+" + "a.b-" * 60_000 + "\n+--" + "-" * 60_000 + "\n+my.token = 'swordfish1'"
     monkeypatch.setattr(launch.provenance, "_git", lambda *arguments: diff if "diff" in arguments else "")
@@ -82,6 +85,7 @@ def test_a_long_diff_is_redacted_and_stored_once(flags, monkeypatch):
     assert len(json.loads(text)["earlier"]) == 2 and len(text) < 1.1 * len(diff) and "swordfish" not in text
 
 
+@pytest.mark.slow
 def test_once_installed_a_hook_imports_its_own_data_and_model():
     for folder in ("site", "mine"):
         Path(folder).mkdir()

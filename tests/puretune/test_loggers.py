@@ -105,6 +105,7 @@ def test_a_logging_service_that_is_down_costs_one_warning(flags, monkeypatch, ca
     assert all(math.isfinite(loss) for loss in kit.curve("run").values())
 
 
+@pytest.mark.slow
 def test_tensorboard_sorts_a_sweep_of_unlike_recipes_by_their_last_launch(setups, flags):
     for rate in (0.3, 1e-2):
         sweep = [*flags, "--log.tensorboard", "--epochs", 2, "--out", f"runs/{rate}"]

@@ -196,6 +196,7 @@ def test_mistakes_are_named(flags, models, monkeypatch):
         plan(*flags, *QLORA)
 
 
+@pytest.mark.slow
 def test_everything_at_once_resumes_and_is_the_same_when_sharded(flags, models):
     save_adapter(kit.reference(models("llama3")), layers_to_transform=[1], target_modules=["q_proj", "up_proj"])
     flags += ["--model.source", models("llama3"), "--model.quantize", "nf4", "--lora.adapter", "theirs"]

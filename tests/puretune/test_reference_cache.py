@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import kit
+import pytest
 from kit_recipes import run
 
 FORWARD_OPTIONS = [
@@ -19,6 +20,7 @@ FORWARD_OPTIONS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_reference_from_the_cache_has_the_bits_of_a_new_one_whatever_ran_before(setups):
     base = kit.save_model("llama", Path("base").resolve(), hidden_size=64, intermediate_size=64)
     flags = [*setups["dpo"], "--model.source", base, "--dtype", "bfloat16", "--max-steps", 1]

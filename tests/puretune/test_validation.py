@@ -119,6 +119,7 @@ def test_no_memory_for_generation_costs_no_step(flags, monkeypatch):
     assert saved() == [2]
 
 
+@pytest.mark.slow
 def test_a_validation_error_on_one_sharded_rank_is_saved_by_all(flags):
     fail = "if (event.name, event.rank) == ('post_validation', 1): raise ValueError('only here')"
     done = kit.cli(*flags, "--val.every-steps", 2, "--shard", "--hooks", kit.write_hook(fail), ranks=2, status=1)

@@ -25,6 +25,7 @@ def test_another_teacher_is_another_run_and_a_named_default_metric_keeps_its_dir
     assert "higher_is_better = true" in Path("named/config.toml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "beta"), [("forward", 0.0), ("jsd", 0.5), ("reverse", 1.0)])
 def test_distillation_equals_trls_on_the_same_samples(kind, beta, setups, models, sampled):
     flags, seen = [*setups["distill"], *EXACT, "--data.train", "prompts.jsonl", "--micro-tokens", 70], []
@@ -46,6 +47,7 @@ def test_distillation_equals_trls_on_the_same_samples(kind, beta, setups, models
     assert_same_as(peer, seen, {"loss": "loss"})
 
 
+@pytest.mark.slow
 def test_distillation_on_the_files_replies_cuts_padding_and_holds_one_chunk(setups, tmp_path, monkeypatch, sampled):
     class Largest(TorchDispatchMode):
         rows = 0

@@ -86,6 +86,7 @@ def test_float32_logits_are_so_in_the_sampler_and_in_the_loss(more, setups):
         assert watch.products == {dtype}
 
 
+@pytest.mark.slow
 def test_the_entropy_bonus_holds_one_chunk_of_logits(setups, monkeypatch):
     stages = model.stages
     monkeypatch.setattr(model, "stages", lambda *args, **others: stages(*args, **others | {"max_logits": 301 * 5}))
@@ -102,6 +103,7 @@ def test_a_papers_settings_run(name, setups, capsys):
     assert kit.curve("run", "train/grad_norm")[2] > 0 and "another distribution" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -265,6 +267,7 @@ def test_grpo_without_training_writes_every_samples_figures(setups, capsys):
     assert "and each row's" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_grpo_stops_at_a_text_counts_what_it_samples_and_logs_the_gap(setups, capsys):
     flags = [*setups["grpo"], "--model.source", setups["dpo"][1], "--sample.max-new-tokens", 30, "--grpo.updates", 2]
     run("grpo", *flags, "--sample.stop", "a", "e", "--sample.temperature", 0.8, "--log.conversations", 99)

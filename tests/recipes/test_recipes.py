@@ -13,6 +13,7 @@ from hooks import Request
 from safeio import UserError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", EXTRAS)
 def test_a_recipe_resumes_bit_for_bit_and_ranks_by_its_own_metric(recipe, setups):
     flags = [*setups[recipe], *EXTRAS[recipe], "--max-steps", 4, "--ckpt.every-steps", 1, "--remat"]
@@ -27,6 +28,7 @@ def test_a_recipe_resumes_bit_for_bit_and_ranks_by_its_own_metric(recipe, setups
     assert scores == kit.curve("whole", f"val/{name}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", EXTRAS)
 def test_a_recipe_is_the_same_run_on_three_sharded_ranks(recipe, setups):
     """Three ranks share four prompts, or three in validation, and a named set's one row leaves two with none."""

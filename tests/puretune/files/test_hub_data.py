@@ -206,6 +206,7 @@ def test_what_is_left_out_is_reported(hub, capsys):
     assert "sets skiprows" in warnings and "such as train.csv" in warnings
 
 
+@pytest.mark.slow
 def test_a_mixture_on_two_processes_equals_one_on_local_files_and_resumes_with_the_hub_down(hub, flags):
     def parquet(path):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(kit.lines(path)), stream := io.BytesIO())

@@ -173,6 +173,7 @@ def pairs(flags):
     return [*flags[2:], "--data.train", kit.write_rows("pairs.jsonl", rows), "--data.val", "--epochs", 2]
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_model_with_the_adapter_that_it_started_from(pairs, models):
     save_adapter(kit.reference(models()))
     Path("rewards.py").write_text("def length(reply, row):\n    return len(reply)\n")
@@ -207,6 +208,7 @@ def test_a_reward_models_adapter_goes_out_and_in(pairs, models):
     assert kit.curve("further")[1] == pytest.approx(kit.curve("anew")[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_teacher_and_a_reward_model_may_be_adapters_over_four_bits(pairs, models):
     flags = [*pairs, "--model.source", models(), "--epochs", 1]
     packed, few = ["--lora.rank", 2, "--model.quantize", "nf4"], ["--sample.max-new-tokens", 3]

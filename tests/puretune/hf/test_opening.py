@@ -125,6 +125,7 @@ def test_a_million_layers_are_refused_by_the_limit(models):
         load(edited(models(), num_hidden_layers=10**6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "cause"), [("GatedRepo", "is gated"), ("RepoNotFound", "private")])
 def test_a_gated_or_private_model_names_the_token_and_the_licence(code, cause, flags):
     class Hub(http.server.BaseHTTPRequestHandler):

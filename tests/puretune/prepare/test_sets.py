@@ -73,6 +73,7 @@ def test_a_column_that_is_left_out_is_reported(flags, capsys):
     assert dry_run_counts(*flags)["kept"] == 1 and "the column 'choices', which is not used" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_empty_file_or_question_is_reported_and_any_terminal_can_show_the_preview(flags):
     Path("empty.csv").touch()
     kit.write_rows("train.jsonl", [pair(0, 1)])
@@ -80,6 +81,7 @@ def test_an_empty_file_or_question_is_reported_and_any_terminal_can_show_the_pre
     assert "empty.csv gives no row" in done.stderr and "empty user turn" in done.stderr and "\\u732b" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_document_is_never_held_whole():
     tokenizer, _ = make()
     peaks = []

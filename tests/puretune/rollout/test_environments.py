@@ -55,6 +55,7 @@ EPISODES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tools", "Counter", "BOTH"])
 def test_trls_tools_and_environments_give_its_contexts_rewards_and_gradients(kind, agent, monkeypatch):
     rows = [{"prompt": ASKED, "goal": 6 + i, "environment": ["counter", "mute"][i % 2], "note": None} for i in range(4)]
@@ -320,6 +321,7 @@ seen = collections.Counter()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "threads", "async"])
 def test_a_call_is_timed_out_and_retried_and_then_a_tool_gives_its_error_and_a_reward_ends_the_run(
     kind, agent, monkeypatch
@@ -387,6 +389,7 @@ def test_a_functions_turn_reaches_the_model_or_raises(template, markers, reply, 
     assert seen("mine.py")[-1][1::2] == [raw, raw] and seen("mine.py")[-1][2].keys() == given.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "markers", "token"), [("gptoss", HARMONY, "<|call|>"), ("gemma4", GEMMA, "<|tool_response>")]
 )
@@ -450,6 +453,7 @@ def playing(agent, taught):
     return [*flags, "--grpo.max-turns", 2, "--batch-size", 3]
 
 
+@pytest.mark.slow
 def test_episodes_resume_bit_for_bit_and_are_the_same_on_sharded_ranks(playing):
     flags = [*playing, "--grpo.refill", 1, "--grpo.workers", 3, "--grpo.reward", "mine.py:some", "--grpo.entropy", 0.01]
     run("grpo", *flags, "--out", "whole")
@@ -462,6 +466,7 @@ def test_episodes_resume_bit_for_bit_and_are_the_same_on_sharded_ranks(playing):
         assert kit.curve("two", f"train/{name}") == pytest.approx(kit.curve("whole", f"train/{name}"), rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("samples", [1, 6])
 def test_evaluate_plays_the_same_environments_and_reports_pass_at_k(samples, playing, taught):
     write("def hit(environments): return [float(one.done) if one else None for one in environments]", "hit.py")

@@ -66,6 +66,7 @@ def spy(**given):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["messages", "text"])
 def test_trls_rewards_get_what_its_trainer_gives_them(form, setups, monkeypatch):
     rows = [row | {"input": "a test"} for row in prompts(4)]
@@ -243,6 +244,7 @@ def test_whatever_a_reward_does_the_step_before_is_saved_and_no_call_is_repeated
         assert len(sys.modules["given"].calls) == 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("deed", "ranks"), [("sys.exit(0)", 1), ("sys.exit(0)", 2), ("raise OSError('\\x1b[2J')", 1)])
 def test_the_command_then_ends_with_status_1_and_text_stays_text(deed, ranks, setups):
     flags = [*setups["grpo"], *IN_ORDER, "--grpo.reward", write("given.py", AT_STEP_2.format("", deed))]

@@ -41,6 +41,7 @@ def test_a_branch_with_no_other_option_ends_on_the_trunks_bits_without_the_trunk
     )
 
 
+@pytest.mark.slow
 def test_a_branch_takes_other_options_on_other_ranks_and_the_last_step_can_be_branched(flags, capsys):
     kit.run(*flags, *EVERY, "--out", "trunk")
     branch = ["--ckpt.branch-from", "trunk/checkpoints/step_4"]

@@ -155,12 +155,14 @@ def test_another_run_in_the_same_folder_is_refused_untouched(flags, models):
         kit.run(*flags, "--out", "mine")
 
 
+@pytest.mark.slow
 def test_a_second_live_run_is_refused(flags):
     seen = []
     kit.run(*flags, hooks=[kit.at(1, lambda: seen.append(kit.cli(*flags, status=2).stderr))])
     assert "another run is using run" in seen[0]
 
 
+@pytest.mark.slow
 def test_sigkill_at_seeded_moments_ends_bit_identical():
     done = subprocess.run([sys.executable, kit.ROOT / "bench/kills.py", "--kills", "6"], capture_output=True, text=True)
     assert done.returncode == 0 and "6 of 6" in done.stdout, done.stdout + done.stderr

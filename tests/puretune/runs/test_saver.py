@@ -83,6 +83,7 @@ def test_with_no_room_for_a_copy_the_loop_waits(flags, slow_disk, monkeypatch):
     assert on_disk == [3]
 
 
+@pytest.mark.slow
 def test_sharded_ranks_train_while_one_is_still_writing(flags):
     hook = kit.write_hook(
         """

@@ -25,6 +25,7 @@ def test_a_signal_saves_and_stops(name, flags):
     assert signal.getsignal(getattr(signal, name)) == before
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(flags):
     twice = "if event.name == 'pre_training_step':\n    for _ in 'ab': os.kill(os.getpid(), signal.SIGINT)"
     twice += "\n    time.sleep(600)"
@@ -66,6 +67,7 @@ READY = "if event.step == 3: pathlib.Path('ready').touch()\n"
 ENDING = "if event.name == 'post_training': pathlib.Path(f'rank{event.rank}').write_text(event.outcome)\n"
 
 
+@pytest.mark.slow
 def test_sigterm_in_a_long_step_saves_the_one_before_in_time_for_torchruns_kill(flags):
     flags += ["--shard", "--optim.schedule", "constant"]
     stuck = "if (event.name, event.step, event.rank) == ('pre_training_step', 3, 1):\n"
@@ -78,6 +80,7 @@ def test_sigterm_in_a_long_step_saves_the_one_before_in_time_for_torchruns_kill(
     assert kit.curve("run") == pytest.approx(kit.curve("alone"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_workers_save_and_leave_when_sigusr1_kills_torchrun(flags):
     with start(*flags, hook=READY + ENDING, ranks=2, stdout=subprocess.PIPE, text=True) as torchrun:
         torchrun.send_signal(signal.SIGUSR1)
@@ -86,6 +89,7 @@ def test_workers_save_and_leave_when_sigusr1_kills_torchrun(flags):
     assert [Path(f"rank{rank}").read_text() for rank in (0, 1)] == ["stopped"] * 2
 
 
+@pytest.mark.slow
 def test_a_terminal_that_hangs_up_saves(flags):
     ours, theirs = pty.openpty()
     with start(*flags, hook=READY, stdout=theirs, stderr=theirs) as run:
