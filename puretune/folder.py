@@ -18,12 +18,11 @@ from typing import Any
 import tomli_w
 
 import ckpt
-from safeio import UserError, crc32, lock, read_json, require
+from safeio import UserError, lock, read_json, require
 
 MANIFEST = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
 CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
 EVALUATION_KEY = "puretune_evaluation"
-ANSWER_COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
 CONFIGS = ("config.toml", "config.resolved.toml")
 
 # How each file begins, in every release. Spaces and JSON's values are not compared.
@@ -153,15 +152,6 @@ def is_from_a_run(path: Path, top: Path) -> bool:
     return False
 
 
-def holds_answers(path: Path) -> bool:
-    """Is the file empty, or as sample.py writes its answers? With a column of the user's, it is not."""
-    try:
-        with open(path, "rb") as file:
-            return not path.stat().st_size or list(json.loads(file.readline(2**28)).keys()) == ANSWER_COLUMNS
-    except (ValueError, AttributeError, RecursionError):
-        return False
-
-
 # What a folder holds
 
 
@@ -182,18 +172,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {}
     kinds = {"step": int, "identity": dict, "files": list}
     return info if all(isinstance(info.get(key), kind) for key, kind in kinds.items()) else {}
-
-
-def as_written(folder: Path, key: str) -> dict[str, bool]:
-    """For each file whose checksum an export's puretune.json lists under `key`: is the file still as we wrote it?"""
-    listed = read_manifest(folder).get(key)
-    checksums = listed.items() if isinstance(listed, dict) else ()
-    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
-
-
-def unedited(folder: Path) -> list[str]:
-    """The optional files of an export, such as its model card, that the user has not changed."""
-    return [name for name, is_same in as_written(folder, "offered").items() if is_same]
 
 
 # Refusals, before anything is touched

@@ -19,7 +19,7 @@ from torch import Tensor
 import ckpt
 import families
 from puretune import vocab
-from puretune.folder import MANIFEST, as_written, check_replaceable, read_manifest, unedited
+from puretune.folder import MANIFEST, check_replaceable, read_manifest
 from puretune.hf import peft_folder
 from puretune.hf.opening import ModelConfig, from_checkpoint, open_source
 from puretune.hf.source import Source, architecture, open_chat
@@ -147,9 +147,21 @@ def damage(folder: Path) -> str | None:
     return None
 
 
+def _as_written(folder: Path, key: str) -> dict[str, bool]:
+    """For each file whose checksum an export's puretune.json lists under `key`: is the file still as we wrote it?"""
+    listed = read_manifest(folder).get(key)
+    checksums = listed.items() if isinstance(listed, dict) else ()
+    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
+
+
+def _unedited(folder: Path) -> list[str]:
+    """The optional files of an export, such as its model card, that the user has not changed."""
+    return [name for name, is_same in _as_written(folder, "offered").items() if is_same]
+
+
 def _keep_edits(folder: Path, draft: Path) -> None:
     """Where a new file replaces one that the user has edited, keep the edited file under another name."""
-    for name, is_same in (as_written(folder, "small") | as_written(folder, "offered")).items():
+    for name, is_same in (_as_written(folder, "small") | _as_written(folder, "offered")).items():
         if not is_same and (draft / name).exists() and crc32(draft / name) != crc32(folder / name):
             kept = f"{name}.edited-{crc32(folder / name):08x}"
             shutil.copy(folder / name, draft / kept)
@@ -158,7 +170,7 @@ def _keep_edits(folder: Path, draft: Path) -> None:
 
 def _with_free_names(folder: Path, extras: Mapping[str, bytes]) -> dict[str, bytes]:
     """Rename an extra file to puretune.NAME if the user has made or edited a file of that name."""
-    taken = {name for name in extras if os.path.lexists(folder / name)} - set(unedited(folder))
+    taken = {name for name in extras if os.path.lexists(folder / name)} - set(_unedited(folder))
     taken -= {name for name in taken if (folder / name).is_file() and (folder / name).read_bytes() == extras[name]}
     return {f"puretune.{name}" if name in taken else name: content for name, content in extras.items()}
 
@@ -183,7 +195,7 @@ def _replacing(
         write_json(draft / MANIFEST, manifest | {"files": needed, "offered": checksums, "small": small})
         if folder.exists():
             old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
-            ours = [*read_manifest(folder).get("files", old_weights), *unedited(folder), *os.listdir(draft)]
+            ours = [*read_manifest(folder).get("files", old_weights), *_unedited(folder), *os.listdir(draft)]
 
             def not_copied(at: str, names: list[str]) -> list[str]:
                 return ours if Path(at) == folder else []

@@ -8,11 +8,11 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils._pytree import tree_map
 
 from puretune.files.json_rows import MAX_NESTING
 from puretune.rows.values import decoded, has_value, plain
@@ -60,17 +60,9 @@ def _without_parts(value: Any, mark: str, found: list[Given], levels: int = MAX_
     return items
 
 
-def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_leaves(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_leaves(change, item) for item in value]
-    return change(value)
-
-
 def _with_marks(record: Any, mark: str) -> Any:
     """Replace LLaVA's marks, and the whitespace around them. A model's template adds the spacing that it needs."""
-    return _map_leaves(lambda value: mark.join(_SPACED_MARK.split(value)) if isinstance(value, str) else value, record)
+    return tree_map(lambda value: mark.join(_SPACED_MARK.split(value)) if isinstance(value, str) else value, record)
 
 
 def unwrapped(given: Given) -> Given:
@@ -112,7 +104,7 @@ def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
 
 def without_content(record: Any) -> Any:
     """The record as it is stored for rewards and logs, which have no use for a picture's bytes."""
-    return _map_leaves(lambda value: _STORED if _is_content(value) else value, record)
+    return tree_map(lambda value: _STORED if _is_content(value) else value, record)
 
 
 def source_of(given: Given, folder: str | None) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from torch.utils._pytree import tree_map_only
 from tyro.conf import Suppress
 
 from ckpt import CkptConfig, read_info
@@ -146,17 +147,12 @@ _C = TypeVar("_C", bound=Config)
 def demo(recipe: str = "") -> dict[str, Any]:
     """examples/demo.toml, or a recipe's, with its files found from any working directory."""
 
-    def located(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: located(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [located(item) for item in value]
-        is_file = isinstance(value, str) and value.startswith("examples/")
-        return str(ROOT / value) if is_file and Path.cwd() != ROOT else value
+    def located(text: str) -> str:
+        return str(ROOT / text) if text.startswith("examples/") and Path.cwd() != ROOT else text
 
     name = f"demo/{recipe}.toml" if recipe else "demo.toml"
     path = ROOT / "examples" / name
-    return located(parsing.read_toml(str(path))) if path.exists() else {}
+    return tree_map_only(str, located, parsing.read_toml(str(path))) if path.exists() else {}
 
 
 def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch.utils._pytree import tree_map_only
 
 from layers.pictures import Pictures
 from pack import Tokens
@@ -35,21 +36,14 @@ _TAIL = 64  # so many tokens at a context's end are enough to hold the opening o
 # Rendering
 
 
-def _without(text: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without(text, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without(text, item) for item in value]
-    return value.replace(text, "") if isinstance(value, str) else value
-
-
 def _ids(
     render: Callable[[list[Message]], str], history: Sequence[Message], pictures: Pictures, processor: Processor
 ) -> list[int]:
     if not pictures:
         return encode(processor.chat, render(list(history)))
     # The model may have sampled the token that stands for a picture. Only real pictures may have that token.
-    ids = encode(processor.chat, render(_without(processor.token_text, list(history))))
+    without_the_token = tree_map_only(str, lambda text: text.replace(processor.token_text, ""), list(history))
+    ids = encode(processor.chat, render(without_the_token))
     require(ids.count(pictures[0].token) == len(pictures), "the chat template drops a picture; see --data.template")
     return expanded(processor, Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
 

@@ -16,7 +16,6 @@ from puretune import chat, decoding, files, prepare
 from data import DataConfig
 from layers.pictures import Pictures
 from puretune.chat.prompts import already_rendered
-from puretune.folder import ANSWER_COLUMNS, holds_answers
 from puretune.images.marking import picture_wrapper
 from puretune.images.sources import take_pictures
 from puretune.prepare import Draft, Reading
@@ -25,6 +24,7 @@ from puretune.talk.speaker import Speaker
 from puretune.template import Chat, decode
 from safeio import UserError, aside, require, say, sync, warn
 
+_COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
 _BATCH = 128  # questions for each process at a time; the sampler runs as many side by side as its cache holds
 
 
@@ -105,6 +105,15 @@ def _questions(speaker: Speaker, sources: list[files.File], config: DataConfig) 
 # The answers
 
 
+def _holds_answers(path: Path) -> bool:
+    """Is the file empty, or as sample.py writes its answers? With a column of the user's, it is not."""
+    try:
+        with open(path, "rb") as file:
+            return not path.stat().st_size or list(json.loads(file.readline(2**28)).keys()) == _COLUMNS
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
 def check_writable(out: Path, sources: list[files.File]) -> None:
     """Refuse to write over anything but earlier answers, and find out now if the file cannot be written."""
     is_other_format = out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz")
@@ -113,7 +122,7 @@ def check_writable(out: Path, sources: list[files.File]) -> None:
         if out.exists():
             is_input = any(out.samefile(source.path) for source in sources)
             require(not is_input, f"--out {out} is also read by --prompts; choose another name")
-            require(out.is_file() and holds_answers(out), f"--out {out} is in the way: it holds no earlier answers")
+            require(out.is_file() and _holds_answers(out), f"--out {out} is in the way: it holds no earlier answers")
         out.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
@@ -134,7 +143,7 @@ def _answers(speaker: Speaker, questions: list[_Question]) -> Iterator[dict[str,
         for i, reply in zip(batch, parallel.join(world, replies), strict=True):
             file, line, row, text, *_ = questions[i]
             values = [file, line, text, decode(speaker.chat, reply.words), reply.stopped, row]
-            yield dict(zip(ANSWER_COLUMNS, values, strict=True))
+            yield dict(zip(_COLUMNS, values, strict=True))
 
 
 def _to_file(answers: Iterator[dict[str, Any]], out: Path) -> None:
