@@ -15,6 +15,7 @@ from puretune.vocab.settings import TOKEN_FLAGS, Files, Text, has_type, named_to
 from safeio import require, to_json
 
 Token = dict[str, Any]  # content, and some of TOKEN_FLAGS
+_QWEN2_WORDS = r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _class_of(config: dict[str, Any]) -> str:
@@ -96,9 +97,15 @@ def whole_tokenizer(files: Files) -> bytes:
 
 def _class_would_rebuild(config: dict[str, Any], spec: dict[str, Any]) -> bool:
     """transformers 5 takes only the vocabulary from tokenizer.json for these classes, and has rules of its own."""
-    if _class_of(config) == "LlamaTokenizer":
-        return bool((spec.get("model") or {}).get("byte_fallback"))
-    return _class_of(config) == "GPT2Tokenizer" and (spec.get("pre_tokenizer") or {}).get("type") != "ByteLevel"
+    splitting, normalizer = spec.get("pre_tokenizer") or {}, spec.get("normalizer")
+    match _class_of(config):
+        case "LlamaTokenizer":
+            return bool((spec.get("model") or {}).get("byte_fallback"))
+        case "GPT2Tokenizer":
+            return splitting.get("type") != "ByteLevel" or bool(normalizer)
+        case "Qwen2Tokenizer":  # Qwen3.5 names it too, but keeps combining marks within their words
+            return json.dumps(_QWEN2_WORDS)[1:] not in json.dumps(splitting) or normalizer != {"type": "NFC"}
+    return False
 
 
 def self_contained(files: Files) -> Files:

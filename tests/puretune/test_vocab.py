@@ -103,13 +103,22 @@ def test_tokens_that_only_another_file_lists(place, folder):
     assert ids == ids_from(folder, chats) and any(new in row for row in ids)
 
 
-def test_the_export_keeps_a_rule_of_the_file_that_its_class_would_drop(folder):
+@pytest.mark.parametrize("its_class", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_the_export_keeps_a_rule_of_the_file_that_its_class_would_drop(its_class, folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("e", "isolated"), tokenizer.pre_tokenizer])
     tokenizer.save(str(folder / "tokenizer.json"))
-    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    edit(folder / "tokenizer_config.json", tokenizer_class=its_class, unk_token="<s>")
     chats, ids, _ = train_and_compare(folder)
     assert ids != ids_from(folder, chats)
+
+
+@pytest.mark.parametrize(("rules", "is_kept"), [("Qwen2Tokenizer", True), ("Qwen3_5Tokenizer", False)])
+def test_qwen_2s_class_is_named_only_for_a_file_with_its_rules(rules, is_kept):
+    getattr(transformers, rules)().save_pretrained("qwen")
+    edit("qwen/tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    files = vocab.as_trained({path.name: path.read_bytes() for path in Path("qwen").glob("*.json")}, None, [0])
+    assert (json.loads(files["tokenizer_config.json"])["tokenizer_class"] == "Qwen2Tokenizer") == is_kept
 
 
 def test_an_old_folders_map_of_special_tokens_overrules_its_config(folder):
