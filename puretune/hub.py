@@ -29,6 +29,6 @@ def explain(error: BaseException, repo: str, kind: Literal["model", "dataset"]) 
             f"(a gated {kind}'s page asks you to accept its licence), and then {_SIGN_IN}."
         )
     if status(answer) or isinstance(error, errors.HFValidationError):
-        return f"{no_folder}the hub does not give it: {str(error).splitlines()[0]}"
+        return f"{no_folder}the hub does not give it: {str(answer or error).splitlines()[0]}"
     unreachable = f"it is not in the cache, and the hub cannot be reached: {error}"
     return f"{unreachable}\n{_OFFLINE}" if kind == "model" else unreachable

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -19,12 +18,12 @@ from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names,
 from puretune.folder import read_manifest
 from puretune.hf import adapted, peft_folder, storage
 from puretune.hf.changes import Changes, quantized, reader, still_packed, with_tokens
+from puretune.hf.downloading import download
 from puretune.hf.fingerprints import fingerprint_like
 from puretune.hf.peft_folder import LowRank, TokenRows
-from puretune.hf.source import SMALL_FILES, Source, find_template, from_folder, read_small_files, weight_files
-from puretune.hub import explain
+from puretune.hf.source import Source, find_template, from_folder, read_small_files
 from puretune.quantized import formats
-from safeio import UserError, read_json, require, say, warn
+from safeio import read_json, require, say, warn
 
 
 @dataclass(frozen=True)
@@ -133,40 +132,13 @@ def _from_scratch(config: ModelConfig, seed: int) -> Source:
     return Source("scratch", None, files, None, shapes, read, "float32")
 
 
-def _needed_files(folder: Path, weights: bool) -> list[Path]:
-    if peft_folder.is_adapter(folder):
-        return [folder / peft_folder.WEIGHTS]
-    needed = [folder / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
-    return needed + weight_files(folder) if weights else needed
-
-
-def _download(address: str, weights: bool, flag: str) -> Path:
-    """Fetch a model from the hub, unless the hub's cache has all of it."""
-    import huggingface_hub as hub
-
-    repo, _, revision = address.partition("@")
-    patterns = [*SMALL_FILES, "*chat_template*", peft_folder.CONFIG, peft_folder.WEIGHTS]
-    if weights:
-        patterns += ["model*.safetensors", "*.index.json"]
-    fetch = partial(hub.snapshot_download, repo, revision=revision or None, allow_patterns=patterns)
-    with suppress(Exception):  # the cache comes first, so that a resumed run never gets a newer revision
-        folder = Path(fetch(local_files_only=True))
-        if all(path.exists() for path in _needed_files(folder, weights)):
-            return folder
-    try:
-        hub.model_info(repo, revision=revision or None, timeout=10)
-        return Path(fetch())
-    except Exception as error:  # the HTTP library's errors as well as the client's
-        raise UserError(f"{flag} {address}: {explain(error, repo, 'model')}") from error
-
-
 def _find(name: str, download_weights: bool, flag: str) -> tuple[str, Path]:
     """Find a model or an adapter. Returns an address that will give the same files again, and their folder."""
     path = Path(name).expanduser()
     if path.exists():
         return str(path.resolve()), path
     require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", name), f"{flag} {path}: no such folder")
-    folder = _download(name, download_weights, flag)
+    folder = download(name, download_weights, flag)
     return f"{name.partition('@')[0]}@{folder.name}", folder
 
 

@@ -112,7 +112,7 @@ class Adapter(NamedTuple):
 
 
 def is_adapter(folder: Path | None) -> bool:
-    return folder is not None and (folder / CONFIG).exists() and not any(folder.glob("model*.safetensors"))
+    return folder is not None and (folder / CONFIG).exists() and not any(folder.glob("model*.safetensors*"))
 
 
 # Reading

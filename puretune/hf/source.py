@@ -36,6 +36,8 @@ SMALL_FILES = [
     "processor_config.json",
     "video_preprocessor_config.json",
 ]
+TEMPLATE_FILES = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json"]
+INDEX = "model.safetensors.index.json"
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
 _KEPT_DTYPES = {"F32": "float32", "I64": "int64", "I32": "int32", "BOOL": "bool"}
 
@@ -89,7 +91,7 @@ def open_chat(source: Source, template: str | None, variables: dict[str, Any], d
 
 
 def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = folder / "model.safetensors", folder / INDEX
     if single.exists() or not index.exists():
         return [single]
     places = read_json(index).get("weight_map")
@@ -111,9 +113,10 @@ def _templates_in(path: Path) -> dict[str, str]:
 
 def find_template(folder: Path) -> str | None:
     """The chat template, from wherever the folder keeps it. One for tool use is joined with the default one."""
-    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    usual, for_tools, older = (folder / name for name in TEMPLATE_FILES)
+    paths = {"default": usual, "tool_use": for_tools}
     named = {name: read_text(path) for name, path in paths.items() if path.exists()}
-    named = named or _templates_in(folder / "chat_template.json") or _templates_in(folder / "tokenizer_config.json")
+    named = named or _templates_in(older) or _templates_in(folder / "tokenizer_config.json")
     if not named.keys() >= paths.keys():
         return named.get("default") or next(iter(named.values()), None)
     default, with_tools = ("{{ '' }}" + named[name].removesuffix("\n") + "{{ '' }}" for name in paths)

@@ -163,7 +163,7 @@ def test_a_dry_run_knows_what_is_packed_before_the_weights_are_there(flags, mode
     folder = save_in_four_bits(models())
     expected = frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2))
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr("puretune.hf.opening._download", lambda *given: folder)
+    monkeypatch.setattr("puretune.hf.opening.download", lambda *given: folder)
     assert frozen_bytes(plan(*flags, "--model.source", "a/b", "--lora.rank", 2, "--dryrun")) == expected
 
 

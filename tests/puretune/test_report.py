@@ -52,7 +52,7 @@ def test_the_card_has_the_runs_facts_and_no_local_path(flags, models, tmp_path_f
 
 def test_a_recipes_card_names_its_task_and_a_base_from_the_hub(flags, models, monkeypatch, capsys):
     snapshot = shutil.copytree(models(), Path("snapshots", "c0ffee").resolve())
-    monkeypatch.setattr("puretune.hf.opening._download", lambda *_, **__: snapshot)
+    monkeypatch.setattr("puretune.hf.opening.download", lambda *_, **__: snapshot)
     pairs = kit.write_rows("pairs.jsonl", [{"prompt": w, "chosen": "cat", "rejected": "dog"} for w in kit.WORDS[:8]])
     flags += ["--model.source", "some/model", "--data.train", pairs, "--data.val", pairs, "--ckpt.export", "best"]
     reward.run(train.options.parse(reward.Config, list(map(str, flags))))

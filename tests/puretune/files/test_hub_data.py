@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import sys
-import threading
 from pathlib import Path
 
 import huggingface_hub.hf_api
@@ -41,27 +40,8 @@ WITH_CARD += ["years/a.jsonl", "years/old/b.jsonl", "more/train.jsonl", "more/de
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    server = kit_hub.Hub()
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    constants = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
-        "HF_ASSETS_CACHE": str(tmp_path / "hf/assets"),
-        "HF_TOKEN_PATH": str(tmp_path / "hf/token"),
-        "HF_HUB_OFFLINE": False,
-    }
-    for name, value in constants.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", constants["HF_ASSETS_CACHE"])
-    monkeypatch.setenv("HF_ENDPOINT", server.url)  # for other processes
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.delenv("HF_TOKEN", raising=False)
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    yield server
-    server.shutdown()
-    server.server_close()
+    with kit_hub.serving(monkeypatch, tmp_path) as server:
+        yield server
 
 
 def found(address, for_validation=False):

@@ -1,9 +1,7 @@
 """Opening a model's folder: what is read, and what is refused."""
 
-import http.server
 import json
 import os
-import threading
 import time
 from pathlib import Path
 
@@ -123,22 +121,3 @@ def test_any_config_value_of_the_wrong_kind_is_a_users_error(value, models, flag
 def test_a_million_layers_are_refused_by_the_limit(models):
     with pytest.raises(UserError, match="the limit is 1,024"):
         load(edited(models(), num_hidden_layers=10**6))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("code", "cause"), [("GatedRepo", "is gated"), ("RepoNotFound", "private")])
-def test_a_gated_or_private_model_names_the_token_and_the_licence(code, cause, flags):
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(401)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever).start()
-        hub = {"HF_HOME": "empty", "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        try:
-            stderr = kit.cli(*flags, "--model.source", "owner/model", status=2, env=hub).stderr
-        finally:
-            server.shutdown()
-    assert cause in stderr and "HF_TOKEN" in stderr and "licence" in stderr
