@@ -126,6 +126,11 @@ def _count_notes(report: Report, notes: Iterable[str], file: int, line: int) -> 
         _count(report, "have still more columns or keys that are not used", file, str(line))
 
 
+def _refuse_hidden(notes: Iterable[str], place: str) -> None:
+    if hidden := sorted(note for note in notes if isinstance(note, rows.Hidden)):
+        raise UserError(f"{place}: rows such as this one {hidden[0]}; to go on without, give --data.allow-hidden")
+
+
 def report_lines(report: Report, names: list[str]) -> list[str]:
     return [f"{x['count']} row(s) {note} (first: {names[x['file']]}:{x['first']})" for note, x in report.items()]
 
@@ -149,6 +154,8 @@ def produce(
             if draft.dropped:
                 _count(report, draft.dropped + DROPPED, number, str(line))
                 continue
+            if not config.allow_hidden:
+                _refuse_hidden(draft.notes, f"{file.name}:{line}")
             kept += 1
             yield Prepared(list(draft.sequences), number, line, record, draft.cut, draft.numbers, draft.pictures)
     names = [file.name for file in sources]

@@ -24,7 +24,8 @@ from puretune.template import Chat
 from safeio import UserError, require, warn
 
 _MAX_UNNAMED = 10  # more unnamed entries than this are taken for the shards of one source, not for a mixture
-_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows"]  # they change the rows
+# The options that decide which rows are stored.
+_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows", "allow_hidden"]
 
 
 class Wrapper(Protocol):

@@ -5,3 +5,4 @@ To keep that rule, the code takes each key that it uses from a `Keys`, and repor
 """
 
 from puretune.rows.shapes import Conversation, Fields, is_known, parse
+from puretune.rows.values import Hidden, hidden

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from puretune.rows import pairs
+from puretune.rows import pairs, shapes
 from puretune.rows.columns import CHATS, PROMPTS, asked_turns, holds_turns, input_columns, is_chat, prompt_turns
-from puretune.rows.parts import tool_definitions
-from puretune.rows.shapes import PROMPT_COLUMNS, Conversation, Fields, conversation, found_columns, prompt_column
+from puretune.rows.shapes import PROMPT_COLUMNS, Conversation, Fields, found_columns, prompt_column
 from puretune.rows.turns import Turn, read_turns, without_final_reply
 from puretune.rows.values import Keys, Notes, as_text, has_value, holds_a_picture, plain, refuse_media
 from puretune.template import Message
@@ -39,17 +38,21 @@ def _before_the_reply(messages: list[Message]) -> list[Message]:
     return [turn.message for turn in turns]
 
 
-def _whole_prompt(row: Keys, column: str, notes: Notes) -> list[Message]:
+def _up_to(said: Conversation, end: int) -> Conversation:
+    return said._replace(messages=said.messages[:end], trained=[False] * end)
+
+
+def _whole_prompt(row: Keys, column: str, notes: Notes) -> Conversation:
     """Read a prompt that is made of turns. A last turn by the assistant is the start of the model's reply."""
-    messages = [turn.message for turn in read_turns(prompt_turns(row, column, None), notes)]
-    asked, last = _before_the_reply(messages), messages[-1]
-    if len(asked) == len(messages) or (not last["content"] and last.keys() == {"role", "content"}):
+    said = shapes.with_tools(row, read_turns(prompt_turns(row, column, None), notes), notes)
+    asked, last = _up_to(said, len(_before_the_reply(said.messages))), said.messages[-1]
+    if last["role"] != "assistant" or (not last["content"] and last.keys() == {"role", "content"}):
         return asked
     if column not in PROMPTS:  # a column that the user named may hold a finished conversation
         notes.add(f"end in a reply, which is left out; to have the model go on from it, rename {column!r} to 'prompt'")
         return asked
     require("tool_calls" not in last, "the prompt ends in a tool call, with no result after it")
-    return messages
+    return _up_to(said, len(said.messages))
 
 
 def _texts(row: Keys, column: str) -> list[str]:
@@ -70,34 +73,31 @@ def _report_unseen(row: Keys, shown: str, notes: Notes) -> None:
             notes.add(f"have the column {key!r}, which says more than the prompt, and which the model is not shown")
 
 
-def _read(row: Keys, fields: Fields, notes: Notes) -> tuple[list[Message], Any] | str:
+def _read(row: Keys, fields: Fields, notes: Notes) -> Conversation | str:
     if texts := pairs.plain_pair(row, fields):
         return texts[0]
     if pairs.side_columns(row.present(), fields):
         chosen, rejected = pairs.read_pair(row, fields, notes)
-        return _before_the_reply(chosen.messages[: pairs.shared_turns(chosen, rejected)]), chosen.tools
+        return _up_to(chosen, len(_before_the_reply(chosen.messages[: pairs.shared_turns(chosen, rejected)])))
     column, response = _column(row, fields), plain(fields[1]) if fields else None
     refuse_media(row, but=[column or ""])
     if column is None:
         require(has_prompt(fields, row.names), f"no prompt: {found_columns(row)}; name one with --data.prompt-field")
         return as_text(row.take("text") or "", "text")
     if not is_chat(row, column) and holds_turns(row.get(column), column):
-        return _whole_prompt(row, column, notes), tool_definitions(row.take_filled("tools", "functions"), notes)
+        return _whole_prompt(row, column, notes)
     if column == "prompt":
         notes.update(f"have the column {name!r}, {ADDED}" for name in input_columns(row, column, response))
-    said = conversation(row, asked_turns(row, column, response, notes), notes)
-    return _before_the_reply(said.messages), said.tools
+    said = shapes.conversation(row, asked_turns(row, column, response, notes), notes)
+    return _up_to(said, len(_before_the_reply(said.messages)))
 
 
 def read_prompt(record: Any, fields: Fields, notes: Notes) -> Conversation | str:
     row = pairs.pair_columns(record, notes)
     found = _read(row, fields, notes)
-    if isinstance(found, str):
-        _report_unseen(row, found, notes)
-        return found
-    messages, tools = found
-    _report_unseen(row, "\n".join(message["content"] for message in messages), notes)
-    return Conversation(messages, tools, [False] * len(messages))
+    texts = [found] if isinstance(found, str) else [message["content"] for message in found.messages]
+    _report_unseen(row, "\n".join(texts), notes)
+    return found
 
 
 def prompt_of(record: Any, fields: Fields = None) -> Conversation | str:

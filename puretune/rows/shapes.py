@@ -1,12 +1,12 @@
 """Decide which columns of a record hold its data, and make a conversation of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from puretune.rows import columns
 from puretune.rows.parts import listed_parts, tool_definitions
 from puretune.rows.turns import Turn, as_switch, read_turns
-from puretune.rows.values import Keys, Notes, as_text, has_value, plain, refuse_media
+from puretune.rows.values import Keys, Notes, as_text, decoded, has_value, plain, refuse_media
 from puretune.template import Message
 from safeio import UserError, require
 
@@ -19,6 +19,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     trained: list[bool]  # for each message
+    variables: Mapping[str, Any] = {}  # the row's own for the template, from `chat_template_kwargs`
 
 
 def first_of(wanted: Iterable[str], names: Iterable[str]) -> str | None:
@@ -99,11 +100,17 @@ def _system_turns(row: Keys, first: Message, notes: Notes) -> list[Turn]:
     return read_turns([{"role": "system", "content": system}], notes) if system else []
 
 
-def conversation(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
-    """Add the row's system prompt and tools to the turns."""
-    turns = _system_turns(row, turns[0].message, notes) + turns
+def with_tools(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
+    """The turns as a conversation, with the row's tools and its variables for the template."""
     tools = tool_definitions(row.take_filled("tools", "functions"), notes)
-    return Conversation([turn.message for turn in turns], tools, [turn.trained for turn in turns])
+    variables = decoded(row.take_filled("chat_template_kwargs"), "chat_template_kwargs") or {}
+    require(isinstance(variables, dict), "chat_template_kwargs should be an object")
+    return Conversation([turn.message for turn in turns], tools, [turn.trained for turn in turns], variables)
+
+
+def conversation(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
+    """Like `with_tools`, and with the row's system prompt."""
+    return with_tools(row, _system_turns(row, turns[0].message, notes) + turns, notes)
 
 
 def _prompt_and_response(row: Keys, prompt: str, response: str, notes: Notes) -> list[Turn]:

@@ -19,6 +19,14 @@ _PICTURE_TEXT = re.compile(
 )
 
 
+class Hidden(str):
+    """A note on a part of the task that the model is not shown. It stops a run that lacks --data.allow-hidden."""
+
+
+def hidden(what: str, how_to_show: str) -> Hidden:
+    return Hidden(f"have {what}, which the model is not shown; to show it, {how_to_show}")
+
+
 @lru_cache(4096)
 def plain(name: str) -> str:
     """The form in which keys are compared: "System Prompt" becomes "system_prompt"."""

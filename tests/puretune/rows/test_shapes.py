@@ -87,7 +87,7 @@ ASKED, SAID = {"role": "user", "content": "Q"}, {"role": "assistant", "content":
     ],
 )
 def test_shapes_are_recognised(record):
-    assert rows.parse(record) == ([ASKED, SAID], None, [False, True])
+    assert rows.parse(record) == ([ASKED, SAID], None, [False, True], {})
 
 
 def test_alpaca_history_system_and_switches():
