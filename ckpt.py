@@ -23,6 +23,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from tyro.conf import DisallowNone
 
 import parallel
 from optim import TrainState
@@ -45,6 +46,8 @@ from safeio import (
 
 FORMAT_VERSION = 2
 FILE_BYTES = 2**29
+# 1 where higher is better, and -1 where lower is. Other metrics have no best value that we know of.
+DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1, "pass@k": 1}
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
 _INFO_TYPES: dict[str, Any] = {
     "step": int,
@@ -87,8 +90,8 @@ class CkptConfig:
     """Also save, without validating, when this long has passed since the last save; 0 for never."""
     metric: str | None = None
     """Rank checkpoints by train:NAME or val:NAME. None: val:loss or a recipe's own; or the newest first."""
-    higher_is_better: bool = False
-    """Rank the highest value first."""
+    higher_is_better: DisallowNone[bool | None] = None
+    """Rank the highest value first. None: so for an accuracy, a margin, a reward or pass@k, and for nothing else."""
     keep_top_k: int | None = 2
     """Keep this many of the best, and the latest. None or -1 keeps all."""
     must_save_by: str | None = None
@@ -215,10 +218,23 @@ def metric_name(metric: str) -> str:
     return metric.replace(":", "/", 1)
 
 
+def kind_of(name: str) -> str:
+    """What a metric measures, whatever its split, set or reward: val/gsm/loss is a loss, and val/reward/f a reward."""
+    parts = re.sub(r"\bpass@\d+", "pass@k", name).split("/")
+    return next((part for part in parts[:-1] if part in ("reward", "accuracy", "pass@k")), parts[-1])
+
+
+def direction(config: CkptConfig) -> int:
+    """1 if the highest value of the metric ranks first, and -1 if the lowest does."""
+    if config.higher_is_better is None:
+        return DIRECTIONS.get(kind_of(metric_name(config.metric or "")), -1)
+    return 1 if config.higher_is_better else -1
+
+
 def score(config: CkptConfig, metrics: dict[str, Any]) -> float | None:
     """Higher is better; None is unranked."""
     value = metrics.get(metric_name(config.metric or ""))
-    return None if value is None or not math.isfinite(value) else value if config.higher_is_better else -value
+    return None if value is None or not math.isfinite(value) else direction(config) * value
 
 
 def scores(root: Path, config: CkptConfig, comparable: Comparable | None = None) -> dict[int, float | None]:
@@ -438,13 +454,15 @@ def what_is_safe(root: Path) -> str:
 
 @contextmanager
 def explaining_failed_writes(folder: Path, still_safe: Callable[[], str]) -> Iterator[None]:
-    """Turn the error of a full or failing disk into a message that says what is still safe."""
+    """Turn the error of a full or failing disk, or of a deleted folder, into a message that says what is still safe."""
     try:
         yield
     except (OSError, SafetensorError) as error:
         is_of_the_disk = getattr(error, "errno", None) in _DISK_ERRORS or "I/O error" in str(error)
         file = Path(str(getattr(error, "filename", None) or folder)).resolve()
         is_elsewhere = not file.is_relative_to(folder.resolve().parent)
+        if isinstance(error, FileNotFoundError) and file.is_relative_to(folder.resolve()) and not folder.exists():
+            raise WriteError(f"{folder} was deleted or moved while the run was using it") from error
         if isinstance(error, WriteError) or is_elsewhere or not is_of_the_disk:
             raise
         raise WriteError(f"cannot write to {folder}: {error}. {still_safe()}") from error

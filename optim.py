@@ -13,13 +13,15 @@ from torch.optim.adamw import adamw as _torch_adamw
 from grad import Params
 from safeio import require
 
+USUAL_RATE = 5e-5
+
 
 @dataclass(frozen=True)
 class OptimConfig:
     """The optimizer and its schedule. Give at most one of the warm-up options."""
 
-    lr: float = 5e-5
-    """Peak learning rate. LoRA wants more, about 3e-4."""
+    lr: float | None = None
+    """Peak learning rate. None: the recipe's own, which is higher with LoRA."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's decay rates for the gradient and its square."""
     eps: float = 1e-8
@@ -119,9 +121,10 @@ def warmup_steps(config: OptimConfig, total_steps: int, steps_per_epoch: int) ->
 
 def learning_rate(config: OptimConfig, total_steps: int, steps_per_epoch: int, step: int) -> float:
     """The rate for a step, counted from 1. It peaks on the last warm-up step, and no step has a rate of zero."""
+    lr = USUAL_RATE if config.lr is None else config.lr
     peak = max(warmup_steps(config, total_steps, steps_per_epoch), 1)
     if step <= peak:
-        return config.lr * step / peak
+        return lr * step / peak
     done = (step - peak) / (total_steps - peak + 1)
     shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "wsd": 5 * (1 - done)}
-    return config.lr * min(shares[config.schedule], 1)
+    return lr * min(shares[config.schedule], 1)

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ckpt
 import data
 import grad
 import pack
@@ -187,9 +186,8 @@ def train(
             capacity.describe(job, optimizer, may_hold_more, plan_again, held)
             return None
 
-        job = stack.enter_context(claim(job))
+        job, resume = stack.enter_context(claim(job))
         job = capacity.fitted(job, optimizer, may_hold_more, held)
-        resume = ckpt.latest(job.world, job.folder.checkpoints)
         if not beginning.begin(job, resume):
             return None
         its_feed = feed(job) if feed else None

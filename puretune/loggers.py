@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
+from puretune.redacting import redacted
 from safeio import aside, printable, read_json, require, with_nulls, write_json
 
 
@@ -26,15 +27,16 @@ class LogConfig:
     """Write event files to OUT/tensorboard."""
     wandb: str | None = None
     """Log to this Weights & Biases project."""
-    conversations: int = 0
-    """Log up to N training rows at regular steps, and N validation rows at each validation."""
+    conversations: int | None = None
+    """Log up to N training rows at regular steps, and N validation rows at each validation. Only if you give this are
+    rows sent to W&B. None: 16 in GRPO, and otherwise 0."""
     conversations_every_steps: int = 50
     """Log those training rows every N steps, and at the first and the last step."""
 
     def __post_init__(self) -> None:
         require(self.every_steps > 0, "--log.every-steps must be at least 1")
         require(self.conversations_every_steps > 0, "--log.conversations-every-steps must be at least 1")
-        require(self.conversations >= 0, "--log.conversations cannot be negative")
+        require((self.conversations or 0) >= 0, "--log.conversations cannot be negative")
 
 
 def _step_summary(metrics: Metrics) -> str:
@@ -158,7 +160,7 @@ def tensorboard(folder: Path, summary: Callable[[], Metrics]) -> Hook:
             from torch.utils.tensorboard import SummaryWriter
 
             writer = SummaryWriter(str(folder), purge_step=event.resumed_from and event.resumed_from + 1)
-            _write_options(folder, asdict(event.config) if event.config else {})
+            _write_options(folder, redacted(asdict(event.config)) if event.config else {})
         elif event.name == "metrics":
             for name, value in event.metrics.items():
                 writer.add_scalar(name, value, event.step)
@@ -186,13 +188,15 @@ def wandb(out: Path, project: str) -> Hook:
 
         if event.name == "pre_training":
             saved = read_json(note) if note.exists() and event.resumed_from else {"id": uuid.uuid4().hex[:12]}
-            config = json.loads(json.dumps(asdict(event.config), default=str))
-            run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], resume="allow", config=config)
+            config = redacted(json.loads(json.dumps(asdict(event.config), default=str)))
+            # W&B would send the console, which shows rows, and the command line and the diff, with their secrets.
+            settings = wandb.Settings(console="off", x_disable_meta=True, save_code=False, resume="allow")
+            run = wandb.init(project=project, name=out.name, dir=out, id=saved["id"], config=config, settings=settings)
             first_step = int(saved.get("next_step", 0)) if run.offline else run.step  # online, the server knows
             write_json(note, {"format_version": 1, "id": run.id, "next_step": first_step})
         elif event.name == "metrics" and event.step >= first_step:
             run.log(event.metrics, step=(open_step := event.step))
-        elif event.name == "conversations" and event.step >= first_step:
+        elif event.name == "conversations" and event.step >= first_step and event.config.log.conversations:
             columns: list[Any] = list(dict.fromkeys(name for row in event.rows for name in row))
             table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
             run.log({f"{event.rows[0]['split']}/conversations": table}, step=(open_step := event.step))

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 import ckpt
 from puretune.folder import (
     CONFIGS,
@@ -18,12 +20,23 @@ from puretune.folder import (
     is_run,
     written_config,
 )
-from safeio import say, warn, write_json, write_text
+from puretune.redacting import redacted
+from safeio import aside, say, warn, write_json, write_text
 
 
 def trained_options(out: Path) -> dict[str, Any] | None:
     """The options of the last launch that trained, if its config is still as we wrote it."""
     return written_config(config_path(RunFolder(out)))
+
+
+def stored_options(folder: RunFolder) -> dict[str, Any]:
+    """The options of the last launch, even if the user has since added a comment to them. Empty if they are lost."""
+    for path in (config_path(folder), folder.root / "config.toml"):
+        with suppress(OSError, ValueError, RecursionError):
+            table = tomllib.loads(path.read_bytes().decode())
+            if "format_version" in table:
+                return table
+    return {}
 
 
 def set_damaged_aside(out: Path) -> None:
@@ -53,11 +66,8 @@ def first_day(out: Path) -> str | None:
         return None
     if "date" in infos[-1]:
         return infos[-1]["date"]
-    for path in (config_path(folder), out / "config.toml"):  # the user may have edited the second
-        with suppress(OSError, ValueError, RecursionError):
-            table = tomllib.loads(path.read_bytes().decode()).get("data")
-            if isinstance(table, dict) and table.get("date", "None") != "None":
-                return str(table["date"])
+    if (day := stored_options(folder).get("data", {}).get("date", "None")) != "None":
+        return str(day)
     return next((str(launch["time"])[:10] for launch in _launches(out)), None)
 
 
@@ -74,8 +84,15 @@ def _with_earlier(launch: dict[str, Any], earlier: list[dict[str, Any]]) -> dict
     return launch | {"earlier": earlier}
 
 
+def write_config(folder: RunFolder, options: dict[str, Any]) -> None:
+    """The config keeps its secrets, since it must repeat the run. So if it has any, only the user may read it."""
+    if redacted(options) != options:
+        aside(config_path(folder)).touch(0o600)
+    write_text(config_path(folder), tomli_w.dumps(options))
+
+
 def write(
-    folder: RunFolder, launch: dict[str, Any], config: str, statistics: dict[str, Any], preview: list[Any]
+    folder: RunFolder, launch: dict[str, Any], options: dict[str, Any], statistics: dict[str, Any], preview: list[Any]
 ) -> None:
     """Write launch.json, the config, data.json and preview.jsonl. A launch that never trained is not remembered."""
     out, path = folder.root, config_path(folder)
@@ -83,6 +100,6 @@ def write(
     write_json(folder.launch, _with_earlier(launch, earlier) if earlier else launch)
     if path.name != "config.toml":
         say(f"{out / 'config.toml'} is not as puretune writes it, so it stays, and the config is in {path}")
-    write_text(path, config)
+    write_config(folder, options)
     write_json(out / "data.json", statistics)
     write_text(out / "preview.jsonl", "".join(json.dumps(entry) + "\n" for entry in preview))

@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
-# 1 where higher is better, and -1 where lower is. Other metrics have no best value.
-DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1, "pass@k": 1}
+from ckpt import kind_of
+
 SCORING = "scoring"  # the key of `scoring`'s result in a run's identity; absent if empty, and in earlier releases
+CONTENT = " (its content)"  # after a flag, this is the key of a digest of the files that the option names
 _NEED_NO_SAMPLING = ("loss", "perplexity", "token_accuracy", "margin")  # measured on the replies in the data
 
 
@@ -19,12 +20,6 @@ def under(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
 def beside(ours: Collection[str], logged: dict[str, Any]) -> dict[str, Any]:
     """What a reward has logged. A name that is also one of ours gets the prefix logged_, so that both are kept."""
     return {f"logged_{name}" if name in ours else name: value for name, value in logged.items()}
-
-
-def kind_of(name: str) -> str:
-    """What a metric measures, whatever its split, set or reward function: val/gsm/loss is a loss."""
-    parts = name.split("/")[1:]
-    return "reward" if "reward" in parts[:-1] else re.sub(r"^pass@\d+$", "pass@k", parts[-1])
 
 
 def data_key(set_name: str) -> str:
@@ -42,19 +37,31 @@ def validation_sets(identity: dict[str, Any]) -> dict[str, str]:
     return {name: fingerprint for name, fingerprint in data_sets(identity).items() if name != "train"}
 
 
-def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
-    """A digest of each option that decides how replies are scored, by its flag. `options` is a config as a dict."""
+def digest(value: Any) -> str:
+    return f"{zlib.crc32(json.dumps(value).encode()):08x}"
+
+
+def scoring_options(options: dict[str, Any], more: Iterable[str]) -> dict[str, Any]:
+    """The options that decide how replies are scored, by their flags. `options` is a config as a dict."""
     val = options.get("val", {})
     keys = ["val.generate", "val.reward", "val.max_new_tokens"] if val.get("generate") else []
     if val.get("samples", 1) > 1 or val.get("temperature") not in (None, "None"):
         keys += ["val.samples", "val.temperature"]
-    digests = {}
+    found = {}
     for key in [*keys, *more]:
         group, name = key.split(".")
         value = options.get(group, {}).get(name)
-        value = None if value == "None" else value  # as a config.toml has it
-        digests[f"--{key.replace('_', '-')}"] = f"{zlib.crc32(json.dumps(value).encode()):08x}"
-    return digests
+        found[f"--{key.replace('_', '-')}"] = None if value == "None" else value  # as a config.toml has it
+    return found
+
+
+def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
+    return {flag: digest(value) for flag, value in scoring_options(options, more).items()}
+
+
+def with_contents(recorded: dict[str, str], known: dict[str, str]) -> dict[str, str]:
+    """Earlier releases did not record the options' content. It is taken to be the one that is `known`."""
+    return {flag + CONTENT: known[flag + CONTENT] for flag in recorded if flag + CONTENT in known} | recorded
 
 
 def conditions_of(identity: dict[str, Any], if_unknown: dict[str, str]) -> dict[str, str]:
@@ -62,7 +69,7 @@ def conditions_of(identity: dict[str, Any], if_unknown: dict[str, str]) -> dict[
 
     `if_unknown` stands in for the options of a checkpoint that has recorded none.
     """
-    return validation_sets(identity) | identity.get(SCORING, if_unknown)
+    return validation_sets(identity) | with_contents(identity.get(SCORING, if_unknown), if_unknown)
 
 
 def flags_among(conditions: dict[str, str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ from puretune import feeds, hf, options, prepare, rollout
 from grad import Batch, Objective, Params, Stage, Sums
 from hooks import Hook
 from model import LoraConfig
-from optim import OptimConfig, TrainState
+from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
@@ -55,7 +55,7 @@ class DistillConfig:
 class Config(options.Config):
     """Distil a teacher into the model. With no --data.train, run a small demo."""
 
-    optim: OptimConfig = OptimConfig(lr=1e-5)
+    rates = (1e-5, 1e-4)
     sample: SampleConfig = SampleConfig()
     distill: DistillConfig = DistillConfig()
 

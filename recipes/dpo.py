@@ -21,7 +21,7 @@ import train
 from puretune import feeds, options, prepare, reference_cache
 from grad import Batch, Objective, Params, Sums
 from hooks import Hook
-from optim import OptimConfig, TrainState
+from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.job import Job
@@ -50,7 +50,7 @@ class DpoConfig:
 class Config(options.Config):
     """Train on pairs of a chosen and a rejected reply. With no --data.train, run a small demo."""
 
-    optim: OptimConfig = OptimConfig(lr=1e-6)
+    rates = (1e-6, 1e-5)
     dpo: DpoConfig = DpoConfig()
 
     recipe = "dpo"

@@ -25,12 +25,11 @@ import train
 from puretune import feeds, hf, options, prepare, rollout
 from grad import Batch, Objective, Params, Sums
 from hooks import STEP_METRICS, Hook, Metrics
-from optim import OptimConfig, TrainState
+from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
 from puretune.job import Job, decoder
-from puretune.loggers import LogConfig
 from puretune.rollout import Environment, Episode, Reward, Score
 from puretune.scores import beside
 from safeio import require, warn
@@ -106,8 +105,8 @@ class GrpoConfig:
 class Config(options.Config):
     """Train on the model's own replies, by their rewards. With no --data.train, run a small demo."""
 
-    optim: OptimConfig = OptimConfig(lr=1e-6)
-    log: LogConfig = LogConfig(conversations=16)
+    rates = (1e-6, 1e-5)
+    usual_conversations = 16
     sample: SampleConfig = SampleConfig()
     grpo: GrpoConfig = GrpoConfig()
 
@@ -342,7 +341,7 @@ def make_feed(config: Config, rewards: dict[str, Reward], environment: Environme
         else:
             metrics |= rollout.pass_rates([[sample.score.total for sample in group] for group in drawn], len(drawn[0]))
         metrics |= beside({*metrics, *STEP_METRICS, "kl", "logprob_gap"}, feeds.means(logs))
-        shown = samples if config.val.only else samples[: config.log.conversations]
+        shown = samples if config.val.only else samples[: config.conversations]
         return feeds.Fed(trained, metrics, [_table_entry(job, sample) for sample in shown])
 
     return feed

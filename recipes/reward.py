@@ -16,7 +16,7 @@ import train
 from puretune import options, prepare
 from grad import Batch, Objective, Sums
 from hooks import Hook
-from optim import OptimConfig, TrainState
+from optim import TrainState
 from puretune.job import decoder
 from safeio import require
 
@@ -36,7 +36,7 @@ class RewardConfig:
 class Config(options.Config):
     """Train a reward model on pairs of a chosen and a rejected reply. With no --data.train, run a small demo."""
 
-    optim: OptimConfig = OptimConfig(lr=2e-5)
+    rates = (2e-5, 2e-4)
     reward: RewardConfig = RewardConfig()
 
     recipe = "reward"

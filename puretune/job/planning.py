@@ -1,13 +1,11 @@
 """`plan` makes a job of a config: it opens the model and the data, and fills in what the user has left open."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,18 +18,18 @@ import parallel
 from puretune import hf, options, prepare, records
 from layers.decoder import Arch
 from layers.weight_names import SCORE
-from puretune.folder import RunFolder, read_manifest
+from puretune.folder import RunFolder, has_weights, read_manifest, trunk_of
 from puretune.hf.opening import open_adapter
 from puretune.images.marking import picture_wrapper
 from puretune.images.processing import with_image_settings
 from puretune.images.tower import can_see
 from puretune.job import checks
 from puretune.job.assembling import max_logits, ready_to_run, with_head_and_tower
+from puretune.job.identity import identity
 from puretune.job.learning import learning
 from puretune.job.values import Job, Schedule
 from puretune.memory import device_bytes
-from puretune.options import Config
-from puretune.scores import SCORING, data_key, scoring
+from puretune.options import Config, kept
 from safeio import read_text, require, say, warn
 
 BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
@@ -61,6 +59,24 @@ def decoder(
     )
 
 
+def _as_before(config: Config) -> Config:
+    """A resumed run keeps what it has settled on for the options that are left open. So does a branch of it."""
+    own, start = RunFolder(Path(config.out or "")), config.ckpt.branch_from
+    if not has_weights(own) and not start:
+        return config
+    stored = records.stored_options(trunk_of(Path(start)) if start and not has_weights(own) else own)
+    if stored.get("ckpt", {}).get("metric", config.ckpt.metric) != config.ckpt.metric:
+        stored["ckpt"].pop("higher_is_better", None)  # that was the direction of another metric
+    return kept.as_settled(config, kept.with_earlier_defaults(stored))
+
+
+def _with_rate(config: Config) -> Config:
+    if config.optim.lr is not None:
+        return config
+    in_full, with_lora = config.rates
+    return replace(config, optim=replace(config.optim, lr=with_lora if config.lora.rank else in_full))
+
+
 def _resolve(config: Config, objective: grad.Objective) -> Config:
     """Fill in the run folder, the date and the metric that ranks checkpoints."""
     out = options.run_folder(config)
@@ -69,9 +85,13 @@ def _resolve(config: Config, objective: grad.Objective) -> Config:
     day = config.data.date or records.first_day(out) or trunk.get("date") or str(date.today())
     ranking = config.ckpt
     if not ranking.metric and (config.data.val or config.data.val_fraction):
-        ranking = replace(ranking, metric=f"val:{objective.ranked_by}")
-    if objective.ranked_by != "loss" and re.split("[:/]", ranking.metric or "")[-1] == objective.ranked_by:
-        ranking = replace(ranking, higher_is_better=True)
+        # An earlier release's config says `higher_is_better = false` of any metric that it does not name.
+        ranking = replace(
+            ranking, metric=f"val:{objective.ranked_by}", higher_is_better=ranking.higher_is_better or None
+        )
+    kind = ckpt.kind_of(ckpt.metric_name(ranking.metric or ""))
+    if kind == objective.ranked_by and kind not in ckpt.DIRECTIONS and ranking.higher_is_better is None:
+        ranking = replace(ranking, higher_is_better=True)  # an objective's own score
     compile = config.compile and not config.deterministic
     return replace(config, out=str(out), compile=compile, data=replace(config.data, date=day), ckpt=ranking)
 
@@ -104,34 +124,6 @@ def _max_len(wanted: int | None, arch: Arch | None) -> int:
     return wanted or min(2048, arch.context)
 
 
-def _identity(
-    config: Config, source: hf.Source, sets: dict[str, data.Dataset], objective: grad.Objective
-) -> dict[str, Any]:
-    """What makes a run the run that it is. Checkpoints store it, and a resume compares it."""
-    newer_flags = {
-        "--model.train-tower": config.model.train_tower,
-        "--model.quantize": config.model.quantize,
-        "--model.add-tokens": list(config.model.add_tokens),
-        "--lora.adapter": source.adapter and source.adapter.digest,
-        "--lora.also-train": sorted(config.lora.also_train),
-        "--lora.experts": config.lora.experts and config.lora.rank > 0,
-        SCORING: scoring(asdict(config), objective.scoring),  # like the validation sets, it may change at a resume
-    }
-    return {
-        "model": None if config.dryrun else hf.fingerprint(source),  # it takes a pass over all the weights
-        "objective": objective.name,
-        **{data_key(name): prepare.fingerprint(dataset) for name, dataset in sets.items()},
-        "--batch-size": config.batch_size,
-        "--seed": config.seed,
-        "--data.shuffle": config.data.shuffle,
-        "--lora.rank": config.lora.rank,
-        "--lora.alpha / rank": config.lora.scale,
-        "--lora.targets": sorted(config.lora.targets),
-        "--model.freeze": sorted(config.model.freeze),
-        **{flag: value for flag, value in newer_flags.items() if value},  # so that runs from before them resume
-    }
-
-
 def plan(
     config: Config,
     build: BuildModel = decoder,
@@ -142,9 +134,10 @@ def plan(
 ) -> Job:
     """The job that a config describes. Unless it `trains`, as in an evaluation, every weight is frozen."""
     objective = grad.as_objective(loss)
-    config, world = _resolve(config, objective), world or parallel.find_world()
+    config, world = _as_before(_resolve(config, objective)), world or parallel.find_world()
     folder = RunFolder(Path(config.out or ""))
     config, source, template = _open_model(config, folder)
+    config = _with_rate(config)  # only now is an adapter's rank known
     is_a_reward_model = objective.needs == "scores" and SCORE in source.shapes
     built = build(config, source._replace(for_scores=is_a_reward_model), world.device)
     checks.check_own_model(built, source, config.model, config.lora)
@@ -173,7 +166,7 @@ def plan(
         objective=objective,
         sets=sets,
         held_out={name: dataset for name, dataset in sets.items() if name != "train"},
-        identity=_identity(config, source, sets, objective),
+        identity=identity(config, source, sets, objective),
         folder=folder,
         schedule=Schedule(total_steps, steps_per_epoch, config.optim, config.val, config.ckpt),
         dtype=dtype,

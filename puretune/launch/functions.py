@@ -132,6 +132,22 @@ def load_named(address: str, flag: str) -> Any:
     return getattr(module, name)
 
 
+def code_at(address: str, flag: str) -> list[str] | None:
+    """The code in an address's file and in the neighbours that it imports, without comments. None for no address."""
+    where = address.rpartition(":")[0]
+    if not where:
+        return None
+    load_named(address, flag)
+    files = [Path(where if where.endswith(".py") else str(sys.modules[where].__file__)).resolve()]
+    for file in files:
+        names = [name.lstrip(".").replace(".", "/") for name in _imports(file)]
+        if file.parent == ROOT:  # in a checkout, these neighbours are the trainer
+            names = [name for name in names if name.partition("/")[0] not in ("puretune", *PLAIN_NAMES)]
+        neighbours = dict.fromkeys(_module_in(file.parent, name) for name in names)
+        files += [path for path in neighbours if path and path not in files]
+    return [ast.unparse(ast.parse(file.read_bytes())) for file in files]
+
+
 def load_function(address: str, flag: str) -> Any:
     function, (where, _, name) = load_named(address, flag), address.rpartition(":")
     require(callable(function), f"{flag}: {where} has no function {name}")

@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import platform
-import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,30 +12,9 @@ from typing import Any
 import torch
 
 from puretune.importing import ROOT
+from puretune.redacting import redacted
 
 FORMAT_VERSION = 2  # of the run folder as a whole
-# No pattern may scan a word of any length and then fail, or a long word in the diff would take quadratic time.
-_SECRET_NAME = (
-    r"(?:(?<![a-z]_)token|(?:hf|hub|api|auth|access)_token|secret|password|passwd|api[_-]?key|access[_-]?key)\b"
-)
-_SECRETS = re.compile(
-    rf"""(?ix)
-    ( {_SECRET_NAME} ["']? \]? \s* [=:] \s* ["']?  # name = value
-    | -- [\w.-]{{0,64}} {_SECRET_NAME} \s+         # --name value
-    | :// [^\s/:@]+ :                              # a password in a URL
-    | bearer \s+
-    ) [^\s"'@]{{6,}}
-    | \b (?:hf_|sk-|gh[pous]_|wandb_v1_) [\w-]{{20,}}
-    """
-)
-
-
-def _redact(text: str) -> str:
-    """Blank what looks like a token or a key, and the values of environment variables that are named like one."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and re.search(r"(TOKEN|SECRET|PASSWORD|KEY)$", name):
-            text = text.replace(value, "[redacted]")
-    return _SECRETS.sub(lambda match: f"{match[1] or ''}[redacted]", text)
 
 
 def _git(*arguments: str) -> str:
@@ -47,7 +25,7 @@ def _git(*arguments: str) -> str:
     return ""
 
 
-def record(processes: int, device: torch.device) -> dict[str, Any]:
+def record(options: dict[str, Any], processes: int, device: torch.device) -> dict[str, Any]:
     """This launch's entry in launch.json. folder.py knows that file by its first three keys."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
     for package in ("tokenizers", "safetensors", "jinja2", "numpy", "huggingface_hub", "tyro"):
@@ -59,9 +37,9 @@ def record(processes: int, device: torch.device) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": [_redact(argument) for argument in sys.orig_argv],
+        "command": redacted(sys.orig_argv, options),
         "cwd": os.getcwd(),
-        "git": {"commit": commit or None, "diff": _redact(diff)},
+        "git": {"commit": commit or None, "diff": redacted(diff, options)},
         "versions": versions,
         "hardware": machine | {"processes": processes},
         "slurm": {name.lower(): os.environ[f"SLURM_{name}"] for name in slurm if f"SLURM_{name}" in os.environ},

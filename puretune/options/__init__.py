@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -13,7 +13,7 @@ from tyro.conf import Suppress
 from ckpt import CkptConfig, read_info
 from data import DataConfig
 from model import LoraConfig
-from optim import OptimConfig
+from optim import USUAL_RATE, OptimConfig
 from profile import ProfileConfig
 from puretune.files.names import short_name
 from puretune.folder import RunFolder, config_path, has_weights, trunk_of
@@ -21,7 +21,7 @@ from puretune.hf import ModelConfig
 from puretune.importing import ROOT
 from puretune.loggers import LogConfig
 from puretune.options import parsing
-from safeio import require
+from safeio import UserError, require
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,14 @@ class Config:
     log: LogConfig = LogConfig()
     profile: ProfileConfig = ProfileConfig()
 
-    recipe = ""  # not an option: a recipe's subclass gives its name here, for its demo and its run folder
+    # These are no options. A recipe's subclass gives its own.
+    recipe = ""  # the name, for its demo and its run folder
+    rates = (USUAL_RATE, 3e-4)  # what --optim.lr is if it is left open: in full, and with LoRA
+    usual_conversations = 0  # what --log.conversations is if it is left open
+
+    @property
+    def conversations(self) -> int:
+        return self.usual_conversations if self.log.conversations is None else self.log.conversations
 
     def __post_init__(self) -> None:
         require(self.shard or self.shard_over is None, "--shard-over needs --shard")
@@ -155,7 +162,7 @@ def demo(recipe: str = "") -> dict[str, Any]:
     return tree_map_only(str, located, parsing.read_toml(str(path))) if path.exists() else {}
 
 
-def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:
+def _inherited(cls: type[Config], checkpoint: str, out: str | None) -> dict[str, Any]:
     """The defaults of a branch: its own config once it has begun, and before that the config of the original run."""
     require(out, "--ckpt.branch-from needs --out, for the new run")
     own = RunFolder(Path(out or "").expanduser())
@@ -164,16 +171,21 @@ def _inherited(checkpoint: str, out: str | None) -> dict[str, Any]:
     require(is_checkpoint, f"--ckpt.branch-from {checkpoint} is no checkpoint; {advice}")
     folder = own if has_weights(own) and config_path(own).exists() else trunk_of(Path(checkpoint))
     path = config_path(folder)
-    return parsing.read_toml(str(path)) if path.exists() else {}
+    stored = parsing.read_toml(str(path)) if path.exists() else {}
+    if others := stored.keys() - {option.name for option in fields(cls)}:
+        recipes = [f"python -m recipes.{name}" for name in others if (ROOT / "recipes" / f"{name}.py").exists()]
+        advice = f"branch it with {recipes[0] if recipes else 'the command that trained it'}"
+        raise UserError(f"{folder.root} was trained by another recipe; {advice}, or give its weights to --model.source")
+    return stored
 
 
-def _fallback(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
+def _fallback(cls: type[Config], given: dict[str, Any]) -> dict[str, Any]:
     """A command line that names no data gets the demo. An evaluation leaves the demo's run folder alone."""
     if given["ckpt"]["branch_from"] and not given["val"]["only"]:
-        return _inherited(given["ckpt"]["branch_from"], given["out"])
+        return _inherited(cls, given["ckpt"]["branch_from"], given["out"])
     if given["data"]["train"] or (given["val"]["only"] and given["data"]["val"]):
         return {}
-    defaults = demo(recipe)
+    defaults = demo(cls.recipe)
     if given["val"]["only"]:
         defaults.pop("out", None)
     return defaults
@@ -181,7 +193,7 @@ def _fallback(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
 
 def parse(cls: type[_C], argv: Sequence[str]) -> _C:
     """The config that a command line describes. If it names no training data, the demo gives the defaults."""
-    return parsing.parse(cls, argv, fallback=partial(_fallback, cls.recipe))
+    return parsing.parse(cls, argv, fallback=partial(_fallback, cls))
 
 
 def _evaluation_name(config: Config) -> str:

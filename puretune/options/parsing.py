@@ -13,10 +13,10 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any, Literal, TypeVar
 
-import tomli_w
 import tyro
 
 from puretune.options import trl_names
+from puretune.options.kept import with_earlier_defaults
 from safeio import UserError, read_text, require
 
 _C = TypeVar("_C")
@@ -104,7 +104,8 @@ def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") ->
     hints, result = typing.get_type_hints(cls), {}
     for spelling, value in table.items():
         key = spelling.replace("-", "_")
-        if hints.get(key[3:]) is bool and key.startswith("no_") and isinstance(value, bool):  # as the flag is written
+        is_negated = key.startswith("no_") and hints.get(key[3:]) in (bool, bool | None)  # as the flag is written
+        if is_negated and isinstance(value, bool):
             key, value = key[3:], not value
         if key not in hints:
             raise UserError(f"{where}: unknown key {prefix}{spelling}; {_nearest(prefix + key, root)}")
@@ -128,9 +129,10 @@ def read_toml(path: str) -> Table:
         table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}") from None
+    is_from_a_run = "format_version" in table and "profile" in table  # it lists every option of its release
     version = table.pop("format_version", FORMAT_VERSION)
     require(version in range(1, FORMAT_VERSION + 1), f"{path} has format_version {version}; it needs a newer puretune")
-    return table
+    return with_earlier_defaults(table) if is_from_a_run else table
 
 
 def _override(cls: Any, argument: str) -> Table:
@@ -197,13 +199,13 @@ def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table]
     return _build(cls, layered(defaults) if defaults else table)
 
 
-def to_toml(config: Any) -> str:
-    """The text of config.toml. --dryrun is left out, so that a dry run's config starts the real run."""
+def to_table(config: Any) -> Table:
+    """What config.toml holds. --dryrun is left out, so that a dry run's config starts the real run."""
 
     def spell(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: spell(item) for key, item in value.items()}
-        return "None" if value is None else value
+        return "None" if value is None else list(value) if isinstance(value, tuple) else value
 
     table = {key: value for key, value in dataclasses.asdict(config).items() if key != "dryrun"}
-    return tomli_w.dumps({"format_version": FORMAT_VERSION, **spell(table)})
+    return {"format_version": FORMAT_VERSION, **spell(table)}

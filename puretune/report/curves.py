@@ -12,7 +12,7 @@ import grad
 from puretune import records
 from hooks import STEP_METRICS
 from puretune.folder import RunFolder
-from puretune.scores import DIRECTIONS, kind_of, measured_on
+from puretune.scores import measured_on
 from safeio import aligned
 
 Point = tuple[int, float]  # a step and its value
@@ -65,16 +65,14 @@ def read_curves(folder: RunFolder, ranking: ckpt.CkptConfig, objective: grad.Obj
         if "/" in name and name not in hidden:
             found.setdefault(name, {})[step] = value
 
-    directions = dict(DIRECTIONS)
+    directions = dict(ckpt.DIRECTIONS)
     if objective.ranked_by == "reward":  # a policy gradient's loss says nothing of progress
         del directions["loss"]
     changes, curves = records.validation_changes(folder.root), []
     for name in sorted(found, key=lambda name: (name != ranked, not name.startswith("val/"))):
         if name != ranked and found[name] == found.get(name.rpartition("/")[0]):
             continue  # the only reward function, which the total already shows
-        direction = directions.get(kind_of(name), 0)
-        if name == ranked:
-            direction = 1 if ranking.higher_is_better else -1
+        direction = ckpt.direction(ranking) if name == ranked else directions.get(ckpt.kind_of(name), 0)
         curves.append(Curve(name, _stretches(name, sorted(found[name].items()), changes), direction))
     return curves
 

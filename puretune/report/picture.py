@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ckpt import kind_of
 from puretune.folder import CURVES_OPENING, begins_as_ours
 from puretune.report.curves import Curve, Point, one_line
-from puretune.scores import kind_of
 from safeio import warn, write_text
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]  # Okabe and Ito's, for colour blindness

@@ -1,21 +1,28 @@
 """Before the first step: say what will happen, and record it. A dry run ends here, and so does a finished run."""
 
 import shutil
-import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 import ckpt
 import parallel
 from puretune import launch, prepare, records
-from hooks import Request
-from puretune.folder import MANIFEST, config_path, has_trained
+from puretune.folder import MANIFEST, config_path, has_trained, read_manifest
 from puretune.job import Job
-from puretune.options.parsing import to_toml
+from puretune.options.parsing import to_table
+from puretune.redacting import redacted
 from puretune.runs import checkpoints, exporting, opening, reranking, summary
-from safeio import require, say, warn
+from puretune.scores import data_key
+from safeio import UserError, require, say, warn
+
+# Options that leave the trained weights alone, or that are compared by what they give: the model, the rows, the steps.
+_SAME_RESULT: tuple[str, ...] = ("--ckpt.", "--log.", "--profile.", "--val.", "--data.", "--lora.", "--model.source")
+_SAME_RESULT += ("--epochs", "--max-steps", "--micro-tokens", "--memory-gb", "--remat", "--compile", "--shard")
+_SAME_RESULT += ("--plain", "--deterministic", "--debugger")
 
 
 def _describe(job: Job, statistics: dict[str, Any]) -> None:
@@ -28,26 +35,31 @@ def _describe(job: Job, statistics: dict[str, Any]) -> None:
 def _check_disk(job: Job) -> None:
     schedule, keep = job.schedule, job.config.ckpt.keep_top_k
     counted = min(schedule.total_steps, 100_000)  # the rest of a longer run saves as often
-    saves = sum(Request.SAVE in schedule.due(step + 1) for step in range(counted))
+    saves = sum(bool(schedule.due(step + 1)) for step in range(counted))  # a validation may bring a record
     saves = max(saves * schedule.total_steps // counted, 1)
     most = saves if keep is None or keep == -1 else min(saves, keep + 2)
     to_come = max(most - len(ckpt.find(job.folder.checkpoints)), 1)
     needed = (to_come * checkpoints.size_in_bytes(job) + 4 * job.size(job.net.shapes)) / 1e9
     free = shutil.disk_usage(job.folder.root).free / 1e9
+    one = checkpoints.size_in_bytes(job) / 1e9
+    problem = f"a checkpoint takes {one:.2f} GB, but the disk of {job.folder.root} has {free:.2f} GB free"
+    require(one <= free or job.config.dryrun, f"{problem}; make room, or choose another --out")
     if needed > free:
         warn(f"the run may need {needed:.2f} GB, but its disk has {free:.2f} GB free; see --ckpt.keep-top-k")
 
 
 def _write_records(job: Job, statistics: dict[str, Any], change: reranking.Change | None = None) -> None:
     _check_disk(job)
-    record = launch.record(job.world.size, job.world.device) | ({"validation_change": change} if change else {})
+    options = to_table(job.config)
+    record = launch.record(options, job.world.size, job.world.device)
+    record |= {"validation_change": change} if change else {}
     preview = prepare.preview(job.sets["train"], job.config.data.preview)
-    records.write(job.folder, record, to_toml(job.config), statistics, preview)
+    records.write(job.folder, record, options, statistics, preview)
 
 
 def dry_run(job: Job) -> None:
     folder = job.folder
-    say(to_toml(job.config))
+    say(tomli_w.dumps(redacted(to_table(job.config))))
     for entry in prepare.preview(job.sets["train"], job.config.data.preview):
         say(prepare.show(job.tokenizer, entry))
     statistics = prepare.statistics(job.sets)
@@ -73,22 +85,36 @@ def _changed_options(job: Job) -> list[str]:
             flag = prefix + key.replace("_", "-")
             yield from flags(value, f"{flag}.") if isinstance(value, dict) and prefix == "--" else [(flag, value)]
 
-    was = dict(flags(records.trained_options(job.folder.root) or {}, "--"))
-    now = dict(flags(tomllib.loads(to_toml(job.config)), "--"))
+    was = dict(flags(redacted(records.trained_options(job.folder.root) or {}), "--"))
+    now = dict(flags(redacted(to_table(job.config)), "--"))
     compared = [flag for flag in now if flag in was or (was and flag.startswith("--custom."))]
     changed = [flag for flag in compared if was.get(flag) != now[flag] and flag not in ("--format-version", "--out")]
     return [f"{flag} was {was.get(flag)}, and is now {now[flag]}" for flag in changed]
 
 
+def _not_as_asked(job: Job, step: int, saved: ckpt.Info) -> list[str]:
+    """How a finished run differs from the one that this launch asks for."""
+    lines = [line for line in _changed_options(job) if not line.startswith(_SAME_RESULT)]
+    if step != job.schedule.total_steps:
+        lines.append(f"It has {step} steps, and not {job.schedule.total_steps}.")
+    if saved["identity"].get(data_key("train")) != job.identity[data_key("train")]:
+        lines.append("It was trained on other rows.")
+    if change := reranking.find_change(job, saved):
+        lines.append(f"{reranking.describe(change)} To score the model anew, use evaluate.py.")
+    return lines
+
+
 def _finish_again(job: Job, step: int, saved: ckpt.Info) -> None:
     """A finished run trains nothing, but it exports again if the options ask for another export. For rank 0."""
-    say(f"{job.folder.root} has already finished, at step {step}. Raise --epochs or --max-steps to go on.")
-    if change := reranking.find_change(job, saved):
-        say(f"{reranking.describe(change)} To score the model anew without training, use evaluate.py.")
-    if lines := "".join(f"\n  {line}" for line in _changed_options(job) if not line.startswith("--ckpt.")):
-        warn(f"nothing was trained, though these options differ. Another --out starts a new run with them.{lines}")
-    if exporting.is_outdated(job, step, has_checkpoint=bool(saved)):
-        say("The export options have changed, so it is exported again.")
+    finished = f"{job.folder.root} has already finished, at step {step}"
+    lines = "".join(f"\n  {line}" for line in _not_as_asked(job, step, saved or read_manifest(job.folder.export)))
+    is_outdated = exporting.is_outdated(job, step, has_checkpoint=bool(saved))
+    if lines and not is_outdated:
+        advice = "Another --out starts a new run, and more --epochs or --max-steps go on with this one."
+        raise UserError(f"{finished}, so nothing was trained as you now ask. {advice} What differs:{lines}")
+    say(f"{finished}. Raise --epochs or --max-steps to go on.")
+    if is_outdated:
+        say(f"The export options have changed, so it is exported again, as it was trained.{lines}")
         exporting.export(job, step)
         exporting.record_options(job)
     summary.say_export(job, step)

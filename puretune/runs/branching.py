@@ -1,5 +1,6 @@
 """--ckpt.branch-from: a new run begins with a copy of another's checkpoint, and then resumes as any run does."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,23 @@ from puretune.scores import SCORING, data_key, validation_sets
 from safeio import atomic_folder, require, say
 
 
+def _absolute(path: str) -> str:
+    """Links are not followed, since a trunk that goes on moves its `best`."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def start_of(config: ckpt.CkptConfig, folder: RunFolder) -> Path | None:
     """The checkpoint to copy; None if the run is no branch, or has its copy already."""
     if not config.branch_from:
         return None
     if has_weights(folder):
         options = trained_options(folder.root)
-        is_this_branch = not options or options["ckpt"].get("branch_from") == config.branch_from
+        began_from = options["ckpt"].get("branch_from", "None") if options else config.branch_from
+        is_this_branch = _absolute(began_from) == _absolute(config.branch_from)
         require(is_this_branch, f"--ckpt.branch-from starts a new run, and {folder.root} holds one; give another --out")
         return None
     path = Path(config.branch_from).expanduser()
-    advice = "those are in a run's checkpoints/ folder"
-    require(ckpt.read_info(path), f"--ckpt.branch-from {path} is no checkpoint; {advice}")
+    require(ckpt.read_info(path), f"--ckpt.branch-from {path} is no checkpoint, and {folder.root} has no whole one")
     return path.resolve()
 
 
@@ -43,22 +49,19 @@ def check(start: Path, differences: dict[str, str]) -> None:
     of_weights = [key for key in differences if key.startswith(("model", "--model.", "--lora."))]
     lines = "".join(f"\n  {key}: {differences[key]}" for key in of_weights)
     require(not of_weights, f"a branch has to train the weights that {start} has. What differs:{lines}")
-    say(f"Branching from {start}")
-    of_order = (data_key("train"), "--seed", "--batch-size", "--data.shuffle")
-    if reordering := [key for key in differences if key in of_order]:
-        say(f"With another {' and '.join(reordering)}, it goes on at this step's place in the new order of rows.")
 
 
-def copy_checkpoint(job: Job) -> None:
+def copy_checkpoint(job: Job, start: Path) -> None:
     """The copy gets the new run's identity, except for the validation sets and options that gave its scores."""
-    start = start_of(job.config.ckpt, job.folder)
-    if not start:
-        return
     damage = ckpt.damage(start)
     require(not damage, f"--ckpt.branch-from: {start} is damaged: {damage}")
     info, last = ckpt.read_info(start), job.schedule.total_steps
     facts = checkpoints.info_at(job, info["step"], {})
     require(info["step"] <= last, f"--ckpt.branch-from: {start} is already past the last step, {last}")
+    say(f"Branching from {start}")
+    of_order = (data_key("train"), "--seed", "--batch-size", "--data.shuffle")
+    if reordering := [key for key in of_order if info["identity"].get(key) != job.identity[key]]:
+        say(f"With another {' and '.join(reordering)}, it goes on at this step's place in the new order of rows.")
 
     def is_of_scores(key: str, identity: dict[str, Any]) -> bool:
         return key == SCORING or key in map(data_key, validation_sets(identity))

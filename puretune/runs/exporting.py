@@ -1,22 +1,21 @@
 """Which checkpoint a run exports, whether it has that export already, and the way into export/. It is rank 0's work."""
 
-import tomllib
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from torch import Tensor
 
 import ckpt
 from puretune import records
-from puretune.folder import MANIFEST, RunFolder, config_path, read_manifest
+from puretune.folder import MANIFEST, RunFolder, read_manifest
 from puretune.hf import exports
 from puretune.job import Job
-from puretune.options.parsing import to_toml
+from puretune.options.parsing import to_table
+from puretune.redacting import redacted
 from puretune.report.card import model_card
 from puretune.report.curves import read_curves
 from puretune.scores import comparable_steps
-from safeio import read_json, require, warn, write_text
+from safeio import read_json, require, warn
 
 
 def run_step(info: dict[str, Any]) -> int:
@@ -77,8 +76,8 @@ def record_options(job: Job) -> None:
     if options:
         options["ckpt"] |= {"export": config.export, "export_dtype": config.export_dtype or "None"}
         if config.export == "best":
-            options["ckpt"] |= {"metric": config.metric, "higher_is_better": config.higher_is_better}
-        write_text(config_path(job.folder), tomli_w.dumps(options))
+            options["ckpt"] |= {"metric": config.metric, "higher_is_better": ckpt.direction(config) > 0}
+        records.write_config(job.folder, options)
 
 
 def export(job: Job, last: int) -> Path:
@@ -86,7 +85,7 @@ def export(job: Job, last: int) -> Path:
     folder, config, net, source = job.folder, job.config.ckpt, job.net, job.source
     checkpoint = folder.checkpoint(_chosen_step(job, last))
     # A launch that only exports again may give other options than those that the model was trained with.
-    options = records.trained_options(folder.root) or tomllib.loads(to_toml(job.config))
+    options = redacted(records.trained_options(folder.root) or to_table(job.config))
     card = model_card(job, options, read_curves(folder, config, job.objective), ckpt.read_info(checkpoint), last)
     # Under --shard, no more is held at once than a rank's share.
     share = 2 * job.size(net.shapes) // job.world.shards if job.world.mesh else ckpt.FILE_BYTES

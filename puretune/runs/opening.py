@@ -120,14 +120,20 @@ def check_folder(job: Job) -> None:
         raise UserError(f"{folder.root} holds a different run; choose another --out. What differs:{lines}{advice}")
 
 
+def _start_of_branch(job: Job) -> Path | None:
+    """The checkpoint that a branch has yet to copy. One of other weights is refused."""
+    if start := branching.start_of(job.config.ckpt, job.folder):
+        branching.check(start, _differences(ckpt.read_info(start)["identity"], job))
+    return start
+
+
 def take_folder(job: Job, stack: ExitStack) -> None:
     """Check the folder, and lock it for as long as the stack lasts. Only rank 0 calls this."""
     config, folder = job.config.ckpt, job.folder
     advice = "give --data.val, --data.val-fraction or --ckpt.metric train:loss"
     require(config.export == "last" or config.metric, f"--ckpt.export best has nothing to rank by; {advice}")
     check_folder(job)
-    if start := branching.start_of(config, folder):
-        branching.check(start, _differences(ckpt.read_info(start)["identity"], job))
+    _start_of_branch(job)
     stack.enter_context(folder.locked())
     recover(folder.export)
     recover(folder.adapter)
@@ -135,8 +141,8 @@ def take_folder(job: Job, stack: ExitStack) -> None:
 
 
 @contextmanager
-def claim(job: Job) -> Iterator[Job]:
-    """Agree on rank 0's folder, make it, and keep any second run out of it."""
+def claim(job: Job) -> Iterator[tuple[Job, Path | None]]:
+    """Agree on rank 0's folder, make it, and keep any second run out of it. Also find the checkpoint to resume."""
     world = job.world
     out = parallel.collect(world, job.folder.root.resolve())[0]
     if job.folder.root.resolve() != out:
@@ -145,6 +151,10 @@ def claim(job: Job) -> Iterator[Job]:
     require(alike, "the processes differ in their model, data or flags")
     with ExitStack() as stack:
         parallel.on_leader(world, lambda: take_folder(job, stack))
-        parallel.on_leader(world, lambda: branching.copy_checkpoint(job))
         require(all(parallel.collect(world, out.is_dir())), f"--out: every machine must see the same folder {out}")
-        yield job
+        resume = ckpt.latest(world, job.folder.checkpoints)
+        # A branch takes the trunk's checkpoint if it is new, or if its own have just been set aside as damaged.
+        if start := parallel.on_leader(world, partial(_start_of_branch, job)):
+            parallel.on_leader(world, partial(branching.copy_checkpoint, job, start))
+            resume = ckpt.latest(world, job.folder.checkpoints)
+        yield job, resume

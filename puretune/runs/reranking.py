@@ -9,7 +9,7 @@ from typing import Any
 import ckpt
 from puretune import records
 from puretune.job import Job
-from puretune.scores import SCORING, conditions_of, data_key, flags_among, measured_on, scoring
+from puretune.scores import CONTENT, SCORING, conditions_of, data_key, flags_among, measured_on, scoring, with_contents
 from safeio import say
 
 Change = dict[str, Any]
@@ -24,8 +24,9 @@ def find_change(job: Job, saved: ckpt.Info) -> Change | None:
     if not saved:
         return None
     options = records.trained_options(job.folder.root)  # for a checkpoint of a release that recorded no scoring
-    former = scoring(options, job.objective.scoring) if options else job.identity.get(SCORING, {})
-    was, now = conditions_of(saved["identity"], former), conditions_of(job.identity, {})
+    now = conditions_of(job.identity, {})
+    former = with_contents(scoring(options, job.objective.scoring), now) if options else flags_among(now)
+    was = conditions_of(saved["identity"], former)
     return None if was == now else {"from_step": saved["step"] + _has_scores(saved), "was": was, "now": now}
 
 
@@ -35,6 +36,7 @@ def describe(change: Change) -> str:
     flags = [name for name in changed if name in flags_among(was | now)]
     for name in [name for name in changed if name not in flags]:
         parts.append(f"{name} {'is new' if name not in was else 'has other rows' if name in now else 'is gone'}")
+    flags = [flag for flag in flags if flag.removesuffix(CONTENT) not in set(flags) - {flag}]  # one mention is enough
     sentences = [f"The validation sets have changed: {', '.join(parts)}."] if parts else []
     return " ".join(sentences + ([f"The scoring has changed: {', '.join(flags)}."] if flags else []))
 
@@ -60,8 +62,9 @@ def start_anew(resume: Path, config: ckpt.CkptConfig, change: Change) -> None:
     say(describe(change))
     root, metric, was, now = resume.parent, ckpt.metric_name(config.metric or ""), change["was"], change["now"]
     for step, info in ckpt.infos(root).items():
-        if SCORING not in info["identity"] and flags_among(was) != flags_among(now):
-            ckpt.write_info(ckpt.find(root)[step], info | {"identity": info["identity"] | {SCORING: flags_among(was)}})
+        then = flags_among(conditions_of(info["identity"], flags_among(was)))
+        if then != info["identity"].get(SCORING) and flags_among(was) != flags_among(now):
+            ckpt.write_info(ckpt.find(root)[step], info | {"identity": info["identity"] | {SCORING: then}})
     saved = ckpt.read_info(resume)
     _keep_the_best_so_far(root, metric, saved["step"], change)
     if not _has_scores(saved):  # if it is validated now, that is under the new conditions

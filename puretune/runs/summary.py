@@ -10,7 +10,7 @@ from puretune.folder import RunFolder, read_manifest
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.job import Job
 from puretune.report import picture
-from puretune.report.curves import Curve, as_table, read_curves
+from puretune.report.curves import as_table, read_curves
 from puretune.runs.exporting import ranked_steps, run_step
 from safeio import say
 
@@ -21,16 +21,13 @@ def _sample_command(model: Path) -> str:
     return shlex.join([*words, "--model", str(model)])
 
 
-def _say_best(folder: RunFolder, config: ckpt.CkptConfig, curves: list[Curve]) -> None:
+def _say_best(folder: RunFolder, config: ckpt.CkptConfig) -> None:
     best, metric = folder.checkpoints / "best", config.metric
     info, name = ckpt.read_info(best), ckpt.metric_name(metric or "")
     if info:
         value = info["metrics"].get(name)
         reason = "the newest" if value is None else f"{metric} {value:.4f}"
         say(f"Best checkpoint: {best} -> step_{info['step']} ({reason})")
-    step = next((curve.best[0] for curve in curves if curve.name == name and curve.best), None)
-    if step and step not in ckpt.find(best.parent) and name.startswith("val/") and config.export == "last":
-        say(f"{metric} was best at step {step}, which has no checkpoint. A new run with --ckpt.export best keeps it.")
 
 
 def say_export(job: Job, last: int) -> None:
@@ -62,5 +59,5 @@ def say_all(job: Job, step: int) -> None:
     say(ending.format(f"{step} of {last}"))
     if curves and picture.write(folder.curves, curves):
         say(f"The curves are in {folder.curves}")
-    _say_best(folder, job.config.ckpt, curves)
+    _say_best(folder, job.config.ckpt)
     say_export(job, step)

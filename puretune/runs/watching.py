@@ -1,10 +1,13 @@
 """The hooks of a training run: the built-in ones, what they are told of a step, and what they and the flags ask for."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import ckpt
 import hooks
 import parallel
 import profile
@@ -16,6 +19,7 @@ from puretune.job import Job
 from puretune.report.curves import best_values
 from puretune.runs import checkpoints
 from puretune.runs.saver import Saver
+from puretune.scores import comparable_steps
 
 
 def _loggers(job: Job) -> list[Hook]:
@@ -29,6 +33,26 @@ def _loggers(job: Job) -> list[Hook]:
     return found
 
 
+def _save_records(job: Job) -> Hook:
+    """Ask for a save when a validation beats every checkpoint, so that `best` is the best step that was seen."""
+    config = job.config.ckpt
+
+    def comparable_to_ours(name: str, infos: dict[int, ckpt.Info]) -> list[int]:
+        return comparable_steps(name, infos | {sys.maxsize: {"identity": job.identity}})
+
+    scores = [x for x in ckpt.scores(job.folder.checkpoints, config, comparable_to_ours).values() if x is not None]
+
+    def hook(event: Event) -> Request | None:
+        score = ckpt.score(config, event.metrics)
+        if score is None or not event.step or score <= max(scores, default=-math.inf):
+            return None
+        scores.append(score)
+        return Request.SAVE if event.step > event.resumed_from else None
+
+    is_wanted = (config.metric or "").startswith("val:") and config.keep_top_k != 0
+    return hooks.on(metrics=hook) if is_wanted else hooks.on()
+
+
 def _built_in(job: Job, first_step: int) -> list[Hook]:
     config, out, (rank, ranks, device, *_) = job.config, job.folder.root, job.world
     save_seconds = checkpoints.size_in_bytes(job) / 200e6  # a first guess, for a slow disk
@@ -39,7 +63,7 @@ def _built_in(job: Job, first_step: int) -> list[Hook]:
         hooks.save_every(60 * config.ckpt.every_minutes),
         *profile.windows(config.profile, out / "profile", rank, ranks, device, first_step),
         profile.speed_monitor(config.profile, ranks, device, job.dtype),
-        *(_loggers(job) if rank == 0 else []),
+        *([_save_records(job), *_loggers(job)] if rank == 0 else []),
     ]
 
 
@@ -74,7 +98,7 @@ def report_step(
     table: Callable[[], list[dict[str, Any]]],
 ) -> None:
     """Tell the saver and the hooks of a finished step. `table` gives its conversations, if those are to be logged."""
-    step, schedule, log = state.step, job.schedule, job.config.log
+    step, schedule, log, shown = state.step, job.schedule, job.config.log, job.config.conversations
     saver.note(state, metrics)  # already now, in case a hook takes long
     places = [{"file": row.file, "line": row.line} for row in rows]
     metrics = metrics | emit("post_training_step", metrics, rows=places)
@@ -82,8 +106,8 @@ def report_step(
     saver.note(state, metrics)
     if schedule.is_due(step, log.every_steps):
         emit("metrics", metrics)
-    if log.conversations and (step == 1 or schedule.is_due(step, log.conversations_every_steps)):
-        emit("conversations", rows=[{"step": step, "split": "train", **row} for row in table()[: log.conversations]])
+    if shown and (step == 1 or schedule.is_due(step, log.conversations_every_steps)):
+        emit("conversations", rows=[{"step": step, "split": "train", **row} for row in table()[:shown]])
     if step % schedule.steps_per_epoch == 0:
         emit("epoch_end", metrics)
     saver.finish_if_written()

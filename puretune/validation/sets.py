@@ -23,7 +23,7 @@ from puretune.decoding import SampleConfig
 from puretune.job import Job
 from puretune.rows import Conversation
 from puretune.rows.prompts import question_of
-from puretune.scores import DIRECTIONS, beside, kind_of, under
+from puretune.scores import beside, under
 from puretune.template import Chat, decode
 from puretune.validation import breakdown
 from puretune.validation.breakdown import Shown
@@ -99,7 +99,7 @@ def _losses(job: Job, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]
 def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.Feed | None) -> Validated:
     """The loss is the total loss over the total count, with each row once. The weights are those after `step`."""
     sets, val, size, seed = job.held_out, job.config.val, job.config.batch_size, job.config.seed
-    to_show = max(job.config.log.conversations, val.generate)
+    to_show = max(job.config.conversations, val.generate)
     work = [(name, i + 1) for name, dataset in sets.items() for i in range(data.steps_per_epoch(dataset, size))]
     if not work:
         return Validated({}, {})
@@ -235,5 +235,5 @@ def check(job: Job, has_hooks: bool) -> None:
         is_open_ended = has_hooks or objective.metrics is None or any(one.logs_metrics for one in rewards.values())
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
-    if DIRECTIONS.get(kind_of(ckpt.metric_name(metric))) == 1 and not job.config.ckpt.higher_is_better:
+    if ckpt.direction(job.config.ckpt) < ckpt.DIRECTIONS.get(ckpt.kind_of(ckpt.metric_name(metric)), -1):
         warn(f"the lowest {metric} will count as the best; add --ckpt.higher-is-better for the highest")

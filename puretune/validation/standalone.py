@@ -26,6 +26,7 @@ from puretune.hf import peft_folder
 from puretune.hf.opening import open_adapter
 from puretune.job import BuildModel, Job, decoder
 from puretune.options import Config, ValConfig
+from puretune.redacting import redacted
 from puretune.runs.opening import opened
 from puretune.validation.breakdown import Shown
 from puretune.validation.sets import Validated, check, first_places, groups, validate
@@ -139,7 +140,7 @@ def _by_falling_loss(rows: list[Shown]) -> list[Shown]:
 def _write(job: Job, statistics: dict[str, Any], metrics: Metrics, losses: dict[str, list[Shown]]) -> None:
     record = {
         EVALUATION_KEY: 1,  # the format's version; it also marks the folder
-        "config": json.loads(json.dumps(asdict(job.config), default=str)),
+        "config": redacted(json.loads(json.dumps(asdict(job.config), default=str))),
         "data": statistics,
         "metrics": with_nulls(metrics),
         "rows": {name: list(map(with_nulls, _by_falling_loss(rows))) for name, rows in losses.items()},

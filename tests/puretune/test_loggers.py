@@ -98,6 +98,20 @@ def test_wandb_is_one_run_with_each_step_once_and_a_table(flags):
     assert table["columns"] == ["step", "split", "file", "line", "text", "loss"] and len(table["data"]) == 2
 
 
+@pytest.mark.slow
+def test_no_secret_is_logged_and_no_row_is_sent_to_wandb_unasked(setups):
+    kit.write_rows("private.jsonl", [{"prompt": "my confidential question", "n": 1}] * 2)
+    flags = [*setups["grpo"], "--data.train", "private.jsonl", "--data.val", "private.jsonl", "--max-steps", 1]
+    secrets = ["--", "custom.api_key=sword fish", "custom.judge.headers.Authorization=swordfish2"]
+    done = kit.cli(*flags, "--log.tensorboard", "--log.wandb", "project", *secrets, script="recipes/grpo.py")
+    files = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    assert [path for path, content in files.items() if b"sword" in content] == [Path("run/config.toml")]
+    assert "sword" not in done.stdout + done.stderr and Path("run/config.toml").stat().st_mode & 0o077 == 0
+    sent = b"".join(content for path, content in files.items() if "wandb" in path.parts)
+    assert b"api_key" in sent and b"confidential" not in sent
+    assert b"confidential" in files[Path("run/conversations.jsonl")]
+
+
 def test_a_logging_service_that_is_down_costs_one_warning(flags, monkeypatch, capsys):
     monkeypatch.setattr("wandb.init", lambda **options: fail(ConnectionError)())
     assert kit.run(*flags, "--log.wandb", "project").step == 3

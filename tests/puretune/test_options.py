@@ -8,6 +8,7 @@ from pathlib import Path
 import kit
 import peft
 import pytest
+import tomli_w
 import trl
 
 import train
@@ -32,7 +33,7 @@ def test_defaults_then_the_file_then_flags_then_overrides(encoding):
         and not config.data.shuffle
         and config.custom == {"my-key": {"a": 1, "b": "text"}}
     )
-    Path("b.toml").write_text(parsing.to_toml(config))
+    Path("b.toml").write_text(tomli_w.dumps(parsing.to_table(config)))
     assert train.parse(["--config", "b.toml"]) == config
 
 

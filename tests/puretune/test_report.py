@@ -5,7 +5,6 @@ import math
 import re
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -65,7 +64,7 @@ def test_a_recipes_card_names_its_task_and_a_base_from_the_hub(flags, models, mo
 
 def test_the_card_links_hub_datasets_and_keeps_what_only_looks_like_a_path(flags):
     made = planning.plan(train.parse(list(map(str, flags))))
-    options = tomllib.loads(parsing.to_toml(made.config))
+    options = parsing.to_table(made.config)
     options["data"]["train"] = ["maths=hf://datasets/some/sums@v1:main:train", "~/mine/rows.jsonl", "../up/more.csv"]
     options["model"]["add_tokens"] = ["/think", "</think>"]
     card = ModelCard(model_card(made, options, [], {"step": 3, "identity": made.identity}, 3))

@@ -72,3 +72,26 @@ def test_a_bad_branch_is_refused_and_leaves_no_checkpoint(change, cause, flags):
     with pytest.raises(UserError, match=cause):
         kit.run("--ckpt.branch-from", "trunk/checkpoints/step_3", "--out", "branch", *change)
     assert kit.snapshot("trunk") == before and not ckpt.find(Path("branch/checkpoints"))
+
+
+def test_a_branch_whose_only_checkpoint_is_damaged_takes_the_trunks_again_or_is_refused(flags):
+    def damage():
+        (path,) = Path("branch/checkpoints").glob("step_*/state-*")
+        path.write_bytes(b"")
+
+    kit.run(*flags, *EVERY, "--out", "trunk")
+    branch = ["--ckpt.branch-from", "trunk/checkpoints/step_2", "--out", "branch", "--ckpt.keep-top-k", 0]
+    kit.run(*branch, hooks=[kit.at(3, Request.SUSPEND)])
+    damage()
+    kit.run(*branch, "--ckpt.branch-from", "./trunk/checkpoints/step_2/", hooks=[kit.at(4, Request.SUSPEND)])
+    assert kit.curve("branch") == {step: kit.curve("trunk")[step] for step in (3, 4)}
+    damage()
+    shutil.rmtree("trunk")
+    with pytest.raises(UserError, match="is no checkpoint, and branch has no whole one"):
+        kit.run(*flags, *EVERY, "--out", "branch")
+
+
+def test_another_recipes_run_is_not_branched(setups):
+    run("grpo", *setups["grpo"], "--max-steps", 1)
+    with pytest.raises(UserError, match=r"another recipe; branch it with python -m recipes\.grpo"):
+        kit.run("--ckpt.branch-from", "run/checkpoints/step_1", "--out", "branch")

@@ -64,11 +64,6 @@ def test_the_best_is_exported_across_a_resume_and_a_longer_run_goes_on_from_the_
     assert exported_step() == 5 and events[0].resumed_from == 3
 
 
-def test_a_best_step_that_was_not_saved_is_pointed_out(flags, capsys):
-    kit.run(*flags, *RANKED, hooks=[scoring(5, 1, 3)])
-    assert "val:score was best at step 2, which has no checkpoint" in capsys.readouterr().out
-
-
 def test_a_damaged_best_gives_way_to_the_next(flags, capsys):
     flags += [*RANKED, "--ckpt.every-steps", 1]
     kit.run(*flags, hooks=[scoring(1, 2, 3)])

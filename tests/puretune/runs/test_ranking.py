@@ -1,6 +1,7 @@
 """Checkpoints are ranked only by scores that can be compared."""
 
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,40 @@ import ckpt
 import hooks
 from hooks import Request
 from puretune.scores import comparable_steps, measured_on
+from safeio import UserError
 
 
-def test_ranking_an_accuracy_upside_down_is_warned_of(flags, capsys):
-    kit.run(*flags, "--ckpt.metric", "val:accuracy", "--dryrun", hooks=[lambda event: None])
-    assert "the lowest val:accuracy will count as the best" in capsys.readouterr().err
+def accuracies(*values):
+    return hooks.on(post_validation=lambda event: {"accuracy": values[event.step - 1]})
+
+
+BY_ACCURACY = ["--ckpt.metric", "val:accuracy", "--ckpt.every-steps", 1, "--ckpt.keep-top-k", 1]
+
+
+@pytest.mark.parametrize(
+    ("metric", "direction"),
+    [("val:token_accuracy", 1), ("val:gsm/pass@8/right", 1), ("train:reward/f", 1), ("val:a/loss", -1), ("val:x", -1)],
+)
+def test_a_known_metric_has_its_own_direction(metric, direction):
+    assert ckpt.score(ckpt.CkptConfig(metric=metric), {ckpt.metric_name(metric): 1.0}) == direction
+
+
+def test_the_highest_accuracy_ranks_first_unless_the_run_began_the_other_way(flags, capsys):
+    kit.run(*flags, *BY_ACCURACY, "--out", "right", hooks=[accuracies(0.3, 1.0, 0.5)])
+    assert os.readlink("right/checkpoints/best") == "step_2" and "lowest" not in capsys.readouterr().err
+    stop = kit.at(1, Request.SUSPEND)
+    kit.run(*flags, *BY_ACCURACY, "--ckpt.no-higher-is-better", hooks=[accuracies(0.3), stop])
+    capsys.readouterr()
+    kit.run(*flags, *BY_ACCURACY, hooks=[accuracies(0.3, 1.0, 0.5)])
+    assert os.readlink(CHECKPOINTS / "best") == "step_1" and "add --ckpt.higher-is-better" in capsys.readouterr().err
+
+
+def test_a_record_is_saved_and_a_resume_remembers_the_one_to_beat(flags):
+    flags += [*RANKED, "--max-steps", 7, "--ckpt.every-epochs", 0, "--ckpt.keep-top-k", -1]
+    score = scoring(5, 3, 4, 6, 4, 2, 9)
+    kit.run(*flags, hooks=[score, kit.at(4, Request.SUSPEND)])
+    kit.run(*flags, hooks=[score])
+    assert list(ckpt.find(CHECKPOINTS)) == [1, 2, 4, 6, 7] and os.readlink(CHECKPOINTS / "best") == "step_6"
 
 
 def test_a_sets_reward_does_not_compare_once_another_set_takes_some_of_the_replies():
@@ -58,6 +88,32 @@ def test_scores_from_before_a_change_of_the_scoring_are_not_ranked(
     assert f"The scoring has changed: {change[0]}." in capsys.readouterr().out
     assert Path("run/checkpoints/best_until_1").exists() == starts_anew
     assert not starts_anew or Path("run/checkpoints/best").resolve().name == "step_2"
+
+
+def test_an_edit_to_a_rewards_code_counts_and_a_comment_does_not(setups, capsys):
+    flags = [*setups["grpo"], "--grpo.reward", "edited.py:f", "--max-steps", 1]
+    Path("edited.py").write_text("import its_neighbour\ndef f(reply, row): return its_neighbour.N")
+    Path("its_neighbour.py").write_text("N = 9")
+    run("grpo", *flags)
+    Path("its_neighbour.py").write_text("N = 9  # nine")
+    assert run("grpo", *flags) is None
+    Path("its_neighbour.py").write_text("N = 1")
+    sys.modules["its_neighbour"].N = 1  # as in a new process
+    with pytest.raises(UserError, match=r"The scoring has changed: --grpo.reward \(its content\)"):
+        run("grpo", *flags)
+    run("grpo", *flags, "--max-steps", 2)
+    assert os.readlink(CHECKPOINTS / "best") == "step_2" and os.readlink(CHECKPOINTS / "best_until_1") == "step_1"
+
+
+def test_a_checkpoint_that_recorded_no_content_ranks_on(setups, capsys):
+    flags = [*setups["grpo"], "--ckpt.every-steps", 1]
+    run("grpo", *flags, hooks=[kit.at(1, Request.SUSPEND)])
+    info = ckpt.read_info(CHECKPOINTS / "step_1")
+    del info["identity"]["scoring"]["--grpo.reward (its content)"]
+    ckpt.write_info(CHECKPOINTS / "step_1", info)
+    run("grpo", *flags)
+    assert "has changed" not in capsys.readouterr().out
+    assert comparable_steps("val/reward", ckpt.infos(CHECKPOINTS)) == [1, 2]
 
 
 # Other validation sets

@@ -16,7 +16,7 @@ import export
 import grad
 import sample
 from hooks import Request
-from safeio import UserError
+from safeio import RunError, UserError
 
 
 def edit_json(path, **changes):
@@ -219,11 +219,41 @@ def test_a_folder_does_not_resume_under_another_loss(flags):
         kit.run(*flags, loss=squared)
 
 
-def test_a_sweep_with_no_folder_of_its_own_is_told_that_nothing_was_trained(flags, capsys):
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (["--optim.lr", 0.5], "--optim.lr was 0.01, and is now 0.5"),
+        (["--max-steps", 2], "It has 3 steps, and not 2"),
+        (["--data.train", "val.jsonl", "--max-steps", 3, "--ckpt.accept-new-data"], "trained on other rows"),
+        (["--data.val", "train.jsonl"], "val has other rows.*evaluate.py"),
+    ],
+)
+def test_a_finished_run_that_is_asked_for_another_result_is_refused_untouched(change, cause, flags):
     kit.run(*flags)
-    kit.run(*flags)
-    assert "nothing was trained" not in capsys.readouterr().err
-    kit.run(*flags, "--optim.lr", 0.5)
-    printed = capsys.readouterr().err
-    assert "nothing was trained" in printed and "Another --out starts a new run" in printed
-    assert printed.endswith("\n  --optim.lr was 0.01, and is now 0.5\n")
+    before = kit.snapshot("run")
+    assert kit.run(*flags, "--micro-tokens", 50, "--log.every-steps", 2, "--max-steps", 3) is None
+    with pytest.raises(UserError, match=f"(?s)nothing was trained as you now ask.*{cause}"):
+        kit.run(*flags, *change)
+    assert kit.snapshot("run") == before
+
+
+def test_a_run_whose_folder_is_deleted_says_so(flags):
+    with pytest.raises(RunError, match="run was deleted or moved while the run was using it"):
+        kit.run(*flags, hooks=[kit.at(2, lambda: shutil.rmtree("run"))])
+
+
+def without_a_rate(flags):
+    place = flags.index("--optim.lr")
+    return [*flags[:place], *flags[place + 2 :], "--optim.schedule", "constant"]
+
+
+def test_an_open_rate_depends_on_lora_and_a_stored_run_keeps_its_own(flags):
+    kit.run(*without_a_rate(flags), "--out", "full", "--max-steps", 1)
+    lora = [*without_a_rate(flags), "--lora.rank", 2]
+    kit.run(*lora, "--out", "lora", "--max-steps", 1)
+    assert kit.curve("lora", "train/lr")[1] > 5 * kit.curve("full", "train/lr")[1] == 5 * 5e-5
+    kit.run(*lora, "--optim.lr", 5e-5, hooks=[kit.at(1, Request.SUSPEND)])  # as an earlier release would have begun it
+    with open("run/config.toml", "a") as config:
+        config.write("# a note\n")
+    kit.run(*lora)
+    assert list(kit.curve("run", "train/lr").values()) == [5e-5] * 3
