@@ -58,7 +58,7 @@ class DataConfig:
     reasoning: bool = True
     """Keep the reasoning that replies have in a field such as reasoning_content."""
     max_len: int | None = None
-    """The most tokens in a sequence or a window of plain text. None: 2048, or the model's context if that is less."""
+    """The most tokens in a sequence. None: the model's context."""
     overlong: Literal["cut", "drop"] = "cut"
     """What to do with a row that is longer than --data.max-len."""
     shuffle: bool = True
@@ -83,10 +83,17 @@ class DataConfig:
     """For Qwen, shrink each picture to at most this many pixels. None: the limit of the model's processor."""
     repeats: tuple[float, ...] = ()
     """How often an epoch goes through each entry of --data.train: 2 uses each row twice, and 0.5 half of the rows."""
+    window: int | None = None
+    """Cut a file of plain text into rows of this many tokens. None: --data.max-len if you give it, or else 2048."""
+    split_by: Literal["prompt", "row"] | None = None
+    """Whether --data.val-fraction keeps rows with the same first prompt on one side, or draws each. None: prompt."""
+    skip_test_files: bool | None = None
+    """Leave the files of --data.val, and those named like test data, out of a training folder or glob. None: True."""
 
     def __post_init__(self) -> None:
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
         require(self.max_len is None or self.max_len >= 2, "--data.max-len must be at least 2")
+        require(self.window is None or self.window >= 2, "--data.window must be at least 2")
         require(self.preview >= 0, "--data.preview cannot be negative")
         require(self.image_pixels is None or self.image_pixels > 0, "--data.image-pixels must be at least 1")
         require(all(0 <= repeat <= 1e6 for repeat in self.repeats), "--data.repeats must be from 0 to 1,000,000")
@@ -116,6 +123,8 @@ _COLUMNS = (
     "targets",  # how many of them are trained
     "cut",  # 1 if the row was cut to --data.max-len
     "digest",  # a hash of the row's ids, targets, numbers and pictures
+    "first_prompt",  # a hash of each of `Prepared.prompts`, or else the digest again
+    "prompt",
 )
 # A store is a folder with one flat file for each of these arrays.
 _ARRAYS: dict[str, Any] = {
@@ -145,6 +154,7 @@ class Dataset(NamedTuple):
     report: dict[str, Any]  # how many rows were dropped or changed, and why
     cached: bool  # the rows were found in the cache
     sources: tuple[Source, ...] = ()  # empty unless this is a mixture
+    paths: tuple[Path, ...] = ()  # where `files` are on this machine
 
     def column(self, name: str) -> np.ndarray:
         return self.arrays["rows"][name][self.members]
@@ -160,6 +170,7 @@ class Prepared(NamedTuple):
     cut: bool
     numbers: Mapping[str, float] = {}
     pictures: Pictures = ()
+    prompts: tuple[str, ...] = ()  # the first prompt and the whole prompt, by which rows that ask the same are found
 
 
 Produce = Callable[[dict[str, Any]], Iterable[Prepared]]  # yields the rows, and fills in the report that it is given
@@ -172,9 +183,14 @@ def _numbers_as_json(numbers: Mapping[str, float]) -> bytes:
     return json.dumps({name: np.asarray(value).item() for name, value in numbers.items()}, sort_keys=True).encode()
 
 
+def _hash(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+
+
 def _write(folder: Path, produce: Produce) -> None:
     """Append one row at a time to the arrays' files, since the data may be larger than memory."""
     report: dict[str, Any] = {}
+    folder.chmod(0o700)  # it holds the rows' text, whoever may read their files
     with ExitStack() as stack:
         out = {name: stack.enter_context(open(folder / name, "wb")) for name in _ARRAYS}
         out["ends"].write(np.int64(0).tobytes())
@@ -193,7 +209,8 @@ def _write(folder: Path, produce: Produce) -> None:
             digest.update(numbers + digests(row.pictures))
             places = [sequences, len(row.sequences), records, len(row.record), len(numbers), len(pictures)]
             facts = [row.file, row.line, tokens - start, targets, row.cut]
-            out["rows"].write(np.array(places + facts, "<i8").tobytes() + digest.digest())  # in the order of _COLUMNS
+            hashes = digest.digest() + (b"".join(map(_hash, row.prompts)) or 2 * digest.digest())
+            out["rows"].write(np.array(places + facts, "<i8").tobytes() + hashes)  # in the order of _COLUMNS
             records += out["records"].write(row.record + numbers + pictures)
             sequences += len(row.sequences)
     info = {"format_version": FORMAT_VERSION, "crc32": _checksums(folder, report), "report": report}
@@ -229,7 +246,8 @@ def store(produce: Produce, files: list[str], cache_dir: Path | None, key: Any) 
         with tempfile.TemporaryDirectory() as scratch:  # a mapped file stays readable after it is deleted
             _write(Path(scratch), produce)
             return _open(Path(scratch), files, cached=False)
-    folder = cache_dir / hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode()).hexdigest()[:32]
+    key = [FORMAT_VERSION, _COLUMNS, os.getuid(), key]  # users who share a cache cannot read each other's entries
+    folder = cache_dir / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
     if _is_intact(folder):
         return _open(folder, files, cached=True)
     cache_dir.mkdir(parents=True, exist_ok=True)
@@ -256,18 +274,9 @@ def row(dataset: Dataset, i: int) -> Row:
 
 
 @lru_cache(2)
-def _permutation(length: int, seed: int, epoch: int) -> np.ndarray:
+def permutation(length: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy promises never to change RandomState's numbers, so an upgrade cannot reorder a run that is being resumed.
     return np.random.RandomState([seed, epoch]).permutation(length)
-
-
-def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Hold out a random share of the rows. Returns the training set and the held-out set, both in file order."""
-    count = len(dataset.members)
-    held, order = max(round(fraction * count), 1), dataset.members[_permutation(count, seed, 0)]
-    require(held < count, f"--data.val-fraction leaves none of the {count} rows to train on")
-    held_out = dataset._replace(members=np.sort(order[:held]), report={}, sources=())
-    return dataset._replace(members=np.sort(order[held:])), held_out
 
 
 def rows_of(dataset: Dataset, source: Source) -> range:
@@ -340,7 +349,7 @@ def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> 
     """The rows of a step. Steps count from 1, and an epoch's last batch may be short. No seed means no shuffling."""
     epoch, within = divmod(step - 1, steps_per_epoch(dataset, batch_size))
     length = _epoch_length(dataset)
-    order = range(length) if seed is None else _permutation(length, seed, epoch + 1)  # `split` uses permutation 0
+    order = range(length) if seed is None else permutation(length, seed, epoch + 1)  # 0 chooses held-out rows
     places = np.asarray(order[within * batch_size : (within + 1) * batch_size])
     indices = _rows_in_mixture(dataset, seed, epoch, places) if is_repeated(dataset) else places
     return [row(dataset, i) for i in indices]

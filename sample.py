@@ -66,6 +66,7 @@ def run(
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
+    require(temperature or (top_p == 1 and not top_k), "--top-p and --top-k need a --temperature above 0")
     require(prompt is None or prompts is None, "give --prompt or --prompts, not both")
     has_file_flags = out or prompt_field or image_folder
     require(prompts or not has_file_flags, "--out, --prompt-field and --image-folder need --prompts")

@@ -285,3 +285,31 @@ def test_sample_writes_several_replies_to_each_prompt(models):
     sample.run(str(models()), prompts="asked.txt", out="said.jsonl", samples=3, temperature=1, max_new_tokens=5)
     said = kit.lines("said.jsonl")
     assert [row["line"] for row in said] == [1, 1, 1, 2, 2, 2] and len(set(map(json.dumps, said))) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"prompt": "a", "top_p": 0.5}, "--top-p"),
+        ({"prompt": "a", "top_k": 5}, "--top-k"),
+        ({"prompt": "a", "system": "b", "raw": True}, "--system"),
+        ({"prompts": "rows.jsonl", "system": "b"}, "--system"),
+        ({"prompts": "rows.jsonl", "image_folder": "."}, "--image-folder"),
+    ],
+)
+def test_a_flag_that_could_have_no_effect_is_refused(options, flag, models):
+    kit.write_rows("rows.jsonl", [{"text": "the cat"}])
+    with pytest.raises(UserError, match=flag):
+        sample.run(str(models()), max_new_tokens=1, **options)
+
+
+def test_an_empty_system_prompt_is_given_and_a_cut_is_told(models, their_reply, capsys):
+    sample.run(str(models()), "why", system="", max_new_tokens=6)
+    printed = capsys.readouterr()
+    assert printed.out == printable(their_reply([SYSTEM | {"content": ""}, user("why")])) + "\n"
+    assert "cut off by --max-new-tokens" in printed.err
+
+
+def test_answers_are_as_private_as_their_questions(models):
+    Path(kit.write_rows("rows.jsonl", ROWS[:1])).chmod(0o600)
+    assert answers(models(), "rows.jsonl") and Path("answers.jsonl").stat().st_mode & 0o077 == 0

@@ -165,6 +165,8 @@ def describe(
         say(f"  That allows for: {', '.join(counted)}.")
     if holds_more:
         say("  Not counted: what your feed or loss holds. Declare it with `train(..., held=capacity.Held(...))`.")
+    if held and held.turns > 1:
+        say(f"  An episode is taken to reach {estimate.episode_tokens:,} tokens; --data.max-len sets a limit.")
     if job.net.tower:
         say("  Not counted: a tower's activations, and the tower of a teacher or a reward model.")
     if fits(needed, job):

@@ -1,6 +1,7 @@
 """The most memory that a job needs: its training step, and beside that a sampler, a reference or other models."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+import data
 import grad
 import pack
 from puretune import hf, rollout
@@ -25,6 +27,7 @@ from puretune.decoding.sessions import Session
 from puretune.job import Job
 
 _USABLE_SHARE = 0.9  # the rest is for what no estimate sees: the libraries' own memory, and fragmentation
+_USUAL_EPISODE = 2048  # tokens
 _LOGIT_COPIES = 8  # how many float32 tensors of the logits' size it takes to draw a token, or to compute a divergence
 
 
@@ -70,6 +73,10 @@ def runs_on_meta(job: Job) -> bool:
 
 def fits(needed: Need, job: Job) -> bool:
     return needed.total <= _USABLE_SHARE * job.memory
+
+
+def _longest_row(sets: Iterable[data.Dataset]) -> int:
+    return max(int(dataset.column("tokens").max()) for dataset in sets)
 
 
 def _weight_bytes(net: hf.Model, names: set[str], dtype: torch.dtype, shards: int) -> int:
@@ -147,23 +154,38 @@ class Estimator:
         self._known: dict[tuple[int, ...], tuple[Job, Need, _Extras]] = {}
 
     @cached_property
+    def episode_tokens(self) -> int:
+        """How long an episode of several turns is taken to get: to the user's limit, if there is one.
+
+        Few episodes fill a model's whole context. So without a limit, each answer is taken to be as long as a reply.
+        """
+        job = self.job
+        limit = job.config.data.max_len or 0
+        if job.net.arch and limit != job.net.arch.context:
+            return limit
+        turns_before_the_last = 2 * (self.held.turns - 1) * job.objective.reply_tokens
+        return min(limit, max(_USUAL_EPISODE, _longest_row([job.sets["train"]]) + turns_before_the_last))
+
+    @cached_property
     def _extremes(self) -> hardest.Extremes:
-        config, objective, turns = self.job.config, self.job.objective, self.held.turns
-        if turns > 1:  # an environment may fill the context, and a template may drop each reply from the next prompt
-            objective = replace(objective, reply_tokens=(config.data.max_len or 0) + turns * objective.reply_tokens)
-        return hardest.extremes(self.job.sets["train"], config.batch_size, objective)
+        train, objective, turns = self.job.sets["train"], self.job.objective, self.held.turns
+        if turns > 1:  # a template may drop each reply from the next prompt
+            growth = self.episode_tokens - int(train.column("tokens").min())
+            objective = replace(objective, reply_tokens=growth + turns * objective.reply_tokens)
+        return hardest.extremes(train, self.job.config.batch_size, objective)
 
     @cached_property
     def _with_validation(self) -> tuple[Held, list[_Sampling]]:
         """What is held and what is sampled, for the feed and for --val.generate together."""
         config, held, objective = self.job.config, self.held, self.job.objective
-        val, max_len, samplings = config.val, config.data.max_len or 0, []
+        val, samplings = config.val, []
         if held.sampling:
             has_turns = held.turns > 1
-            longest = max_len if has_turns else self._extremes.longest_sequence - objective.reply_tokens
+            longest = self.episode_tokens if has_turns else self._extremes.longest_sequence - objective.reply_tokens
             samplings.append(_Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, has_turns))
         if val.generate and self.job.net.arch:
-            samplings.append(_Sampling(SampleConfig(val.max_new_tokens), val.generate, val.samples, max_len, False))
+            longest = _longest_row(self.job.held_out.values())
+            samplings.append(_Sampling(SampleConfig(val.max_new_tokens), val.generate, val.samples, longest, False))
             judges = rollout.reward_models(rollout.load_rewards(val.reward, "--val.reward"))
             held = held._replace(reward_models=held.reward_models + judges)
         return held, samplings

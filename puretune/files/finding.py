@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from puretune.files.hub_data import download
-from puretune.files.names import DATA_SUFFIXES, File, escaped, searched_folder, suffix
+from puretune.files.names import DATA_SUFFIXES, File, escaped, looks_held_out, searched_folder, suffix
 from puretune.folder import is_from_a_run
-from safeio import require
+from safeio import require, say
 
 
 def _is_bookkeeping(path: Path) -> bool:
@@ -52,3 +52,16 @@ def find(patterns: Iterable[str], for_validation: bool = False) -> list[File]:
     `for_validation` chooses the split of a hub dataset whose address names none.
     """
     return [file for pattern in patterns for file in _find(pattern, for_validation)]
+
+
+def without_test_files(pattern: str, validation: Iterable[File]) -> list[File]:
+    """As `find`, but a folder or a glob leaves out the `validation` files, and those that are named as held out."""
+    found, held_out = find([pattern]), {file.path.resolve() for file in validation}
+    if pattern.startswith("hf://") or Path(pattern).expanduser().is_file():
+        return found
+    left_out = {file.name: file for file in found if file.path.resolve() in held_out or looks_held_out(file, pattern)}
+    names, advice = ", ".join(list(left_out)[:5]), "--data.no-skip-test-files trains on them"
+    require(len(left_out) < len(found), f"{escaped(pattern)} has only test or validation files ({names}); {advice}")
+    if left_out:
+        say(f"Left out of training: {len(left_out)} test or validation file(s), such as {names}; {advice}.")
+    return [file for file in found if file.name not in left_out]

@@ -11,6 +11,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".txt")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])train")
 
 
 class File(NamedTuple):
@@ -52,8 +53,8 @@ def searched_folder(pattern: str) -> Path:
 
 
 def looks_held_out(file: File, pattern: str) -> bool:
-    """Did a folder or glob sweep up a file that is named like a test or validation split?"""
-    if pattern.startswith("hf://"):
-        return False
-    top = searched_folder(pattern)
-    return file.path.is_relative_to(top) and bool(_HELD_OUT.search(str(file.path.relative_to(top)).lower()))
+    """Is a file that a folder or glob gave named like a test or validation split, by a word that was not typed?"""
+    below = str(file.path.relative_to(searched_folder(pattern))).lower()
+    typed = str(Path(pattern).expanduser().relative_to(searched_folder(pattern))).lower()
+    is_for_training = _TRAINING.search(file.path.name.lower())  # such as unit_test_train.jsonl
+    return bool(_HELD_OUT.search(below) and not _HELD_OUT.search(typed) and not is_for_training)

@@ -2,15 +2,17 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from puretune import chat, files, rows
 from data import DataConfig, Prepared
-from layers.pictures import Pictures
+from layers.pictures import Pictures, digests
 from puretune.chat.tokens import batches
 from puretune.files.detecting import PlainText, records
 from puretune.files.tables import NoRow
@@ -21,6 +23,7 @@ Report = dict[str, Any]  # for each note: how many rows have it, and where the f
 
 BAD = "are bad, and were skipped"
 DROPPED = ", and were dropped"  # ends every note on a row that was read but not kept
+SKIP_ADVICE = " (--data.skip-bad-rows skips such rows)"
 _BLOCK_ROWS = 512  # the most rows that are tokenized together
 _BLOCK_SIZE = 2**20  # the most characters and tokens in those rows
 _MAX_NOTES = 40  # each row might have an unused key of another name
@@ -35,6 +38,7 @@ class Draft(NamedTuple):
     cut: bool = False
     dropped: str | None = None  # why the row is not kept
     pictures: Pictures = ()
+    prompts: tuple[str, ...] = ()  # as `held_out.prompts_in` gives them, if the row is a conversation
 
 
 def _lines_as_records(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Any]]:
@@ -76,7 +80,8 @@ class _Entry(NamedTuple):
 def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[tuple[int, Any]]:
     for line, record in records(file, partial(reading.is_known, config.fields)):
         if isinstance(record, PlainText):
-            yield from reading.plain_text(config, tokenizer, record.path)
+            in_windows = replace(config, max_len=config.window or config.max_len)
+            yield from reading.plain_text(in_windows, tokenizer, record.path)
         else:
             yield line, Draft(dropped=record.reason) if isinstance(record, NoRow) else record
 
@@ -89,7 +94,7 @@ def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.F
         try:
             entry = _Entry(line, reading.stored(record), reading.mark(config, tokenizer, record))
         except UserError as error:
-            require(config.skip_bad_rows, f"{file.name}:{line}: {error} (--data.skip-bad-rows skips such rows)")
+            require(config.skip_bad_rows, f"{file.name}:{line}: {error}{SKIP_ADVICE}")
             entry = _Entry(line, b"", Draft(dropped=BAD), error)
         yield entry
 
@@ -97,6 +102,13 @@ def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.F
 def _share_of_block(entry: _Entry) -> int:
     size = len(entry.record) + sum(len(text_or_ids) for text_or_ids, _ in entry.draft.sequences)
     return max(size, _BLOCK_SIZE // _BLOCK_ROWS)
+
+
+def _before_the_targets(draft: Draft) -> tuple[str, ...]:
+    """The prompts of a row whose reading names none: the tokens before its first target. Plain text has no prompt."""
+    ids, trained = draft.sequences[0]
+    start = np.argmax(trained)
+    return (f"{list(map(int, ids[:start]))}{digests(draft.pictures)!r}",) * 2 if start > 1 else ()
 
 
 def _fitted(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[_Entry]:
@@ -107,7 +119,8 @@ def _fitted(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.F
         for line, record, draft, error in block:
             sequences = [next(tokens) if isinstance(one, chat.Marked) else one for one in draft.sequences]
             if not draft.dropped:
-                draft = reading.fit(config, tokenizer, draft._replace(sequences=sequences))
+                fitted = reading.fit(config, tokenizer, draft._replace(sequences=sequences))
+                draft = fitted._replace(prompts=draft.prompts)
             yield _Entry(line, record, draft, error)
 
 
@@ -157,7 +170,9 @@ def produce(
             if not config.allow_hidden:
                 _refuse_hidden(draft.notes, f"{file.name}:{line}")
             kept += 1
-            yield Prepared(list(draft.sequences), number, line, record, draft.cut, draft.numbers, draft.pictures)
+            sequences, prompts = list(draft.sequences), draft.prompts or _before_the_targets(draft)
+            yield Prepared(sequences, number, line, record, draft.cut, draft.numbers, draft.pictures, prompts)
     names = [file.name for file in sources]
     causes = "".join(f"; {line}" for line in report_lines(report, names))
-    require(kept, f"no row is left in {', '.join(names)} (--data.max-len is {config.max_len}){causes}")
+    limit = f" (--data.max-len is {config.max_len})" if config.max_len else ""
+    require(kept, f"no row is left in {', '.join(names)}{limit}{causes}")

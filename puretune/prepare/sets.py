@@ -17,7 +17,9 @@ import data
 from puretune import files
 from data import DataConfig, Dataset, Source
 from puretune.code import TRAINING_CODE, code_behind
-from puretune.files.names import looks_held_out, named, short_name
+from puretune.files.finding import without_test_files
+from puretune.files.names import named, short_name
+from puretune.prepare.held_out import split
 from puretune.prepare.producing import Reading, produce, report_lines
 from puretune.prepare.readings import REPLIES, Encode, own_reading
 from puretune.template import Chat
@@ -25,7 +27,7 @@ from safeio import UserError, require, warn
 
 _MAX_UNNAMED = 10  # more unnamed entries than this are taken for the shards of one source, not for a mixture
 # The options that decide which rows are stored.
-_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "overlong", "skip_bad_rows", "allow_hidden"]
+_OPTIONS = ["fields", "train_on", "reasoning", "max_len", "window", "overlong", "skip_bad_rows", "allow_hidden"]
 
 
 class Wrapper(Protocol):
@@ -57,12 +59,7 @@ def _with_sources(dataset: Dataset, config: DataConfig, file_counts: list[int]) 
     repeats = config.repeats or [1.0] * len(config.train)
     parts = zip(_source_names(config.train), pairwise(file_edges), pairwise(row_edges), repeats, strict=True)
     sources = [Source(name, range(*files), range(*rows), repeat) for name, files, rows, repeat in parts]
-    mixture = dataset._replace(sources=tuple(sources))
-    for source in sources:
-        if source.stored and not data.rows_of(mixture, source):
-            warn(f"--data.val-fraction holds out every row of {source.name}, so none of it is trained")
-    require(any(data.draws(mixture, source) for source in sources), "--data.repeats leaves nothing to train on")
-    return mixture
+    return dataset._replace(sources=tuple(sources))
 
 
 def _digest(path: Path) -> str:
@@ -119,19 +116,20 @@ def _load(
             key.append(wrapper.key(config, reading, sources))
         rows = partial(produce, config, tokenizer, wrapper.around(reading) if wrapper else reading, sources)
         dataset = data.store(rows, [file.name for file in sources], cache_dir, key)
+        if cache_dir and not config.cache_dir and cache_dir.stat().st_mode & 0o077:
+            cache_dir.chmod(0o700)  # earlier releases left their entries there for all to read
     except OSError as error:
         raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
     _warn_of_losses(dataset, config.max_len)
-    return dataset
+    return dataset._replace(paths=tuple(file.path for file in sources))
 
 
-def _training_files(pattern: str) -> list[files.File]:
-    found = files.find([pattern])
-    splits = ", ".join(file.name for file in found if looks_held_out(file, pattern))
-    if splits:
-        advice = "name the training files alone, and give the others to --data.val"
-        warn(f"these are trained on, though they look like test or validation data: {splits}; {advice}")
-    return found
+def _training_files(config: DataConfig, validation: list[files.File]) -> list[list[files.File]]:
+    """The files of each entry of --data.train."""
+    patterns = [pattern for _, pattern in map(named, config.train)]
+    if config.skip_test_files is False:
+        return [files.find([pattern]) for pattern in patterns]
+    return [without_test_files(pattern, validation) for pattern in patterns]
 
 
 def _validation_patterns(config: DataConfig) -> dict[str, list[str]]:
@@ -173,16 +171,17 @@ def load_sets(
         wrapper = None
     load = partial(_load, config, tokenizer, reading, wrapper)
 
+    val_files = {name: files.find(patterns, for_validation=True) for name, patterns in val_patterns.items()}
     train, held_out = None, {}
     if config.train:
-        by_entry = [_training_files(pattern) for _, pattern in map(named, config.train)]
+        by_entry = _training_files(config, [file for found in val_files.values() for file in found])
         train = load([file for found in by_entry for file in found], config.cache)
-        if config.val_fraction:  # split before rows are repeated, or a row's copies would be in both sets
-            train, held_out["val"] = data.split(train, config.val_fraction, seed)
         train = _with_sources(train, config, [len(found) for found in by_entry])
+        if config.val_fraction:  # split before rows are repeated, or a row's copies would be in both sets
+            train, held_out["val"] = split(train, config.val_fraction, seed, by_prompt=config.split_by != "row")
+        require(data.steps_per_epoch(train, 1), "--data.repeats leaves nothing to train on")
     cache = config.cache if config.val_cache is None else config.val_cache
-    for name, patterns in val_patterns.items():
-        held_out[name] = load(files.find(patterns, for_validation=True), cache)
+    held_out |= {name: load(found, cache) for name, found in val_files.items()}
     if train is None:
         require(held_out, "name the data to train on with --data.train")
         first = next(iter(held_out.values()))

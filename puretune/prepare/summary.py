@@ -9,6 +9,7 @@ import numpy as np
 
 import data
 from data import Dataset
+from puretune.prepare.held_out import seen_in
 from puretune.prepare.producing import BAD, DROPPED
 from puretune.template import Chat, decode
 from safeio import warn
@@ -50,7 +51,7 @@ def _shares(dataset: Dataset) -> dict[str, dict[str, Any]]:
 
 
 def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
-    """What data.json holds. Warns of validation rows that are also training rows."""
+    """What data.json holds. Warns of validation rows whose prompts are trained on."""
     result = {name: _counts(dataset) for name, dataset in sets.items()}
     if "train" not in sets:
         return result
@@ -59,11 +60,12 @@ def statistics(sets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
     for name, dataset in sets.items():
         if name == "train":
             continue
-        seen = np.flatnonzero(np.isin(dataset.column("digest"), sets["train"].column("digest")))
+        seen = seen_in(sets["train"], dataset)
         result[name]["also_in_train"] = len(seen)
         if len(seen):
             first = data.row(dataset, seen[0])
-            warn(f"{len(seen)} validation row(s) are also training rows (first: {first.file}:{first.line})")
+            place = f"(first: {first.file}:{first.line})"
+            warn(f"{len(seen)} validation row(s) are also training rows {place}, or have the first prompt of one")
     return result
 
 

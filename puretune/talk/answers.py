@@ -6,99 +6,81 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
 import ckpt
 import parallel
-from puretune import chat, decoding, files, prepare
-from data import DataConfig
-from layers.pictures import Pictures
+from puretune import decoding, files, prepare
+from data import DataConfig, Prepared
 from puretune.chat.prompts import already_rendered
 from puretune.images.marking import picture_wrapper
 from puretune.images.sources import take_pictures
-from puretune.prepare import Draft, Reading
+from puretune.prepare import Draft
+from puretune.prepare.producing import SKIP_ADVICE, Report, produce, report_lines
+from puretune.privacy import as_private_as
 from puretune.rows import prompts
 from puretune.talk.speaker import Speaker
 from puretune.template import Chat, decode
 from safeio import UserError, aside, require, say, sync, warn
 
 _COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
+_NO_SYSTEM = "are plain text or rendered already, so --system is not added"
 _BATCH = 128  # questions for each process at a time; the sampler runs as many side by side as its cache holds
 
 
 # The questions
 
 
-class _Question(NamedTuple):
-    file: str
-    line: int
-    row: Any  # the row as the file has it
-    text: str  # of the row's last turn
-    ids: list[int]
-    pictures: Pictures
-    notes: frozenset[str]  # each completes the sentence "3 row(s) ..."
+def _lines_as_prompts(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Any]]:
+    for line, record in prepare.PROMPTS.plain_text(config, tokenizer, path):
+        yield line, {config.prompt_field or "prompt": record["text"]}
 
 
-def _records(file: files.File, config: DataConfig) -> Iterator[tuple[int, Any]]:
-    for line, record in files.read(file, partial(prepare.PROMPTS.is_known, config.fields)):
-        if isinstance(record, files.Document):
-            column = config.prompt_field or "prompt"
-            lines = enumerate(record.text.split("\n"), 1)
-            yield from ((number, {column: text}) for number, text in lines if text.strip())
-        else:
-            yield line, record
-
-
-def _mark(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+def _rendered(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     """Render a row's prompt as training does, and apply --raw and --system."""
     said = prompts.prompt_of(record, config.fields)
-    if isinstance(said, str):
-        return prepare.PROMPTS.mark(config, tokenizer, record)
-    if speaker.is_raw:
+    if speaker.is_raw and not isinstance(said, str):
         is_one_turn = len(said.messages) == 1 and not said.tools
         require(is_one_turn, "the row has several turns or tools, and they need a chat template")
         return prepare.PROMPTS.mark(DataConfig(), tokenizer, {"text": said.messages[0]["content"]})
     draft = prepare.PROMPTS.mark(config, tokenizer, record)
-    if draft.dropped or not speaker.opening or said.messages[0]["role"] == "system":
+    if draft.dropped or not speaker.opening:
         return draft
-    if already_rendered(tokenizer, record, config.fields, said):
-        return draft._replace(notes={*draft.notes, "are rendered already, so --system is not added"})
+    if isinstance(said, str) or already_rendered(tokenizer, record, config.fields, said):
+        return draft._replace(notes={*draft.notes, _NO_SYSTEM})
+    if said.messages[0]["role"] == "system":
+        return draft
     with_system = {"prompt": speaker.opening + said.messages, "tools": said.tools}
     return prepare.PROMPTS.mark(DataConfig(), tokenizer, with_system)._replace(notes=draft.notes)
 
 
-def _question(speaker: Speaker, reading: Reading, config: DataConfig, file: str, line: int, record: Any) -> _Question:
-    row = files.parse_json(reading.stored(record).decode())
-    draft = reading.mark(config, speaker.chat, record)
+def _mark(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+    draft = _rendered(speaker, config, tokenizer, record)
     require(not draft.dropped, "the prompt is empty")
-    tokens = chat.tokenize(speaker.chat, list(draft.sequences))
-    draft = reading.fit(config, speaker.chat, draft._replace(sequences=tokens))
-    ids = draft.sequences[0].ids.tolist()
-    too_long = f"the prompt has {len(ids):,} tokens, which leaves no room in the model's context of {speaker.context:,}"
-    require(len(ids) < speaker.context, too_long)
-    text = prompts.question_of(prompts.prompt_of(take_pictures(record)[0], config.fields))
-    return _Question(file, line, row, text, ids, draft.pictures, frozenset(draft.notes))
+    return draft
 
 
-def _questions(speaker: Speaker, sources: list[files.File], config: DataConfig) -> list[_Question]:
+def _questions(speaker: Speaker, sources: list[files.File], config: DataConfig) -> list[Prepared]:
     """Read every row, or fail. Skipping a row would put the answers out of step with their questions."""
-    reading = prepare.PROMPTS._replace(mark=partial(_mark, speaker))
+    reading = prepare.PROMPTS._replace(mark=partial(_mark, speaker), plain_text=_lines_as_prompts)
     if wrapper := picture_wrapper(speaker.source, speaker.chat):
         reading = wrapper.around(reading)
-    questions = []
-    for file in sources:
-        for line, record in _records(file, config):
-            try:
-                questions.append(_question(speaker, reading, config, file.name, line, record))
-            except UserError as error:
-                advice = str(error).replace("--data.", "--")  # the same flags, as sample.py spells them
-                raise UserError(f"{file.name}:{line}: {advice}") from error
-    require(questions, f"--prompts: there is no row in {', '.join(file.name for file in sources)}")
-    for note in sorted({note for question in questions for note in question.notes}):
-        noted = [question for question in questions if note in question.notes]
-        warn(f"{len(noted)} row(s) {note} (first: {noted[0].file}:{noted[0].line})")
+    names, report = [file.name for file in sources], Report()
+    try:
+        questions = list(produce(config, speaker.chat, reading, sources, report))
+    except UserError as error:  # sample.py spells the flags without "data.", and skips no rows
+        raise UserError(str(error).removesuffix(SKIP_ADVICE).replace("--data.", "--")) from error
+    for question in questions:
+        length = len(question.sequences[0].ids)
+        too_long = f"the prompt has {length:,} tokens, which leaves no room in the context of {speaker.context:,}"
+        require(length < speaker.context, f"{names[question.file]}:{question.line}: {too_long}")
+    require(report.get(_NO_SYSTEM, {}).get("count") != len(questions), f"all rows {_NO_SYSTEM}")
+    has_pictures = any(question.pictures for question in questions)
+    require(has_pictures or not config.image_folder, "--image-folder: no row has a picture, as `image` or `images`")
+    for line in report_lines(report, names):
+        warn(line)
     return questions
 
 
@@ -129,20 +111,23 @@ def check_writable(out: Path, sources: list[files.File]) -> None:
         raise UserError(f"--out: cannot write to {out}: {error.strerror}") from error
 
 
-def _answers(speaker: Speaker, questions: list[_Question]) -> Iterator[dict[str, Any]]:
+def _answers(
+    speaker: Speaker, questions: list[Prepared], sources: list[files.File], config: DataConfig
+) -> Iterator[dict[str, Any]]:
     """Each rank samples a share, and all get every answer. A reply's seed depends only on its question's index."""
     world, stops, size = speaker.world, speaker.chat.stops, _BATCH * speaker.world.size
     for start in range(0, len(questions), size):
         batch = range(start, min(start + size, len(questions)))
         mine = parallel.share(world, batch)
-        ids, pictures = [questions[i].ids for i in mine], [questions[i].pictures for i in mine]
+        ids, pictures = [questions[i].sequences[0].ids.tolist() for i in mine], [questions[i].pictures for i in mine]
         seeds = [speaker.seed_of(i) for i in mine]
         replies = decoding.sample(
             speaker.net, speaker.params, ids, seeds, stops, speaker.sampling, speaker.transport, pictures=pictures
         )
-        for i, reply in zip(batch, parallel.join(world, replies), strict=True):
-            file, line, row, text, *_ = questions[i]
-            values = [file, line, text, decode(speaker.chat, reply.words), reply.stopped, row]
+        for question, reply in zip(questions[start : batch.stop], parallel.join(world, replies), strict=True):
+            row, words = files.parse_json(question.record.decode()), decode(speaker.chat, reply.words)
+            asked = prompts.question_of(prompts.prompt_of(take_pictures(row)[0], config.fields))
+            values = [sources[question.file].name, question.line, asked, words, reply.stopped, row]
             yield dict(zip(_COLUMNS, values, strict=True))
 
 
@@ -167,13 +152,14 @@ def write(speaker: Speaker, sources: list[files.File], config: DataConfig, sampl
     def counted() -> Iterator[dict[str, Any]]:
         nonlocal cut
         is_quiet = speaker.world.rank > 0 or out is None or not sys.stderr.isatty()
-        answers = _answers(speaker, questions)
+        answers = _answers(speaker, questions, sources, config)
         for answer in tqdm(answers, desc="answering", total=len(questions), leave=False, disable=is_quiet):
             cut += not answer["stopped"]
             yield answer
 
     if out and speaker.world.rank == 0:
-        with ckpt.explaining_failed_writes(out, lambda: "Any earlier answers are untouched."):
+        failed_writes = ckpt.explaining_failed_writes(out, lambda: "Any earlier answers are untouched.")
+        with failed_writes, as_private_as(file.path for file in sources):
             _to_file(counted(), out)
         say(f"Wrote {len(questions):,} answer(s) to {out}")
     else:

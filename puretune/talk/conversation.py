@@ -39,8 +39,8 @@ def pieces(tokens: Iterable[int], to_text: Callable[[list[int]], str]) -> Iterat
     yield to_text(ids)[shown:]
 
 
-def _speak(speaker: Speaker, prompt: list[int], pictures: Pictures, turn: int) -> tuple[str, bool]:
-    """Print a reply as it is written. Return its text, and whether it ended on a stop token."""
+def _speak(speaker: Speaker, prompt: list[int], pictures: Pictures, turn: int) -> str:
+    """Print a reply as it is written, and return its text."""
     net, chat, seed, config = speaker.net, speaker.chat, speaker.seed_of(turn), speaker.sampling
     drawn = decoding.stream(net, speaker.params, prompt, seed, chat.stops, config, speaker.transport, pictures)
     ids: list[int] = []
@@ -54,8 +54,11 @@ def _speak(speaker: Speaker, prompt: list[int], pictures: Pictures, turn: int) -
     for piece in pieces(words(), partial(decode, chat)):
         print(printable(piece), end="", flush=True)
     print(flush=True)
-    has_stopped = ids[-1] in chat.stops
-    return decode(chat, ids[:-1] if has_stopped else ids), has_stopped
+    if ids[-1] in chat.stops:
+        return decode(chat, ids[:-1])
+    is_full = len(ids) < config.max_new_tokens
+    warn(f"the reply was cut off by {'the end of the context' if is_full else '--max-new-tokens'}")
+    return decode(chat, ids)
 
 
 def reply_to(speaker: Speaker, prompt: str, images: Sequence[str]) -> None:
@@ -114,11 +117,7 @@ def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
         forgotten = (len(history) + 1 - len(kept)) // 2
         if forgotten:
             warn(f"the context of {context:,} tokens is full, so the oldest {forgotten} exchange(s) are forgotten")
-        reply, has_stopped = _speak(speaker, ids, pictures, turn)
-        if not has_stopped:
-            is_full = len(ids) + speaker.sampling.max_new_tokens > context
-            warn(f"the reply was cut off by {'the end of the context' if is_full else '--max-new-tokens'}")
-        history = [*kept, _remembered(speaker.chat, reply)]
+        history = [*kept, _remembered(speaker.chat, _speak(speaker, ids, pictures, turn))]
 
 
 def _continue_lines(speaker: Speaker) -> None:

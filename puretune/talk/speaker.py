@@ -13,7 +13,7 @@ from model import LoraConfig
 from puretune.images.tower import with_tower
 from puretune.options import Config
 from puretune.template import Chat, Message
-from safeio import UserError, require, warn
+from safeio import UserError, require
 
 
 class Speaker(NamedTuple):
@@ -67,9 +67,8 @@ def open_speaker(
     if not net.arch:
         raise UserError(f"--build {build}: only a model that is built on model.py's decoder can generate")
     chat, is_raw = hf.open_chat(source, source.template, {}, date.today()), raw or not source.template
-    if system and is_raw:
-        warn("--system has no effect without a chat template")
+    require(system is None or not is_raw, "--system needs a chat template, which --raw or this model goes without")
     require(is_text(system or ""), "--system is not UTF-8 text")
-    opening = [{"role": "system", "content": system}] if system else []
+    opening = [{"role": "system", "content": system}] if system is not None else []
     compute_dtype = parallel.compute_dtype(dtype, world.device)
     return Speaker(source, net, chat, net.arch.context, is_raw, opening, sampling, seed, world, compute_dtype, {})
