@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from tyro.conf import Suppress
+from tyro.conf import DisallowNone, Suppress
 
 from layers.pictures import Picture, Pictures, digests
 from pack import Row, Tokens
@@ -87,8 +87,8 @@ class DataConfig:
     """Cut a file of plain text into rows of this many tokens. None: --data.max-len if you give it, or else 2048."""
     split_by: Literal["prompt", "row"] | None = None
     """Whether --data.val-fraction keeps rows with the same first prompt on one side, or draws each. None: prompt."""
-    skip_test_files: bool | None = None
-    """Leave the files of --data.val, and those named like test data, out of a training folder or glob. None: True."""
+    skip_test_files: DisallowNone[bool | None] = None
+    """Leave the files of --data.val, and those named like test data, out of a training folder or glob (default)."""
 
     def __post_init__(self) -> None:
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")

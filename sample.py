@@ -40,6 +40,7 @@ def run(
     build: str | None = None,
     samples: int = 1,
     plain: bool = False,
+    allow_hidden: bool = False,
 ) -> None:
     """Hold a conversation with a model, or have it answer --prompt or --prompts.
 
@@ -63,13 +64,14 @@ def run(
         build: FILE.py:NAME, the function that builds a model with weights or stages of your own, as `train` takes it.
         samples: Write this many replies to each row of --prompts, one after another, as for rejection sampling.
         plain: Use only the plain formulas: no fused kernel, joined weight or graph. It is slower.
+        allow_hidden: Answer --prompts though the model is not shown a part of the task, such as a column of choices.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
     require(temperature or (top_p == 1 and not top_k), "--top-p and --top-k need a --temperature above 0")
     require(prompt is None or prompts is None, "give --prompt or --prompts, not both")
-    has_file_flags = out or prompt_field or image_folder
-    require(prompts or not has_file_flags, "--out, --prompt-field and --image-folder need --prompts")
+    has_file_flags = out or prompt_field or image_folder or allow_hidden
+    require(prompts or not has_file_flags, "--out, --prompt-field, --image-folder and --allow-hidden need --prompts")
     require(not (image and prompts), "--image does not go with --prompts; name a row's pictures in its `images` column")
     require(not (raw and image), "--image needs the chat template, so it does not go with --raw")
     require(samples == 1 or (samples > 1 and prompts), "--samples must be at least 1, and above that needs --prompts")
@@ -84,7 +86,7 @@ def run(
         config = Config(model=hf.ModelConfig(model, quantize=quantize), plain=plain)
         speaker = open_speaker(config, world, sampling, raw=raw, system=system, build=build, dtype=dtype, seed=seed)
         if sources:
-            reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder)
+            reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder, allow_hidden=allow_hidden)
             answers.write(speaker, sources, reading, samples, Path(out) if out else None)
         elif prompt is not None:
             conversation.reply_to(speaker, prompt, image)

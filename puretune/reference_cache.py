@@ -80,7 +80,7 @@ def _read(path: Path | None) -> _Batches:
 
 def _write(path: Path, batches: _Batches) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with lock(path.with_suffix(".lock")):
             write_text(path, json.dumps({"crc32": zlib.crc32(json.dumps(batches).encode()), "batches": batches}))
     except OSError as error:

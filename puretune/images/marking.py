@@ -81,7 +81,10 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
         f"the row has {len(given)} picture(s), but its text has {processor.token_text} {written} time(s); "
         "a picture has to stand in the prompt, and the chat template has to write image parts",
     )
-    return draft._replace(pictures=pictures)
+    asked = [processor.mark * (len(given) - marks) + prompt for prompt in draft.prompts]
+    for picture in pictures:  # the same question about another picture is another prompt
+        asked = [prompt.replace(processor.mark, picture.digest, 1) for prompt in asked]
+    return draft._replace(pictures=pictures, prompts=tuple(asked))
 
 
 def _fit(reading: Reading, processor: Processor, config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:

@@ -114,14 +114,26 @@ def _open_model(config: Config, folder: RunFolder) -> tuple[Config, hf.Source, s
     return config, with_image_settings(source, config.data.image_tiles, config.data.image_pixels), template
 
 
-def _max_len(wanted: int | None, arch: Arch | None) -> int:
-    if arch is None:
-        return wanted or 2048
-    if wanted and wanted > arch.context:
-        message = f"--data.max-len {wanted} is more than the model's context of {arch.context} tokens"
+def _context(source: hf.Source, arch: Arch | None) -> int | None:
+    """For a model of the user's own, the context is what its config.json says, if that says any."""
+    config = source.json("config.json")
+    text = config.get("text_config") or config
+    return arch.context if arch else text.get("max_position_embeddings") or text.get("n_positions")
+
+
+def _settled_data(config: data.DataConfig, source: hf.Source, arch: Arch | None) -> data.DataConfig:
+    if arch and config.max_len and config.max_len > arch.context:
+        message = f"--data.max-len {config.max_len} is more than the model's context of {arch.context} tokens"
         require(not arch.gpt2, message)  # learned positions simply end
         warn(message)
-    return wanted or min(2048, arch.context)
+    max_len, window = config.max_len or _context(source, arch), config.window or config.max_len or 2048
+    return replace(
+        config,
+        max_len=max_len,
+        window=min(window, max_len or window),
+        split_by=config.split_by or "prompt",
+        skip_test_files=config.skip_test_files is not False,
+    )
 
 
 def plan(
@@ -142,7 +154,7 @@ def plan(
     built = build(config, source._replace(for_scores=is_a_reward_model), world.device)
     checks.check_own_model(built, source, config.model, config.lora)
 
-    config = replace(config, data=replace(config.data, max_len=_max_len(config.data.max_len, built.arch)))
+    config = replace(config, data=_settled_data(config.data, source, built.arch))
     chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
     wrapper = picture_wrapper(source, chat) if built.arch else None
     sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows, wrapper)

@@ -11,6 +11,9 @@ _C = TypeVar("_C")
 KEPT: dict[str, Any] = {
     "optim.lr": None,
     "data.max_len": None,
+    "data.window": None,  # if a config lacks it, it follows that config's length
+    "data.split_by": "row",
+    "data.skip_test_files": False,
     "ckpt.higher_is_better": None,
     "ckpt.branch_from": None,
 }

@@ -129,7 +129,8 @@ def read_toml(path: str) -> Table:
         table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}") from None
-    is_from_a_run = "format_version" in table and "profile" in table  # it lists every option of its release
+    # A run's own config names its folder, and lists every option of its release.
+    is_from_a_run = "format_version" in table and "profile" in table and table.get("out") != "None"
     version = table.pop("format_version", FORMAT_VERSION)
     require(version in range(1, FORMAT_VERSION + 1), f"{path} has format_version {version}; it needs a newer puretune")
     return with_earlier_defaults(table) if is_from_a_run else table

@@ -14,6 +14,7 @@ from puretune.chat.marking import left_out, stops_inside
 from puretune.chat.prompts import already_rendered, prompt_text
 from puretune.chat.replies import joins_its_reply, without_reasoning_fields
 from puretune.chat.tokens import with_bos
+from puretune.prepare.held_out import prompts_in
 from puretune.prepare.producing import Draft, Reading
 from puretune.rows.pairs import has_sides, pair_columns, plain_pair, read_pair, side_columns
 from puretune.rows.prompts import ADDED, has_prompt, read_prompt
@@ -103,7 +104,7 @@ def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
         return Draft(dropped="are marked as bad or weightless (a label of false, or a weight of 0)")
     row.report("column", notes)
     marked, template_notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
-    return Draft(marked, notes | template_notes | _prompt_notes(tokenizer, marked))
+    return Draft(marked, notes | template_notes | _prompt_notes(tokenizer, marked), prompts=prompts_in(said.messages))
 
 
 def _cut_or_drop(config: DataConfig, draft: Draft, needs_all: bool) -> Draft:
@@ -140,7 +141,8 @@ def _mark_plain(tokenizer: Chat, shared: str, texts: list[str], notes: set[str])
     if texts[0] == texts[1]:
         return Draft(notes=notes, dropped=_IDENTICAL)
     start, sides = len(with_bos(tokenizer, shared)), [chat.mark_text(tokenizer, text).text for text in texts]
-    return Draft([chat.Marked(text, [(start, len(text))]) for text in sides], notes | {_PLAIN}, {"chosen_sequences": 1})
+    marked = [chat.Marked(text, [(start, len(text))]) for text in sides]
+    return Draft(marked, notes | {_PLAIN}, {"chosen_sequences": 1}, prompts=(shared, shared))
 
 
 def _mark_sides(config: DataConfig, tokenizer: Chat, record: Any, train_on: str) -> Draft:
@@ -163,7 +165,7 @@ def _mark_sides(config: DataConfig, tokenizer: Chat, record: Any, train_on: str)
         marked, template_notes = chat.mark(tokenizer, said, train_on, config.reasoning)
         sides.append(marked)
         notes |= template_notes | _prompt_notes(tokenizer, marked)
-    return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])})
+    return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])}, prompts=prompts_in(chosen.messages))
 
 
 def _mark_pair(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
@@ -221,13 +223,14 @@ def _mark_prompt(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
         return Draft([marked], notes) if said.strip() else Draft(dropped=_EMPTY)
     if not any(message["content"].strip() for message in said.messages):
         return Draft(dropped=_EMPTY)
+    prompts = prompts_in(said.messages)
     if text := already_rendered(tokenizer, record, config.fields, said):
-        return Draft([chat.Marked(text, [])], {note for note in notes if not note.endswith(ADDED)})
+        return Draft([chat.Marked(text, [])], {note for note in notes if not note.endswith(ADDED)}, prompts=prompts)
     messages = [message if config.reasoning else without_reasoning_fields(message) for message in said.messages]
     text = prompt_text(tokenizer, messages, said.tools)
     without_tools = prompt_text(tokenizer, messages, None) if said.tools else None
     notes |= left_out(said, [text], without_tools) | stops_inside(tokenizer, messages)
-    return Draft([chat.Marked(text, [])], notes)
+    return Draft([chat.Marked(text, [])], notes, prompts=prompts)
 
 
 def _fit_prompt(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:

@@ -18,6 +18,7 @@ from puretune.chat.replies import without_reasoning_fields
 from puretune.images.marking import with_image_parts
 from puretune.images.sources import take_pictures
 from puretune.prepare import Draft
+from puretune.prepare.held_out import prompts_in
 from puretune.rollout.episodes import Episode
 from puretune.rollout.history import Renderer, joined, read_answer
 from puretune.rollout.replies import Tools
@@ -72,7 +73,8 @@ def mark_with_tools(config: DataConfig, chat: Chat, record: Any, schemas: Tools,
     text, without_tools = prompt_text(chat, prompt.messages, prompt.tools), prompt_text(chat, prompt.messages, None)
     notes |= left_out(prompt, [text], without_tools if prompt.tools else None) | stops_inside(chat, prompt.messages)
     # `reset` can put any column into the prompt, so rows that differ in any column must not count as duplicates.
-    return Draft([Marked(text, [])], notes, {"columns": zlib.crc32(ascii(record).encode()) if has_reset else 0})
+    columns, prompts = (zlib.crc32(ascii(record).encode()), ()) if has_reset else (0, prompts_in(prompt.messages))
+    return Draft([Marked(text, [])], notes, {"columns": columns}, prompts=prompts)
 
 
 def _prompt_of(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> Conversation | str:

@@ -29,6 +29,7 @@ from puretune.hf.exports import copy_exactly
 from puretune.job import BuildModel, Job, plan
 from puretune.job.checks import check_source
 from puretune.prepare import Encode, Reading
+from puretune.privacy import as_private_as
 from puretune.runs import branching
 from puretune.scores import SCORING, data_key, data_sets, validation_sets
 from safeio import UserError, recover, require, say, write_json
@@ -89,7 +90,7 @@ def opened(
         if trains and not config.dryrun:
             parallel.on_leader(world, partial(_keep_base, config, folder, grad.as_objective(loss).holds_a_model))
         job = plan(config, build, encode, loss, world, trains)
-        with launch.advise_on_memory():
+        with launch.advise_on_memory(), as_private_as(path for rows in job.sets.values() for path in rows.paths):
             yield job, own_hooks
 
 

@@ -12,6 +12,7 @@ import kit_recipes
 import numpy as np
 import pytest
 import torch
+from kit_models import edited
 
 import ckpt
 import hooks
@@ -262,3 +263,21 @@ def test_the_hardest_step_is_near_a_real_one_where_rows_share_little(long_rows):
     optimizer = optim.adamw(job.config.optim)
     real = need(job, optimizer, job.deal(job.rows_at(1)))
     assert real.step < need(job, optimizer).step < 1.25 * real.step
+
+
+@pytest.mark.parametrize("case", ["generated replies", "episodes"])
+def test_a_long_context_alone_needs_no_more_memory(case, flags, setups, models, monkeypatch):
+    totals = []
+    monkeypatch.setattr(
+        capacity,
+        "describe",
+        lambda job, optimizer, more, plan, held: totals.append(Estimator(job, optimizer, held or capacity.Held())(job)),
+    )
+    for context in (2048, 32768):
+        shutil.rmtree("edited", ignore_errors=True)
+        more = ["--model.source", edited(models(), max_position_embeddings=context), "--dryrun"]
+        if case == "episodes":
+            kit_recipes.run("grpo", *setups["grpo"], *more, "--grpo.env", "rewards.py:again")
+        else:
+            kit.run(*flags, *more, "--val.generate", 4)
+    assert totals[0] == totals[1]

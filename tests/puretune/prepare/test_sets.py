@@ -1,14 +1,18 @@
 """From files to sets of tokens: rows are counted, large inputs go in pieces, and users may bring an encoding."""
 
+import os
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import kit
+import kit_recipes
 import numpy as np
 import pytest
 import transformers
 from kit_data import Spy, load, make, stored
-from kit_runs import dry_run_counts
+from kit_models import edited
+from kit_runs import dry_run_counts, plan
 
 import hooks
 from puretune import files
@@ -145,3 +149,48 @@ def test_a_users_encode_gets_plain_text_and_never_trains_a_first_token(tokenizer
 def test_what_a_users_encode_returns_is_checked(result, cause, tokenizer):
     with pytest.raises(UserError, match=f"rows.jsonl:1: encode .*{cause}"):
         load(tokenizer, [{"text": "a"}], lambda tokenizer, record: result)
+
+
+def test_only_the_context_or_the_user_cuts_a_row_and_plain_text_comes_in_windows(flags, models):
+    flags += ["--model.source", edited(models(), max_position_embeddings=4096), "--data.val"]
+    kit.write_rows("train.jsonl", [{"q": "why", "a": "x" * length} for length in (3000, 5000)])
+    Path("a.txt").write_text("x" * 5000)
+
+    def longest(*more):
+        return plan(*flags, *more).sets["train"].column("tokens").tolist()[:2]
+
+    assert 3000 < longest()[0] < 3100 and longest()[1] == 4096 and longest("--data.max-len", 99) == [99, 99]
+    flags += ["--data.train", "a.txt"]
+    assert [longest(*more)[0] for more in ([], ["--data.max-len", 3000], ["--data.window", 64])] == [2048, 3000, 64]
+
+
+def test_a_run_keeps_its_length_and_its_window(flags):
+    Path("a.txt").write_text("x" * 200)
+    flags += ["--data.train", "a.txt", "train.jsonl", "--max-steps", 2]
+    kit.run(*flags, "--data.max-len", 40, hooks=[kit.at(1, hooks.Request.SUSPEND)])
+    config = Path("run/config.toml")
+    config.write_text(config.read_text().replace("window = 40\n", ""))  # as earlier releases wrote it
+    assert kit.run(*flags).step == 2
+
+
+def readable_by_others(top):
+    """The files with content that someone who is neither the owner nor in the group can get to."""
+    paths = [path for path in Path(top).rglob("*") if path.is_file() and path.stat().st_size]
+    return [path for path in paths if all(part.stat().st_mode & 0o004 for part in [path, *path.parents[:-1]])]
+
+
+@pytest.mark.parametrize("cache", [[], ["--data.cache-dir", "home"]], ids=["usual", "named"])
+def test_the_cache_is_private_and_a_run_is_as_private_as_its_data(cache, setups, request):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
+    flags = [*setups["dpo"], *cache, "--max-steps", 1, "--log.conversations", 1]
+    if not cache:
+        Path("home/puretune").mkdir(parents=True)
+        Path("home/puretune/earlier").write_text("rows")
+    kit_recipes.run("dpo", *flags, "--out", "public")
+    assert list(Path("home").rglob("references/*.json")) and not readable_by_others("home")
+    assert Path("public/preview.jsonl") in readable_by_others("public")
+    Path("pairs.jsonl").chmod(0o600)
+    kit_recipes.run("dpo", *flags)
+    for name in ("preview.jsonl", "conversations.jsonl", "export/model.safetensors"):
+        assert Path("run", name).stat().st_mode & 0o077 == 0
+    assert not readable_by_others("run") and os.umask(0o022) == 0o022
