@@ -19,7 +19,7 @@ from layers.traits import traits_of
 from optim import Optimizer
 from puretune.capacity import hardest
 from puretune.capacity.counting import LiveBytes
-from puretune.capacity.steps import META, Need, meta_transport, of_step, placeholders
+from puretune.capacity.steps import META, Need, meta_transport, of_step, placeholders, weight_bytes
 from puretune.decoding import SampleConfig
 from puretune.decoding.cache import STATE, Cache, batch_size, budget, least_saving
 from puretune.decoding.prefill import TOKENS_IN_A_PASS
@@ -79,13 +79,6 @@ def _longest_row(sets: Iterable[data.Dataset]) -> int:
     return max(int(dataset.column("tokens").max()) for dataset in sets)
 
 
-def _weight_bytes(net: hf.Model, names: set[str], dtype: torch.dtype, shards: int) -> int:
-    exact = grad.exact_names(net.stages)
-    sizes = {name: math.prod(net.shapes[name]) * (4 if name in exact else dtype.itemsize) for name in names}
-    packed = sum(net.packed[name].nbytes for name in names & net.packed.keys())
-    return sum(sizes[name] for name in names - net.packed.keys()) // shards + packed
-
-
 def _forward_bytes(net: hf.Model, batch: Batch, dtype: torch.dtype, shards: int) -> int:
     weights, batch = placeholders(net, net.shapes, dtype), pack.to_device(batch, META)
     with LiveBytes() as counter:
@@ -130,16 +123,16 @@ def _extras(job: Job, held: Held, samplings: list[_Sampling], batch: Batch, step
     dtype, shards, teacher, longest = job.dtype, job.shards(), held.teacher, max(batch["lengths"])
     weights, in_the_step, passes = {}, 0, [0]
     if held.reference:
-        weights["reference"] = _weight_bytes(job.net, set(job.trained), dtype, shards)
+        weights["reference"] = weight_bytes(job.net, set(job.trained), dtype, shards)
     if teacher and teacher.arch:
-        whole_head = _weight_bytes(teacher, set(teacher.stages[-1].names.values()), dtype, 1) * (shards > 1)
-        weights["teacher"] = _weight_bytes(teacher, set(teacher.shapes), dtype, shards) + whole_head
+        whole_head = weight_bytes(teacher, set(teacher.stages[-1].names.values()), dtype, 1) * (shards > 1)
+        weights["teacher"] = weight_bytes(teacher, set(teacher.shapes), dtype, shards) + whole_head
         chunk = min(job.net.stages[-1].chunk or 2**30, len(batch["labels"]))
         vectors = 2 * step_tokens * teacher.arch.width * dtype.itemsize  # on the rows, and again in the batches
         in_the_step = vectors + 4 * _LOGIT_COPIES * chunk * teacher.arch.vocab
         passes.append(vectors + _forward_bytes(teacher, batch, dtype, shards))
     if held.reward_models:
-        weights["reward models"] = sum(_weight_bytes(net, set(net.shapes), dtype, 1) for net in held.reward_models)
+        weights["reward models"] = sum(weight_bytes(net, set(net.shapes), dtype, 1) for net in held.reward_models)
         rows = _rows_to_score(max(min(step_tokens, 4096), longest), longest)
         passes += [_forward_bytes(net, rows, dtype, 1) for net in held.reward_models]
     samplers = [_sampler_bytes(job, most) for most in samplings]

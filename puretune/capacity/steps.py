@@ -1,5 +1,6 @@
 """The memory that a training step needs on each device, measured by taking a real step on the meta device."""
 
+import math
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -43,11 +44,16 @@ def meta_transport(dtype: torch.dtype, shards: int) -> grad.Transport:
     return parallel.transport(parallel.World(0, shards, META, mesh), dtype)
 
 
+def weight_bytes(net: hf.Model, names: set[str], dtype: torch.dtype, shards: int) -> int:
+    """The bytes that a rank keeps of these weights, if it does not train them."""
+    exact = grad.exact_names(net.stages)
+    sizes = {name: math.prod(net.shapes[name]) * (4 if name in exact else dtype.itemsize) for name in names}
+    packed = sum(net.packed[name].nbytes for name in names & net.packed.keys())
+    return sum(sizes[name] for name in names - net.packed.keys()) // shards + packed
+
+
 def frozen_bytes(job: Job) -> int:
-    """The bytes that a rank keeps of the weights that are not trained."""
-    net = job.net
-    plain = job.dtype.itemsize * job.size(net.shapes.keys() - job.trained - net.packed.keys())
-    return sum(packable.nbytes for packable in net.packed.values()) + plain // job.shards()
+    return weight_bytes(job.net, job.net.shapes.keys() - job.trained, job.dtype, job.shards())
 
 
 def count(

@@ -126,14 +126,9 @@ def _settled_data(config: data.DataConfig, source: hf.Source, arch: Arch | None)
         message = f"--data.max-len {config.max_len} is more than the model's context of {arch.context} tokens"
         require(not arch.gpt2, message)  # learned positions simply end
         warn(message)
-    max_len, window = config.max_len or _context(source, arch), config.window or config.max_len or 2048
-    return replace(
-        config,
-        max_len=max_len,
-        window=min(window, max_len or window),
-        split_by=config.split_by or "prompt",
-        skip_test_files=config.skip_test_files is not False,
-    )
+    if not config.max_len:  # plain text has no rows of its own, and windows as long as the context would be costly
+        config = replace(config, max_len=_context(source, arch), window=config.window or 2048)
+    return replace(config, split_by=config.split_by or "prompt", skip_test_files=config.skip_test_files is not False)
 
 
 def plan(

@@ -11,7 +11,7 @@ _C = TypeVar("_C")
 KEPT: dict[str, Any] = {
     "optim.lr": None,
     "data.max_len": None,
-    "data.window": None,  # if a config lacks it, it follows that config's length
+    "data.window": None,  # left open, it follows the stored length
     "data.split_by": "row",
     "data.skip_test_files": False,
     "ckpt.higher_is_better": None,

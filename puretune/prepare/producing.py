@@ -80,8 +80,8 @@ class _Entry(NamedTuple):
 def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[tuple[int, Any]]:
     for line, record in records(file, partial(reading.is_known, config.fields)):
         if isinstance(record, PlainText):
-            in_windows = replace(config, max_len=config.window or config.max_len)
-            yield from reading.plain_text(in_windows, tokenizer, record.path)
+            window = min(filter(None, [config.window, config.max_len]), default=None)
+            yield from reading.plain_text(replace(config, max_len=window), tokenizer, record.path)
         else:
             yield line, Draft(dropped=record.reason) if isinstance(record, NoRow) else record
 

@@ -107,7 +107,9 @@ def _remembered(chat: Chat, reply: str) -> Message:
 
 
 def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
-    context = speaker.context
+    context, has_turns = speaker.context, images or not speaker.is_raw
+    if not has_turns:
+        warn("without a chat template there are no turns, so each line is continued by itself")
     history: list[Message] = []
     for turn, line in enumerate(_lines()):
         kept, ids, pictures = _fitted(speaker, [*history, {"role": "user", "content": line}], images)
@@ -117,26 +119,14 @@ def _take_turns(speaker: Speaker, images: Sequence[str]) -> None:
         forgotten = (len(history) + 1 - len(kept)) // 2
         if forgotten:
             warn(f"the context of {context:,} tokens is full, so the oldest {forgotten} exchange(s) are forgotten")
-        history = [*kept, _remembered(speaker.chat, _speak(speaker, ids, pictures, turn))]
-
-
-def _continue_lines(speaker: Speaker) -> None:
-    warn("without a chat template there are no turns, so each line is continued by itself")
-    for turn, line in enumerate(_lines()):
-        ids, _ = _prompt(speaker, [{"role": "user", "content": line}], ())
-        if len(ids) < speaker.context:
-            _speak(speaker, ids, (), turn)
-        else:
-            warn(f"that line is left out: it is longer than the model's context of {speaker.context:,} tokens")
+        reply = _speak(speaker, ids, pictures, turn)
+        history = [*kept, _remembered(speaker.chat, reply)] if has_turns else []
 
 
 def hold(speaker: Speaker, images: Sequence[str]) -> None:
     """Converse until the input ends, or until Ctrl-C. The pictures belong to the oldest turn that is remembered."""
     speaker = speaker.loaded(has_pictures=bool(images))
     try:
-        if speaker.is_raw and not images:
-            _continue_lines(speaker)
-        else:
-            _take_turns(speaker, images)
+        _take_turns(speaker, images)
     except KeyboardInterrupt:
         print(flush=True)

@@ -169,7 +169,7 @@ def test_a_run_keeps_its_length_and_its_window(flags):
     flags += ["--data.train", "a.txt", "train.jsonl", "--max-steps", 2]
     kit.run(*flags, "--data.max-len", 40, hooks=[kit.at(1, hooks.Request.SUSPEND)])
     config = Path("run/config.toml")
-    config.write_text(config.read_text().replace("window = 40\n", ""))  # as earlier releases wrote it
+    config.write_text(config.read_text().replace('window = "None"\n', ""))  # as earlier releases wrote it
     assert kit.run(*flags).step == 2
 
 
