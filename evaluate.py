@@ -4,7 +4,7 @@ python evaluate.py --model.source MODEL --data.val [NAME=]FILE ... [train.py's f
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from puretune import launch, options
@@ -33,12 +33,38 @@ class _Config(options.Config):
     """FILE.py:NAME, a function that builds a model with weights or stages of your own, as `train`'s `model` does."""
 
 
+@dataclass(frozen=True)
+class _EpisodesConfig(grpo.Config):
+    """Evaluate --model.source by playing episodes on --data.val. A row gets one greedy episode by default."""
+
+    def ignored(self) -> dict[str, str]:
+        found = super().ignored()
+        found.pop("val.max_new_tokens", None)
+        if self.val.only:  # and so not in a training run's config file
+            found["sample.temperature"] = "an evaluation samples at --val.temperature"
+            found["grpo.group_size"] = "an evaluation plays --val.samples episodes for each row"
+        return found
+
+
+def _play(argv: list[str]) -> None:
+    """GRPO's validation. This command's own flags for replies and rewards take the place of that recipe's."""
+    config = options.parse(_EpisodesConfig, argv)
+    val, scoring, sample = config.val, config.grpo, config.sample
+    if val.reward:
+        scoring = replace(scoring, reward=val.reward, reward_weights=())
+    if val.max_new_tokens != options.ValConfig.max_new_tokens or "val.max_new_tokens" in parsing.named(argv):
+        sample = replace(sample, max_new_tokens=val.max_new_tokens)
+    val = replace(val, reward=(), generate=0, max_rows=val.generate or val.max_rows, temperature=val.drawn_at)
+    grpo.run(replace(config, val=val, grpo=scoring, sample=sample))
+
+
 def main() -> None:
+    argv = ["--val.only", *sys.argv[1:]]
     with exit_on_user_error():
-        if parsing.mentions(sys.argv[1:], "grpo"):  # that recipe knows how to play episodes
-            grpo.evaluate(sys.argv[1:])
+        if parsing.mentions(argv, "grpo"):  # that recipe knows how to play episodes
+            _play(argv)
             return
-        config = options.parse(_Config, ["--val.only", *sys.argv[1:]])
+        config = options.parse(_Config, argv)
         alone(config, model=launch.load_function(config.build, "--build") if config.build else decoder)
 
 

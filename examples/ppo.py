@@ -88,7 +88,8 @@ def make_feed(config: Config, rewards: dict[str, rollout.Reward], job: Job) -> f
         for i, own in enumerate(advantages):
             numbers = {"advantage": (own - mean) * (variance + 1e-8).rsqrt(), "returns": own + now[i][:, 1]}
             rows[i] = rows[i]._replace(numbers=tempered | numbers)
-        return feeds.Fed(rows, {"reward": totals, "kl": [float(kl.sum()) for kl in kls]})
+        cut = [episode.was_cut for episode in episodes]
+        return feeds.Fed(rows, {"reward": totals, "kl": [float(kl.sum()) for kl in kls], "truncated": cut})
 
     return feed
 
@@ -110,7 +111,7 @@ def run(config: Config) -> None:
         partial(loss, config),
         is_sum=True,
         updates=config.updates,
-        metrics=("reward", "kl", "value_loss"),
+        metrics=("reward", "kl", "truncated", "value_loss"),
         ranked_by="reward",
         replies=1,
         reply_tokens=config.sample.max_new_tokens,

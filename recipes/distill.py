@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import data
 import grad
 import pack
 import train
@@ -55,11 +56,22 @@ class DistillConfig:
 class Config(options.Config):
     """Distil a teacher into the model. With no --data.train, run a small demo."""
 
-    rates = (1e-5, 1e-4)
     sample: SampleConfig = SampleConfig()
     distill: DistillConfig = DistillConfig()
 
     recipe = "distill"
+    rates = (1e-5, 1e-4)
+
+    def ignored(self) -> dict[str, str]:
+        found = super().ignored()
+        if self.distill.on_policy == 0:
+            how = ["sample.temperature", "sample.top_p", "sample.top_k", "sample.stop"]
+            found |= dict.fromkeys(how, "with --distill.on-policy 0, nothing is sampled")
+        if self.distill.on_policy == 1:
+            found["data.train_on"] = "with --distill.on-policy 1, the student's own replies are trained"
+            if self.data.overlong == "cut":
+                found["data.overlong"] = "a prompt that is too long is dropped"
+        return found
 
 
 def divergence(kind: str, student_NV: Tensor, teacher_NV: Tensor) -> Tensor:
@@ -100,7 +112,6 @@ class Teacher:
             raise UserError(str(error).replace("--model.source", "--distill.teacher")) from error
         self.net = hf.decoder(self.source, LoraConfig(), plain=config.plain)
         self.head: Params = {}
-        self.has_warned = False
 
     def student(self, config: options.Config, source: hf.Source, device: torch.device) -> hf.Model:
         """Build the student. If the two vocabularies are padded differently, its logits leave the padding out."""
@@ -112,16 +123,18 @@ class Teacher:
         last = hf.logit_stage(net)  # the divergence makes several tensors of a chunk's size, so its chunks are smaller
         return net._replace(stages=[*net.stages[:-1], last._replace(chunk=max(last.chunk // 4, 1))])
 
-    def check_lengths(self, rows: list[Row]) -> None:
-        assert self.net.arch
-        most = self.net.arch.context
-        too_long = [row for row in rows if any(len(ids) - 1 > most for ids, _ in row.sequences)]
-        if too_long and not self.has_warned:
-            problem = f"{too_long[0].file}:{too_long[0].line} is longer than the teacher's context of {most:,} tokens"
+    def check_lengths(self, job: Job) -> None:
+        """Past its context a teacher teaches badly, so that takes a --data.max-len. GPT-2 has no positions there."""
+        assert self.net.arch and job.net.arch
+        most, sampled = self.net.arch.context, job.objective.reply_tokens
+        room = most + 1 - sampled if most + 1 < job.net.arch.context else math.inf
+        rows = (data.row(one, i) for one in job.sets.values() for i in np.flatnonzero(one.column("tokens") > room))
+        if row := next((row for row in rows if any(len(ids) > room for ids, _ in row.sequences)), None):
+            problem = f"{row.file}:{row.line} is longer than the teacher's context of {most:,} tokens"
+            problem += f", with a reply of {sampled:,}" if sampled else ""
             advice = "lower --data.max-len or --sample.max-new-tokens"
-            require(not self.net.arch.gpt2, f"{problem}; {advice}")  # GPT-2 has no positions past its context
+            require(self.config.data.max_len and not self.net.arch.gpt2, f"{problem}; {advice}")
             warn(f"{problem}, past which it teaches badly; {advice}")
-            self.has_warned = True
 
     def make_feed(self, job: Job) -> feeds.Feed:
         config, net, world, stop = self.config, self.net, job.world, job.tokenizer.stops[0]
@@ -147,8 +160,8 @@ class Teacher:
             episodes = rollout.play(job, params, [rows[i] for i in drawn], [seeds[i] for i in drawn], config.sample)
             sampled = {i: episode.as_row() for i, episode in zip(drawn, episodes, strict=True)}
             rows = [sampled.get(i, row) for i, row in enumerate(rows)]
-            self.check_lengths(rows)
-            return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), {})
+            metrics = {"truncated": [episode.was_cut for episode in episodes]}
+            return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), metrics)
 
         return feed
 
@@ -163,13 +176,20 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
     if config.distill.quantize:
         name += f" in {config.distill.quantize}"
-    objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=("loss",))
+    objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=("truncated",))
     if config.distill.on_policy:
         objective = replace(objective, replies=1, reply_tokens=config.sample.max_new_tokens)
     reading = prepare.PROMPTS if config.distill.on_policy == 1 else None  # then the file needs no replies
     held = Held(config.sample if config.distill.on_policy else None, teacher=teacher.net)
     return train.train(
-        config, hooks, model=teacher.student, encode=reading, loss=objective, feed=teacher.make_feed, held=held
+        config,
+        hooks,
+        model=teacher.student,
+        encode=reading,
+        loss=objective,
+        feed=teacher.make_feed,
+        held=held,
+        on_plan=teacher.check_lengths,
     )
 
 

@@ -7,7 +7,7 @@ In a tensor's name, N counts the targets and P the pairs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -24,7 +24,7 @@ from hooks import Hook
 from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
-from puretune.job import Job
+from puretune.job import Job, as_before
 from safeio import require
 
 
@@ -32,28 +32,42 @@ from safeio import require
 class DpoConfig:
     """Direct preference optimisation."""
 
-    beta: float = 0.1
-    """Scales the difference between the two replies. A higher value keeps the model nearer to where it began."""
+    beta: float | None = None
+    """Scales the difference between the two replies. A higher value keeps the model nearer to where it began.
+    None: 0.1, and 2 for SimPO."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
-    """DPO's own loss, IPO's or SimPO's. SimPO has no reference, and needs a beta of about 2."""
+    """DPO's own loss, IPO's or SimPO's. SimPO has no reference."""
     margin: float = 0.5
     """For SimPO: by how much the chosen reply should lead."""
     sft_weight: float = 0.0
     """Weight of the chosen replies' cross-entropy, which is added to the loss."""
 
     def __post_init__(self) -> None:
-        require(self.beta > 0, "--dpo.beta must be above 0")
+        require(self.scale > 0, "--dpo.beta must be above 0")
         require(self.sft_weight >= 0 and self.margin >= 0, "--dpo.sft-weight and --dpo.margin cannot be negative")
+
+    @property
+    def scale(self) -> float:
+        """beta, with its default filled in. SimPO scales means over tokens, which are far smaller than sums."""
+        return self.beta if self.beta is not None else 2.0 if self.loss == "simpo" else 0.1
 
 
 @dataclass(frozen=True)
 class Config(options.Config):
     """Train on pairs of a chosen and a rejected reply. With no --data.train, run a small demo."""
 
-    rates = (1e-6, 1e-5)
     dpo: DpoConfig = DpoConfig()
 
     recipe = "dpo"
+    rates = (1e-6, 1e-5)
+
+    def ignored(self) -> dict[str, str]:
+        found = super().ignored()
+        if self.dpo.loss != "simpo":
+            found["dpo.margin"] = "it is for --dpo.loss simpo"
+        if self.data.train_on == "all":
+            found["data.train_on"] = "DPO compares replies alone"
+        return found
 
 
 # The loss
@@ -74,13 +88,13 @@ def by_pair(config: DpoConfig, logprobs_N: Tensor, batch: Batch) -> dict[str, Te
     lead_per_token = per_token_P2[:, 0] - per_token_P2[:, 1]
 
     if config.loss == "simpo":
-        margins = config.beta * lead_per_token
+        margins = config.scale * lead_per_token
         losses = -F.logsigmoid(margins - config.margin)
     elif config.loss == "ipo":
-        margins = config.beta * lead
-        losses = (lead_per_token - 1 / (2 * config.beta)) ** 2
+        margins = config.scale * lead
+        losses = (lead_per_token - 1 / (2 * config.scale)) ** 2
     else:
-        margins = config.beta * lead
+        margins = config.scale * lead
         losses = -F.logsigmoid(margins)
     return {"loss": losses - config.sft_weight * batch["sft_scale"] * logprobs_P2[:, 0], "margin": margins}
 
@@ -133,6 +147,8 @@ def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     no_reference = "--val.only: the model would be its own reference; use --dpo.loss simpo, which has none"
     require(config.dpo.loss == "simpo" or not config.val.only, no_reference)
+    config = as_before(config)  # a resumed run keeps its beta
+    config = replace(config, dpo=replace(config.dpo, beta=config.dpo.scale))
     objective = Objective(
         f"dpo ({config.dpo.loss})",
         partial(loss, config.dpo),

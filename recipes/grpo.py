@@ -7,8 +7,9 @@ compares with its group. The loss weights each sampled token by that advantage. 
 """
 
 import math
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +33,7 @@ from puretune.decoding import SampleConfig
 from puretune.job import Job, decoder
 from puretune.rollout import Environment, Episode, Reward, Score
 from puretune.scores import beside
-from safeio import require, warn
+from safeio import UserError, require, warn
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class GrpoConfig:
     env: str | None = None
     """FILE.py:NAME or MODULE:NAME: a class as in TRL, whose methods are tools; a function (messages, row) that
     returns the turns after a reply; or a dict of those, from which a row's `environment` column chooses."""
-    max_turns: int = 4
-    """The most replies in an episode with tools or an environment."""
+    max_turns: int | None = None
+    """The most replies in an episode with tools or an environment. None: 4, if most of the first step's fit in that."""
     tools: tuple[str, ...] = ()
     """Each is FILE.py:NAME or MODULE:NAME, a function that the model may call, or a list of them."""
     workers: int = 1
@@ -87,8 +88,7 @@ class GrpoConfig:
 
     def __post_init__(self) -> None:
         require(self.group_size >= 2, "--grpo.group-size must be at least 2")
-        for name in ("updates", "max_turns", "workers"):
-            require(getattr(self, name) >= 1, f"--grpo.{name.replace('_', '-')} must be at least 1")
+        require(min(self.updates, self.turns, self.workers) >= 1, "--grpo.updates, .max-turns and .workers start at 1")
         require(self.beta >= 0 and min(self.clip) >= 0, "--grpo.beta and --grpo.clip cannot be negative")
         counts = self.retries, self.refill, self.overlong
         require(min(counts) >= 0, "--grpo.retries, .refill and .overlong must be 0 or more")
@@ -100,17 +100,42 @@ class GrpoConfig:
     def limits(self) -> rollout.Limits:
         return rollout.Limits(self.workers, self.timeout, self.retries)
 
+    @property
+    def turns(self) -> int:
+        return 4 if self.max_turns is None else self.max_turns
+
+
+@dataclass(frozen=True)
+class Sampling(SampleConfig):
+    """How replies are sampled."""
+
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    """The most tokens that a reply may have. None: 256, if most of the first step's replies fit in that."""
+
 
 @dataclass(frozen=True)
 class Config(options.Config):
     """Train on the model's own replies, by their rewards. With no --data.train, run a small demo."""
 
-    rates = (1e-6, 1e-5)
-    usual_conversations = 16
-    sample: SampleConfig = SampleConfig()
+    sample: Sampling = Sampling()
     grpo: GrpoConfig = GrpoConfig()
 
     recipe = "grpo"
+    rates = (1e-6, 1e-5)
+    usual_conversations = 16
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.sample.max_new_tokens or SampleConfig.max_new_tokens
+
+    def ignored(self) -> dict[str, str]:
+        found = super().ignored() | {"data.train_on": "the model's own replies are trained"}
+        found["grpo.clip" if self.grpo.loss == "cispo" else "grpo.cap"] = f"--grpo.loss {self.grpo.loss} has none"
+        if self.data.overlong == "cut":
+            found["data.overlong"] = "a prompt that is too long is dropped"
+        if not self.val.generate:
+            found["val.max_new_tokens"] = "GRPO validates with --sample.max-new-tokens"
+        return found
 
 
 class Sample(NamedTuple):
@@ -169,7 +194,7 @@ def divisors(config: Config, lengths: list[int]) -> list[int]:
     """Each episode's divisor, from the number of tokens that count in each of the step's episodes."""
     grpo, episodes, size = config.grpo, len(lengths), config.grpo.group_size
     if grpo.loss == "dr_grpo":  # Dr. GRPO: a constant, so that no reply's length changes the weight of its tokens
-        return [episodes * config.sample.max_new_tokens] * episodes
+        return [episodes * config.reply_tokens] * episodes
     if grpo.loss == "gspo":  # GSPO: the mean over an episode's tokens, and then over the episodes
         return [episodes * length for length in lengths]
     if grpo.average == "prompt":  # ScaleRL: the mean over a group's tokens, and then over the groups
@@ -245,24 +270,14 @@ def loss(config: GrpoConfig, values: Tensor, batch: Batch) -> tuple[Tensor, int,
 
 # What is logged
 
-_METRICS = ["reward", "accuracy", "reply_tokens", "truncated", "entropy", "tied", "groups", "kl", "logprob_gap"]
-_METRICS += ["sampled_tokens", "turns", "tool_calls", "tool_errors"]
-_ADVICE = {
-    "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
-    "larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit",
-    "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
-    "length": "episodes end because the next turn does not fit. Raise --data.max-len",
-    "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
-}
 
-
-def _metrics(groups: list[Group], has_environment: bool) -> dict[str, Any]:
-    samples = _flat(groups)
-    metrics: dict[str, Any] = {"reward": _rewards(samples)}
-    for name in samples[0].score.by_name:
-        metrics[f"reward/{name}"] = [s.score.by_name[name] for s in samples if s.score.by_name[name] is not None]
-    metrics["accuracy"] = [reward > 0 for reward in metrics["reward"]]
-    metrics |= rollout.figures([sample.episode for sample in samples], has_environment)
+def _metrics(groups: list[Group], names: list[str], has_environment: bool) -> dict[str, Any]:
+    """`names` are those of the user's own rewards, without the penalty for length. Each has its own accuracy."""
+    scores = [sample.score for sample in _flat(groups)]
+    metrics = rollout.reward_figures(scores, list(scores[0].by_name) if scores else names)
+    for name, passed in rollout.pass_figures(scores, names, 1).items():
+        metrics[name.replace("pass@1", "accuracy", 1)] = passed
+    metrics |= rollout.figures([sample.episode for sample in _flat(groups)], has_environment)
     return metrics | {"tied": list(map(_ties, groups))}
 
 
@@ -272,44 +287,84 @@ def _table_entry(job: Job, sample: Sample) -> dict[str, Any]:
     return entry | beside({*entry, "step", "split"}, sample.score.columns)
 
 
-def _warn_of_trouble(step: int, split: str, samples: list[Sample], metrics: dict[str, Any], warned: set[str]) -> None:
-    """Each warning is given once. Only the warning that every reward is None comes again, each time that begins."""
-    found = {name: f"{name} is None for every sample" for name, x in metrics.items() if "reward/" in name and not x}
-    if not metrics["reward"]:
-        found = {split: f"every reward is None for every {split} sample, so nothing is learned or measured"}
-    else:
-        warned.discard(split)
+# Runs that cannot learn
+
+_PATIENCE = 5  # steps in a row with no reward
+_ADVICE = {
+    "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
+    "length": "episodes end because the next turn does not fit into --data.max-len, or the model's context",
+    "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
+}
+
+
+def _check_limits(config: Config, episodes: list[Episode]) -> None:
+    """An episode that a limit ends is scored as it stands. If most end so, that has to be the user's own choice."""
+    for limit, flag, given, share in [
+        ("reply", "--sample.max-new-tokens", config.sample.max_new_tokens, 1 / 2),
+        ("turns", "--grpo.max-turns", config.grpo.max_turns, 3 / 4),  # more, since all of such an episode's calls ran
+    ]:
+        cut = sum(episode.limit == limit for episode in episodes)
+        problem = f"{cut} of the first step's {len(episodes)} episodes were cut off by the default of {flag}"
+        advice = "Raise it to let them finish. Any limit that you give is taken as meant."
+        require(given or cut <= share * len(episodes), f"{problem}, and would be scored as they stand. {advice}")
+
+
+def _troubles(step: int, samples: list[Sample], metrics: dict[str, Any]) -> list[str]:
+    found = [f"{name} is None for every sample" for name, values in metrics.items() if "reward/" in name and not values]
     limits = {sample.episode.limit for sample in samples}
-    causes: list[str] = [limit for limit in ("length", "turns") if limit in limits]
-    if split == "train" and step <= 3 and metrics["reward"]:  # later, groups may tie because the task is learned
-        causes += ["tied"] * all(metrics["tied"]) + ["reply"] * (limits == {"reply"})
-    found |= {cause: _ADVICE[cause] for cause in causes}
-    for name in sorted(found.keys() - warned):
-        warn(f"at step {step}, {found[name]}")
-        warned.add(name)
+    found += [_ADVICE[limit] for limit in ("length", "turns") if limit in limits]
+    found += [_ADVICE["reply"]] if limits == {"reply"} else []
+    if 1 <= step <= 3 and metrics["reward"] and all(metrics["tied"]):  # later, the task may have been learned
+        advice = "try a larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit"
+        found.append(f"every group's rewards tie, so there is no gradient. Look at conversations.jsonl; {advice}")
+    return found
+
+
+def _watcher(names: list[str], patience: int) -> Callable[[int, list[Sample], dict[str, Any]], None]:
+    """A function for each step. It warns of each trouble once, and fails after `patience` steps with no reward."""
+    warned: set[str] = set()
+    unrewarded = 0
+
+    def watch(step: int, samples: list[Sample], metrics: dict[str, Any]) -> None:
+        nonlocal unrewarded
+        unrewarded = unrewarded + 1 if step and not any(metrics[f"reward/{name}"] for name in names) else 0
+        for_nothing = f"{' and '.join(names)} gave only None for {patience} step(s) in a row, so nothing was learned"
+        require(unrewarded < patience, f"at step {step}, the reward {for_nothing}; see --grpo.reward")
+        for trouble in _troubles(step, samples, metrics):
+            if trouble not in warned:
+                warn(f"at step {step}, {trouble}")
+                warned.add(trouble)
+
+    return watch
 
 
 # The feed
 
 
-def _sampling(config: Config, split: str) -> tuple[SampleConfig, int]:
+def _sampling(config: Config, split: str) -> tuple[Sampling, int]:
     """How to sample, and the size of a group. --val.samples and --val.temperature change them for validation."""
+    sample = replace(config.sample, max_new_tokens=config.reply_tokens)
     if split == "val" and config.val.draws:
-        return replace(config.sample, temperature=config.val.drawn_at), config.val.samples
-    return config.sample, config.grpo.group_size
+        return replace(sample, temperature=config.val.drawn_at), config.val.samples
+    return sample, config.grpo.group_size
 
 
 def make_feed(config: Config, rewards: dict[str, Reward], environment: Environment | None, job: Job) -> feeds.Feed:
-    grpo, initial = config.grpo, rollout.reference(job) if config.grpo.beta else {}
+    grpo, initial, names = config.grpo, rollout.reference(job) if config.grpo.beta else {}, list(rewards)
+    if grpo.overlong:
+        penalty = partial(overlong_penalty, config.reply_tokens, grpo.overlong)
+        rewards = rewards | beside(rewards, {"overlong": Reward("--grpo.overlong", penalty)})
     score = rollout.scorer(job, rewards, grpo.reward_weights, limits=grpo.limits)
-    warned: set[str] = set()
+    watch = _watcher(names, min(_PATIENCE, job.schedule.total_steps))
 
     def draw(params: Params, rows: list[Row], step: int, split: str, round: int) -> tuple[list[Group], Metrics]:
         """A scored group for each row, and the metrics that the rewards have logged."""
         how, size = _sampling(config, split)
         seeds = rollout.seeds(config.seed, step, split, rows, round)
         with environment.leaving() if environment else nullcontext():
-            episodes = rollout.play(job, params, rows, seeds, how, size, environment, grpo.max_turns)
+            episodes = rollout.play(job, params, rows, seeds, how, size, environment, grpo.turns)
+            if (step, split, round) == (1, "train", 0):
+                _check_limits(config, episodes)
             scores, logged = score(episodes, step - 1 if split == "train" else step)
         samples = list(map(Sample, episodes, scores))
         return [samples[start : start + size] for start in range(0, len(samples), size)], logged
@@ -332,15 +387,16 @@ def make_feed(config: Config, rewards: dict[str, Reward], environment: Environme
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", lambda x: _logprobs(reference(x)))
 
-        metrics = _metrics(drawn, bool(environment))
-        _warn_of_trouble(step, split, _flat(drawn), metrics, warned)
+        metrics = _metrics(drawn, names, bool(environment))
+        if split == "train" or config.val.only:
+            watch(step, _flat(drawn), metrics)
         if split == "train":
             for name, files in data.files_by_source(job.sets["train"]).items():
                 metrics[f"{name}/reward"] = _rewards([s for s in _flat(drawn) if s.episode.row.file in files])
             metrics.update(groups=sum(not _ties(g) for g in groups), sampled_tokens=sum(metrics["reply_tokens"]))
         else:
-            metrics |= rollout.pass_rates([[sample.score.total for sample in group] for group in drawn], len(drawn[0]))
-        metrics |= beside({*metrics, *STEP_METRICS, "kl", "logprob_gap"}, feeds.means(logs))
+            metrics |= rollout.pass_figures([sample.score for sample in _flat(drawn)], names, len(drawn[0]))
+        metrics |= beside({*metrics, *STEP_METRICS, "accuracy", "kl", "logprob_gap"}, feeds.means(logs))
         shown = samples if config.val.only else samples[: config.conversations]
         return feeds.Fed(trained, metrics, [_table_entry(job, sample) for sample in shown])
 
@@ -356,7 +412,7 @@ def _check(config: Config) -> None:
     require(all(map(math.isfinite, grpo.reward_weights)), "--grpo.reward-weights must be finite")
     require(sample.temperature > 0, "--sample.temperature must be above 0, or a group's replies are all alike")
     require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
-    require(grpo.overlong <= sample.max_new_tokens, "--grpo.overlong cannot be above --sample.max-new-tokens")
+    require(grpo.overlong <= config.reply_tokens, "--grpo.overlong cannot be above --sample.max-new-tokens")
     if (sample.top_p < 1 or sample.top_k) and not config.val.only:
         warn("with --sample.top-p or --sample.top-k, replies come from another distribution than the loss assumes")
 
@@ -366,18 +422,22 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
     rewards |= beside(rewards, rollout.rewards_of(environment))
     advice = "or give the class of --grpo.env a get_reward; train.py trains on a file's own replies"
     require(rewards, f"name a reward with --grpo.reward FILE.py:NAME, {advice}")
-    if config.grpo.overlong:
-        penalty = partial(overlong_penalty, config.sample.max_new_tokens, config.grpo.overlong)
-        rewards |= beside(rewards, {"overlong": Reward("--grpo.overlong", penalty)})
+    metric = config.ckpt.metric or ""
+    if len(rewards) > 1 and re.search(r"[:/](accuracy|pass@\d+)$", metric):
+        raise UserError(
+            f"--ckpt.metric: each reward has its own, so name {' or '.join(f'{metric}/{x}' for x in rewards)}"
+        )
     return rewards
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     _check(config)
-    grpo = config.grpo
+    grpo, sampling = config.grpo, _sampling(config, "train")[0]
     environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)
     rewards = _all_rewards(config, environment)
-    metrics = (*_METRICS, *rollout.pass_rates([], _sampling(config, "val")[1]), *(f"reward/{x}" for x in rewards))
+    metrics = [*_metrics([], list(rewards), bool(environment)), "groups", "sampled_tokens", "kl", "logprob_gap"]
+    metrics += rollout.pass_figures([], list(rewards), _sampling(config, "val")[1])
+    metrics += ["reward/overlong"] if grpo.overlong else []
     # Runs of earlier releases stored neither of these two options, so each is listed only if it is set.
     newer = [f"grpo.{name}" for name in ("tools", "overlong") if getattr(grpo, name)]
     objective = Objective(
@@ -385,37 +445,27 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         partial(loss, grpo),
         is_sum=grpo.loss != "gspo",
         updates=grpo.updates,
-        metrics=None if any(reward.logs_metrics for reward in rewards.values()) else metrics,
+        metrics=None if any(reward.logs_metrics for reward in rewards.values()) else tuple(metrics),
         ranked_by="reward",
         replies=grpo.group_size,
-        reply_tokens=config.sample.max_new_tokens,
+        reply_tokens=config.reply_tokens,
         scoring=("grpo.reward", "grpo.reward_weights", "grpo.env", *newer),
         adds_pictures=bool(environment),
         float32_logits=grpo.float32_logits,
     )
-    turns = grpo.max_turns if environment else 1
+    turns = grpo.turns if environment else 1
+    # A run stores its limits. A dry run leaves them open, or its config.toml would pass them off as the user's own.
+    with_limits = replace(config, sample=sampling, grpo=replace(grpo, max_turns=grpo.turns))
     return train.train(
-        config,
+        config if config.dryrun else with_limits,
         hooks,
         model=with_entropies if grpo.entropy else decoder,
         encode=environment.reading if environment else prepare.PROMPTS,
         loss=objective,
         feed=partial(make_feed, config, rewards, environment),
-        held=Held(config.sample, turns, reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards)),
+        held=Held(sampling, turns, reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards)),
         on_plan=partial(rollout.check, environment),
     )
-
-
-def evaluate(argv: Sequence[str]) -> None:
-    """evaluate.py with this recipe's flags. As in evaluate.py, a row gets one greedy episode by default."""
-    config = options.parse(Config, ["--val.only", *argv])
-    val, grpo, sample = config.val, config.grpo, config.sample
-    if val.reward:
-        grpo = replace(grpo, reward=val.reward, reward_weights=())
-    if val.max_new_tokens != options.ValConfig().max_new_tokens:
-        sample = replace(sample, max_new_tokens=val.max_new_tokens)
-    val = replace(val, reward=(), generate=0, max_rows=val.generate or val.max_rows, temperature=val.drawn_at)
-    run(replace(config, val=val, grpo=grpo, sample=sample))
 
 
 def main() -> None:

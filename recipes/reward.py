@@ -36,10 +36,13 @@ class RewardConfig:
 class Config(options.Config):
     """Train a reward model on pairs of a chosen and a rejected reply. With no --data.train, run a small demo."""
 
-    rates = (2e-5, 2e-4)
     reward: RewardConfig = RewardConfig()
 
     recipe = "reward"
+    rates = (2e-5, 2e-4)
+
+    def ignored(self) -> dict[str, str]:
+        return super().ignored() | {"data.train_on": "a reward model scores each whole chat"}
 
 
 def by_pair(config: RewardConfig, scores: Tensor, batch: Batch) -> dict[str, Tensor]:

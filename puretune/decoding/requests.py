@@ -33,7 +33,8 @@ class SampleConfig:
     """A reply also ends with the token that completes one of these texts."""
 
     def __post_init__(self) -> None:
-        require(self.max_new_tokens > 0, "--sample.max-new-tokens must be at least 1")
+        is_open = self.max_new_tokens is None  # only in a recipe's subclass
+        require(is_open or self.max_new_tokens > 0, "--sample.max-new-tokens must be at least 1")
         require(0 <= self.temperature < float("inf"), "--sample.temperature must be 0 or more")
         require(0 < self.top_p <= 1, "--sample.top-p must be above 0 and at most 1")
         require(self.top_k >= 0, "--sample.top-k cannot be negative")

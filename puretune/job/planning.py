@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ from puretune.memory import device_bytes
 from puretune.options import Config, kept
 from safeio import read_text, require, say, warn
 
+_C = TypeVar("_C", bound=Config)
 BuildModel = Callable[[Config, hf.Source, torch.device], hf.Model]
 
 
@@ -59,9 +61,9 @@ def decoder(
     )
 
 
-def _as_before(config: Config) -> Config:
+def as_before(config: _C) -> _C:
     """A resumed run keeps what it has settled on for the options that are left open. So does a branch of it."""
-    own, start = RunFolder(Path(config.out or "")), config.ckpt.branch_from
+    own, start = RunFolder(options.run_folder(config)), config.ckpt.branch_from
     if not has_weights(own) and not start:
         return config
     stored = records.stored_options(trunk_of(Path(start)) if start and not has_weights(own) else own)
@@ -141,7 +143,7 @@ def plan(
 ) -> Job:
     """The job that a config describes. Unless it `trains`, as in an evaluation, every weight is frozen."""
     objective = grad.as_objective(loss)
-    config, world = _as_before(_resolve(config, objective)), world or parallel.find_world()
+    config, world = as_before(_resolve(config, objective)), world or parallel.find_world()
     folder = RunFolder(Path(config.out or ""))
     config, source, template = _open_model(config, folder)
     config = _with_rate(config)  # only now is an adapter's rank known

@@ -147,6 +147,15 @@ class Config:
         require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
         require(self.memory_gb is None or self.memory_gb > 0, "--memory-gb must be above 0")
 
+    def ignored(self) -> dict[str, str]:
+        """The options that this job would not obey, each with the reason. A recipe adds its own."""
+        found = {} if self.val.only else {"val.worst": "only evaluate.py and --val.only list rows"}
+        if self.val.only and self.log.tensorboard:
+            found["log.tensorboard"] = "an evaluation has no curves"
+        if self.model.source != "scratch":
+            found |= dict.fromkeys(["model.scratch_layers", "model.scratch_width"], "it is for --model.source scratch")
+        return found
+
 
 _C = TypeVar("_C", bound=Config)
 
@@ -188,12 +197,16 @@ def _fallback(cls: type[Config], given: dict[str, Any]) -> dict[str, Any]:
     defaults = demo(cls.recipe)
     if given["val"]["only"]:
         defaults.pop("out", None)
+    if given["lora"]["rank"] or given["lora"]["adapter"]:  # the demo's rate is for training in full
+        defaults.get("optim", {}).pop("lr", None)
     return defaults
 
 
 def parse(cls: type[_C], argv: Sequence[str]) -> _C:
     """The config that a command line describes. If it names no training data, the demo gives the defaults."""
-    return parsing.parse(cls, argv, fallback=partial(_fallback, cls))
+    config = parsing.parse(cls, argv, fallback=partial(_fallback, cls))
+    parsing.refuse_ignored(config, argv)
+    return config
 
 
 def _evaluation_name(config: Config) -> str:

@@ -14,6 +14,7 @@ KEPT: dict[str, Any] = {
     "data.window": None,  # left open, it follows the stored length
     "data.split_by": "row",
     "data.skip_test_files": False,
+    "dpo.beta": None,
     "ckpt.higher_is_better": None,
     "ckpt.branch_from": None,
 }

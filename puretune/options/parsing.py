@@ -11,10 +11,13 @@ import typing
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
+from operator import attrgetter
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import tyro
 
+from puretune.folder import RunFolder, has_trained
 from puretune.options import trl_names
 from puretune.options.kept import with_earlier_defaults
 from safeio import UserError, read_text, require
@@ -177,11 +180,31 @@ def _split(argv: Sequence[str]) -> tuple[str | None, list[str], Sequence[str]]:
     return named.config, others, overrides
 
 
+def named(argv: Sequence[str]) -> set[str]:
+    """The options that the flags and the overrides name, as keys such as val.max_new_tokens."""
+    _, flags, overrides = _split(argv)
+    words = [*(flag[2:] for flag in flags if flag.startswith("--")), *overrides]
+    return {word.partition("=")[0].replace("-", "_") for word in words}
+
+
 def mentions(argv: Sequence[str], group: str) -> bool:
     """Does the command line, or its config file, give any option of this group?"""
-    path, flags, overrides = _split(argv)
-    is_given = any(x.startswith(f"--{group}.") for x in flags) or any(x.startswith(f"{group}.") for x in overrides)
-    return is_given or bool(path and group in read_toml(path))
+    path = _split(argv)[0]
+    return any(key.startswith(f"{group}.") for key in named(argv)) or bool(path and group in read_toml(path))
+
+
+def refuse_ignored(config: Any, argv: Sequence[str]) -> None:
+    """Refuse each option of `config.ignored()` that the user has given.
+
+    A config file may list such an option with its default, or give one that only the flags have set aside. The config
+    of a run that has trained is taken as it is.
+    """
+    cls, path, given = type(config), _split(argv)[0], named(argv)
+    if path and not has_trained(RunFolder(Path(path).parent)):
+        alone = _build(cls, _checked(cls, read_toml(path), path, cls))
+        given |= {key for key in alone.ignored() if attrgetter(key)(alone) != attrgetter(key)(cls)}
+    for key, reason in config.ignored().items():
+        require(key not in given, f"--{key.replace('_', '-')} would have no effect, so leave it out: {reason}")
 
 
 def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] | None = None) -> _C:

@@ -68,6 +68,7 @@ class Reading(NamedTuple):
     is_known: Callable[[rows.Fields, Iterable[str]], bool] = rows.is_known  # finds a table's header
     plain_text: Callable[[DataConfig, Chat, Path], Iterator[tuple[int, Any]]] = _lines_as_records  # records or drafts
     stored: Callable[[Any], bytes] = files.to_json  # gives `Row.record`
+    bound: str = ""  # if `mark` is a partial: its values as text, which then join the key, so that the rows are cached
 
 
 class _Entry(NamedTuple):

@@ -70,7 +70,8 @@ def _digest(path: Path) -> str:
 def _code_files(reading: Reading) -> list[Path] | None:
     """The source files that decide the rows, ours and the reading's. None if the rows cannot be cached."""
     paths = code_behind("prepare", "vocab", but=TRAINING_CODE)
-    for function in (reading.mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
+    mark = reading.mark.func if reading.bound and isinstance(reading.mark, partial) else reading.mark
+    for function in (mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
         if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
             return None
         paths.append(Path(inspect.getfile(function)))
@@ -111,7 +112,7 @@ def _load(
     code = _code_files(reading) if cache else None
     cache_dir = data.cache_folder(config) if code else None
     try:
-        key = _key(config, tokenizer, reading.name, sources, code) if code else None
+        key = _key(config, tokenizer, reading.name + reading.bound, sources, code) if code else None
         if key and wrapper:
             key.append(wrapper.key(config, reading, sources))
         rows = partial(produce, config, tokenizer, wrapper.around(reading) if wrapper else reading, sources)

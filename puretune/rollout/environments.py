@@ -12,12 +12,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from puretune import launch, prepare
-from data import DataConfig
 from puretune.rollout.calls import Call, Failed, Limits, call_all, raise_first, takes, try_all
 from puretune.rollout.episodes import Episode
-from puretune.rollout.prompts import mark_with_tools
+from puretune.rollout.prompts import kind_for, mark_with_tools
 from puretune.rollout.replies import Tools, transformers_utils
-from puretune.template import Chat, Message
+from puretune.template import Message
 from safeio import UserError, require, warn
 
 Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the row) -> the next turns
@@ -55,11 +54,8 @@ class Environment:
         """For `train`'s `encode`: prompts with their tools."""
         if not any(kind.schemas or kind.make or name for name, kind in self.kinds.items()):
             return prepare.PROMPTS
-        return prepare.PROMPTS._replace(mark=self._mark)
-
-    def _mark(self, config: DataConfig, chat: Chat, record: Any) -> prepare.Draft:
-        kind = self.kind_of(record)
-        return mark_with_tools(config, chat, record, kind.schemas, has_reset=bool(kind.make))
+        kinds = {name: (kind.schemas, bool(kind.make)) for name, kind in self.kinds.items()}
+        return prepare.PROMPTS._replace(mark=partial(mark_with_tools, kinds), bound=ascii(kinds))
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned_of:
@@ -67,12 +63,7 @@ class Environment:
             warn(message, every_rank=True)
 
     def kind_of(self, record: Any) -> Kind:
-        if None in self.kinds:
-            return self.kinds[None]
-        name = record.get("environment") if isinstance(record, dict) else None
-        is_known = isinstance(name, str) and name in self.kinds
-        require(is_known, f"the row's `environment` is {name!r}, and --grpo.env has {', '.join(map(str, self.kinds))}")
-        return self.kinds[name]
+        return kind_for(self.kinds, record)
 
     def _entered(self, kind: Kind) -> Any:
         instance = kind.make() if kind.make else None

@@ -6,7 +6,7 @@ If the environment is a class, its `reset` can write the whole prompt, so the ro
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from puretune import feeds, files
 from data import DataConfig
@@ -29,6 +29,7 @@ from puretune.rows.values import Notes, has_value, plain
 from puretune.template import Chat, Message, decode
 from safeio import UserError, require
 
+_T = TypeVar("_T")
 NEEDS_TURNS = "tools and environments need a prompt with turns, and this row's is one text"
 _EMPTY = Conversation([{"role": "user", "content": ""}], None, [False])
 
@@ -59,8 +60,19 @@ def _with_tools(prompt: Conversation, schemas: Tools) -> Conversation:
     return prompt._replace(tools=schemas + others or None)
 
 
-def mark_with_tools(config: DataConfig, chat: Chat, record: Any, schemas: Tools, has_reset: bool) -> Draft:
-    """Render a row's prompt with its tools, when the data is prepared."""
+def kind_for(kinds: dict[str | None, _T], record: Any) -> _T:
+    """The only kind of environment, which is under None; or the one that the row's `environment` column names."""
+    if None in kinds:
+        return kinds[None]
+    name = record.get("environment") if isinstance(record, dict) else None
+    is_known = isinstance(name, str) and name in kinds
+    require(is_known, f"the row's `environment` is {name!r}, and --grpo.env has {', '.join(map(str, kinds))}")
+    return kinds[name]
+
+
+def mark_with_tools(kinds: dict[str | None, tuple[Tools, bool]], config: DataConfig, chat: Chat, record: Any) -> Draft:
+    """Render a row's prompt when the data is prepared. Each kind is its tools, and whether it has a `reset`."""
+    schemas, has_reset = kind_for(kinds, record)
     notes: Notes = set()
     prompt = _read_prompt(record, config, has_reset, notes)
     if isinstance(prompt, str):

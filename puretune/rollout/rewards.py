@@ -1,4 +1,4 @@
-"""Loading rewards, and scoring episodes with them. A reward is a function of the user's, or a reward model."""
+"""Loading rewards, scoring episodes, and the figures of those scores. A reward is a function or a reward model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ from puretune.images.tower import with_tower
 from puretune.job import Job
 from puretune.rollout.calls import Call, Limits, call_all
 from puretune.rollout.environments import Environment
-from puretune.rollout.episodes import Episode, column_names
+from puretune.rollout.episodes import Episode, column_names, pass_rates
 from puretune.rollout.forms import Context, Reward, as_reward
 from puretune.rollout.history import whole_chat
 from safeio import UserError, require, warn
@@ -227,3 +227,26 @@ def scorer(
         return parallel.join(world, scores), feeds.means(parallel.collect(world, _logged(context.metrics)))
 
     return score
+
+
+# What is logged
+
+
+def reward_figures(scores: Sequence[Score], names: Sequence[str]) -> dict[str, list[float]]:
+    """`reward`, which is the weighted sum, and `reward/NAME` for each of these names. None is left out."""
+    found = {"reward": [score.total for score in scores]}
+    found |= {f"reward/{name}": [score.by_name[name] for score in scores] for name in names}
+    return {metric: [value for value in values if value is not None] for metric, values in found.items()}
+
+
+def pass_figures(scores: Sequence[Score], names: Sequence[str], size: int) -> dict[str, list[float]]:
+    """`pass@K` for groups of `size` scores; or with several rewards, `pass@K/NAME` for each.
+
+    Their sum has none, since a reward for the format alone would lift it above 0.
+    """
+    found = {}
+    for name in names:
+        values = [score.by_name[name] for score in scores]
+        rates = pass_rates([values[start : start + size] for start in range(0, len(values), size)], size)
+        found |= {f"{metric}/{name}" if len(names) > 1 else metric: rate for metric, rate in rates.items()}
+    return found

@@ -125,19 +125,17 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
         results.append(result)
 
     shown = _in_turn(list(tables.values()), to_show)
-    replies: list[tuple[str, Shown]] = []  # each with its set's name
-    logged: Metrics = {}
-    if val.generate:
-        places = first_places(sets, val.generate)
-        rows = [data.row(sets[name], i) for name, i in places]
-        answers, logged = _sample_replies(job, params, rows, step)
-        replies = [(places[i // val.samples][0], reply) for i, reply in enumerate(answers)]
-        shown = _with_replies(shown, rows, answers)
+    replies, logged = _generate(job, params, step) if val.generate else ([], {})
+    shown = _with_replies(shown, replies, val.samples)
 
     metrics: Metrics = {}
     for prefix, names in groups(list(sets), val.only).items():
-        metrics |= under(prefix, _means([result for result in results if result.set_name in names]))
-        metrics |= under(prefix, _mean_rewards([reply for name, reply in replies if name in names], val.samples))
+        of_rows = _means([result for result in results if result.set_name in names])
+        of_replies = feeds.means([_figures([reply for reply in replies if reply.set_name in names], val.samples)])
+        # A feed may have sampled too. Then `truncated` is of the replies that were scored.
+        metrics |= under(prefix, of_rows | of_replies if val.reward else of_replies | of_rows)
+    has_rewards = val.reward or any("reward" in result.observed for result in results)
+    require("val/reward" in metrics or not has_rewards, f"at step {step}, every reward is None on the validation rows")
     ours = {"loss", "perplexity", *(name.removeprefix("val/") for name in metrics)}
     metrics |= under("val", beside(ours, logged)) | added_first | _added_by_hooks(results)
     metrics |= emit("post_validation", metrics, batch_count=len(work))
@@ -150,61 +148,61 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
 # Replies, which are sampled and scored as GRPO's episodes are
 
 
-def _reward_metrics(names: list[str]) -> list[str]:
-    """What is logged for these rewards: their sum, and each of them if there are several."""
-    each = [f"reward/{name}" for name in names] if len(names) > 1 else []
-    return ["reward", *each] if names else []
+class _Reply(NamedTuple):
+    set_name: str
+    episode: rollout.Episode
+    score: rollout.Score
 
 
-def _sample_replies(job: Job, params: Params, rows: list[Row], step: int) -> tuple[list[Shown], Metrics]:
-    """--val.samples replies to each row, with their rewards; and the metrics that the rewards have logged."""
-    val = job.config.val
+def _generate(job: Job, params: Params, step: int) -> tuple[list[_Reply], Metrics]:
+    """--val.samples replies to each of --val.generate rows; and the metrics that the rewards have logged."""
+    val, places = job.config.val, first_places(job.held_out, job.config.val.generate)
+    rows = [data.row(job.held_out[name], i) for name, i in places]
     config, seeds = SampleConfig(val.max_new_tokens, val.drawn_at), rollout.seeds(job.config.seed, step, "val", rows)
     episodes = rollout.play(job, params, rows, seeds, config, val.samples)
-    replies: list[Shown] = []
-    for episode in episodes:
-        asked = question_of(episode.prompt)
-        if isinstance(episode.prompt, Conversation):
-            asked = next((one["content"] for one in episode.prompt.messages[::-1] if one["role"] == "user"), asked)
-        replies.append({"prompt": asked, "reply": episode.last_reply})
-    if not val.reward:
-        return replies, {}
     rewards = rollout.load_rewards(val.reward, "--val.reward")
     scores, logged = rollout.scorer(job, rewards, for_validation=True)(episodes, step)
-    for reply, score in zip(replies, scores, strict=True):
-        reply.update(zip(_reward_metrics(list(rewards)), [score.total, *score.by_name.values()], strict=False))
-        reply.update(beside({*reply, "step", "split", "file", "line", "text", "loss"}, score.columns))
-    for name in rewards:
-        if all(score.by_name[name] is None for score in scores):
-            warn(f"at step {step}, the reward {name} is None for every reply")
-    return replies, logged
+    set_names = [name for name, _ in places for _ in range(val.samples)]
+    return list(map(_Reply, set_names, episodes, scores)), logged
 
 
-def _mean_rewards(replies: list[Shown], samples: int) -> Metrics:
-    """Each reward's mean over the replies that it applies to; and pass@k, from each row's `samples` replies."""
-    numbers = [{name: value for name, value in reply.items() if isinstance(value, float)} for reply in replies]
-    totals = [reply.get("reward") for reply in replies]
-    by_row = [totals[start : start + samples] for start in range(0, len(totals), samples)]
-    return feeds.means([*numbers, rollout.pass_rates(by_row, samples)])
+def _reward_figures(scores: list[rollout.Score], names: list[str], samples: int) -> dict[str, list[float]]:
+    """The rewards' sum, each of them if there are several, and pass@k."""
+    each = names if len(names) > 1 else []
+    return rollout.reward_figures(scores, each) | rollout.pass_figures(scores, names, samples) if names else {}
 
 
-def _with_replies(shown: list[Shown], rows: list[Row], replies: list[Shown]) -> list[Shown]:
+def _figures(replies: list[_Reply], samples: int) -> dict[str, Any]:
+    scores = [reply.score for reply in replies]
+    of_rewards = _reward_figures(scores, list(scores[0].by_name), samples) if scores else {}
+    return of_rewards | {"truncated": [reply.episode.was_cut for reply in replies]}
+
+
+def _entry(reply: _Reply) -> Shown:
+    prompt, (total, by_name, columns) = reply.episode.prompt, reply.score
+    asked = question_of(prompt)
+    if isinstance(prompt, Conversation):
+        asked = next((turn["content"] for turn in prompt.messages[::-1] if turn["role"] == "user"), asked)
+    entry: Shown = {"prompt": asked, "reply": reply.episode.last_reply} | ({"reward": total} if by_name else {})
+    entry |= {f"reward/{name}": value for name, value in by_name.items() if len(by_name) > 1}
+    return entry | beside({*entry, "step", "split", "file", "line", "text", "loss"}, columns)
+
+
+def _with_replies(shown: list[Shown], replies: list[_Reply], samples: int) -> list[Shown]:
     """A row's only reply joins its entry. Several replies, or any beside a feed's samples, get their own entries."""
-    if len(replies) == len(rows) and not any("reply" in entry for entry in shown):
-        return [entry | reply for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
-    places = [
-        {"file": row.file, "line": row.line, "text": ""} for row in rows for _ in range(len(replies) // len(rows))
-    ]
-    return [place | reply for place, reply in zip(places, replies, strict=True)] + shown
+    if samples == 1 and not any("reply" in entry for entry in shown):
+        return [entry | _entry(reply) for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
+    places = [{"file": reply.episode.row.file, "line": reply.episode.row.line, "text": ""} for reply in replies]
+    return [place | _entry(reply) for place, reply in zip(places, replies, strict=True)] + shown
 
 
 # Checks at the start
 
 
-def _known_metrics(job: Job, rewarded: list[str]) -> list[str]:
+def _known_metrics(job: Job, of_replies: list[str]) -> list[str]:
     """The metrics that the run itself logs, as --ckpt.metric spells them."""
     sets, own = job.sets, ["loss", *(job.objective.metrics or ())]
-    validated = [*own, *rewarded]
+    validated = [*own, *of_replies]
     if breakdown.has_token_accuracy(job):
         validated.append("token_accuracy")
     trained = [*own, *STEP_METRICS]
@@ -229,9 +227,11 @@ def check(job: Job, has_hooks: bool) -> None:
     if not metric or val.only:
         return
 
-    passes = rollout.pass_rates([], val.samples) if rewards else {}
-    known = _known_metrics(job, [*_reward_metrics(list(rewards)), *passes])
+    of_replies = [*_reward_figures([], list(rewards), val.samples), "truncated"] if val.generate else []
+    known = _known_metrics(job, of_replies)
     if metric not in known:
+        of_each = [name for name in known if name.startswith(f"{metric}/")]
+        require(not of_each, f"--ckpt.metric {metric} cannot appear; name one of {', '.join(of_each)}")
         is_open_ended = has_hooks or objective.metrics is None or any(one.logs_metrics for one in rewards.values())
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from kit_agents import write
+from kit_agents import script, write
 from kit_recipes import run
 from kit_runs import CHECKPOINTS, evaluated, saved
 
@@ -94,6 +94,17 @@ def test_validation_draws_several_replies_and_ranks_by_pass_at_k(flags, setups):
     assert kit.curve("groups", "val/pass@1") == pytest.approx(kit.curve("groups", "val/accuracy"))
 
 
+def test_replies_report_how_many_were_cut_and_pass_at_k_for_each_reward(flags, models, monkeypatch):
+    write("def right(reply, row): return float(reply == 'cat')\ndef tidy(reply, row): return 1")
+    script(monkeypatch, ["cat"], ["dog"], ["dog..."], ["dog..."], source=models())
+    flags += ["--val.samples", 4, "--val.reward", "mine.py:right", "mine.py:tidy"]
+    found = {name: x for name, x in evaluated(*flags, "--out", "scores").items() if "pass@" in name or "trunc" in name}
+    expected = {f"val/pass@{k}/{name}": x for k in (1, 2, 4) for name, x in {"right": k / 4, "tidy": 1}.items()}
+    assert found == expected | {"val/truncated": 0.5}
+    with pytest.raises(UserError, match="name one of val:pass@2/right, val:pass@2/tidy"):
+        kit.run(*flags, "--val.generate", 1, "--ckpt.metric", "val:pass@2", hooks=[lambda event: None])
+
+
 # Errors in validation
 
 RAISING = ["--val.generate", 1, "--val.max-new-tokens", 2, "--val.every-steps", 2, "--val.reward"]
@@ -110,6 +121,13 @@ def test_a_reward_that_raises_costs_no_step_and_the_resume_validates(flags):
     kit.run(*flags, "--out", "whole")
     kit.assert_identical("run", "whole")
     assert ckpt.read_info(CHECKPOINTS / "step_2")["metrics"]["val/loss"] == kit.curve("whole", "val/loss")[2]
+
+
+def test_a_reward_that_is_none_for_all_of_a_validation_saves_and_fails(flags):
+    write("def nothing(reply, row): pass")
+    with pytest.raises(UserError, match="at step 2, every reward is None on the validation rows"):
+        kit.run(*flags, *RAISING, "mine.py:nothing")
+    assert saved() == [2]
 
 
 def test_no_memory_for_generation_costs_no_step(flags, monkeypatch):

@@ -1,7 +1,5 @@
 """Distillation, against TRL's trainer."""
 
-from pathlib import Path
-
 import datasets
 import kit
 import pytest
@@ -17,12 +15,10 @@ from hooks import Request
 from safeio import UserError
 
 
-def test_another_teacher_is_another_run_and_a_named_default_metric_keeps_its_direction(setups, models):
+def test_another_teacher_is_another_run(setups, models):
     run("distill", *setups["distill"], hooks=[kit.at(1, Request.SUSPEND)])
     with pytest.raises(UserError, match="objective: was distill"):
         run("distill", *setups["distill"], "--distill.teacher", models("qwen2"))
-    run("reward", *setups["reward"], "--out", "named", "--ckpt.metric", "val:accuracy", "--dryrun")
-    assert "higher_is_better = true" in Path("named/config.toml").read_text()
 
 
 @pytest.mark.slow

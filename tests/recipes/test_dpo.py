@@ -39,7 +39,7 @@ def test_dpo_equals_trls(ours, theirs, setups, models):
 
 
 def test_simpo_equals_its_formula_on_transformers(setups, models):
-    run("dpo", *setups["dpo"], *EXACT, "--dpo.loss", "simpo", "--dpo.beta", 2, "--data.preview", 8)
+    run("dpo", *setups["dpo"], *EXACT, "--dpo.loss", "simpo", "--data.preview", 8)
     model, means = kit.reference(models()), []
     for row in kit.lines("run/preview.jsonl"):
         ids = torch.tensor([row["tokens"]])
@@ -47,6 +47,14 @@ def test_simpo_equals_its_formula_on_transformers(setups, models):
     chosen, rejected = torch.stack(means).view(4, 2).T
     expected = -torch.nn.functional.logsigmoid(2 * (chosen - rejected) - 0.5).mean()
     assert kit.curve("run")[1] == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_a_run_keeps_the_beta_that_it_began_with(setups):
+    flags = [*setups["dpo"], "--dpo.loss", "simpo", "--data.val"]
+    run("dpo", *flags, "--dpo.beta", 0.1, "--out", "whole")  # the default of earlier releases
+    run("dpo", *flags, "--dpo.beta", 0.1, hooks=[kit.at(1, Request.SUSPEND)])
+    run("dpo", *flags)
+    kit.assert_identical("run", "whole")
 
 
 def test_the_reference_is_computed_once_and_is_the_model_at_step_0_after_a_resume(setups, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 from pathlib import Path
 
 import datasets
@@ -13,7 +14,7 @@ import transformers
 import trl
 import trl.rewards
 import wandb
-from kit_agents import write
+from kit_agents import THEIRS, TOOLS, call, script, write
 from kit_peers import EXACT, assert_same_as, our_gradients, peer_options
 from kit_recipes import REWARDS, prompts, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
 import ckpt
+import evaluate
 import model
 import pack
 import train
@@ -164,7 +166,8 @@ def test_grpo_equals_trls_on_the_same_samples(ours, theirs, setups, sampled):
 
 
 def test_a_group_that_ties_is_not_computed_and_tables_show_every_sample(setups, sampled):
-    run("grpo", *setups["grpo"], "--data.no-shuffle", "--log.tensorboard", "--log.wandb", "project")
+    logs = ["--log.tensorboard", "--log.wandb", "project", "--log.conversations", 16]
+    run("grpo", *setups["grpo"], "--data.no-shuffle", *logs)
     shown = [row for row in kit.lines("run/conversations.jsonl") if (row["step"], row["split"]) == (1, "train")]
     assert [row["line"] for row in shown] == [line for line in (1, 2, 3, 4) for _ in range(4)]
     assert all(row["advantage"] == row["reward/length"] == 0 for row in shown[4:8])
@@ -256,6 +259,95 @@ def test_ties_and_cut_replies_are_warned_of_once(setups, models, capsys):
     printed = capsys.readouterr().err
     assert printed.count("at step 1, every group's rewards tie") == printed.count("every reply is cut off") == 1
     assert kit.curve("run", "train/grad_norm") == {1: 0, 2: 0}
+
+
+@pytest.fixture
+def unlimited(setups):
+    """Flags for a model with tools, which leave every limit alone."""
+    kit.save_model("llama", "source", max_position_embeddings=4096)
+    write(THEIRS)
+    write(TOOLS, "source/chat_template.jinja")
+    flags = [*setups["reward"], "--data.train", "prompts.jsonl", "--data.val", "--model.source", "source"]
+    return [*flags, "--batch-size", 1, "--grpo.group-size", 4, "--grpo.reward", "rewards.py:length", "--max-steps", 1]
+
+
+@pytest.mark.parametrize(
+    ("cut", "limit", "more"),
+    [
+        (["red..."], ["--sample.max-new-tokens", 256], []),
+        ([call("add", a=1)] * 4, ["--grpo.max-turns", 4], ["--grpo.tools", "mine.py:add"]),
+    ],
+)
+def test_a_default_limit_that_cuts_most_of_the_first_step_stops_the_run(cut, limit, more, unlimited, monkeypatch):
+    flags = [*unlimited, *more]
+    script(monkeypatch, cut)
+    run("grpo", *flags, "--dryrun")
+    for given in (["--config", "run/config.toml"], flags):
+        with pytest.raises(UserError, match=f"4 of the first step's 4 episodes .* the default of {limit[0]},"):
+            run("grpo", *given)
+    assert not ckpt.find(Path("run/checkpoints"))
+    run("grpo", *flags, *limit)  # the same number, but the user's own
+    run("grpo", *flags, "--max-steps", 2)  # a run that has begun goes on
+    assert list(kit.curve("run")) == [1, 2]
+    script(monkeypatch, cut, ["cat"])
+    run("grpo", *flags, "--out", "half")
+    assert "max_new_tokens = 256\ntemperature" in Path("half/config.toml").read_text()
+
+
+@pytest.mark.parametrize(("steps", "saved"), [(30, 4), (2, 1)])
+def test_a_run_whose_rewards_are_all_none_saves_and_fails(steps, saved, setups):
+    write("def nothing(reply, row): pass")
+    flags = [*setups["grpo"], "--grpo.reward", "mine.py:nothing", "--grpo.overlong", 2, "--sample.max-new-tokens", 2]
+    with pytest.raises(UserError, match=f"at step {saved + 1}, the reward nothing gave only None"):
+        run("grpo", *flags, "--data.val", "--batch-size", 1, "--max-steps", steps, "--ckpt.every-epochs", 0)
+    assert list(ckpt.find(Path("run/checkpoints"))) == [saved] and not Path("run/export").exists()
+
+
+RIGHT_AND_TIDY = """
+def right(reply, row): return float(reply == "cat")
+def tidy(completions): return [0.5] * len(completions)
+"""
+
+
+def test_each_of_several_rewards_has_its_own_accuracy_and_pass_at_k(setups, monkeypatch):
+    write(RIGHT_AND_TIDY)
+    script(monkeypatch, ["cat"], ["dog"], ["dog"], ["dog"])
+    flags = [*setups["grpo"], "--max-steps", 1, "--grpo.reward", "mine.py:right"]
+    run("grpo", *flags, "mine.py:tidy", "--ckpt.metric", "val:pass@2/right")
+    trained, validated = kit.lines("run/metrics.jsonl")
+    assert {name: x for name, x in (trained | validated).items() if re.search("accuracy|pass@", name)} == {
+        **{f"{split}/accuracy/right": 0.25 for split in ("train", "val")},
+        **{f"{split}/accuracy/tidy": 1 for split in ("train", "val")},
+        **{f"val/pass@{k}/right": k / 4 for k in (1, 2, 4)},
+        **{f"val/pass@{k}/tidy": 1 for k in (1, 2, 4)},
+    }
+    with pytest.raises(UserError, match="name val:pass@2/right or val:pass@2/tidy"):
+        run("grpo", *flags, "mine.py:tidy", "--ckpt.metric", "val:pass@2")
+    run("grpo", *flags, "--grpo.overlong", 6, "--out", "one")  # the penalty is no second reward to pass
+    assert kit.curve("one", "val/accuracy") == kit.curve("one", "val/pass@1") == {1: 0.25}
+
+
+def test_rows_with_tools_are_cached_by_those_tools(unlimited, monkeypatch, capsys):
+    def is_cached(*more):
+        run("grpo", *unlimited, *more, "--dryrun")
+        return json.loads(Path("run/data.json").read_text())["train"]["cached"]
+
+    write(THEIRS.replace("Add.", "Sum."), "edited.py")
+    given = [["--grpo.tools", "mine.py:add"], ["--grpo.tools", "edited.py:add"], ["--grpo.tools", "mine.py:echo"], []]
+    assert [is_cached(*more) for more in given * 2] == [False] * 4 + [True] * 4
+
+
+def test_evaluate_obeys_its_own_limit_on_an_episodes_replies(setups, monkeypatch, sampled):
+    write("[sample]\nmax_new_tokens = 1\ntemperature = 0.5\n[grpo]\nreward = 'rewards.py:length'", "job.toml")
+    flags = ["--config", "job.toml", "--model.source", "source", "--data.val", "prompts_val.jsonl", "--out", "run"]
+    for more, longest in [([], 1), (["--val.max-new-tokens", "256"], 256)]:
+        monkeypatch.setattr(sys, "argv", ["evaluate.py", *flags, *more])
+        evaluate.main()
+        lengths = list(map(len, sampled[-1][1]))
+        assert max(lengths) == longest and kit.curve("run", "val/truncated") == {0: lengths.count(longest) / 3}
+    monkeypatch.setattr(sys, "argv", ["evaluate.py", *flags, "--sample.temperature", "0.5"])
+    with pytest.raises(SystemExit, match="2"):
+        evaluate.main()
 
 
 def test_grpo_without_training_writes_every_samples_figures(setups, capsys):

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import kit
 import pytest
+import tomli_w
 from kit_recipes import EXTRAS, run
 
 import ckpt
 from puretune import options
 from hooks import Request
+from puretune.options import parsing
+from recipes import grpo
 from safeio import UserError
 
 
@@ -69,11 +72,49 @@ def test_bad_input_is_refused_before_training(recipe, change, cause, setups):
     assert not Path("run").exists()
 
 
+IGNORED = [
+    ("dpo", "", "dpo.margin", 1),
+    ("dpo", "", "data.train_on", '"all"'),
+    ("reward", "", "data.train_on", '"last"'),
+    ("grpo", "", "val.max_new_tokens", 2),
+    ("grpo", "", "grpo.cap", 2),
+    ("grpo", "grpo.loss='cispo'", "grpo.clip", [0.1, 0.3]),
+    ("distill", "", "data.train_on", '"last"'),
+    ("distill", "distill.on_policy=0", "sample.temperature", 2),
+    ("reward", "", "val.worst", 3),
+    ("reward", "", "model.scratch_layers", 2),
+]
+
+
+@pytest.mark.parametrize(("recipe", "setting", "option", "value"), IGNORED)
+def test_an_option_that_would_be_ignored_is_refused_unless_a_run_has_stored_it(recipe, setting, option, value):
+    cls, given = importlib.import_module(f"recipes.{recipe}").Config, [*setting.split(), f"{option}={value}"]
+    Path("mine.toml").write_text("\n".join(given))
+    for argv in (["--", *given], ["--config", "mine.toml"]):
+        with pytest.raises(UserError, match=f"--{option.replace('_', '-')} would have no effect"):
+            options.parse(cls, ["--data.train", "a", *argv])
+    stored = parsing.parse(cls, ["--data.train", "a", "--", *given])  # as an earlier release took it
+    Path("config.toml").write_text(tomli_w.dumps(parsing.to_table(stored)))
+    Path("metrics.jsonl").touch()
+    assert options.parse(cls, ["--config", "config.toml"]) == stored
+
+
+def test_a_flag_may_set_aside_what_a_config_file_gives():
+    flags = ["--config", str(kit.ROOT / "examples/dapo.toml"), "--data.train", "a", "--grpo.loss", "cispo"]
+    assert options.parse(grpo.Config, flags).grpo.loss == "cispo"
+    with pytest.raises(UserError, match=r"--grpo\.clip would have no effect"):
+        options.parse(grpo.Config, [*flags, "--grpo.clip", "0.2", "0.2"])
+
+
 @pytest.mark.parametrize("recipe", EXTRAS)
-def test_the_demo_runs_with_its_own_defaults(recipe, models):
+def test_the_demo_runs_and_lora_has_a_rate_of_its_own(recipe, models):
     teacher = ["--distill.teacher", models()] * (recipe == "distill")
-    run(recipe, "--model.source", models(), *teacher, "--max-steps", 1, "--val.max-rows", 1, "--log.no-tensorboard")
-    assert kit.weights(f"runs/{recipe}")
+    short = ["--max-steps", 1, "--val.max-rows", 1, "--log.no-tensorboard"]
+    run(recipe, "--model.source", models(), *teacher, *short, "--lora.rank", 2)
+    cls = importlib.import_module(f"recipes.{recipe}").Config
+    in_full, with_lora = cls.rates
+    assert kit.weights(f"runs/{recipe}") and kit.curve(f"runs/{recipe}", "train/lr") == {1: with_lora}
+    assert with_lora >= 9 * in_full < 9 * options.parse(cls, []).optim.lr  # the demo is short, so it takes larger steps
     Path("a.toml").write_text("[optim]\nclip = 2\n[data]\ntrain = 'my.jsonl'")
-    config = options.parse(importlib.import_module(f"recipes.{recipe}").Config, ["--config", "a.toml"])
-    assert config.optim.lr < options.Config().optim.lr and options.run_folder(config) == Path(f"runs/my-{recipe}")
+    config = options.parse(cls, ["--config", "a.toml"])
+    assert config.optim.lr is None and options.run_folder(config) == Path(f"runs/my-{recipe}")

@@ -292,7 +292,7 @@ def test_a_judge_that_dies_is_warned_of_at_any_step(setups, capsys):
     dying += "    return [None if trainer_state.global_step > 3 else i for i in range(len(completions))]"
     flags = [*setups["grpo"], *IN_ORDER, "--max-steps", 6, "--grpo.reward", write("given.py", dying)]
     run("grpo", *flags)
-    assert capsys.readouterr().err.count("at step 5, every reward is None") == 1
+    assert capsys.readouterr().err.count("at step 5, reward/reward is None") == 1
     run("grpo", *flags, "rewards.py:length", "--out", "two")
     assert capsys.readouterr().err.count("at step 5, reward/reward is None for every sample") == 1
 
@@ -324,5 +324,7 @@ def test_a_teacher_with_a_short_context_is_named(setups, models, capsys):
     with pytest.raises(UserError, match=r"rows.jsonl:1 is longer than the teacher's context .* --data.max-len"):
         run("distill", *flags, "--distill.teacher", "short")
     with_context(models(), "rotary", 8)
-    run("distill", *flags, "--distill.teacher", "rotary", "--out", "warned")
+    with pytest.raises(UserError, match="teacher's context of 8 tokens"):
+        run("distill", *flags, "--distill.teacher", "rotary", "--dryrun")
+    run("distill", *flags, "--distill.teacher", "rotary", "--out", "warned", "--data.max-len", 99)
     assert "teacher's context of 8 tokens" in capsys.readouterr().err and math.isfinite(kit.curve("warned")[1])
