@@ -97,7 +97,7 @@ class CkptConfig:
     must_save_by: str | None = None
     """Save and stop in time for this limit, DD:HH:MM:SS from the start of the process."""
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """The type of the exported weights. None: the source's."""
+    """The type of the exported weights. None: the source's, or float32 if rounding would lose the update."""
     accept_new_data: bool = False
     """Resume although the rows are not those that the run was trained on so far."""
     export: Literal["last", "best"] = "last"

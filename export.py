@@ -16,18 +16,21 @@ from safeio import exit_on_user_error, recover, require, say
 __all__ = ["small_files", "write_weights"]  # for a loop of your own, as in examples/minimal.py
 
 
-def run(model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> None:
+def run(
+    model: Path, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None, ignore_history: bool = False
+) -> None:
     """Export a checkpoint, or merge a PEFT adapter into its base.
 
     Args:
         model: A checkpoint folder, such as runs/demo/checkpoints/best, or an adapter's folder.
         out: The folder to write. A LoRA checkpoint's adapter goes beside it, as OUT-adapter.
-        dtype: The type of the exported weights. None: the source's.
+        dtype: The type of the exported weights. None: the source's, or float32 if rounding would lose the update.
+        ignore_history: Merge an adapter into its base as that is now, even if it was trained on other or 4-bit weights.
     """
     out = out.resolve()
     if peft_folder.is_adapter(model):
         with ckpt.explaining_failed_writes(out, lambda: "The adapter, and any earlier export, are untouched."):
-            merge_adapter(model, out, dtype)
+            merge_adapter(model, out, dtype, ignore_history)
         say(f"Wrote {out}")
         return
     problem = ckpt.damage(model)

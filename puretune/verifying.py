@@ -191,7 +191,7 @@ def compare(config: options.Config) -> list[Check]:
     require(not is_changed, "verify.py takes neither --lora.adapter nor --model.add-tokens; verify the run's export")
     launch.configure_process(config)
     config = replace(config, data=replace(config.data, date=config.data.date or str(date.today())))  # for both sides
-    job = plan(config)
+    job = plan(replace(config, model=replace(config.model, learn_stop=False)))  # transformers has no such rows
     require(job.world.size == 1, "verify.py runs in one process")
     is_loadable = job.source.folder and not ckpt.is_checkpoint(job.source.folder) and not is_adapter(job.source.folder)
     require(is_loadable, f"transformers cannot load {config.model.source}; give --model.source an export")

@@ -1,6 +1,7 @@
 """Adapters and 4-bit checkpoints as PEFT and transformers write them, and ways to compare with those."""
 
 import json
+import re
 from pathlib import Path
 
 import kit
@@ -45,6 +46,12 @@ def save_adapter(model, out="theirs", **settings):
 
 def edit(path, **changes):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def without_option(run, key):
+    """Make a run's config that of a release which did not have this option."""
+    path = Path(run, "config.toml")
+    path.write_text(re.sub(rf"(?m)^{key} = .*\n", "", path.read_text()))
 
 
 def plan(*flags):

@@ -73,7 +73,7 @@ def _on_tied_base(adapter: Adapter, embedding: str, head: str) -> tuple[Adapter,
     is_tied = len(tables) != 1 and ids[0] == ids[1] and not adapter.low_rank.keys() & {embedding, head}
     if is_tied and tables:
         first, second = (partial(ckpt.read, table) for table in tables)
-        is_tied = tables[0].shape == tables[1].shape and storage.are_equal(first, second, tables[0].shape[0])
+        is_tied = tables[0].shape == tables[1].shape and storage.are_equal(first, second, tables[0].shape)
     conflict = "trainable_token_indices on a tied model whose head and embedding it also changes apart"
     require(is_tied or not rows, f"{adapter.folder / peft_folder.CONFIG} has {conflict}, which is not implemented")
     return adapter._replace(whole=whole, rows=rows), is_tied
@@ -182,7 +182,7 @@ def continued(base: Source, adapter: Adapter) -> Source:
         if adapter.saves(name) or (base.shapes and where not in base.shapes):
             continue
         # PEFT also stores a frozen table that was only resized. Just the new rows of such a table are trained.
-        if not base.shapes or storage.are_equal(changes.whole[name], partial(base.read, where), shared):
+        if not base.shapes or storage.are_equal(changes.whole[name], partial(base.read, where), (shared, arch.width)):
             whole.remove(name)
             tokens.update(range(shared, shapes[name][0]))
     if architecture(source).tied:
@@ -196,5 +196,5 @@ def continued(base: Source, adapter: Adapter) -> Source:
     return source._replace(
         known_as=partial(fingerprint, base),
         trained_tokens=tuple(sorted(tokens)),
-        adapter=Continued(halves, tuple(sorted(whole)), peft_folder.digest(adapter)),
+        adapter=Continued(halves, tuple(sorted(whole)), peft_folder.digest(adapter), merged(base, adapter)),
     )

@@ -20,8 +20,9 @@ import ckpt
 import families
 from puretune import vocab
 from puretune.folder import MANIFEST, check_replaceable, read_manifest
-from puretune.hf import peft_folder
-from puretune.hf.opening import ModelConfig, from_checkpoint, open_source
+from puretune.hf import adapted, peft_folder
+from puretune.hf.opening import ModelConfig, from_checkpoint, open_base, start_of
+from puretune.hf.rounding import export_dtype
 from puretune.hf.source import Source, architecture, open_chat
 from safeio import UserError, atomic_folder, crc32, read_json, recover, require, to_json, warn, write_json
 
@@ -221,6 +222,7 @@ def export(
     adapter_out: Path,
     dtype: str | None = None,
     base: Source | None = None,
+    start: Source | None = None,
     write: Callable[[Source, Path, torch.dtype], None] | None = None,
     file_bytes: int = ckpt.FILE_BYTES,
     more_files: Mapping[str, bytes] = {},
@@ -228,11 +230,12 @@ def export(
 ) -> None:
     """Write the whole model to `out`, with any adapters merged in float32, and the adapters alone to `adapter_out`.
 
-    Each folder is replaced atomically. Both get `more_files`, and `notes` in their manifests.
+    Each folder is replaced atomically. Both get `more_files`, and `notes` in their manifests. A run passes the `base`
+    that has its untrained weights, and the model at its `start`; otherwise they are opened as the checkpoint says.
     """
     source = from_checkpoint(checkpoint, base)
-    manifest = {**_manifest(source), **notes}
-    dtype = dtype or source.dtype
+    dtype = dtype or export_dtype(source, start or start_of(checkpoint))
+    manifest = {**_manifest(source), "dtype": dtype, **notes}
     files = _files(source, dtype)
     if peft_folder.can_hold(checkpoint):
         tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
@@ -254,15 +257,19 @@ def copy_exactly(checkpoint: Source, out: Path, notes: dict[str, Any]) -> None:
         _write_source(checkpoint, draft, torch.float32)
 
 
-def merge_adapter(adapter: Path, out: Path, dtype: str | None) -> None:
+def merge_adapter(folder: Path, out: Path, dtype: str | None, ignore_history: bool = False) -> None:
     """Export a PEFT adapter's base, with the adapter merged in."""
-    base = Path(peft_folder.read(str(adapter), adapter).base).expanduser()
-    require(out not in (adapter.resolve(), base.resolve()), f"--out {out} would replace the adapter or its base")
+    adapter = peft_folder.read(str(folder.resolve()), folder.resolve())
+    is_apart = out not in (adapter.folder, Path(adapter.base).expanduser().resolve())
+    require(is_apart, f"--out {out} would replace the adapter or its base")
     recover(out)
     check_replaceable(out)
-    source = open_source(ModelConfig(str(adapter.resolve())))
+    base = open_base(adapter, ModelConfig(ignore_history=ignore_history))
+    source = adapted.merged(base, adapter)
+    went_on_from_another = "--lora.adapter" in read_manifest(folder).get("identity", {})
+    dtype = dtype or export_dtype(source, None if went_on_from_another else base)
     stops = open_chat(source, source.template, {}, date.today()).stops
-    source, dtype = source._replace(files=small_files(source, source.template, stops)), dtype or source.dtype
+    source = source._replace(files=small_files(source, source.template, stops))
     carried = [name for pattern in architecture(source).carried for name in fnmatch.filter(source.shapes, pattern)]
     with _replacing(out, _manifest(source), _files(source, dtype)) as draft:
         write_weights(_each_weight(source), draft, getattr(torch, dtype), dtypes=source.dtypes, carried=carried)

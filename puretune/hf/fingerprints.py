@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,20 +9,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from puretune.hf.source import Source
+from puretune.hf.source import Source, in_pieces
 from safeio import lock, write_text
 
 _PREFIX = "sha256:"  # fingerprints of format version 1 have no prefix
-_PIECE = 2**22  # numbers hashed at a time
 _WORTH_REMEMBERING = 2**24  # bytes of weights; fewer are hashed in a moment
 
 
 def _tensor_digest(source: Source, name: str) -> bytes:
     shape = source.shapes[name]
     digest = hashlib.sha256(f"{name} {list(shape)}".encode())
-    rows = max(_PIECE // max(math.prod(shape[1:]), 1), 1)
-    for start in range(0, shape[0] if shape else 1, rows):
-        digest.update(source.read(name, slice(start, start + rows)).contiguous().numpy().data)
+    for rows in in_pieces(shape):
+        digest.update(source.read(name, rows).contiguous().numpy().data)
     return digest.digest()
 
 

@@ -78,7 +78,7 @@ def _check_weights(source: Source, net: Model, needs_head: bool) -> None:
         if name in ("lm_head.weight", "language_model.lm_head.weight"):
             head, table, shape = partial(source.read, name), partial(source.read, embedding), source.shapes[name]
             require(
-                not needs_head or (shape == source.shapes[embedding] and storage.are_equal(head, table, shape[0])),
+                not needs_head or (shape == source.shapes[embedding] and storage.are_equal(head, table, shape)),
                 f"{source.folder}: config.json ties {name} to the embedding, but they differ; "
                 "set tie_word_embeddings to false there to use both",
             )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Literal
 
 import tokenizers
 from torch import Tensor
+from tyro.conf import DisallowNone
 
 import ckpt
 import families
@@ -23,7 +25,7 @@ from puretune.hf.fingerprints import fingerprint_like
 from puretune.hf.peft_folder import LowRank, TokenRows
 from puretune.hf.source import Source, find_template, from_folder, read_small_files
 from puretune.quantized import formats
-from safeio import read_json, require, say, warn
+from safeio import UserError, read_json, require, say, warn
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class ModelConfig:
     """Under LoRA, keep the blocks' frozen matrices in 4 bits. This needs bitsandbytes."""
     add_tokens: tuple[str, ...] = ()
     """Add these tokens, such as '<|im_end|>'. Their rows of the embedding and the head are trained, under LoRA too."""
+    learn_stop: DisallowNone[bool | None] = None
+    """Add the marker that ends the template's replies to --model.add-tokens, if the model could not learn to stop
+    there without that. None: yes."""
+    ignore_history: DisallowNone[bool | None] = None
+    """Ignore how puretune trained an adapter or an export: put the adapter on any base, rounded only by
+    --model.quantize, and let a 4-bit run's export be rounded again. None: no."""
 
     def __post_init__(self) -> None:
         require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")
@@ -71,14 +79,30 @@ def _changes_in(folder: Path, info: dict[str, Any]) -> Changes:
     return Changes(whole, low_rank, rows)
 
 
+def _as_in_its_run(address: str, info: ckpt.Info, download_weights: bool = True) -> Source:
+    config = ModelConfig(address, quantize=info["identity"].get("--model.quantize"), ignore_history=True)
+    return open_source(config, download_weights=download_weights)
+
+
+def start_of(checkpoint: Path) -> Source | None:
+    """The model as it was at step 0 of a checkpoint's run, if that is still there and has not changed."""
+    info = ckpt.read_info(checkpoint)
+    address, identity = info.get("began_from") or info["base"], info["identity"]
+    expected = "+".join(str(identity[key]) for key in ("model", "--lora.adapter") if key in identity)
+    if address and info["dtype"] != "float32":  # only rounding has a use for it
+        with suppress(UserError):
+            start = _as_in_its_run(address, info, download_weights=False)
+            return start if start.shapes and fingerprint_like(expected, start) == expected else None
+    return None
+
+
 def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
     """A checkpoint as a whole model. Untrained weights come from its base, and adapters are merged while reading."""
     info = ckpt.read_info(folder)
     if info["base"] and base is None:
         is_gone = Path(info["base"]).is_absolute() and not Path(info["base"]).exists()
         require(not is_gone, f"{folder} needs the model that it was trained from, {info['base']}, which is gone")
-        config = ModelConfig(info["base"], quantize=info["identity"].get("--model.quantize"))
-        base, expected = open_source(config), info["identity"]["model"]
+        base, expected = _as_in_its_run(info["base"], info), info["identity"]["model"]
         require(fingerprint_like(expected, base) == expected, f"{folder} needs {info['base']}, which has changed")
     changes, stored_as = _changes_in(folder, info), info.get("stored_as", {})
     everything = info["shapes"] | info.get("carried", {})
@@ -156,24 +180,26 @@ def base_of(adapter: peft_folder.Adapter) -> str:
     return adapter.base
 
 
-def _check_base(adapter: peft_folder.Adapter, base: Source) -> None:
-    """Warn if an adapter that puretune wrote was trained on another base than this one."""
-    identity = read_manifest(adapter.folder).get("identity", {})
-    if identity.get("--model.quantize") and not base.packed:
-        warn(f"{adapter.address} was trained with --model.quantize nf4, and here its base is not rounded")
-    if identity.get("model") and base.shapes and fingerprint_like(identity["model"], base) != identity["model"]:
-        warn(f"{adapter.address} was trained on another model than {base.address} is now")
+def _as_trained_on(adapter: peft_folder.Adapter, base: Source, config: ModelConfig) -> Source:
+    """An adapter that puretune wrote needs the very weights that it was trained on, rounded as they were then."""
+    identity = {} if config.ignore_history else read_manifest(adapter.folder).get("identity", {})
+    require(
+        not (identity.get("model") and base.shapes) or fingerprint_like(identity["model"], base) == identity["model"],
+        f"{adapter.address} was trained on another model than {base.address} is now. Use its run's export, which is "
+        "whole, or give --model.ignore-history (--ignore-history for export.py) to put it on this base all the same.",
+    )
+    if not identity.get("--model.quantize") or base.packed:
+        return base
+    say(f"{adapter.address} was trained over 4-bit weights, so its base is rounded to them.")
+    return quantized(base)._replace(rounded_for_adapter="nf4")
 
 
-def _from_adapter(address: str, folder: Path, config: ModelConfig, download_weights: bool) -> Source:
-    adapter = peft_folder.read(address, folder)
-    named_by = f"{folder / peft_folder.CONFIG} names the base"
-    base_address, base_folder = _find(base_of(adapter), download_weights, named_by)
-    is_whole = not peft_folder.is_adapter(base_folder)
+def open_base(adapter: peft_folder.Adapter, config: ModelConfig, download_weights: bool = True) -> Source:
+    """The model that an adapter names."""
+    address, folder = _find(base_of(adapter), download_weights, f"{adapter.folder / peft_folder.CONFIG} names the base")
+    is_whole = not peft_folder.is_adapter(folder)
     require(is_whole, f"the base of {adapter.address} is an adapter too; export.py merges that one")
-    base = _from_whole(base_address, base_folder, config, download_weights)
-    _check_base(adapter, base)
-    return adapted.merged(base, adapter)
+    return _as_trained_on(adapter, _from_whole(address, folder, config, download_weights), config)
 
 
 def _from_whole(address: str, folder: Path, config: ModelConfig, download_weights: bool) -> Source:
@@ -185,23 +211,22 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
         source = from_folder(address, folder, download_weights or Path(address).is_absolute())
     if (folder / peft_folder.CONFIG).exists():
         warn(f"{folder} holds a whole model and an adapter. The adapter is left out, unless --lora.adapter names it.")
-    if config.quantize and read_manifest(folder).get("was_in_four_bits"):
-        warn(
-            f"{folder} is an adapter merged into 4-bit weights. Rounding those again undoes most of the adapter; "
-            "give that to --lora.adapter instead."
-        )
+    require(
+        not (config.quantize and read_manifest(folder).get("was_in_four_bits")) or config.ignore_history,
+        f"{folder} is an adapter merged into 4-bit weights, and rounding it again would undo most of the adapter. To "
+        "stay in 4 bits, give its run's adapter/ folder in its place, or to --lora.adapter to train on.",
+    )
     # A dry run may have no weights yet, and then only the config shows that they are in 4 bits.
     will_be_packed = not source.shapes and formats.method_of(read_json(folder / "config.json")) == "bitsandbytes"
     return quantized(source) if config.quantize or will_be_packed else source
 
 
-def _continued(base: Source, adapter: peft_folder.Adapter) -> Source:
+def _continued(base: Source, adapter: peft_folder.Adapter, config: ModelConfig) -> Source:
     is_whole = not peft_folder.is_adapter(base.folder)
     require(is_whole, "--lora.adapter needs a whole model as --model.source, not an adapter")
-    _check_base(adapter, base)
     if adapter.settings.get("lora_dropout"):
         say("The adapter's config asks for lora_dropout; puretune trains without it.")
-    source = adapted.continued(base, adapter)
+    source = adapted.continued(_as_trained_on(adapter, base, config), adapter)
     if source.adapter and source.adapter.whole:
         whole = source.adapter.whole
         say(f"The adapter has {len(whole)} whole weight(s), such as {whole[0]}. They go on training too.")
@@ -225,12 +250,15 @@ def open_source(
         source = _from_scratch(config, seed)
     else:
         address, folder = _find(config.source, download_weights, "--model.source")
-        from_files = _from_adapter if peft_folder.is_adapter(folder) else _from_whole
-        source = from_files(address, folder, config, download_weights)
+        if peft_folder.is_adapter(folder):
+            adapter = peft_folder.read(address, folder)
+            source = adapted.merged(open_base(adapter, config, download_weights), adapter)
+        else:
+            source = _from_whole(address, folder, config, download_weights)
     if lora is None:
         return source
     if lora.adapter:
-        source = _continued(source, open_adapter(lora.adapter))
+        source = _continued(source, open_adapter(lora.adapter), config)
     if config.add_tokens:
         source = with_tokens(source, config.add_tokens, template or source.template or "")
     trains_every_row = not lora.rank and not config.freeze

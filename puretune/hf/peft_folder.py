@@ -13,7 +13,7 @@ from torch import Tensor
 import ckpt
 from layers.weight_names import SCORE, adapted_modules, is_lora, is_routed, lora_names, weight_of
 from puretune.quantized.four_bits import Factors
-from safeio import UserError, read_json, require, warn
+from safeio import UserError, read_json, require, say
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -130,7 +130,7 @@ def _settings(path: Path) -> dict[str, Any]:
             continue
         # No setting of PEFT's that changes the result is text, so text can only be a label that some tool added.
         require(isinstance(settings[key], str), f"{found}, which is not implemented")
-        warn(f"{found}, which is taken for a label, and ignored")
+        say(f"{found}, which is taken for a label, and ignored")
     require(settings["r"] > 0 and 0 < settings["lora_alpha"] < math.inf, f"{path}: r and lora_alpha must be above 0")
     return settings
 

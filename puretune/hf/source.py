@@ -1,6 +1,7 @@
 """A `Source` is a model whose files are opened, but whose weights are not loaded. `from_folder` makes one."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import date
@@ -48,6 +49,7 @@ class Continued(NamedTuple):
     halves: Mapping[str, ckpt.Stored]  # its A and B matrices
     whole: tuple[str, ...]  # the weights that it trains in full
     digest: str
+    merged: "Source"  # its base with all of it merged in
 
 
 class Source(NamedTuple):
@@ -64,6 +66,12 @@ class Source(NamedTuple):
     adapter: Continued | None = None
     known_as: Callable[[], str] | None = None  # gives the fingerprint, for a model that is derived from another
     for_scores: bool = False  # the run's objective needs scores, so `job.decoder` gives it a reward model's head
+    rounded_for_adapter: str | None = None  # the --model.quantize that an adapter has brought with it
+
+    @property
+    def at_start(self) -> "Source":
+        """The model at a run's step 0, with the adapter that the run goes on training merged in."""
+        return self.adapter.merged if self.adapter else self
 
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.files.get(name, b"{}"))
@@ -80,6 +88,12 @@ def with_settings(source: Source, **settings: Any) -> Source:
     if isinstance(config.get("text_config"), dict):
         config["text_config"].update(settings)
     return source._replace(files={**source.files, "config.json": json.dumps(config).encode()})
+
+
+def in_pieces(shape: tuple[int, ...]) -> list[slice]:
+    """A weight's rows, a few million numbers at a time."""
+    count, step = shape[0] if shape else 1, max(2**22 // max(math.prod(shape[1:]), 1), 1)
+    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
 def stop_ids(source: Source) -> list[int]:

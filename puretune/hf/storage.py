@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from model import Shapes
-from puretune.hf.source import Read
+from puretune.hf.source import Read, in_pieces
 
 StoredAs = Mapping[str, str | list[str]]  # a weight's name -> its name in the files, or the names of its pieces
 # For each weight that holds all the experts, the ways in which files name the pieces of one expert.
@@ -81,7 +81,6 @@ def splitting(read: Read, shapes: Shapes, stored_as: StoredAs) -> Read:
     return read_stored
 
 
-def are_equal(a: Callable[[slice], Tensor], b: Callable[[slice], Tensor], count: int) -> bool:
-    """Are two weights' first `count` rows the same? They are read a few at a time."""
-    pieces = [slice(start, min(start + 4096, count)) for start in range(0, count, 4096)]
-    return all(torch.equal(a(rows), b(rows)) for rows in pieces)
+def are_equal(a: Callable[[slice], Tensor], b: Callable[[slice], Tensor], shape: tuple[int, ...]) -> bool:
+    """Are two weights the same, in as many rows as `shape` has?"""
+    return all(torch.equal(a(rows), b(rows)) for rows in in_pieces(shape))

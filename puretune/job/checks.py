@@ -5,20 +5,17 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 import ckpt
 import data
-from puretune import hf
 from layers.weight_names import is_routed
 from model import LoraConfig
+from puretune.folder import has_weights
 from puretune.hf import peft_folder
 from puretune.hf.network import Model
 from puretune.hf.opening import ModelConfig, base_of
 from puretune.hf.peft_folder import Adapter
 from puretune.hf.source import Source
 from puretune.job.values import Job
-from puretune.template import decode
 from safeio import require, say, warn
 
 # The model types for which transformers 5.27 has no class that scores a sequence.
@@ -73,23 +70,13 @@ def has_chats(dataset: data.Dataset) -> bool:
     return not all(data.row(dataset, i).sequences[0].trained[1:].all() for i in (0, -1))
 
 
-def _knows_token(read: hf.Read, head: str, token: int) -> bool:
-    """A row of the head that was never trained is still near zero, or the same as the unused rows around it."""
-    row, near = read(head, slice(token, token + 1)), read(head, slice(max(token - 2, 0), token + 3))
-    return bool(row.norm() >= 1e-3 * near.norm() and (torch.cosine_similarity(row, near) > 0.999).sum() <= 1)
-
-
-def _check_stop(job: Job) -> None:
-    source, head, stop = job.source, job.net.stages[-1].names.get("head.weight"), job.tokenizer.stops[0]
-    can_learn_it = head is None or head in job.trained or stop in source.trained_tokens
-    if can_learn_it or not source.shapes or not has_chats(job.sets["train"]):
-        return
-    if stop not in hf.stop_ids(source) or not _knows_token(job.net.read, str(head), stop):
-        text = decode(job.tokenizer, [stop])
-        warn(
-            f"the model may never have learned the stop token {text}, and its head is frozen. Train that token's rows "
-            f"with --model.add-tokens {shlex.quote(text)}, and name the template's other markers there too."
-        )
+def _check_lora(job: Job) -> None:
+    """Earlier releases let these options pass, so a run that has begun with them goes on."""
+    lora = job.config.lora
+    given = {"alpha": lora.alpha, "targets": lora.targets, "experts": lora.experts}
+    if not (lora.rank or has_weights(job.folder) or job.config.ckpt.branch_from):
+        for name, value in given.items():
+            require(not value, f"--lora.{name} needs --lora.rank; without it all weights are trained")
 
 
 def check_job(job: Job) -> None:
@@ -103,8 +90,9 @@ def check_job(job: Job) -> None:
             f"transformers has no reward model of the type {kind}, so the export will not load in "
             "AutoModelForSequenceClassification. puretune takes it, as --grpo.reward or --val.reward."
         )
+    if job.trained:
+        _check_lora(job)
     if job.trained and arch:
-        _check_stop(job)
         ids = job.sets["train"].arrays["ids"]
         if unseen := [text for text in job.config.model.add_tokens if tokenizer.token_to_id(text) not in ids]:
             warn(f"--model.add-tokens: no training row has {shlex.join(unseen)}")

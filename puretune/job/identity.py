@@ -34,7 +34,7 @@ def identity(
 ) -> dict[str, Any]:
     newer_flags = {
         "--model.train-tower": config.model.train_tower,
-        "--model.quantize": config.model.quantize,
+        "--model.quantize": config.model.quantize or source.rounded_for_adapter,
         "--model.add-tokens": list(config.model.add_tokens),
         "--lora.adapter": source.adapter and source.adapter.digest,
         "--lora.also-train": sorted(config.lora.also_train),

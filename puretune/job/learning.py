@@ -8,7 +8,7 @@ from model import LoraConfig
 from puretune.hf.network import Model
 from puretune.hf.opening import ModelConfig
 from puretune.hf.source import Source
-from safeio import require, warn
+from safeio import require, say
 
 
 def _matching(flag: str, patterns: Sequence[str], names: list[str], net: Model) -> set[str]:
@@ -42,10 +42,8 @@ def learning(net: Model, source: Source, lora: LoraConfig, config: ModelConfig) 
     if lora.rank:
         kept = {*net.fresh, *_beside_adapters(net, source, lora)}
         frozen.update(name for name in net.shapes if not is_lora(name) and name not in kept)
-    elif lora.alpha or lora.targets or lora.experts:
-        warn("--lora.rank is 0, so the other LoRA options have no effect, and every weight is trained")
     if net.packed and not lora.rank:
-        warn("--lora.rank is 0, so the model's 4-bit weights are unpacked to be trained")
+        say("--lora.rank is 0, so the model's 4-bit weights are unpacked to be trained")
     frozen = frozen.difference(net.tower) if config.train_tower else frozen.union(net.tower)
     named = _matching("--model.freeze", config.freeze, list(net.shapes), net)
     frozen = frozen.union(named) - token_rows

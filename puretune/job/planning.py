@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
+from shlex import quote
 from typing import TypeVar
 
 import torch
@@ -24,7 +25,7 @@ from puretune.hf.opening import open_adapter
 from puretune.images.marking import picture_wrapper
 from puretune.images.processing import with_image_settings
 from puretune.images.tower import can_see
-from puretune.job import checks
+from puretune.job import checks, stopping
 from puretune.job.assembling import max_logits, ready_to_run, with_head_and_tower
 from puretune.job.identity import identity
 from puretune.job.learning import learning
@@ -152,9 +153,17 @@ def plan(
     checks.check_own_model(built, source, config.model, config.lora)
 
     config = replace(config, data=_settled_data(config.data, source, built.arch))
-    chat = hf.open_chat(source, template, config.data.template_vars, date.fromisoformat(config.data.date or ""))
-    wrapper = picture_wrapper(source, chat) if built.arch else None
-    sets = prepare.load_sets(config.data, chat, encode, config.seed, config.val.max_rows, wrapper)
+    day = date.fromisoformat(config.data.date or "")
+    chat = hf.open_chat(source, template, config.data.template_vars, day)
+    marker = stopping.marker_to_learn(config, source, built, chat, objective) if trains else None
+    marked = _open_model(stopping.with_marker(config, marker), folder)[1] if marker else source
+    reading = hf.open_chat(marked, template, config.data.template_vars, day) if marker else chat
+    wrapper = picture_wrapper(source, reading) if built.arch else None
+    sets = prepare.load_sets(config.data, reading, encode, config.seed, config.val.max_rows, wrapper)
+    if marker and reading.stops[0] in sets["train"].arrays["ids"]:  # plain text does not have it
+        say(f"The model has not learned to stop at {marker}, so the run takes --model.add-tokens {quote(marker)}.")
+        config, source, chat = stopping.with_marker(config, marker), marked, reading
+        built = build(config, source, world.device)
     has_pictures = any(dataset.column("pictures").any() for dataset in sets.values())
     sees = has_pictures or bool(objective.adds_pictures and wrapper and can_see(built))
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 _C = TypeVar("_C")
 # Each such option, with the value that it had in the releases whose configs lack its key. None: no config lacks it.
 KEPT: dict[str, Any] = {
+    "model.learn_stop": False,
+    "model.ignore_history": True,
     "optim.lr": None,
     "data.max_len": None,
     "data.window": None,  # left open, it follows the stored length

@@ -55,6 +55,7 @@ def info_at(job: Job, step: int, metrics: Metrics) -> ckpt.Info:
         "date": job.config.data.date,
         "identity": job.identity,
         "base": source.address if needs_base else None,
+        "began_from": source.at_start.address,
         "dtype": source.dtype,
         "compute_dtype": parallel.dtype_name(job.dtype),
         "dtypes": dict(source.dtypes),

@@ -15,7 +15,7 @@ from puretune.redacting import redacted
 from puretune.report.card import model_card
 from puretune.report.curves import read_curves
 from puretune.scores import comparable_steps
-from safeio import read_json, require, warn
+from safeio import read_json, require, say, warn
 
 
 def run_step(info: dict[str, Any]) -> int:
@@ -53,19 +53,25 @@ def _chosen_step(job: Job, last: int) -> int:
     return last
 
 
-def _dtype(job: Job) -> str:
-    return job.config.ckpt.export_dtype or job.source.dtype
+def _has_the_dtype(job: Job, info: dict[str, Any]) -> bool:
+    asked = job.config.ckpt.export_dtype
+    dtype = info.get("dtype") or read_json(job.folder.export / "config.json").get("dtype")  # for earlier releases
+    if asked or "asked_dtype" in info:
+        return dtype == asked if asked else not info["asked_dtype"]
+    # An earlier release wrote it. It stays as it is, since later runs and their adapters may depend on these weights.
+    if dtype == job.source.dtype != "float32":
+        say(f"The export was rounded to {dtype}, which loses a small update. --ckpt.export-dtype float32 keeps all.")
+    return dtype == job.source.dtype
 
 
 def is_outdated(job: Job, last: int, has_checkpoint: bool) -> bool:
     """Do the options ask a finished run for another export than it has?"""
     folder, info = job.folder, read_manifest(job.folder.export)
-    dtype = info.get("dtype") or read_json(folder.export / "config.json").get("dtype")  # for earlier releases
     if has_checkpoint:
         if read_manifest(folder.adapter).get("step", info["step"]) != info["step"]:
             return True  # an export was cut short between the two folders
-        return (info["step"], dtype) != (_chosen_step(job, last), _dtype(job))
-    is_as_asked = (info.get("chosen_as", "last"), dtype) == (job.config.ckpt.export, _dtype(job))
+        return info["step"] != _chosen_step(job, last) or not _has_the_dtype(job, info)
+    is_as_asked = info.get("chosen_as", "last") == job.config.ckpt.export and _has_the_dtype(job, info)
     require(is_as_asked, f"the export options have changed, but {folder.root} has no checkpoint left to export from")
     return False
 
@@ -99,9 +105,10 @@ def export(job: Job, last: int) -> Path:
         folder.adapter,
         config.export_dtype,
         base=source._replace(read=read_untrained),
+        start=source.at_start,
         write=net.write,
         file_bytes=min(share, ckpt.FILE_BYTES),
         more_files={"README.md": card.encode()},
-        notes={"run_step": last, "chosen_as": config.export, "dtype": _dtype(job)},
+        notes={"run_step": last, "chosen_as": config.export, "asked_dtype": config.export_dtype},
     )
     return folder.export

@@ -20,6 +20,7 @@ from kit_adapters import (
     plan,
     save_adapter,
     save_in_four_bits,
+    without_option,
 )
 from safetensors.torch import load_file, save_file
 
@@ -83,11 +84,40 @@ def test_the_adapter_the_export_and_the_checkpoint_are_one_model(family, flags, 
     export.run(Path("run/checkpoints/best"), Path("run2/export"))
     assert all(torch.equal(tensor, kit.weights("run2")[name]) for name, tensor in kit.weights("run").items())
 
-    assert "warning" not in capsys.readouterr().err
-    assert_same_logits(peft.PeftModel.from_pretrained(kit.reference(models(family)), "run/adapter"), "run/adapter")
-    assert "its base is not rounded" in capsys.readouterr().err
-    open_net("run/export", quantize="nf4")
-    assert "undoes most of the adapter" in capsys.readouterr().err
+    export.run(Path("run/adapter"), Path("merged"))
+    assert_same_logits(theirs, "run/adapter", "merged", plan(*flags[2:], "--lora.adapter", "run/adapter").net)
+    assert "its base is rounded" in capsys.readouterr().out
+    export.run(Path("run/adapter"), Path("merged"), ignore_history=True)
+    assert_same_logits(peft.PeftModel.from_pretrained(kit.reference(models(family)), "run/adapter"), "merged")
+
+
+def test_a_later_stage_stays_on_the_four_bits_of_the_first(flags):
+    flags += ["--max-steps", 1, "--val.at-start"]
+    kit.run(*flags, *QLORA, "--out", "first")
+    stages = {
+        "second": ["--lora.adapter", "first/adapter"],
+        "third": ["--lora.adapter", "second/adapter"],
+        "stacked": ["--model.source", "third/adapter", "--lora.rank", 2],
+        "whole": ["--model.source", "stacked/checkpoints/best"],
+    }
+    for earlier, (out, more) in zip(["first", *stages], stages.items(), strict=False):
+        kit.run(*flags, *more, "--out", out)
+        assert kit.curve(out, "val/loss")[0] == pytest.approx(kit.curve(earlier, "val/loss")[1], rel=1e-5), out
+    for again in ("first/export", "first/checkpoints/best"):
+        with pytest.raises(UserError, match=r"--lora\.adapter"):
+            kit.run(*flags, *QLORA, "--model.source", again)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("start", [["--lora.adapter", "first/adapter"], [*QLORA, "--model.source", "first/export"]])
+def test_a_run_that_an_earlier_release_began_on_other_weights_goes_on_as_it_was(start, flags):
+    kit.run(*flags, *QLORA, "--max-steps", 1, "--out", "first")
+    kit.run(*flags, *start, "--model.ignore-history", "--out", "whole")
+    kit.run(*flags, *start, "--model.ignore-history", hooks=[kit.at(1, hooks.Request.SUSPEND)])
+    without_option("run", "ignore_history")
+    kit.run(*flags, *start)
+    kit.assert_identical("run", "whole")
+    assert_same_logits(kit.reference("run/export"), "run/checkpoints/best", "run/adapter")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +200,7 @@ def test_a_dry_run_knows_what_is_packed_before_the_weights_are_there(flags, mode
 def test_full_training_unpacks_a_quantized_checkpoint(flags, models, capsys):
     folder = save_in_four_bits(models())
     kit.run(*flags, "--model.source", folder, "--max-steps", 1, "--optim.lr", 1e-6)
-    assert "unpacked to be trained" in capsys.readouterr().err
+    assert "unpacked to be trained" in capsys.readouterr().out
     torch.testing.assert_close(logits_of(open_net("run/export")), logits_of(open_net(folder)), atol=1e-2, rtol=0)
 
 

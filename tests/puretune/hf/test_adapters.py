@@ -159,10 +159,14 @@ def test_the_rows_of_new_tokens_have_pefts_gradient(flags, models):
     torch.testing.assert_close(seen["model.embed_tokens.rows"], expected, rtol=1e-3, atol=1e-6)
 
 
-def test_new_tokens_fill_unused_rows_first_and_the_warning_names_them(flags, capsys):
+def test_a_run_that_began_with_lora_options_and_no_rank_goes_on(flags):
+    kit.run(*flags, hooks=[kit.at(1, hooks.Request.SUSPEND)])
+    assert kit.run(*flags, "--lora.alpha", 32).step == 3
+
+
+def test_new_tokens_fill_unused_rows_first(flags, capsys):
     source = kit.save_model("llama", Path("padded"), vocab_size=320, eos_token_id=0)
-    plan(*flags, "--model.source", source, "--lora.rank", 2)
-    assert "--model.add-tokens '<|im_end|>'" in capsys.readouterr().err
+    capsys.readouterr()
     job = plan(*flags, "--model.source", source, "--lora.rank", 2, "--model.add-tokens", "<|im_end|>", "cat runs")
     assert (job.net.arch.vocab, job.net.arch.trained_tokens) == (320, (2, 301)) and not capsys.readouterr().err
 
@@ -241,12 +245,15 @@ def test_a_run_from_an_adapter_notices_a_change_to_it_or_to_its_base(flags, mode
         with pytest.raises(UserError, match="holds a different run"):
             kit.run(*command)
     edit(base / "config.json", rms_norm_eps=0.1)
-    open_net("first/adapter")
-    assert "trained on another model" in capsys.readouterr().err
+    for command in (stacked, further):
+        with pytest.raises(UserError, match=r"trained on another model.*--model\.ignore-history"):
+            kit.run(*command, "--out", "new")
+    with pytest.raises(UserError, match="trained on another model"):
+        export.run(Path("first/adapter"), Path("merged"))
     base.rename("moved")
     with pytest.raises(UserError, match="base_model_name_or_path"):
         open_net("first/adapter")
-    assert plan(*further, "--model.source", "moved").config.lora.rank == 2
+    assert plan(*further, "--model.source", "moved", "--model.ignore-history").config.lora.rank == 2
 
 
 @pytest.mark.parametrize(
@@ -305,6 +312,9 @@ def test_mistakes_are_named(flags, models):
         ([*flags, "--lora.adapter", models()], "not a PEFT adapter"),
         ([*flags, "--lora.adapter", "./nowhere"], "--lora.adapter nowhere: no such folder"),
         ([*flags, "--lora.also-train", "*norm*"], "needs --lora.rank"),
+        ([*flags, "--lora.alpha", 32], "--lora.alpha needs --lora.rank"),
+        ([*flags, "--lora.targets", "q_proj"], "--lora.targets needs --lora.rank"),
+        ([*flags, "--model.source", models("mixtral"), "--lora.experts"], "--lora.experts needs --lora.rank"),
         ([*flags, "--lora.rank", 2, "--lora.also-train", "lm_head*"], "head is its embedding"),
         ([*flags, "--model.add-tokens", ""], "cannot be a token"),
         ([*flags, "--model.add-tokens", "é"], "its name for other text"),
