@@ -4,7 +4,6 @@ import enum
 import math
 import os
 import signal
-import stat
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safeio import NotFiniteError, require, warn
+from safeio import Interrupted, NotFiniteError, require, warn
 
 EVENTS = (
     "pre_training",
@@ -207,19 +206,55 @@ def stop_on_non_finite(limit: int = 3) -> Hook:
     return hook
 
 
-def _leave_terminal() -> None:
-    """After a hang-up, printing to the terminal raises, and would end the run before it has saved."""
-    for descriptor in (1, 2):
-        if stat.S_ISCHR(os.fstat(descriptor).st_mode):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+@dataclass
+class _Signals:
+    received: list[int] = field(default_factory=list)  # those that have asked this process's run to stop
+    may_drop: bool = False  # within `dropping_on_signal`
+    at_once: bool = False  # and also within `interruptible`
+
+
+_signals = _Signals()
+
+
+class _Signalled(KeyboardInterrupt):
+    """Users' code and asyncio let a KeyboardInterrupt through, and clean up after it."""
+
+
+def is_signalled() -> bool:
+    return bool(_signals.received)
+
+
+@contextmanager
+def dropping_on_signal() -> Iterator[None]:
+    """An error after a signal becomes `Interrupted`, since the signal may have killed a program that the block runs."""
+    _signals.may_drop = True
+    try:
+        yield
+    except (Exception, _Signalled) as error:
+        if is_signalled():
+            raise Interrupted from error
+        raise
+    finally:
+        _signals.may_drop = False
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Within `dropping_on_signal`, a signal ends this block at once, and after one it does not begin."""
+    try:
+        _signals.at_once = _signals.may_drop
+        if _signals.at_once and is_signalled():
+            raise _Signalled
+        yield
+    finally:
+        _signals.at_once = False
+    if _signals.may_drop and is_signalled():  # the user's code has swallowed it
+        raise _Signalled
 
 
 def stop_on_signals() -> Hook:
-    """SIGTERM, SIGUSR1, SIGHUP, Ctrl-C and the death of torchrun suspend the run at the end of the step.
-
-    A second Ctrl-C leaves at once.
-    """
-    received: list[int] = []
+    """SIGTERM, SIGUSR1, SIGHUP, Ctrl-C and the death of torchrun suspend the run. A second Ctrl-C leaves at once."""
+    received = _signals.received
     previous: dict[int, Any] = {}
 
     def handle(number: int, frame: object) -> None:
@@ -227,13 +262,14 @@ def stop_on_signals() -> Hook:
             raise KeyboardInterrupt
         received.append(number)
         with suppress(OSError):  # print() is not safe in a handler
-            os.write(2, f"\n{signal.Signals(number).name}: saving after this step, then stopping\n".encode())
-        if number == signal.SIGHUP:
-            _leave_terminal()
+            os.write(2, f"\n{signal.Signals(number).name}: saving, then stopping\n".encode())
+        if _signals.at_once and len(received) == 1:
+            raise _Signalled
 
     def restore() -> None:
         while previous:
             signal.signal(*previous.popitem())
+        received.clear()
 
     def hook(event: Event) -> Request | None:
         if event.name == "pre_training" and threading.current_thread() is threading.main_thread():
@@ -242,12 +278,12 @@ def stop_on_signals() -> Hook:
                 numbers.append(signal.SIGHUP)
             previous.update({number: signal.signal(number, handle) for number in numbers})
             os.register_at_fork(after_in_child=restore)  # a reward may fork, and then terminate its child
-        if event.name == "post_training":
-            restore()
         is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT
         if is_orphan and not received:
             received.append(signal.SIGTERM)
             warn("torchrun has gone: saving, then stopping")
+        if event.name == "post_training":
+            restore()
         return Request.SUSPEND if received else None
 
     return hook

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Params, Transport
-from safeio import RunError, UserError, require
+from safeio import Interrupted, RunError, UserError, require
 
 _T = TypeVar("_T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
@@ -125,8 +125,8 @@ def side_channel(world: World) -> World:
     return world._replace(host=dist.new_group(backend="gloo", timeout=_PATIENCE)) if world.size > 1 else world
 
 
-class _PeerFailed(Exception):
-    pass
+class _PeerFailed(BaseException):
+    """This is not an `Exception`, so that it reaches `failing_together` as it is."""
 
 
 def _roll_call(world: World) -> None:
@@ -154,18 +154,19 @@ def failing_together(world: World, last_act: Callable[[], object] | None = None)
         yield
         if world.size > 1:
             _roll_call(world)
-    except Exception as error:
+    except (Exception, _PeerFailed) as error:
         is_ours = not isinstance(error, _PeerFailed)
         if is_ours and not _tell_of_failure(world):
             raise
         traceback.clear_frames(error.__traceback__)  # they may hold the very memory that ran out
-        causes = collect(world, (isinstance(error, UserError), str(error)) if is_ours else None)
+        kind = next((kind for kind in (UserError, Interrupted) if isinstance(error, kind)), RunError)
+        causes = collect(world, (kind, str(error)) if is_ours else None)
         if last_act:
             last_act()
         if is_ours:
             raise
-        rank, (is_mistake, message) = next((rank, cause) for rank, cause in enumerate(causes) if cause)
-        raise (UserError if is_mistake else RunError)(f"rank {rank} failed: {message}") from None
+        rank, (kind, message) = next((rank, cause) for rank, cause in enumerate(causes) if cause)
+        raise kind(f"rank {rank} failed: {message}") from None
 
 
 def add_up(world: World, values: list[float]) -> list[float]:

@@ -11,7 +11,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -35,6 +35,43 @@ def say(message: str) -> None:
 def warn(message: str, every_rank: bool = False) -> None:
     if every_rank or os.environ.get("RANK", "0") == "0":
         print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class _Console:
+    """A stream that goes to /dev/null once a write has failed. So do the programs that inherit it after that."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _call(self, method: Callable[..., Any], *arguments: str) -> Any:
+        try:
+            return method(*arguments)
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            return method(*arguments)
+
+    def write(self, text: str) -> int:
+        return self._call(self._stream.write, text)
+
+    def flush(self) -> None:
+        self._call(self._stream.flush)
+
+
+@contextmanager
+def forgiving_console() -> Iterator[None]:
+    """Within the block, no `print` raises because a pipe has closed, a terminal has hung up or a log's disk is full."""
+    out: Any = _Console(sys.stdout)
+    errors: Any = _Console(sys.stderr)
+    try:
+        with redirect_stdout(out), redirect_stderr(errors):
+            yield
+    finally:  # or Python would flush them as it exits, fail, and give another exit status
+        out.flush()
+        errors.flush()
 
 
 def aligned(cells: list[list[str]], gap: int) -> str:
@@ -63,6 +100,10 @@ class NotFiniteError(RunError, FloatingPointError):
     """The gradients or the weights have become NaN or infinite."""
 
 
+class Interrupted(RunError):
+    """A signal has asked the run to stop, and may have spoiled what the user's code was doing. That work is dropped."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
@@ -81,7 +122,8 @@ def exit_on_user_error() -> Iterator[None]:
         yield
     except (UserError, RunError) as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", [])])
-        print(f"error: {printable(message)}", file=sys.stderr)
+        with forgiving_console():
+            print(f"error: {printable(message)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except Exception:
         sys.excepthook = partial(_show_as_text, sys.excepthook)
@@ -222,12 +264,37 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+# Locks
+
+_lock_files: set[TextIO] = set()
+
+
+def _close_lock_files() -> None:
+    """A forked child shares its parent's locks, and as an orphan it would keep them."""
+    while _lock_files:
+        _lock_files.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_lock_files)
+
+
+def _holder(path: Path) -> str:
+    with suppress(OSError):  # only Linux has this list
+        if found := re.search(rf": FLOCK\D+(\d+) \w+:\w+:{path.stat().st_ino} ", Path("/proc/locks").read_text()):
+            return f"process {found[1]}"
+    return "a process, perhaps on another machine,"
+
+
 @contextmanager
 def lock(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Hold a lock that dies with the process. If another holds it, wait; or raise `refusal`, if one is given."""
+    """Hold a lock that dies with the process. If another holds it, wait; or raise `refusal`, and name the holder."""
     with open(path, "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
-            raise UserError(refusal) from None
-        yield
+            raise UserError(f"{refusal}: {_holder(path)} holds {path}") from None
+        _lock_files.add(file)
+        try:
+            yield
+        finally:
+            _lock_files.discard(file)

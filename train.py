@@ -13,14 +13,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import data
 import grad
 import pack
 import parallel
-from puretune import capacity, feeds, options, validation
+from puretune import capacity, feeds, launch, options, validation
 from grad import Batch, Params
 from hooks import Dispatcher, Hook, Metrics, Request
 from optim import Optimizer, TrainState, adamw, scaled_update
@@ -30,11 +29,11 @@ from puretune.options import Config
 from puretune.prepare import Encode, Reading
 from puretune.runs import beginning, checkpoints, exporting, summary
 from puretune.runs.opening import claim, opened
-from puretune.runs.saver import Saver
+from puretune.runs.saver import Saver, unless_signalled
 from puretune.runs.watching import Agenda, hooks_running, report_step
 from puretune.scores import under
 from puretune.validation import breakdown
-from safeio import exit_on_user_error, require
+from safeio import Interrupted, exit_on_user_error, require
 
 # (state, this rank's micro-batches) -> (the next state, metrics, each micro-batch's values for its targets)
 Step = Callable[[TrainState, list[Batch]], tuple[TrainState, Metrics, list[Tensor]]]
@@ -76,7 +75,7 @@ def make_step(
     def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
         number = state.step + 1
         lr = job.schedule.lr(number)
-        torch.manual_seed(hash((config.seed, number, world.rank)))  # so a resumed run draws the same numbers
+        launch.seed_all(hash((config.seed, number, world.rank)))  # so a resumed run draws the same numbers
         sums, values, grads = gradient(state.params, batches)
         state, metrics = update(state, sums, grads, lr)
 
@@ -125,7 +124,7 @@ def loop(
                 rows, batches = next(loaded)
             fed, seconds = feeds.Fed(rows, {}), {"data_seconds": time.perf_counter() - began}
             if feed:
-                torch.manual_seed(hash((config.seed, number)))  # alike on all ranks, which must get the same rows
+                launch.seed_all(hash((config.seed, number)))  # alike on all ranks, which must get the same rows
                 with span("feed"), saver.saving_on_error():
                     fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
                     require(fed.rows, f"the feed has left no row to train on at step {number}")
@@ -190,15 +189,19 @@ def train(
         job = capacity.fitted(job, optimizer, may_hold_more, held)
         if not beginning.begin(job, resume):
             return None
-        its_feed = feed(job) if feed else None
+        its_feed = unless_signalled(job.world, feed(job)) if feed else None
         state, frozen, metrics = checkpoints.load(job, optimizer, resume)
 
         with hooks_running(job, hooks, state, metrics) as emit, Saver(job, emit, state, metrics) as saver:
             if resume:
                 emit("checkpoint_loaded", metrics, path=resume)
             step = make_step(job, optimizer, frozen, saver.before_update)
-            state = loop(job, step, state, frozen, its_feed, emit, saver)
-        parallel.on_leader(job.world, partial(summary.say_all, job, state.step))
+            try:
+                state = loop(job, step, state, frozen, its_feed, emit, saver)
+            except Interrupted:  # by a signal, in the feed or in validation; the last finished step has been saved
+                state, _ = saver.last_finished()
+                emit.update(outcome="stopped")
+        parallel.on_leader(job.world, partial(summary.say_all, job, state.step, emit.now.outcome == "completed"))
         return state
 
 

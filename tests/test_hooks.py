@@ -48,7 +48,7 @@ def test_requests_and_added_metrics(flags):
         i: i for i in (1, 2, 3, 4)
     }
     assert (
-        list(ckpt.find(Path("run/checkpoints"))) == [2, 3, 4]
+        list(ckpt.find(Path("run/checkpoints"))) == [1, 2, 3, 4]  # step 1 set a record
         and Path("run/checkpoints/best").resolve().name == "step_4"
     )
     assert events[-1].outcome == "stopped" and kit.weights("run")

@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
 
 from puretune.options import Config
@@ -51,11 +53,22 @@ def _wait_for_debugger() -> None:
     debugpy.wait_for_client()
 
 
+def seed_random(seed: int) -> None:
+    """Seed Python's and numpy's global generators. Only users' code draws from those."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    seed_random(seed)
+
+
 def configure_process(config: Config) -> None:
     """Call this before CUDA starts."""
     _tune_allocator(save_memory=config.shard or config.remat)
     _tune_gpu_allocator()
-    torch.manual_seed(config.seed)
+    seed_all(config.seed)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and our shapes rarely repeat
     if config.deterministic:
         _make_deterministic()

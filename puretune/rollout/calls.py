@@ -6,20 +6,23 @@ use, works only there. It also runs outside our event loop, so that it can start
 
 import asyncio
 import inspect
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import chdir, contextmanager
-from functools import cache
+from contextlib import chdir, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+from hooks import interruptible
 from safeio import RunError, require
 
 Call = Callable[[], Any]
-
-_event_loop = cache(asyncio.new_event_loop)  # one for all calls, since a reward may keep a client or a semaphore
+_TICK = 0.02  # seconds between two looks at the clock
+_CLEANUP_SECONDS = 1  # for async calls that are cancelled because the run stops
 
 
 class Limits(NamedTuple):
@@ -28,6 +31,7 @@ class Limits(NamedTuple):
     workers: int = 1  # threads for the functions that are not async
     timeout: float | None = None  # seconds for one attempt
     retries: int = 0
+    ends_on_signal: bool = True  # a signal that stops the run does not wait for the calls
 
 
 class Failed(NamedTuple):
@@ -40,46 +44,84 @@ class _TimedOut(BaseException):
     """This is not an `Exception`, so that an `except Exception` in the user's function lets it through."""
 
 
-def _needs_threads(limits: Limits) -> bool:
-    """A timeout can interrupt only the main thread. Any other thread hands its calls to threads that it can abandon."""
-    return limits.workers > 1 or bool(limits.timeout and threading.current_thread() is not threading.main_thread())
+class _Alarm:
+    """Interrupts the main thread as `signal.alarm` does, but by a signal and timers that the user's code leaves alone.
 
+    A thread notices a call that waits too long. It cannot run beside one such as `9**9**9`, which a CPU timer notices.
+    """
 
-def _timeout_failure(limits: Limits) -> Failed:
-    return Failed(TimeoutError(f"no answer within {limits.timeout:g} s"))
+    seconds = deadline = math.inf
+    timeouts = 0  # how many attempts have run out of time so far, here or in threads
 
+    def limit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            self.deadline = time.monotonic() + self.seconds
+            return function(*arguments)
+        finally:
+            self.deadline = math.inf
 
-@contextmanager
-def _interrupted_after(seconds: float | None) -> Iterator[None]:
-    """Uses a signal that nobody else does. The handler stays afterwards, to ignore a signal that is already sent."""
-    if seconds is None:
-        yield
-        return
-    is_running = True
-
-    def interrupt(*_: object) -> None:
-        if is_running:
+    def _ring(self, *_: object) -> None:
+        if time.monotonic() > self.deadline:
+            self.deadline = time.monotonic() + self.seconds  # for a function that catches even this
             raise _TimedOut
 
-    signal.signal(signal.SIGVTALRM, interrupt)
-    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGVTALRM])
-    try:
-        timer.start()
-        yield
-    finally:
-        is_running = False
-        timer.cancel()
+    def _watch(self, ended: threading.Event, main_thread: int) -> None:
+        while not ended.wait(_TICK):
+            if time.monotonic() > self.deadline:
+                signal.pthread_kill(main_thread, signal.SIGVTALRM)
+
+    @contextmanager
+    def set_to(self, seconds: float) -> Iterator[None]:
+        """The handler stays afterwards, to ignore a signal that is already sent."""
+        self.seconds, ended = seconds, threading.Event()
+        try:
+            signal.signal(signal.SIGVTALRM, self._ring)
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _TICK)
+            threading.Thread(target=self._watch, args=[ended, threading.get_ident()], daemon=True).start()
+            yield
+        finally:
+            self.seconds = math.inf
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            ended.set()
+
+
+alarm = _Alarm()
+
+
+class _EventLoop(asyncio.SelectorEventLoop):
+    """asyncio's own timeouts end only a task that awaits. Here the alarm ends one that blocks."""
+
+    def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return super().call_soon(alarm.limit, callback, *arguments, context=context)
+
+
+_event_loop = cache(_EventLoop)  # one for all calls, since a reward may keep a client or a semaphore
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _needs_threads(limits: Limits) -> bool:
+    """A timeout can interrupt only the main thread. Any other thread hands its calls to threads that it can abandon."""
+    return limits.workers > 1 or bool(limits.timeout and not _is_main_thread())
+
+
+def _failure(error: BaseException, limits: Limits) -> Failed:
+    if not isinstance(error, _TimedOut):
+        return Failed(error)
+    alarm.timeouts += 1
+    return Failed(TimeoutError(f"no answer within {limits.timeout or alarm.seconds:g} s"))
 
 
 def _attempt(call: Call, limits: Limits) -> Any:
     """Also catches `sys.exit()` and a cancelled task, which would end the run without a save or a message."""
     try:
-        with _interrupted_after(limits.timeout):
-            return call()
+        return call()
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return _timeout_failure(limits) if isinstance(error, _TimedOut) else Failed(error)
+        return _failure(error, limits)
 
 
 def _in_a_thread(call: Call) -> "asyncio.Future[Any]":
@@ -101,7 +143,7 @@ async def _awaited(result: Any, limits: Limits) -> Any:
         task: Any = asyncio.current_task()
         if isinstance(error, KeyboardInterrupt) or task.cancelling():
             raise
-        return _timeout_failure(limits) if deadline.expired() else Failed(error)
+        return _failure(_TimedOut() if deadline.expired() else error, limits)
 
 
 async def _finish(call: Call, begun: Any, limits: Limits, workers: asyncio.Semaphore) -> Any:
@@ -111,33 +153,39 @@ async def _finish(call: Call, begun: Any, limits: Limits, workers: asyncio.Semap
             async with workers:
                 begun = await _awaited(_in_a_thread(call), limits)
         elif begun is None:
-            begun = _attempt(call, Limits())
+            begun = _attempt(call, limits)
         result, begun = await _awaited(begun, limits), None
         if not isinstance(result, Failed):
             break
+        await asyncio.sleep(0)  # which sets the alarm anew
     return result
 
 
 def _finish_all(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[int, Any]:
     loop, workers = _event_loop(), asyncio.Semaphore(limits.workers)
-    tasks = {i: loop.create_task(_finish(call, begun, limits, workers)) for i, (call, begun) in waiting.items()}
+    tasks = [loop.create_task(_finish(call, begun, limits, workers)) for call, begun in waiting.values()]
+    together = asyncio.gather(*tasks, return_exceptions=True)
     try:
-        loop.run_until_complete(asyncio.wait(tasks.values()))
+        loop.run_until_complete(asyncio.wait([together]))
     except KeyboardInterrupt:
-        for task in tasks.values():
-            task.cancel()
+        together.cancel()
+        loop.run_until_complete(asyncio.wait([together], timeout=_CLEANUP_SECONDS))
         raise
-    return {i: task.result() for i, task in tasks.items()}
+    return {i: task.result() for i, task in zip(waiting, tasks, strict=True)}
 
 
 def try_all(calls: Sequence[Call], limits: Limits, stop_at_failure: bool = False) -> list[Any]:
     """Each call's result, or `Failed`, in order. With `stop_at_failure`, this thread starts no call after a failure."""
     results: dict[int, Any] = {}
     waiting: dict[int, tuple[Call, Any]] = {i: (call, None) for i, call in enumerate(calls) if _needs_threads(limits)}
-    with chdir(os.getcwd()):  # a program that the model wrote may change directory, and the run has relative paths
+    with (
+        chdir(os.getcwd()),  # a program that the model wrote may change directory, and the run has relative paths
+        alarm.set_to(limits.timeout) if limits.timeout and _is_main_thread() else nullcontext(),
+        interruptible() if limits.ends_on_signal else nullcontext(),
+    ):
         for i, call in enumerate(() if waiting else calls):
             for _ in range(1 + limits.retries):
-                results[i] = _attempt(call, limits)
+                results[i] = _attempt(partial(alarm.limit, call), limits)
                 if not isinstance(results[i], Failed):
                     break
             if inspect.isawaitable(results[i]):
@@ -146,6 +194,34 @@ def try_all(calls: Sequence[Call], limits: Limits, stop_at_failure: bool = False
                 break
         results |= _finish_all(waiting, limits) if waiting else {}
     return [results[i] for i in sorted(results)]
+
+
+async def enter_in_a_task(manager: Any) -> Any:
+    """Enter an async context manager, and return the function that leaves it, or `Failed`.
+
+    One task does both, and waits in between. anyio insists on that, and so every MCP client does.
+    """
+    entered, cause = asyncio.Future[None](), asyncio.Future[tuple[Any, ...]]()
+
+    async def hold() -> None:
+        await manager.__aenter__()
+        entered.set_result(None)
+        try:
+            await asyncio.wait([cause])
+        finally:  # a task group cancels this task if one of its own fails
+            await manager.__aexit__(*(cause.result() if cause.done() else [None] * 3))
+
+    async def leave(*error: Any) -> Any:
+        cause.set_result(error)
+        return await holder
+
+    holder = asyncio.create_task(_awaited(hold(), Limits()))
+    try:
+        await asyncio.wait([entered, holder], return_when=asyncio.FIRST_COMPLETED)
+    except asyncio.CancelledError:
+        holder.cancel()
+        raise
+    return leave if entered.done() else holder.result()
 
 
 @contextmanager

@@ -6,13 +6,14 @@ A class follows TRL's rules. Its public methods are tools, `reset` begins an epi
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from puretune import launch, prepare
-from puretune.rollout.calls import Call, Failed, Limits, call_all, raise_first, takes, try_all
+from puretune.files.json_rows import json_text
+from puretune.rollout.calls import Call, Failed, Limits, alarm, call_all, enter_in_a_task, raise_first, takes, try_all
 from puretune.rollout.episodes import Episode
 from puretune.rollout.prompts import kind_for, mark_with_tools
 from puretune.rollout.replies import Tools, transformers_utils
@@ -41,8 +42,8 @@ class Environment:
     limits: Limits = Limits()
     column_names: list[str] = field(default_factory=list)  # of all the run's rows
     idle: dict[Any, list[Any]] = field(default_factory=dict)  # instances to reuse, by the function that made them
-    in_use: list[tuple[Kind, Any]] = field(default_factory=list)
-    spoiled: set[int] = field(default_factory=set)  # the ids of instances in which a timed-out call may still run
+    in_use: list[tuple[Kind, Any]] = field(default_factory=list)  # those to reuse once `leaving` ends
+    exits: list[Callable[..., Any]] = field(default_factory=list)  # of those that are context managers
     warned_of: set[str] = field(default_factory=set)
 
     @property
@@ -65,18 +66,22 @@ class Environment:
     def kind_of(self, record: Any) -> Kind:
         return kind_for(self.kinds, record)
 
-    def _entered(self, kind: Kind) -> Any:
-        instance = kind.make() if kind.make else None
+    def _made(self, kind: Kind) -> Any:
+        instance: Any = kind.make() if kind.make else None
         if hasattr(instance, "__enter__"):
-            instance.__enter__()  # type: ignore[union-attr]
+            instance.__enter__()
+            self.exits.append(instance.__exit__)
         elif hasattr(instance, "__aenter__"):
-            return self._entered_async(kind, instance)
-        self.in_use.append((kind, instance))
+            return self._entered_async(instance)
+        else:
+            self.in_use.append((kind, instance))
         return instance
 
-    async def _entered_async(self, kind: Kind, instance: Any) -> Any:
-        await instance.__aenter__()
-        self.in_use.append((kind, instance))
+    async def _entered_async(self, instance: Any) -> Any:
+        leave = await enter_in_a_task(instance)
+        if isinstance(leave, Failed):
+            return leave
+        self.exits.append(leave)
         return instance
 
     def instances(self, kinds: Sequence[Kind]) -> list[Any]:
@@ -84,33 +89,30 @@ class Environment:
         found = [self.idle[kind.make].pop(0) if self.idle.get(kind.make) else None for kind in kinds]
         self.in_use += [(kind, one) for kind, one in zip(kinds, found, strict=True) if one is not None]
         missing = [i for i, kind in enumerate(kinds) if kind.make and found[i] is None]
-        calls = [("--grpo.env failed to make an environment", partial(self._entered, kinds[i])) for i in missing]
-        made = dict(zip(missing, call_all(calls, self.limits), strict=True))
+        calls = [("--grpo.env failed to make an environment", partial(self._made, kinds[i])) for i in missing]
+        whole = self.limits._replace(ends_on_signal=False)  # one that is half entered could not be left
+        made = dict(zip(missing, call_all(calls, whole), strict=True))
         return [made.get(i, one) for i, one in enumerate(found)]
 
     @contextmanager
     def leaving(self) -> Iterator[None]:
         """Play and score episodes within this block. However it ends, each instance that is a context manager is left.
 
-        Other instances are kept, and reset for later episodes.
+        Other instances are kept for later episodes; but none after a timeout, since that call may still be at work.
         """
-        error: BaseException | None = None
+        cause: tuple[Any, ...] = None, None, None
+        timeouts = alarm.timeouts
         try:
             yield
-        except BaseException as raised:
-            error = raised
+        except BaseException as error:
+            cause = type(error), error, error.__traceback__
             raise
         finally:
-            used, self.in_use, exits = self.in_use, [], []
-            cause = (type(error), error, error.__traceback__) if error else (None, None, None)
-            for kind, instance in used:
-                if leave := getattr(instance, "__exit__", None) or getattr(instance, "__aexit__", None):
-                    exits.append(partial(leave, *cause))
-                elif id(instance) not in self.spoiled:
-                    self.idle.setdefault(kind.make, []).append(instance)
-            self.spoiled.clear()
-            results = try_all(exits, self.limits._replace(retries=0))
-            if not error:
+            for kind, instance in self.in_use if alarm.timeouts == timeouts else ():
+                self.idle.setdefault(kind.make, []).append(instance)
+            exits, self.exits, self.in_use = [partial(leave, *cause) for leave in self.exits], [], []
+            results = try_all(exits, self.limits._replace(retries=0, ends_on_signal=False))
+            if not cause[0]:
                 raise_first(["--grpo.env failed to leave an environment"] * len(exits), results)
 
 
@@ -151,6 +153,7 @@ def _kind(given: Any, environment: Environment, schemas: Tools, where: str) -> K
         require("reset" in names, f"{where}: {type(instance).__name__} has no method reset; {advice}")
         methods = tuple(name for name in names if name not in ("reset", "get_reward"))
         own = [_schema(getattr(instance, name), "--grpo.env") for name in methods]
+    environment.idle.clear()  # this instance was made before anything was seeded
     return Kind(schemas + own, make=given, cls=type(instance), methods=methods)
 
 
@@ -179,6 +182,23 @@ def load_environment(address: str | None, tools: Sequence[str] = (), limits: Lim
 
 # Running tool calls
 
+_busy: set[int] = set()  # the ids of the instances in which a method is running
+
+
+def is_busy(instance: Any) -> bool:
+    """Between calls, this means that a thread which ran out of time is still at work in the instance."""
+    return id(instance) in _busy
+
+
+def call_method(instance: Any, name: str, /, **arguments: Any) -> Any:
+    if is_busy(instance):
+        raise TimeoutError("an earlier call has run out of time, and is still running")
+    _busy.add(id(instance))
+    try:
+        return getattr(instance, name)(**arguments)
+    finally:
+        _busy.remove(id(instance))
+
 
 def _call_tool(name: str, tool: Callable[..., Any] | None, arguments: dict[str, Any]) -> Any:
     if tool is None:
@@ -187,16 +207,17 @@ def _call_tool(name: str, tool: Callable[..., Any] | None, arguments: dict[str, 
 
 
 def _content(result: Any) -> Any:
-    """What the model is shown of a tool's result. A list stays a list, since its parts may be pictures."""
+    """What the model is shown of a tool's result. A list that has a JSON text stays a list, as it does in TRL."""
     if isinstance(result, Failed):
         error = result.error
         result = {"error": str(error) if isinstance(error, Exception) else repr(error)}
     if hasattr(result, "getpixel"):
         return [{"type": "image", "image": result}]
-    try:
-        return result if isinstance(result, list) else str(result).encode(errors="backslashreplace").decode()
-    except ValueError as error:  # a number of thousands of digits
-        return _content(Failed(error))
+    if isinstance(result, list):
+        with suppress(UserError, TypeError, ValueError):
+            json_text({"content": result})
+            return result
+    return str(result).encode(errors="backslashreplace").decode()
 
 
 def run_calls(environment: Environment, episodes: Sequence[Episode]) -> list[tuple[list[Message], int]]:
@@ -210,24 +231,25 @@ def run_calls(environment: Environment, episodes: Sequence[Episode]) -> list[tup
     for i, episode in enumerate(episodes):
         methods, method_calls = environment.kind_of(episode.columns).methods, 0
         for j, function in enumerate(called[i]):
-            name = function["name"]
+            name, tool, wave = function["name"], environment.functions.get(function["name"]), 0
             if name in methods:
-                tool, wave = getattr(episode.environment, name), method_calls
+                tool, wave = partial(call_method, episode.environment, name), method_calls
                 method_calls += 1
-            else:
-                tool, wave = environment.functions.get(name), 0
             waves.setdefault(wave, {})[i, j] = partial(_call_tool, name, tool, function["arguments"])
 
     results: dict[tuple[int, int], Any] = {}
     for _, calls in sorted(waves.items()):
         results.update(zip(calls, try_all(list(calls.values()), environment.limits), strict=True))
+    # A result's `__str__` is the user's code too.
+    texts = try_all([partial(_content, one) for one in results.values()], Limits(timeout=environment.limits.timeout))
+    contents = dict(zip(results, texts, strict=True))
+    for place, content in contents.items():
+        if isinstance(content, Failed):
+            results[place] = Failed(ValueError(f"the result cannot be written: {type(content.error).__name__}"))
+            contents[place] = _content(results[place])
 
     answers = []
-    for i, episode in enumerate(episodes):
-        named = [(function["name"], results[i, j]) for j, function in enumerate(called[i])]
-        errors = [result.error for _, result in named if isinstance(result, Failed)]
-        if any(isinstance(error, TimeoutError) for error in errors):
-            environment.spoiled.add(id(episode.environment))
-        turns = [{"role": "tool", "name": name, "content": _content(result)} for name, result in named]
-        answers.append((turns, len(errors)))
+    for i, functions in enumerate(called):
+        turns = [{"role": "tool", "name": one["name"], "content": contents[i, j]} for j, one in enumerate(functions)]
+        answers.append((turns, sum(isinstance(results[i, j], Failed) for j in range(len(turns)))))
     return answers

@@ -16,10 +16,13 @@ import data
 from layers.pictures import digests
 from pack import Row, Tokens
 from puretune.decoding import Reply
+from puretune.files.json_rows import json_text
 from puretune.rollout.replies import REASONING_FIELDS
 from puretune.rows import Conversation
 from puretune.rows.prompts import question_of
 from puretune.template import Chat, Message, decode
+
+_MOST_LOGGED = 4000  # characters of a tool's or an environment's turn
 
 
 class Episode(NamedTuple):
@@ -30,8 +33,8 @@ class Episode(NamedTuple):
     messages: tuple[Message, ...] = ()  # the turns after the prompt, as rewards and environments see them
     history: tuple[Message, ...] = ()  # the whole conversation, in the form that the template takes
     context: list[int] | None = None  # the ids to sample the next reply after; None once the episode has ended
-    # The limit that ended it: on a reply's tokens, on the conversation's tokens, or on the number of replies
-    limit: Literal["reply", "length", "turns"] | None = None
+    # The limit that ended it: on a reply's tokens, the conversation's tokens, the number of replies, or a tool's time
+    limit: Literal["reply", "length", "turns", "timeout"] | None = None
     has_own_prompt: bool = False  # the prompt differs from the row's `prompt` column
     has_tools: bool = False  # if so, its replies were parsed into reasoning, content and calls
     tool_calls: int = 0
@@ -126,17 +129,21 @@ def figures(episodes: Sequence[Episode], has_environment: bool) -> dict[str, lis
     return found
 
 
-def _as_text(content: Any) -> str:
+def _as_text(content: Any, is_reply: bool) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        return "".join(str(part.get("text", f"[{part['type']}]")) for part in content)
-    return "" if content is None else str(content).encode(errors="backslashreplace").decode()
+        text = "".join(str(part.get("text", f"[{part['type']}]")) for part in content)
+    else:
+        text = json_text(content) if isinstance(content, list) else "" if content is None else str(content)
+    if len(text) > _MOST_LOGGED and not is_reply:
+        text = f"{text[:_MOST_LOGGED]}... ({len(text):,} characters in all)"
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _lines(message: Message) -> list[str]:
     role, calls = message["role"], message.get("tool_calls")
     lines = [f"{role} thinks: {message[name]}" for name in REASONING_FIELDS if message.get(name)][:1]
     if message.get("content") or not calls:
-        lines.append(f"{message.get('name') or role}: {_as_text(message.get('content'))}")
+        lines.append(f"{message.get('name') or role}: {_as_text(message.get('content'), role == 'assistant')}")
     for call in calls or []:
         function = call.get("function", call)
         lines.append(f"{role} calls {function.get('name')} {json.dumps(function.get('arguments'), ensure_ascii=False)}")

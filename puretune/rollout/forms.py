@@ -72,6 +72,8 @@ def _as_trl_has_it(chat: Chat, episode: Episode, columns: dict[str, Any]) -> tup
     is_in_trls_form = isinstance(given, list) and all(isinstance(turn, dict) and "role" in turn for turn in given)
     plain = dict(zip([decode(chat, reply.words) for _, reply in episode.turns], texts, strict=True))
     turns = [dict(turn) for turn in episode.messages]
+    while turns[-1]["role"] != "assistant":  # at the limit on turns, TRL does not run the last calls
+        turns.pop()
     for turn in turns:
         if turn["role"] == "assistant" and str(turn.get("content")) in plain and not episode.has_tools:
             turn["content"] = plain[turn["content"]]

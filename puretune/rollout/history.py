@@ -4,19 +4,22 @@ The whole conversation is rendered again for each reply, as a server would do at
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 from torch.utils._pytree import tree_map_only
 
 from layers.pictures import Pictures
 from pack import Tokens
 from puretune.chat.prompts import prompt_text
-from puretune.chat.tokens import with_bos
+from puretune.chat.tokens import Marked, tokenize, with_bos
 from puretune.decoding import Reply
+from puretune.files.json_rows import json_text
 from puretune.images import sources
 from puretune.images.marking import expanded, with_image_parts
 from puretune.images.processing import MODEL_TYPES, Processor, model_type
@@ -30,20 +33,48 @@ from puretune.template import MARK, Chat, Message, decode, encode
 from safeio import UserError, require
 
 _PICTURE = "\0a picture\0"  # holds a picture's place in a text, until the text is split into parts
+_BREAK = "\ufdd0\ufdd1"  # no token reaches across this. Unicode keeps these two for a program's own use.
+_LONG = 2**16  # characters
 _TAIL = 64  # so many tokens at a context's end are enough to hold the opening of the reply
 
 
 # Rendering
 
 
+@lru_cache(4)
+def _marker_starts(tokenizer: Tokenizer, template: str) -> re.Pattern[str]:
+    """Finds the first character of a special token, and of any other added token that the template writes."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    markers = [one.content for one in added if one.special or (one.content.strip() and one.content in template)]
+    return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in markers) or "(?!)")
+
+
+def _with_plain_results(chat: Chat, history: Sequence[Message]) -> list[Message]:
+    """A tool may return a web page or a file that quotes the template's markers. Break those, so they forge no turn."""
+    broken = partial(_marker_starts(chat.tokenizer, chat.template).sub, rf"\g<0>{_BREAK}")
+    return [
+        dict(turn, content=tree_map_only(str, broken, turn["content"]))
+        if ROLES.get(str(turn["role"]).lower()) == "tool"
+        else turn
+        for turn in history
+    ]
+
+
+def _encode_with_breaks(chat: Chat, text: str) -> list[int]:
+    """A later piece is put behind a special token, since some tokenizers add a space to the start of a text."""
+    first, *later = text.split(_BREAK)
+    return encode(chat, first) + [i for piece in later for i in encode(chat, chat.variables["eos_token"] + piece)[1:]]
+
+
 def _ids(
     render: Callable[[list[Message]], str], history: Sequence[Message], pictures: Pictures, processor: Processor
 ) -> list[int]:
+    history = _with_plain_results(processor.chat, history)
     if not pictures:
-        return encode(processor.chat, render(list(history)))
+        return _encode_with_breaks(processor.chat, render(history))
     # The model may have sampled the token that stands for a picture. Only real pictures may have that token.
-    without_the_token = tree_map_only(str, lambda text: text.replace(processor.token_text, ""), list(history))
-    ids = encode(processor.chat, render(without_the_token))
+    without_the_token = tree_map_only(str, lambda text: text.replace(processor.token_text, ""), history)
+    ids = _encode_with_breaks(processor.chat, render(without_the_token))
     require(ids.count(pictures[0].token) == len(pictures), "the chat template drops a picture; see --data.template")
     return expanded(processor, Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
 
@@ -126,9 +157,10 @@ def _as_data_url(picture: Any, folder: str | None) -> str:
 
 
 def _as_json(value: Any) -> Any:
+    """Half of a surrogate pair, as Python reads a file name that is not UTF-8, is spelled out."""
     try:
-        return json.loads(json.dumps(value, default=str, ensure_ascii=False, skipkeys=True).encode())
-    except ValueError as error:  # half of a surrogate pair, or a number of thousands of digits
+        return json.loads(re.sub("[\ud800-\udfff]", lambda half: rf"\\u{ord(half[0]):x}", json_text(value)))
+    except (TypeError, ValueError) as error:  # such as a number of thousands of digits
         raise UserError(f"an environment's turn cannot be written as text: {error}") from None
 
 
@@ -191,13 +223,42 @@ def _as_the_template_shows(renderer: Renderer, history: list[Message], tools: An
         raise
 
 
-def with_answer(renderer: Renderer, episode: Episode, turns: list[Message], is_from_tools: bool) -> Episode:
+def _fits_alone(renderer: Renderer, messages: list[Message]) -> bool:
+    """Tokenizing a whole text takes 200 bytes for each character. This stops once there are too many tokens."""
+    text, most = "".join(str(message["content"]) for message in messages), renderer.data.max_len or 0
+    return len(text) < _LONG or len(tokenize(renderer.chat, [Marked(text, [])], enough=most)[0].ids) < most
+
+
+def with_answer(renderer: Renderer, episode: Episode, turns: Any, are_results: bool = False) -> Episode:
     """The episode with the turns that answer its last reply, and a new context. If they do not fit, it ends instead."""
+    are_turns = isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
+    require(are_turns, f"an environment returns None or a list of messages with roles, not this {type(turns).__name__}")
     answered, new = read_answer(renderer, episode, turns)
+    if not _fits_alone(renderer, new):
+        return episode._replace(limit="length")
     history = [*episode.history, *new]
-    if not is_from_tools:
+    if not are_results:
         history = _as_the_template_shows(renderer, history, episode.tools, len(new))
     context = renderer.context(answered, history)
     if len(context) >= (renderer.data.max_len or 0):
         return episode._replace(limit="length")
     return answered._replace(messages=(*episode.messages, *turns), history=tuple(history), context=context)
+
+
+def with_results(
+    renderer: Renderer, warn_once: Callable[[str, str], None], episode: Episode, turns: list[Message]
+) -> Episode:
+    """`with_answer` for the turns of tools. If their parts cannot be shown, they get the list's JSON text, or why."""
+    try:
+        return with_answer(renderer, episode, turns, are_results=True)
+    except Exception as error:  # Pillow has errors of its own
+        warn_once("parts", f"on {episode.place}, a tool's result is shown as text: {error}")
+        as_text = [dict(turn, content=_in_words(turn["content"], error)) for turn in turns]
+        return with_answer(renderer, episode, as_text, are_results=True)
+
+
+def _in_words(content: Any, error: Exception) -> str:
+    try:
+        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    except TypeError:  # it holds a picture
+        return str({"error": str(error)})

@@ -6,7 +6,7 @@ new context. An episode that gets no answer has ended.
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,15 +15,15 @@ from tqdm import tqdm
 
 import data
 import parallel
-from puretune import decoding
+from puretune import decoding, launch
 from grad import Params
 from pack import Row
 from puretune.decoding import SampleConfig
 from puretune.job import Job
-from puretune.rollout.calls import Limits, blaming, call_all, call_by_name
-from puretune.rollout.environments import Environment, Kind, Respond, run_calls
+from puretune.rollout.calls import Failed, blaming, call_all, call_by_name, raise_first, try_all
+from puretune.rollout.environments import Environment, Kind, Respond, is_busy, run_calls
 from puretune.rollout.episodes import Episode, column_names
-from puretune.rollout.history import Renderer, with_answer, with_reply
+from puretune.rollout.history import Renderer, with_answer, with_reply, with_results
 from puretune.rollout.prompts import NEEDS_TURNS, new_episode, with_observation
 from puretune.rollout.replies import find_reader
 from puretune.rows.prompts import followed_by
@@ -31,6 +31,7 @@ from puretune.template import decode
 from safeio import require, say
 
 _Episodes = dict[int, Episode]  # some of this rank's episodes, by their index among all of this rank's
+_NO_REWARD = "its instance cannot be used while it runs on, so such an episode ends with no reward"
 
 
 def play(
@@ -52,7 +53,7 @@ def play(
     if not isinstance(environment, Environment):
         environment = Environment({None: Kind(respond=environment)})
     agree, my_seeds = partial(parallel.all_agree, world), parallel.share(world, seeds)
-    episodes = _begin(job, renderer, environment, parallel.share(world, rows), group_size)
+    episodes = _begin(job, renderer, environment, parallel.share(world, rows), my_seeds, group_size)
 
     layout, is_hidden = "{l_bar}{bar}| {elapsed}", True if world.rank else None
     bar = tqdm(desc="sampling", total=0, bar_format=layout, delay=1, leave=False, disable=is_hidden)
@@ -84,50 +85,50 @@ def check(environment: Environment | None, job: Job) -> None:
     if environment.has_tools:
         find_reader(job.tokenizer, job.source)
     if job.config.dryrun and any(kind.make for kind in environment.kinds.values()):
+        rows = [data.row(job.sets["train"], 0)]
         with environment.leaving():
-            episode = _begin(job, Renderer(job), environment, [data.row(job.sets["train"], 0)], 1)[0]
+            episode = _begin(job, Renderer(job), environment, rows, [[job.config.seed]], 1)[0]
         say(f"After reset, an episode of {episode.place} begins so:\n{decode(job.tokenizer, episode.context)}\n")
 
 
-def _for_each(
-    episodes: _Episodes,
-    call: Callable[[Episode], Any],
-    add: Callable[[Episode, Any], Episode],
-    limits: Limits,
-    failure: str,
+def _reset(environment: Environment, episode: Episode, seed: list[int]) -> Any:
+    row = dict.fromkeys(environment.column_names) | episode.columns
+    if None not in environment.kinds:
+        del row["environment"]
+    launch.seed_random(hash((*seed, episode.index_in_group)))
+    return call_by_name(episode.environment.reset, inspect.signature(episode.environment.reset), row)
+
+
+def _begin(
+    job: Job, renderer: Renderer, environment: Environment, rows: Sequence[Row], seeds: Sequence[list[int]], size: int
 ) -> _Episodes:
-    """Make the user's `call` for all episodes concurrently, and then `add` each result to its episode."""
-    notes = {i: f"{failure} on {episode.place}" for i, episode in episodes.items()}
-    results = call_all([(notes[i], partial(call, episode)) for i, episode in episodes.items()], limits)
-    changed = {}
-    for i, result in zip(episodes, results, strict=True):
-        with blaming(notes[i]):
-            changed[i] = add(episodes[i], result)
-    return changed
-
-
-def _begin(job: Job, renderer: Renderer, environment: Environment, rows: Sequence[Row], group_size: int) -> _Episodes:
-    """The rows' episodes, each with its own instance of the environment, reset and ready for the first reply."""
+    """`size` episodes for each row, each with its own instance of the environment, ready for the first reply."""
     if not environment.column_names and any(kind.make for kind in environment.kinds.values()):
         environment.column_names = column_names(job.sets.values())
-
-    def reset(episode: Episode) -> Any:
-        row = dict.fromkeys(environment.column_names) | episode.columns
-        if None not in environment.kinds:
-            del row["environment"]
-        return call_by_name(episode.environment.reset, inspect.signature(episode.environment.reset), row)
-
     new, kinds = [], []
     for row in rows:
         kind = environment.kind_of(json.loads(row.record))
         episode = new_episode(renderer, row, kind.schemas, has_reset=bool(kind.make))
         require(kind == Kind() or not isinstance(episode.prompt, str), f"{episode.place}: {NEEDS_TURNS}")
-        new += [episode._replace(index_in_group=i) for i in range(group_size)]
-        kinds += [kind] * group_size
-    episodes = {i: new[i]._replace(environment=instance) for i, instance in enumerate(environment.instances(kinds))}
-    to_reset = {i: episode for i, episode in episodes.items() if episode.environment is not None}
-    observe = partial(with_observation, renderer, environment.warn_once)
-    return episodes | _for_each(to_reset, reset, observe, environment.limits, "--grpo.env failed to reset")
+        new += [episode._replace(index_in_group=i) for i in range(size)]
+        kinds += [kind] * size
+
+    launch.seed_random(hash(tuple(map(tuple, seeds))))  # so that each rank's tools draw other numbers
+    episodes, limits = dict(enumerate(new)), environment.limits
+    to_reset, observations = [i for i in episodes if kinds[i].make], {}
+    for retries_left in reversed(range(1 + limits.retries)):  # each on another instance: the last may still be at work
+        instances = environment.instances([kinds[i] for i in to_reset])
+        episodes |= {i: new[i]._replace(environment=one) for i, one in zip(to_reset, instances, strict=True)}
+        calls = [partial(_reset, environment, episodes[i], seeds[i // size]) for i in to_reset]
+        results = try_all(calls, limits._replace(retries=0), stop_at_failure=not retries_left)
+        observations |= dict(zip(to_reset, results, strict=False))
+        to_reset = [i for i, observation in observations.items() if isinstance(observation, Failed)]
+    for i, observation in observations.items():
+        failure = f"--grpo.env failed to reset on {episodes[i].place}"
+        raise_first([failure], [observation])
+        with blaming(failure):
+            episodes[i] = with_observation(renderer, environment.warn_once, episodes[i], observation)
+    return episodes
 
 
 def _calls_tools(episode: Episode) -> bool:
@@ -141,11 +142,14 @@ def _answer_by_tools(renderer: Renderer, environment: Environment, episodes: _Ep
     for i, (turns, errors) in zip(calling, run_calls(environment, list(calling.values())), strict=True):
         episode = calling[i]
         episode = episode._replace(tool_calls=episode.tool_calls + len(turns), tool_errors=episode.tool_errors + errors)
-        if is_last:
+        if is_busy(episode.environment):
+            environment.warn_once("timeout", f"a tool's thread has run out of time on {episode.place}; {_NO_REWARD}")
+            answered[i] = episode._replace(messages=(*episode.messages, *turns), limit="timeout")
+        elif is_last:
             answered[i] = episode._replace(messages=(*episode.messages, *turns), limit="turns")
         else:
             with blaming(f"a tool's result cannot be shown on {episode.place}"):
-                answered[i] = with_answer(renderer, episode, turns, is_from_tools=True)
+                answered[i] = with_results(renderer, environment.warn_once, episode, turns)
     return answered
 
 
@@ -161,16 +165,13 @@ def _answer_by_function(renderer: Renderer, environment: Environment, episodes: 
         messages = tree_map(lambda value: value, followed_by(prompt, episode.messages))
         return function_of(episode)(messages, json.loads(episode.row.record))
 
-    def add(episode: Episode, turns: Any) -> Episode:
-        if not turns:
-            return episode
-        are_turns = isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
-        expected = "an environment returns None or a list of messages with roles"
-        require(are_turns, f"{expected}, not this {type(turns).__name__}")
-        return with_answer(renderer, episode, turns, is_from_tools=False)
-
     asking = {i: episode for i, episode in episodes.items() if function_of(episode) and not _calls_tools(episode)}
-    return _for_each(asking, ask, add, environment.limits, "--grpo.env failed")
+    calls = [(f"--grpo.env failed on {episode.place}", partial(ask, episode)) for episode in asking.values()]
+    answered = {}
+    for i, (failure, _), turns in zip(asking, calls, call_all(calls, environment.limits), strict=True):
+        with blaming(failure):
+            answered[i] = with_answer(renderer, asking[i], turns) if turns else asking[i]
+    return answered
 
 
 def _from_all_ranks(world: parallel.World, mine: list[Episode]) -> list[Episode]:

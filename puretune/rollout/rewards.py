@@ -21,7 +21,7 @@ from puretune.images.processing import Processor
 from puretune.images.tower import with_tower
 from puretune.job import Job
 from puretune.rollout.calls import Call, Limits, call_all
-from puretune.rollout.environments import Environment
+from puretune.rollout.environments import Environment, call_method
 from puretune.rollout.episodes import Episode, column_names, pass_rates
 from puretune.rollout.forms import Context, Reward, as_reward
 from puretune.rollout.history import whole_chat
@@ -99,7 +99,7 @@ def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
 
 
 def _own_reward(cls: Any, episodes: list[Episode], context: Context) -> Any:
-    return episodes[0].environment.get_reward() if type(episodes[0].environment) is cls else None
+    return call_method(episodes[0].environment, "get_reward") if type(episodes[0].environment) is cls else None
 
 
 def rewards_of(environment: Environment | None) -> dict[str, Reward]:
@@ -218,12 +218,14 @@ def scorer(
     def score(episodes: list[Episode], steps_done: int) -> tuple[list[Score], dict[str, float]]:
         mine = (episodes if world.rank == 0 else []) if for_validation else _whole_groups(world, episodes)
         context = Context(job, steps_done, columns_of_all, columns={}, metrics={})
-        values, scores = _all_values(rewards, mine, context, limits), []
-        for i in range(len(mine)):
+        places = [i for i, episode in enumerate(mine) if episode.limit != "timeout"]  # a thread still runs in others
+        values = _all_values(rewards, [mine[place] for place in places], context, limits)
+        scores = [Score(None, dict.fromkeys(rewards), {})] * len(mine)
+        for i, place in enumerate(places):
             by_name = {name: values[name][i] for name in rewards}
             terms = [weight * x for weight, x in zip(weights, by_name.values(), strict=True) if x is not None]
             columns = {_text(name): _text(column[i]) for name, column in context.columns.items() if i < len(column)}
-            scores.append(Score(sum(terms) if terms else None, by_name, columns))
+            scores[place] = Score(sum(terms) if terms else None, by_name, columns)
         return parallel.join(world, scores), feeds.means(parallel.collect(world, _logged(context.metrics)))
 
     return score

@@ -32,7 +32,7 @@ from puretune.prepare import Encode, Reading
 from puretune.privacy import as_private_as
 from puretune.runs import branching
 from puretune.scores import SCORING, data_key, data_sets, validation_sets
-from safeio import UserError, recover, require, say, write_json
+from safeio import UserError, forgiving_console, recover, require, say, write_json
 
 _NEW_DATA = (
     "\nIf the files are unchanged, this version of puretune may read some of their rows differently than the one that "
@@ -86,7 +86,7 @@ def opened(
         return ckpt.what_is_safe(folder.checkpoints) if trains else "The evaluation is not saved."
 
     failed_writes = ckpt.explaining_failed_writes(folder.root, what_is_safe)
-    with parallel.connect(config.shard, config.dryrun, config.shard_over) as world, failed_writes:
+    with forgiving_console(), parallel.connect(config.shard, config.dryrun, config.shard_over) as world, failed_writes:
         if trains and not config.dryrun:
             parallel.on_leader(world, partial(_keep_base, config, folder, grad.as_objective(loss).holds_a_model))
         job = plan(config, build, encode, loss, world, trains)

@@ -6,22 +6,25 @@ a process group of its own. Once a checkpoint is whole, the hooks hear of it on 
 
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any, NamedTuple, Self
 
 import ckpt
 import parallel
 from ckpt import Parts
 from grad import Params
-from hooks import Dispatcher, Metrics
+from hooks import Dispatcher, Metrics, dropping_on_signal, is_signalled
 from optim import TrainState
 from profile import span
+from puretune.feeds import Feed
 from puretune.job import Job
 from puretune.memory import free_host_bytes
 from puretune.runs import checkpoints
 from puretune.runs.sigterm import saving_on_sigterm
-from safeio import warn
+from safeio import Interrupted, say, warn
 
 # A small checkpoint is waited for, unless the disk is slow, so that its event comes at its own step.
 _SMALL_BYTES = 2**25
@@ -48,6 +51,19 @@ def _write(job: Job, pending: _Pending, copies: Parts, began: float) -> None:
         pending.written.set_result({"path": path, "seconds": time.perf_counter() - began})
     except BaseException as error:
         pending.written.set_exception(error)
+
+
+def unless_signalled(world: parallel.World, feed: Feed) -> Feed:
+    """The feed, with its rows dropped after a signal, which also reaches any program that it runs for its rewards."""
+
+    @wraps(feed)
+    def guarded(*arguments: Any) -> Any:
+        fed = feed(*arguments)
+        if not parallel.all_agree(world, not is_signalled()):
+            raise Interrupted
+        return fed
+
+    return guarded
 
 
 class Saver:
@@ -118,18 +134,20 @@ class Saver:
             self.finish()
             checkpoints.rescore(self.job, state.step, metrics | scores)
 
-    def saving_on_error(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
         """For code that only reads the state, such as a reward. If that raises, the last finished step is saved."""
 
         def save_if_new() -> None:
             step, root = self.last_finished()[0].step, self.job.folder.checkpoints
             self.finish()
+            self.emit.update(**self.job.schedule.place(step))
             if step and parallel.on_leader(self.world, lambda: step not in ckpt.find(root)):
-                self.emit.update(**self.job.schedule.place(step))
                 self.save(at_once=True)
-                warn(f"step {step} is saved, before the run ends with an error")
+                say(f"Step {step} is saved, and the work that was under way is dropped.")
 
-        return parallel.failing_together(self.world, save_if_new)
+        with parallel.failing_together(self.world, save_if_new), dropping_on_signal():
+            yield
 
     def __enter__(self) -> Self:
         self._release_state = self._sigterm.enter_context(saving_on_sigterm(self.job, self.last_finished))

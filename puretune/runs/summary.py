@@ -50,12 +50,12 @@ def say_export(job: Job, last: int) -> None:
         say(f"Try it: {_sample_command(folder)}{own}")
 
 
-def say_all(job: Job, step: int) -> None:
+def say_all(job: Job, step: int, is_complete: bool) -> None:
     folder, last = job.folder, job.schedule.total_steps
     curves = read_curves(folder, job.config.ckpt, job.objective)
     if curves:
         say(f"\n{as_table(curves)}\n")
-    ending = "Finished at step {}." if step >= last else "Stopped at step {}; the same command resumes."
+    ending = "Finished at step {}." if is_complete else "Stopped at step {}; the same command resumes."
     say(ending.format(f"{step} of {last}"))
     if curves and picture.write(folder.curves, curves):
         say(f"The curves are in {folder.curves}")

@@ -9,13 +9,12 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 import ckpt
 import data
 import parallel
-from puretune import feeds, rollout
+from puretune import feeds, launch, rollout
 from grad import Batch, Params
 from hooks import STEP_METRICS, Dispatcher, Metrics
 from pack import Row
@@ -111,7 +110,7 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     for index, (name, number) in enumerate(work, 1):
         progress = {"batch_index": index, "batch_count": len(work)}
         added = emit("pre_validation_step", None, **progress)
-        torch.manual_seed(hash((seed, 0, index)))  # each validation draws the same numbers
+        launch.seed_all(hash((seed, 0, index)))  # each validation draws the same numbers
         rows = data.batch_at(sets[name], size, None, number)
         fed = feeds.Fed(*feed(params, rows, step, "val")) if feed else feeds.Fed(rows, {})
         batches = job.deal(fed.rows) if fed.rows else []

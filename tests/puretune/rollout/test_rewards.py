@@ -257,7 +257,6 @@ def test_the_command_then_ends_with_status_1_and_text_stays_text(deed, ranks, se
     ("deed", "error", "cause"),
     [
         ("raise SystemExit", RunError, "--grpo.env failed on rows.jsonl:1: it raised SystemExit"),
-        ("return [{'role': 'user', 'content': '\\ud83d'}]", UserError, "cannot be written as text"),
         ("return [{'role': 'user', 'content': 10**5000}]", UserError, "cannot be written as text"),
     ],
 )

@@ -3,17 +3,22 @@
 import multiprocessing
 import os
 import pty
+import random
 import signal
 import subprocess
+import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import kit
+import kit_recipes
 import pytest
 from kit_runs import CHECKPOINTS, saved
 
 import ckpt
 import hooks
+from safeio import UserError
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
@@ -23,6 +28,105 @@ def test_a_signal_saves_and_stops(name, flags):
     assert kit.run(*flags, hooks=[send, events.append]).step == 2
     assert list(ckpt.find(CHECKPOINTS)) == [2] and events[-1].outcome == "stopped"
     assert signal.getsignal(getattr(signal, name)) == before
+
+
+SPOILED = """
+import os, random, numpy
+def reward(reply, row):
+    # as if the signal had killed a program that works out the reward
+    return -9 if os.path.exists("signalled") else len(reply) + random.random() + numpy.random.rand()
+"""
+WEIGHTS = {"all": [], "lora": ["--lora.rank", 2], "4 bits": ["--lora.rank", 2, "--model.quantize", "nf4"]}
+
+
+def run_with_a_signal(run, moment=None, number=None):
+    """The signal comes as the `moment`-th function of ours is called. Returns their count, and the finished steps."""
+    calls, steps = 0, []
+
+    def count(frame, event, argument):
+        nonlocal calls
+        if frame.f_code.co_filename.startswith(ours) and (calls := calls + 1) == moment:
+            Path("signalled").touch()
+            signal.raise_signal(number)
+
+    ours = tuple(str(kit.ROOT / name) for name in ("puretune", "recipes", "layers", "train.py", "ckpt.py", "grad.py"))
+    tracing = hooks.on(
+        pre_training=lambda event: sys.settrace(count),
+        post_training_step=lambda event: steps.append(event.step),
+        post_training=lambda event: sys.settrace(None),
+    )
+    run(hooks=[tracing])
+    Path("signalled").unlink(missing_ok=True)
+    return calls, steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "reward", "grpo", "distill"])
+def test_a_stop_at_any_moment_costs_at_most_the_step_under_way_and_changes_no_bit(recipe, weights, setups, flags):
+    Path("spoiled.py").write_text(SPOILED)
+    scored = ["--val.generate", 2, "--val.max-new-tokens", 2, "--val.reward", "spoiled.py:reward"]
+    flags = {"sft": [*flags, *scored], "grpo": [*setups["grpo"], "--grpo.reward", "spoiled.py:reward"]}.get(recipe)
+    flags = [*(flags or setups[recipe]), *WEIGHTS[weights], "--max-steps", 3, "--val.every-steps", 2]
+    run = partial(kit.run if recipe == "sft" else partial(kit_recipes.run, recipe), *flags)
+    rng = random.Random(recipe + weights)
+
+    calls, _ = run_with_a_signal(partial(run, "--out", "whole"))
+    number = rng.choice([signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+    _, steps = run_with_a_signal(run, rng.randint(1, calls), number)
+    assert saved()[-1:] == steps[-1:]
+    run()
+    kit.assert_identical("run", "whole")
+    assert all(kit.curve("run", name) == kit.curve("whole", name) for name in ("val/loss", "val/reward"))
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_a_signal_ends_a_hung_call_and_drops_the_last_validation_which_a_resume_repeats(kind, flags, capsys):
+    wait = "await asyncio.sleep" if kind else "time.sleep"
+    hung = f"import asyncio, os, signal, time\n{kind}def reward(reply, row):\n    if os.path.exists('hang'):\n"
+    Path("hung.py").write_text(hung + f"        signal.raise_signal(signal.SIGTERM), {wait}(600)\n    return 1")
+    flags += ["--val.generate", 2, "--val.max-new-tokens", 2, "--val.reward", "hung.py:reward"]
+    Path("hang").touch()
+    events = []
+    assert kit.run(*flags, hooks=[events.append]).step == 3 and saved() == [3] and not kit.weights("run")
+    assert (events[-1].outcome, events[-1].step) == ("stopped", 3) and "command resumes" in capsys.readouterr().out
+    Path("hang").unlink()
+    kit.run(*flags)
+    assert kit.weights("run") and ckpt.read_info(CHECKPOINTS / "step_3")["metrics"]["val/reward"] == 1
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_sharded_rank_drops_the_step_on_all(setups):
+    hook = "if (event.name, event.step, event.rank) == ('pre_training_step', 2, 1): signal.raise_signal(15)"
+    done = kit.cli(*setups["grpo"], "--shard", "--hooks", kit.write_hook(hook), script="recipes/grpo.py", ranks=2)
+    assert saved() == [1] and "Stopped at step 1 of 2" in done.stdout
+
+
+@pytest.mark.parametrize("console", ["closed pipe", "full disk"])
+def test_a_console_that_cannot_be_written_costs_no_step(console, flags, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, open("/dev/full", "w") as full, open(os.dup(writer), "w", buffering=1) as errors:
+        monkeypatch.setattr(sys, "stdout", pipe if console == "closed pipe" else full)
+        monkeypatch.setattr(sys, "stderr", errors)
+        assert kit.run(*flags, hooks=[lambda event: print(event.name, file=sys.stderr)]).step == 3
+    assert kit.weights("run")
+
+
+def test_a_forked_child_does_not_keep_the_lock_and_a_refusal_names_its_holder(flags):
+    orphan = multiprocessing.get_context("fork").Process(target=signal.pause)
+
+    def fork_and_launch_again():
+        orphan.start()
+        with pytest.raises(UserError, match=f"another run is using run: process {os.getpid()} holds"):
+            kit.run(*flags)
+        return hooks.Request.SUSPEND
+
+    try:
+        kit.run(*flags, hooks=[kit.at(1, fork_and_launch_again)])
+        assert kit.run(*flags).step == 3 and orphan.is_alive()
+    finally:
+        orphan.kill()
 
 
 @pytest.mark.slow
