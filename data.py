@@ -65,7 +65,7 @@ class DataConfig:
     """Take the rows in a new order each epoch."""
     skip_bad_rows: bool = False
     """Skip and count rows that cannot be read, rather than stop."""
-    allow_hidden: bool = False
+    allow_hidden: DisallowNone[bool | None] = None
     """Go on though a column's name or the template hides a part of the task, such as its choices, from the model."""
     preview: int = 3
     """How many training sequences to write to preview.jsonl, and to show in a dry run."""

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from puretune.files.json_rows import MAX_ROW_CHARS
+from puretune.files.json_rows import MAX_ROW_CHARS, parse_json
 from puretune.files.names import File, suffix
 from safeio import UserError, open_text, require
 
@@ -146,13 +146,26 @@ def _rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]
         raise UserError(f"{file.name}:{line}: {error}; {advice}") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Remove the nulls that the shared schema gives a row for each key that only other rows have."""
+def _restored(value: Any, kind: Any) -> Any:
+    """A value of an Arrow type, as it was before it was stored.
+
+    Text of the JSON type is decoded. The nulls go that the shared schema gives a row for keys that only others have.
+    """
+    if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
+        return parse_json(value)
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restored(item, kind.value_type) for item in value]
     return value
+
+
+def _arrow_row(row: dict[str, Any], schema: Any) -> Any:
+    try:
+        return _restored(row, schema)
+    except UserError as error:
+        return error
 
 
 def _batches(stream: BinaryIO, kind: str) -> Iterator[Any]:
@@ -179,6 +192,6 @@ def arrow_rows(file: File) -> Iterator[Any]:
             for batch in _batches(stream, suffix(file.name)):
                 batch.validate(full=True)  # a damaged file's offsets could point anywhere in memory
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    yield from _without_nulls(batch.slice(start, _ROWS_AT_ONCE).to_pylist())
+                    yield from (_arrow_row(row, batch.schema) for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist())
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {file.name}: {error}") from error

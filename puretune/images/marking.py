@@ -22,11 +22,12 @@ from puretune.images import sources
 from puretune.images.processing import MODEL_TYPES, Processor, expanded, model_type, settings_of
 from puretune.images.sources import MARK, take_pictures, without_content
 from puretune.prepare import Draft, Reading
-from puretune.rows import Conversation, Fields, parse, prompts
+from puretune.rows import Conversation, Fields, hidden, parse, prompts
+from puretune.rows.hiding import PICTURE_NAME
 from puretune.template import Chat, Message, Render
 from safeio import UserError, require
 
-_NO_PICTURE = f"have the mark {MARK} but no picture, so it is trained as text"
+_NO_PICTURE = hidden(f"the mark {MARK} but no picture", "give the picture in a column `image` or `images`")
 
 
 def _as_parts(text: str, mark: str) -> list[dict[str, str]]:
@@ -79,12 +80,14 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
     require(
         written == len(given),
         f"the row has {len(given)} picture(s), but its text has {processor.token_text} {written} time(s); "
-        "a picture has to stand in the prompt, and the chat template has to write image parts",
+        "a picture has to stand in the prompt, and the template has to write image parts. "
+        "Give a --data.template that does, or take the pictures out of the rows",
     )
     asked = [processor.mark * (len(given) - marks) + prompt for prompt in draft.prompts]
     for picture in pictures:  # the same question about another picture is another prompt
         asked = [prompt.replace(processor.mark, picture.digest, 1) for prompt in asked]
-    return draft._replace(pictures=pictures, prompts=tuple(asked))
+    notes = [note for note in draft.notes if PICTURE_NAME not in note]  # beside a picture, a name is only its label
+    return draft._replace(pictures=pictures, notes=notes, prompts=tuple(asked))
 
 
 def _fit(reading: Reading, processor: Processor, config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:

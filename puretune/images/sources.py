@@ -15,7 +15,9 @@ import numpy as np
 from torch.utils._pytree import tree_map
 
 from puretune.files.json_rows import MAX_NESTING
-from puretune.rows.values import decoded, has_value, plain
+from puretune.rows.parts import are_result_parts, kind_of
+from puretune.rows.turns import ROLES, speaker_of
+from puretune.rows.values import Keys, decoded, has_value, plain
 from safeio import UserError, require
 
 MARK = "<image>"  # as LLaVA's files have it
@@ -42,11 +44,20 @@ def _listed(value: Any, column: str) -> list[Given]:
     return value if isinstance(value, list) else [value]
 
 
-def _without_parts(value: Any, mark: str, found: list[Given], levels: int = MAX_NESTING) -> Any:
+def _is_a_result(value: dict[str, Any]) -> bool:
+    return ROLES.get(speaker_of(Keys(value))) == "tool" or kind_of(value) == "result"
+
+
+def _without_parts(value: Any, mark: str, found: list[Given], in_result: bool, levels: int = MAX_NESTING) -> Any:
     """Replace each image part by a text part with the mark, and append its picture, or None, to `found`."""
     require(levels > 0, f"the row is nested more than {MAX_NESTING} levels deep")
+    is_gemmas_result = isinstance(value, dict) and value.keys() == {"name", "response"}
+    is_a_call = kind_of(value) in ("call", "call with result", "unknown")
+    if is_a_call or is_gemmas_result or (in_result and not are_result_parts(value)):
+        return value  # a call's arguments and a tool's own data only look like parts
     if isinstance(value, dict):
-        return {key: _without_parts(item, mark, found, levels - 1) for key, item in value.items()}
+        is_result = _is_a_result(value)
+        return {key: _without_parts(item, mark, found, is_result, levels - 1) for key, item in value.items()}
     if not isinstance(value, list):
         return value
     items = []
@@ -54,9 +65,9 @@ def _without_parts(value: Any, mark: str, found: list[Given], levels: int = MAX_
         if isinstance(item, dict) and item.get("type") in _PART_TYPES:
             found.append(next((item[key] for key in _PART_KEYS if has_value(item.get(key))), None))
             others = {key: x for key, x in item.items() if key not in _PART_KEYS}  # rows/ reports them as unused
-            items.append(dict(others, type="text", text=mark))
+            items.append(dict({} if in_result else others, type="text", text=mark))
         else:
-            items.append(_without_parts(item, mark, found, levels - 1))
+            items.append(_without_parts(item, mark, found, in_result, levels - 1))
     return items
 
 
@@ -81,14 +92,14 @@ def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
     columns = {"messages": record} if isinstance(record, list) else record
     if not isinstance(columns, dict):
         return record, []
-    text, in_columns = {}, []
+    text, in_columns, is_result = {}, [], _is_a_result(columns)  # a live tool's turn comes by itself
     in_parts: list[list[Given]] = []  # for each of the other columns
     for name, value in columns.items():
         if _COLUMN.fullmatch(plain(name)):
             in_columns.append(_listed(value, name))
         else:
             in_parts.append([])
-            text[name] = _without_parts(value, mark, in_parts[-1])
+            text[name] = _without_parts(value, mark, in_parts[-1], is_result)
 
     # Both sides of a pair may repeat the prompt, and its pictures with it.
     lists = [pictures for pictures in in_columns + in_parts if any(pictures)]

@@ -131,6 +131,7 @@ def _settled_data(config: data.DataConfig, source: hf.Source, arch: Arch | None)
         warn(message)
     if not config.max_len:  # plain text has no rows of its own, and windows as long as the context would be costly
         config = replace(config, max_len=_context(source, arch), window=config.window or 2048)
+    config = replace(config, allow_hidden=bool(config.allow_hidden))
     return replace(config, split_by=config.split_by or "prompt", skip_test_files=config.skip_test_files is not False)
 
 

@@ -13,6 +13,7 @@ KEPT: dict[str, Any] = {
     "model.ignore_history": True,
     "optim.lr": None,
     "data.max_len": None,
+    "data.allow_hidden": True,
     "data.window": None,  # left open, it follows the stored length
     "data.split_by": "row",
     "data.skip_test_files": False,

@@ -22,7 +22,7 @@ from puretune.prepare.held_out import prompts_in
 from puretune.rollout.episodes import Episode
 from puretune.rollout.history import Renderer, joined, read_answer
 from puretune.rollout.replies import Tools
-from puretune.rows import Conversation, Fields
+from puretune.rows import Conversation, Fields, Hidden
 from puretune.rows.columns import CHATS
 from puretune.rows.prompts import prompt_as_text, question_of, read_prompt
 from puretune.rows.values import Notes, has_value, plain
@@ -48,6 +48,8 @@ def _read_prompt(record: Any, config: DataConfig, has_reset: bool, notes: Notes)
                 return guessed
         return _EMPTY
     prompt = read_prompt(record, config.fields, notes)
+    if has_reset:  # it can show the model any column
+        notes -= {note for note in notes if isinstance(note, Hidden)}
     if isinstance(prompt, str) or config.reasoning:
         return prompt
     return prompt._replace(messages=list(map(without_reasoning_fields, prompt.messages)))

@@ -1,12 +1,13 @@
 """The usual names of columns, and the turns that a column holds, whether as text, as messages or as a transcript."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from puretune.files.json_rows import json_text
-from puretune.rows.parts import is_typed_part
-from puretune.rows.turns import CONTENT, ROLES, Turn, read_turns, speaker_of
+from puretune.rows.parts import are_parts, data_text, kind_of
+from puretune.rows.turns import CONTENT, ROLES, Turn, as_turn, read_turns, speaker_of
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, has_value
 from safeio import UserError, require
 
@@ -20,21 +21,22 @@ RawTurns = list[dict[str, Any]]  # turns as the file has them, before `read_turn
 
 _STARTS_LIKE_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 _NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
+_HAS_ITEMS = re.compile(r"""\s*\[\s*\{.*["']type["']:\s*["'](output_text|function_call)["']""", re.DOTALL)  # OpenAI's
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-def _is_turn(item: Any) -> bool:
+def is_turn(item: Any) -> bool:
     """A key `role` or `from` is not enough, since a reply may be a JSON object with such a key."""
     if not isinstance(item, dict):
         return False
-    turn = Keys(item)
+    turn = Keys(item) if kind_of(item) else as_turn(item)
     has_content = any(name in turn.names for name in CONTENT)
     return speaker_of(turn) in ROLES or ("role" in turn.names and has_content)
 
 
 def _unpacked(text: str, role: str, what: str) -> Any:
     """A table's cell may hold turns as text. Any other text stays as it is."""
-    if not (_STARTS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text)):
+    if not (_HAS_ITEMS.match(text) or (_STARTS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text))):
         return text
     if text.lstrip().startswith("["):
         return as_objects(text, what)
@@ -48,21 +50,19 @@ def _unpacked(text: str, role: str, what: str) -> Any:
 def holds_turns(value: Any, what: str) -> bool:
     """Is this prompt made of turns? If so it is complete, and no other column is added to it."""
     value = _unpacked(value, "user", what) if isinstance(value, str) else value
-    return _is_turn(value[0] if isinstance(value, list) and value else value)
+    return any(map(is_turn, value)) if isinstance(value, list) else is_turn(value)
 
 
 def column_turns(value: Any, role: str, what: str) -> RawTurns:
     """The turns in a prompt or a response. A value that is not made of turns becomes one turn by `role`."""
     if isinstance(value, str):
         value = _unpacked(value, role, what)
-    if _is_turn(value):
-        return [value]
-    is_objects = isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
-    if not is_objects:
+    items = value if isinstance(value, list) else [value]
+    if not items or not all(isinstance(item, dict) for item in items):
         return [{"role": role, "content": as_text(value, what)}]
-    if _is_turn(value[0]):
-        return list(value)
-    return [{"role": role, "content": value if any(map(is_typed_part, value)) else json_text(value)}]
+    if any(map(is_turn, items)):
+        return list(items)
+    return [{"role": role, "content": value if are_parts(value) else json_text(value)}]
 
 
 def _exchange(prompt: Any, response: Any) -> RawTurns:
@@ -105,17 +105,26 @@ def history_turns(row: Keys) -> RawTurns:
     return [turn for pair in history for turn in _exchange(*pair)]
 
 
+def has_column(name: str, have: Collection[str]) -> bool:
+    """The user may name several columns as one prompt: question+choices."""
+    return name in have or all(column in have for column in name.split("+"))
+
+
 def input_columns(row: Keys, prompt: str, response: str | None) -> list[str]:
     """The columns that are added to a prompt of text, such as Alpaca's `input`."""
-    names = [name for name in ("input", "context") if name not in (prompt, response) and has_value(row.get(name))]
+    used = [*prompt.split("+"), response]
+    names = [name for name in ("input", "context") if name not in used and has_value(row.get(name))]
     return [] if not names or holds_turns(row.get(prompt), prompt) else names
 
 
 def prompt_turns(row: Keys, prompt: str, response: str | None) -> RawTurns:
-    turns = column_turns(row.take(prompt), "user", prompt)
-    if extras := input_columns(row, prompt, response):
-        values = [turns[-1].get("content"), *map(row.take, extras)]
-        texts = [as_text(value, "the prompt or its input") for value in values]
+    first, *named = [prompt] if prompt in row.names else prompt.split("+")
+    require(not named or not holds_turns(row.get(first), first), f"only text can be joined, and {first} holds turns")
+    turns = column_turns(row.take(first), "user", first)
+    extras = [as_text(row.take(name), name) for name in input_columns(row, prompt, response)]
+    extras += [f"{row.names[name]}: {data_text(row.take(name))}" for name in named if has_value(row.get(name))]
+    if extras:
+        texts = [as_text(turns[-1].get("content"), "the prompt"), *extras]
         turns[-1] = dict(turns[-1], content="\n\n".join(filter(str.strip, texts)))
     return turns
 

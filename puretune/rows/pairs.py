@@ -7,9 +7,10 @@ from typing import Any
 
 from puretune.rows import shapes
 from puretune.rows.columns import PROMPTS, asked_turns, column_turns, holds_turns, is_transcript, transcript_turns
+from puretune.rows.hiding import report_hidden
 from puretune.rows.shapes import Conversation, Fields
 from puretune.rows.turns import Turn, read_turns, without_final_reply
-from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, plain, refuse_media
+from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, hidden, plain, refuse_media
 from safeio import UserError, require
 
 _SIDES = [
@@ -57,12 +58,10 @@ def _joined(prompt: list[Turn], side: list[Turn]) -> list[Turn]:
 
 def _report_unused_prompt(row: Keys, prompt: list[Turn], used: list[Turn], notes: Notes) -> None:
     """Beside whole conversations, a prompt column usually only repeats their turns. Report one that says more."""
-    texts = {turn.message["content"].strip() for turn in used} | {""}
-    if any(turn.message["content"].strip() not in texts for turn in prompt):
-        notes.add("have a turn in the prompt's column that neither side has, which is not used")
-    for name in PROMPTS:
-        if isinstance(row.get(name), str) and row.get(name).strip() in texts:
-            row.take(name)
+    shown = "\n".join(turn.message["content"] for turn in used)
+    if any(turn.message["content"].strip() not in shown for turn in prompt if turn.message["role"] != "assistant"):
+        notes.add(hidden("a turn in the prompt's column that neither side has", "put it into both sides"))
+    row.ignore(*[name for name in PROMPTS if isinstance(row.get(name), str) and row.get(name).strip() in shown])
 
 
 def _without_wrapper(row: Keys) -> Keys:
@@ -141,6 +140,7 @@ def read_pair(row: Keys, fields: Fields, notes: Notes) -> tuple[Conversation, Co
         )
     _report_unused_prompt(row, prompt, sides[0] + sides[1], notes)
     chosen, rejected = (shapes.conversation(row, side, notes) for side in sides)
+    report_hidden(row, chosen.messages, chosen.tools, (column,) if column else (), notes)
     start = shared_turns(chosen, rejected)
     return _trained_from(chosen, start), _trained_from(rejected, start)
 

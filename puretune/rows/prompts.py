@@ -1,29 +1,27 @@
 """Read the prompt of any record: what a model is shown before it writes a reply of its own.
 
-Rewards may read any column, so unused columns are not reported here. Two kinds are: a column that seems to be meant for
-the model but is not shown to it, and a column that is added to a prompt which may have been complete.
+Rewards may read any column, so unused columns are not reported here, unless they hold a part of the task.
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from puretune.rows import pairs, shapes
-from puretune.rows.columns import CHATS, PROMPTS, asked_turns, holds_turns, input_columns, is_chat, prompt_turns
+from puretune.rows.columns import PROMPTS, asked_turns, has_column, holds_turns, input_columns, is_chat, prompt_turns
+from puretune.rows.hiding import report_hidden
 from puretune.rows.shapes import PROMPT_COLUMNS, Conversation, Fields, found_columns, prompt_column
 from puretune.rows.turns import Turn, read_turns, without_final_reply
-from puretune.rows.values import Keys, Notes, as_text, has_value, holds_a_picture, plain, refuse_media
+from puretune.rows.values import Keys, Notes, as_text, has_value, plain, refuse_media
 from puretune.template import Message
-from safeio import UserError, require
+from safeio import require
 
 ADDED = "which is added to the prompt; rename it if it is only for the rewards"
-_FOR_THE_MODEL = [*CHATS, "instruction", "system", "system_prompt", "history"]
 
 
 def has_prompt(fields: Fields, columns: Iterable[str]) -> bool:
     have = set(map(plain, columns))
     if fields:
-        return plain(fields[0]) in have
+        return has_column(plain(fields[0]), have)
     return not have.isdisjoint([*PROMPT_COLUMNS, "text"]) or pairs.has_sides(None, have)
 
 
@@ -55,25 +53,8 @@ def _whole_prompt(row: Keys, column: str, notes: Notes) -> Conversation:
     return _up_to(said, len(said.messages))
 
 
-def _texts(row: Keys, column: str) -> list[str]:
-    """The texts that a column would give, if it were the prompt."""
-    with suppress(UserError):
-        turns = asked_turns(Keys({column: row.get(column)}), column, None, set())
-        return [turn.message["content"] for turn in without_final_reply(turns)]
-    return [str(row.get(column))]
-
-
-def _report_unseen(row: Keys, shown: str, notes: Notes) -> None:
-    for key in row.left():
-        if holds_a_picture(row.given[key]):
-            notes.add(
-                f"have a picture in the column {key!r}, which the model is not shown; only `image` or `images` is"
-            )
-        elif plain(key) in _FOR_THE_MODEL and any(text.strip() not in shown for text in _texts(row, plain(key))):
-            notes.add(f"have the column {key!r}, which says more than the prompt, and which the model is not shown")
-
-
-def _read(row: Keys, fields: Fields, notes: Notes) -> Conversation | str:
+def read_prompt(record: Any, fields: Fields, notes: Notes) -> Conversation | str:
+    row = pairs.pair_columns(record, notes)
     if texts := pairs.plain_pair(row, fields):
         return texts[0]
     if pairs.side_columns(row.present(), fields):
@@ -83,21 +64,19 @@ def _read(row: Keys, fields: Fields, notes: Notes) -> Conversation | str:
     refuse_media(row, but=[column or ""])
     if column is None:
         require(has_prompt(fields, row.names), f"no prompt: {found_columns(row)}; name one with --data.prompt-field")
-        return as_text(row.take("text") or "", "text")
+        text = as_text(row.take("text") or "", "text")
+        report_hidden(row, [{"role": "user", "content": text}], None, (), notes)
+        return text
     if not is_chat(row, column) and holds_turns(row.get(column), column):
-        return _whole_prompt(row, column, notes)
+        said = _whole_prompt(row, column, notes)
+        # Such a prompt was made from the other columns, so the texts that it leaves out are for the rewards.
+        report_hidden(row, said.messages, said.tools, (), notes, but=("context", "prompt"))
+        return said
     if column == "prompt":
         notes.update(f"have the column {name!r}, {ADDED}" for name in input_columns(row, column, response))
     said = shapes.conversation(row, asked_turns(row, column, response, notes), notes)
+    report_hidden(row, said.messages, said.tools, (column,), notes)
     return _up_to(said, len(_before_the_reply(said.messages)))
-
-
-def read_prompt(record: Any, fields: Fields, notes: Notes) -> Conversation | str:
-    row = pairs.pair_columns(record, notes)
-    found = _read(row, fields, notes)
-    texts = [found] if isinstance(found, str) else [message["content"] for message in found.messages]
-    _report_unseen(row, "\n".join(texts), notes)
-    return found
 
 
 def prompt_of(record: Any, fields: Fields = None) -> Conversation | str:

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from puretune.rows import columns
-from puretune.rows.parts import listed_parts, tool_definitions
-from puretune.rows.turns import Turn, as_switch, read_turns
-from puretune.rows.values import Keys, Notes, as_text, decoded, has_value, plain, refuse_media
+from puretune.rows.hiding import report_hidden
+from puretune.rows.parts import text_of
+from puretune.rows.tools import tool_definitions
+from puretune.rows.turns import Turn, as_switch, read_turns, with_results_in_order
+from puretune.rows.values import Keys, Notes, as_text, decoded, has_value, hidden, plain, refuse_media
 from puretune.template import Message
 from safeio import UserError, require
 
@@ -29,7 +31,7 @@ def first_of(wanted: Iterable[str], names: Iterable[str]) -> str | None:
 
 def _shape(names: Iterable[str], fields: Fields) -> Shape | None:
     have = set(map(plain, names))
-    if fields and have.issuperset(map(plain, fields)):
+    if fields and all(columns.has_column(plain(field), have) for field in fields):
         return tuple(map(plain, fields))
     if chat := first_of(columns.CHATS, have):
         return (chat,)
@@ -69,7 +71,7 @@ def _row_shape(row: Keys, fields: Fields) -> Shape:
 
 def prompt_column(row: Keys, fields: Fields) -> str | None:
     if fields:
-        require(plain(fields[0]) in row.names, f"no column {fields[0]!r}: {found_columns(row)}")
+        require(columns.has_column(plain(fields[0]), row.names), f"no column {fields[0]!r}: {found_columns(row)}")
         return plain(fields[0])
     if columns.holds_turns(row.get("prompt"), "prompt"):  # such a prompt was made from the other columns
         return "prompt"
@@ -82,14 +84,15 @@ def _gemini_system(row: Keys, notes: Notes) -> Any:
         return instruction
     turn = Keys(instruction)
     turn.take("role")  # Gemini ignores it
-    parts = listed_parts(turn.take("parts") or [], notes)
-    require(all(part.kind == "text" for part in parts), "systemInstruction should hold only text")
+    text = text_of(turn.take("parts") or [], "systemInstruction", notes)
     turn.report("turn key", notes)
-    return "".join(part.value for part in parts)
+    return text
 
 
 def _system_turns(row: Keys, first: Message, notes: Notes) -> list[Turn]:
-    """The system column as a turn. If the conversation has its own, a column that differs is reported as unused."""
+    """The system column as a turn. If the conversation has its own, a column that differs is left unused."""
+    if "input" in row.names and row.get("instructions"):  # OpenAI's Responses put them before any system turn
+        return read_turns([{"role": "system", "content": row.take("instructions")}], notes)
     names = ("system", "system_prompt")
     if first["role"] == "system":
         row.take(*[name for name in names if row.get(name) == first["content"]])
@@ -100,12 +103,20 @@ def _system_turns(row: Keys, first: Message, notes: Notes) -> list[Turn]:
     return read_turns([{"role": "system", "content": system}], notes) if system else []
 
 
+def _tools(row: Keys, messages: list[Message], notes: Notes) -> list[dict[str, Any]] | None:
+    is_bedrocks = "toolSpec" in str(row.get("toolconfig"))  # Gemini has settings under that name
+    tools = tool_definitions(row.take("toolconfig") if is_bedrocks else row.take_filled("tools", "functions"), notes)
+    in_turns = [tool for one in messages if "functions" in one for tool in tool_definitions(one["functions"], notes)]
+    return tools + [tool for tool in in_turns if tool not in tools] or None
+
+
 def with_tools(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
     """The turns as a conversation, with the row's tools and its variables for the template."""
-    tools = tool_definitions(row.take_filled("tools", "functions"), notes)
+    turns = with_results_in_order(turns)
     variables = decoded(row.take_filled("chat_template_kwargs"), "chat_template_kwargs") or {}
     require(isinstance(variables, dict), "chat_template_kwargs should be an object")
-    return Conversation([turn.message for turn in turns], tools, [turn.trained for turn in turns], variables)
+    messages = [turn.message for turn in turns]
+    return Conversation(messages, _tools(row, messages, notes), [turn.trained for turn in turns], variables)
 
 
 def conversation(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
@@ -125,10 +136,19 @@ def read_row(row: Keys, fields: Fields, notes: Notes) -> Conversation | str:
     shape = _row_shape(row, fields)
     refuse_media(row, but=shape)
     if shape == ("text",):
-        return as_text(row.take("text"), "text")
+        text = as_text(row.take("text"), "text")
+        report_hidden(row, [{"role": "user", "content": text}], None, (), notes)
+        return text
     if len(shape) == 1:
-        return conversation(row, read_turns(columns.chat_turns(row, shape[0], notes), notes), notes)
-    return conversation(row, _prompt_and_response(row, shape[0], shape[1], notes), notes)
+        said = conversation(row, read_turns(columns.chat_turns(row, shape[0], notes), notes), notes)
+    else:
+        said = conversation(row, _prompt_and_response(row, shape[0], shape[1], notes), notes)
+    is_unanswered = len(shape) == 1 and said.messages[-1]["role"] != "assistant"
+    if is_unanswered and (response := first_of(columns.RESPONSES, map(plain, row.left()))):
+        flags = f"--data.prompt-field {shape[0]} --data.response-field {response}"
+        notes.add(hidden(f"the last reply in the column {response!r}", f"give {flags}"))
+    report_hidden(row, said.messages, said.tools, shape, notes)
+    return said
 
 
 def is_wanted(row: Keys) -> bool:

@@ -1,10 +1,13 @@
 """Make messages of the turns in a file, and decide which of them are trained."""
 
+import re
+from collections import defaultdict, deque
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from puretune.rows.parts import REASONING, Part, content_parts, listed_parts, tool_call
-from puretune.rows.values import Keys, Notes, as_objects, as_text, refuse_media
+from puretune.rows.parts import Part, content_parts, data_text, kind_of, listed_parts
+from puretune.rows.tools import labels, tool_calls
+from puretune.rows.values import Keys, Notes, as_objects, as_text, hidden, refuse_media, snake
 from puretune.template import Message
 from safeio import UserError, require
 
@@ -13,16 +16,28 @@ _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", *_CALLERS),
-    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+    "tool": ("tool", "function", "observation", "ipython", "environment", "function_response", "tool_response"),
 }
-ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers} | {"toolresult": "tool"}
 CONTENT = ("content", "value", "text")
 _SWITCHES = ("weight", "loss_weight", "loss", "train", "training")
+_OF_THE_TASK = re.compile(r"(tool|function)_(call|use|result|response|invocation)s?|context|documents|attachments")
 
 
 class Turn(NamedTuple):
     message: Message
     trained: bool
+    id: Any = None  # the blocks of one reply may be saved as turns with one id
+    is_a_piece: bool = False  # it has only reasoning or calls, which belong to a reply just before it
+
+
+def as_turn(item: dict[str, Any]) -> Keys:
+    """Logs may wrap a turn as {"message": ...}, and OpenAI's Responses have calls and results between the turns."""
+    if "role" not in item and isinstance(item.get("message"), dict) and "role" in item["message"]:
+        item = {**item, "message": None, **item["message"]}
+    elif item.get("role") is None and "from" not in item and kind_of(item) not in (None, "text", "media"):
+        item = {"role": "assistant", "content": [item]}
+    return Keys(item, snake)
 
 
 def speaker_of(turn: Keys) -> str:
@@ -52,43 +67,66 @@ def _is_trained(turn: Keys, role: str) -> bool:
     return trained
 
 
-def _calls(value: Any, what: str, notes: Notes) -> list[Part]:
-    return [Part("call", tool_call(call, notes)) for call in as_objects(value, what)]
+def _reply_fields(turn: Keys, notes: Notes) -> list[Part]:
+    reasoning = turn.take_filled("reasoning_content", "thinking", "reasoning")
+    thoughts = [Part("reasoning", as_text(reasoning, "reasoning"))] if reasoning else []
+    calls = turn.take_filled("tool_calls", "function_call") or turn.take_filled("function_calls")
+    return thoughts + [Part("call", call) for call in tool_calls(calls, "tool_calls", notes)]
+
+
+def _gemma_results(turn: Keys, notes: Notes) -> list[Part]:
+    """Gemma has the results in the turn that calls. Its template writes an object's keys, so the object is kept too."""
+    given = as_objects(turn.take("tool_responses"), "tool_responses")
+    results = listed_parts([{"function_response": result} for result in given], notes)
+    return [Part("result", x.value | {"response": one.get("response")}) for x, one in zip(results, given, strict=True)]
 
 
 def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
     """All that a turn says, from its fields and from its content."""
-    role, parts = ROLES[speaker], []
-    if role == "assistant":
-        if reasoning := turn.take_filled(*REASONING):
-            parts.append(Part("reasoning", as_text(reasoning, "reasoning")))
-        parts += _calls(turn.take_filled("tool_calls", "function_call"), "tool_calls", notes)
-    content = turn.take(*CONTENT)
-    if content is None and turn.get("parts") is not None:
+    role = ROLES[speaker]
+    parts = _reply_fields(turn, notes) if role == "assistant" else []
+    if turn.get("tool_responses"):
+        parts += _gemma_results(turn, notes)
+    content = turn.take(*CONTENT, "refusal")
+    if content in (None, "") and turn.get("parts") is not None:
         return parts + listed_parts(turn.take("parts"), notes)
-    may_be_empty = role == "assistant" and (parts or len(turn.present()) == 1)
-    if content is None and not may_be_empty:
+    if content is None and not parts and (role != "assistant" or len(turn.present()) > 1):
         raise UserError(f"a {role} turn has no content; its keys are {', '.join(map(str, turn.given))}")
     if speaker in _CALLERS:
-        return parts + _calls(content, "a tool call", notes)
-    return parts + content_parts(content, role, notes)
+        return parts + [Part("call", call) for call in tool_calls(content, "a tool call", notes)]
+    return parts + ([] if content == "" else content_parts(content, role, notes))
 
 
-def _message(role: str, parts: list[Part], labels: dict[str, Any], notes: Notes) -> Message:
-    message: Message = {"role": role, "content": "".join(value for kind, value in parts if kind == "text"), **labels}
-    thoughts = [value for kind, value in parts if kind == "reasoning"]
+def _message(turn: Keys, role: str, parts: list[Part], notes: Notes) -> Message:
+    message = {"role": role, "content": "".join(value for kind, value in parts if kind == "text"), **labels(turn)}
+    thoughts = "".join(value for kind, value in parts if kind == "reasoning")
     calls = [value for kind, value in parts if kind == "call"]
     if thoughts:  # some templates read the one name, and some the other
-        message["reasoning_content"] = message["thinking"] = "".join(thoughts)
+        message["reasoning_content"] = message["thinking"] = thoughts
     if calls:
         message["tool_calls"] = calls
+    # OLMo's template writes these two texts as they are.
+    if calls and isinstance(turn.get("function_calls"), str):
+        message["function_calls"] = turn.get("function_calls")
+    if functions := turn.take_filled("functions", "tools"):
+        message["functions"] = data_text(functions)
     if role != "assistant" and (thoughts or calls):
-        notes.add(f"have reasoning or a tool call in a {role} turn, where templates do not look for it")
+        notes.add(hidden(f"reasoning or a tool call in a {role} turn", "give that turn to the assistant"))
     return message
 
 
-def _read_turn(turn: Keys, speaker: str, notes: Notes) -> list[Turn]:
+def _report_keys(turn: Keys, notes: Notes) -> None:
+    turn.ignore("type", "status")
+    for key in turn.left():
+        if _OF_THE_TASK.fullmatch(snake(key)):
+            notes.add(hidden(f"the turn key {key!r}", "put it into a turn's content, or a reply's `tool_calls`"))
+        else:
+            notes.add(f"have the turn key {key!r}, which is not used")
+
+
+def _read_turn(turn: Keys, notes: Notes) -> list[Turn]:
     """A turn usually gives one message, but each tool result among its parts becomes a message of its own."""
+    speaker = speaker_of(turn)
     refuse_media(turn)
     if not speaker:
         raise UserError(f"a turn has no role; its keys are {', '.join(map(str, turn.given))}")
@@ -96,40 +134,76 @@ def _read_turn(turn: Keys, speaker: str, notes: Notes) -> list[Turn]:
     role = ROLES[speaker]
     parts = _parts(turn, speaker, notes) or [Part("text", "")]
     trained = _is_trained(turn, role)
-    result = []
+    has_blocks = isinstance(turn.get("content"), list) and not turn.get("tool_calls")
+    turns: list[Turn] = []
     for are_results, run in groupby(parts, key=lambda part: part.kind == "result"):
         if are_results:
-            result += [Turn(part.value, False) for part in run]
+            turns += [Turn(part.value, False, turn.get("id")) for part in run]
+        elif turns or (role == "assistant" and not has_blocks and speaker not in _CALLERS):
+            turns.append(Turn(_message(turn, role, list(run), notes), trained))
         else:
-            labels = {name: turn.take(name) for name in ("name", "tool_call_id") if turn.get(name) is not None}
-            result.append(Turn(_message(role, list(run), labels, notes), trained))
-    turn.report("turn key", notes)
-    return result
+            message = _message(turn, role, list(run), notes)
+            turns.append(Turn(message, trained, turn.get("id"), is_a_piece=not message["content"]))
+    _report_keys(turn, notes)
+    return turns
 
 
-def _with_calls(reply: Turn, caller: Turn, notes: Notes) -> Turn:
-    """Join a reply and the tool calls in the next turn, since the model writes them as one turn, and stops once."""
-    require(
-        reply.trained == caller.trained, "a reply and the tool calls after it are one turn, so they need one weight"
-    )
-    message = dict(reply.message)
-    for key, value in caller.message.items():
-        if key in ("tool_calls", "reasoning_content", "thinking") and key in message:
+def _place_of_its_start(turn: Turn, before: list[Turn]) -> int | None:
+    """Where the reply began that this turn goes on with, if it does. The model writes them as one, and stops once."""
+    place = len(before) - 1
+    while turn.is_a_piece and place > 0 and before[place].message["role"] == "tool" and before[place].id != turn.id:
+        place -= 1  # a harness may run a call, and log its result, before the rest of the reply has come
+    if place < 0 or not before[place].message["role"] == turn.message["role"] == "assistant":
+        return None
+    start = before[place]
+    has_only_thought = not start.message["content"] and "tool_calls" not in start.message
+    is_next = place == len(before) - 1 and (turn.is_a_piece or (has_only_thought and start.is_a_piece))
+    return place if is_next or (turn.id is not None and turn.id == start.id) else None
+
+
+def _joined(start: Turn, rest: Turn, notes: Notes) -> Turn:
+    require(start.trained == rest.trained, "a reply and the tool calls after it are one turn, so they need one weight")
+    message = dict(start.message)
+    for key, value in rest.message.items():
+        if key in ("content", "tool_calls", "reasoning_content", "thinking") and key in message:
             message[key] = message[key] + value
-        elif key != "content" and message.setdefault(key, value) != value:
+        elif message.setdefault(key, value) != value:
             notes.add(f"have the turn key {key!r}, which is not used")
-    return Turn(message, reply.trained)
+    return start._replace(message=message)
 
 
 def read_turns(given: list[dict[str, Any]], notes: Notes) -> list[Turn]:
     turns: list[Turn] = []
-    for turn in map(Keys, given):
-        speaker = speaker_of(turn)
-        read = _read_turn(turn, speaker, notes)
-        if speaker in _CALLERS and turns and turns[-1].message["role"] == "assistant":
-            turns[-1] = _with_calls(turns[-1], read.pop(0), notes)
-        turns += read
+    for turn in (turn for item in given for turn in _read_turn(as_turn(item), notes)):
+        if (place := _place_of_its_start(turn, turns)) is None:
+            turns.append(turn)
+        else:
+            turns[place] = _joined(turns[place], turn, notes)
     return turns
+
+
+def _in_order_of(calls: list[dict[str, Any]], results: list[Turn]) -> list[Turn]:
+    """Match the results to the calls by their ids, or else by the tools' names. If neither fits, the order stays."""
+    for label in ("tool_call_id", "name"):
+        waiting: dict[str, deque[Turn]] = defaultdict(deque)
+        for result in results:
+            waiting[str(result.message.get(label))].append(result)
+        called = [str(call.get("id", "") if label == "tool_call_id" else call["function"]["name"]) for call in calls]
+        found = [waiting[name].popleft() if waiting[name] else None for name in called]
+        if not any(waiting.values()):
+            require(all(found[: len(results)]), "a tool call has no result, though a later call of its reply has one")
+            return list(filter(None, found))
+    return results
+
+
+def with_results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Most templates write no ids, so only its place tells which call a result answers."""
+    ordered: list[Turn] = []
+    for are_results, run in groupby(turns, key=lambda turn: turn.message["role"] == "tool"):
+        calls = ordered[-1].message.get("tool_calls", []) if are_results and ordered else []
+        results = list(run)
+        ordered += _in_order_of(calls, results) if calls else results
+    return ordered
 
 
 def without_final_reply(turns: list[Turn]) -> list[Turn]:

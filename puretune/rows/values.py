@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -12,11 +12,6 @@ from safeio import UserError, require
 Notes = set[str]  # what the user should know about a row; each completes the sentence "3 row(s) ..."
 MEDIA_ADVICE = "docs/images.md says which models take pictures, and in which forms"
 _MEDIA = re.compile(r"(image|video|audio)(s|_urls?|_paths?|_files?)?")
-_PICTURE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
-# A data URL, a PNG or JPEG in base64, or a file's name.
-_PICTURE_TEXT = re.compile(
-    r"data:image/|iVBORw0KGgo|/9j/|.{1,500}\.(?i:png|jpe?g|webp|gif|bmp|tiff?)(\?\S*|['\"]\])?\Z"
-)
 
 
 class Hidden(str):
@@ -33,6 +28,12 @@ def plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
+@lru_cache(4096)
+def snake(name: str) -> str:
+    """Like `plain`, and "toolCallId" becomes "tool_call_id". Makers of APIs write their keys in both ways."""
+    return plain(re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[A-Z]+$)", "_", str(name)))
+
+
 def has_value(value: Any) -> bool:
     """Null and empty values count as missing, but 0 and false do not."""
     return value not in (None, "", [], {})
@@ -41,9 +42,9 @@ def has_value(value: Any) -> bool:
 class Keys:
     """An object's values, by names in any letter case. Keys that were never taken can be reported as unused."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], spelling: Callable[[str], str] = plain) -> None:
         self.given = given
-        self.names = {plain(key): key for key in given}
+        self.names = {spelling(key): key for key in given}
         self._taken = {"id"}  # an id is only a label, so it is never reported
 
     def get(self, name: str) -> Any:
@@ -56,8 +57,8 @@ class Keys:
     def take(self, *names: str) -> Any:
         """The first value under these synonyms that is not null. A synonym with the same value is taken too."""
         value = None
-        for name in names:
-            found = self.get(name)
+        for name in filter(self.names.__contains__, names):
+            found = self.given[self.names[name]]
             if found is not None and (value is None or found == value):
                 value = found
                 self._taken.add(name)
@@ -65,7 +66,11 @@ class Keys:
 
     def take_filled(self, *names: str) -> Any:
         """Like `take`, but pass over a value that is empty, 0 or false."""
-        return self.take(*filter(self.get, names))
+        return None if self.names.keys().isdisjoint(names) else self.take(*filter(self.get, names))
+
+    def ignore(self, *names: str) -> None:
+        """These keys are not to be reported."""
+        self._taken.update(names)
 
     def left(self) -> list[str]:
         used = {self.names.get(name) for name in self._taken}
@@ -73,20 +78,13 @@ class Keys:
 
     def report(self, what: str, notes: Notes) -> None:
         notes.update(f"have the {what} {key!r}, which is not used" for key in self.left())
+        self.ignore(*self.names)  # each is reported once
 
 
 def refuse_media(keys: Keys, but: Iterable[str] = ()) -> None:
     media = [name for name in keys.names if _MEDIA.fullmatch(name) and keys.get(name) and name not in but]
     if media:
         raise UserError(f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
-
-
-def holds_a_picture(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(holds_a_picture, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, bytes):
-        return value.startswith(_PICTURE_BYTES)
-    return isinstance(value, str) and bool(_PICTURE_TEXT.match(value))
 
 
 def as_text(value: Any, what: str) -> str:
@@ -120,7 +118,8 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = decoded(value, what) or []
+    if not (value := decoded(value, what)):
+        return []
     items = [decoded(item, what) for item in value] if isinstance(value, list) else [value]
     require(all(isinstance(item, dict) for item in items), f"{what} should be a list of objects")
     return items

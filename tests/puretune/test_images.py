@@ -230,7 +230,10 @@ def test_a_bad_picture_names_its_row(row, cause, seeing):
 
 def test_what_is_not_used_is_reported(seeing, capsys):
     part = {"type": "image", "image": "a.png", "max_pixels": 9}
-    planned(seeing("qwen3_vl"), [{"question": [part], "answer": "red"}, {"question": "<image>why", "answer": "red"}])
+    records = [{"question": [part], "answer": "red", "file_name": "a.png"}, {"question": "<image>why", "answer": "red"}]
+    with pytest.raises(UserError, match=r"rows.jsonl:2: .*no picture.*--data.allow-hidden"):
+        planned(seeing("qwen3_vl"), records)
+    planned(seeing("qwen3_vl"), records, "--data.allow-hidden")
     warnings = capsys.readouterr().err
     assert "part key 'max_pixels'" in warnings and "have the mark <image> but no picture" in warnings
 

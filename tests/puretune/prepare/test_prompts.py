@@ -26,10 +26,10 @@ WITH_SYSTEM = [{"role": "system", "content": "Use tags."}, *QUESTION]
 )
 def test_a_prompt_of_messages_is_whole(others, reported):
     tokenizer, reference = make()
-    found = load(tokenizer, [{**others, "prompt": WITH_SYSTEM}], prepare.PROMPTS)
+    found = load(tokenizer, [{**others, "prompt": WITH_SYSTEM}], prepare.PROMPTS, allow_hidden=True)
     expected = reference.apply_chat_template(WITH_SYSTEM, add_generation_prompt=True, tokenize=False)
     assert shown(tokenizer, found) == [expected]
-    assert [f"{reported!r}, which says more" in note for note in found.report] == [True] * bool(reported)
+    assert [f"{reported!r}, which the model is not shown" in note for note in found.report] == [True] * bool(reported)
 
 
 def test_an_input_that_is_added_to_a_text_prompt_is_reported():

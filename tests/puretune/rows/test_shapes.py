@@ -34,6 +34,7 @@ def second(row):
         ("a.jsonl", second({"messages": [{"role": "robot", "content": "x"}]}), ":2: unknown role 'robot'"),
         ("a.jsonl", second({"messages": [{"role": "assistant", "contnet": "x"}]}), ":2: .*no content.*contnet"),
         ("a.jsonl", second({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}), ":2: .*0 or 1"),
+        ("a.jsonl", second([{"role": "user", "content": [{"text": None}]}]), ":2: the part .*null"),
         ("a.json", '[\n{"q": "x", "a": "y"},\n{"q": x}\n]', ":3: invalid JSON"),
         ("a.json", '[\n{"q": "x", "a": "y"},\n', ":3: the file ends"),
         ("a.csv", 'q,a\nx,"two\nlines"\nx,y,z\n', ":4: 3 cells under 2 columns"),

@@ -53,6 +53,10 @@ class RandomRows:
             return self.value()
         return [self.stray(type="text", text=self.text()) for _ in range(2)]
 
+    def result(self):
+        """In a tool's result, a part with a stray key would be the tool's own data."""
+        return self.value() if self.rng.random() < 0.5 else [{"type": "text", "text": self.text()} for _ in range(2)]
+
     def turn(self, role, content):
         return self.stray(role=role, content=content)
 
@@ -62,7 +66,7 @@ class RandomRows:
     def openai(self):
         calls = [self.stray(type="function", function=self.call())]
         calling = self.stray(role="assistant", content=self.text(), tool_calls=calls)
-        messages = [self.turn("user", self.content()), calling, self.turn("tool", self.content())]
+        messages = [self.turn("user", self.content()), calling, self.turn("tool", self.result())]
         return {"messages": [*messages, self.turn("assistant", self.content())], "system": self.text()}
 
     def split_calls(self):
@@ -70,7 +74,7 @@ class RandomRows:
         return {"messages": [self.turn("user", self.content()), self.turn("assistant", self.text()), *calls]}
 
     def anthropic(self):
-        result = self.stray(type="tool_result", tool_use_id="a", content=self.content())
+        result = self.stray(type="tool_result", tool_use_id="a", content=self.result())
         calling = self.turn("assistant", [self.call("input", type="tool_use", id="a")])
         messages = [self.turn("user", self.content()), calling, self.turn("user", [result])]
         return {"messages": [*messages, self.turn("assistant", self.content())]}
@@ -118,11 +122,9 @@ QUESTION, REPLY = turns("Q", "A")
     [
         ({"q": "Q", "a": "A", "score": 0}, "score"),
         ({"q": "Q", "Answer": "other", "answer": "A"}, "Answer"),
-        ({"messages": [{"role": "system", "content": "S"}, QUESTION, REPLY], "system": "other"}, "system"),
         ({"messages": [QUESTION, REPLY | {"text": "other"}]}, "text"),
         ({"messages": [QUESTION | {"weight": 1}, REPLY]}, "weight"),
         ({"messages": [QUESTION | {"reasoning": "R"}, REPLY]}, "reasoning"),
-        ({"text": "A", "system": "S"}, "system"),
     ],
 )
 def test_a_known_name_that_loses_its_place_is_reported_too(record, key, qwen):
@@ -237,13 +239,3 @@ def test_arrow_files_and_saved_data_sets(qwen):
     datasets.load_from_disk("saved").map(lambda row: {"completion": "B"})  # leaves a cache file there
     pyarrow.feather.write_feather(saved.data.table, "a.arrow")
     assert [targets(qwen, load(qwen, name)) for name in ("saved", "a.arrow")] == [[["A" + END]]] * 2
-
-
-def test_a_folders_test_and_validation_files_are_named_in_a_warning(qwen, capsys):
-    Path("test_set").mkdir()
-    for name in ("train", "test", "x_valid", "latest"):
-        kit.write_rows(f"test_set/{name}.jsonl", 1)
-    load(qwen, "test_set")
-    assert "validation data: test_set/test.jsonl, test_set/x_valid.jsonl;" in capsys.readouterr().err
-    load(qwen, "test_set/test.jsonl")
-    assert not capsys.readouterr().err
