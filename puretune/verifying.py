@@ -16,7 +16,7 @@ import ckpt
 import data
 import grad
 import parallel
-from puretune import hf, launch, options, rows, template
+from puretune import hf, launch, options, rows
 from grad import Params
 from layers.weight_names import adapted_modules, is_lora, lora_names
 from pack import Row
@@ -32,6 +32,7 @@ from safeio import UserError, read_json, require, say
 _ROWS = 4
 # The relative limits for the loss and for the gradient. In bfloat16 the two sides round in different places.
 _TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (2e-2, 2e-1)}
+_Ids = list[list[int]]
 
 
 class Check(NamedTuple):
@@ -50,12 +51,14 @@ def _transformers() -> Any:
     return transformers
 
 
-def _render(tokenizer: Any, variables: dict[str, Any], messages: list[template.Message], tools: Any) -> str:
+def _render(tokenizer: Any, variables: dict[str, Any], messages: Any, tools: Any, prompt: bool, own: Any) -> str:
+    variables = {**variables, **own, "add_generation_prompt": prompt}
     return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
 
 
-def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, row: Row) -> list[list[int]]:
-    """transformers' ids for the conversation up to each reply, since a template may hide earlier reasoning."""
+def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, row: Row) -> tuple[_Ids, _Ids]:
+    """transformers' ids for the conversation up to each reply, since a template may hide earlier reasoning; and for
+    each prompt with which those do not begin, since the reply is trained after the prompt."""
     record = json.loads(row.record)
     today = date.fromisoformat(config.date or "")
     variables = {"chat_template": processor.chat.template, "strftime_now": today.strftime, **config.template_vars}
@@ -67,13 +70,18 @@ def _renderings(config: data.DataConfig, tokenizer: Any, processor: Processor, r
         said, render = marking.conversation(processor, row, config.fields, render)
     elif record:
         said = rows.parse(record, config.fields)
+
+    def ids_of(texts: list[str]) -> _Ids:
+        found = [tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts]
+        return [processing.with_picture_tokens(processor, ids, row.pictures) if row.pictures else ids for ids in found]
+
     if isinstance(said, str):
-        texts = [decode(processor.chat, sequence.ids.tolist()) for sequence in row.sequences]
-    else:
-        ends = [i + 1 for i, message in enumerate(said.messages) if i and message["role"] == "assistant"]
-        texts = [render(said.messages[:end], said.tools) for end in {*ends, len(said.messages)}]
-    found = tokenizer(texts, add_special_tokens=False)["input_ids"]
-    return [processing.with_picture_tokens(processor, ids, row.pictures) for ids in found] if row.pictures else found
+        return ids_of([decode(processor.chat, sequence.ids.tolist()) for sequence in row.sequences]), []
+    messages, tools, _, own = said
+    places = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+    wholes = ids_of([render(messages[: i + 1], tools, False, own) for i in [*places, len(messages)]])
+    prompts = ids_of([render(messages[:i], tools, True, own) for i in places])
+    return wholes, [prompt for prompt, whole in zip(prompts, wholes, strict=False) if whole[: len(prompt)] != prompt]
 
 
 def _check_ids(config: data.DataConfig, processor: Processor, chosen: list[Row]) -> Check:
@@ -81,10 +89,11 @@ def _check_ids(config: data.DataConfig, processor: Processor, chosen: list[Row])
     tokenizer = _transformers().AutoTokenizer.from_pretrained(processor.source.folder, trust_remote_code=False)
     total, agreed = 0, 0
     for row in chosen:
-        renderings = _renderings(config, tokenizer, processor, row)
+        wholes, prompts = _renderings(config, tokenizer, processor, row)
         for ids in (sequence.ids.tolist() for sequence in row.sequences):
             total += len(ids)
-            if any(theirs[: len(ids)] == ids for theirs in renderings):
+            follows_a_prompt = any(ids[: len(prompt)] == prompt[: len(ids)] for prompt in prompts)
+            if follows_a_prompt or any(theirs[: len(ids)] == ids for theirs in wholes):
                 agreed += len(ids)
             else:
                 say(f"{row.file}, line {row.line}: transformers has other token ids; --dryrun shows ours")

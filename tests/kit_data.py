@@ -1,7 +1,7 @@
 """The data path on its own, with no model: a tokenizer for a template, and a file's rows as text."""
 
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import kit
@@ -25,6 +25,17 @@ def make(template=kit.CHATML, add_bos=False, **options):
     if "<|observation|>" in tags:  # GLM's generation config lists the role tokens as stop tokens
         options["stops"] = reference.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
     return make_chat(reference.backend_tokenizer.to_str().encode(), template, tokens, **options), reference
+
+
+@cache
+def _tokenizer_json(markers):
+    return kit.make_tokenizer(markers).backend_tokenizer.to_str().encode()
+
+
+def chat_of(text):
+    """As `make`, but quicker, and only our Chat."""
+    markers = set(re.findall(r"<[|｜][^<>\s]+>|<\w+\|>|</assistant>", text)) - {"<|im_start|>", END}
+    return make_chat(_tokenizer_json(tuple(sorted(markers))), text, {"bos_token": "<s>", "eos_token": END})
 
 
 def turns(*texts):

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import kit
 import pytest
 
 import verify
@@ -45,6 +46,10 @@ def test_agreement_passes_and_writes_nothing(family, more, models, check):
 def test_plain_text_passes(check):
     Path("a.txt").write_text("the cat runs quickly, and the dog sleeps\n" * 20)
     assert check("--data.train", "a.txt", "--data.max-len", 32)[:2] == (0, ["ok"] * 3)
+
+
+def test_a_thought_that_is_closed_after_the_prompt_passes(check):
+    assert check("--data.template", kit.TEMPLATES / "deepseek_r1_distill.jinja")[:2] == (0, ["ok"] * 3)
 
 
 def test_wrong_mathematics_is_caught(check, monkeypatch):

@@ -3,10 +3,11 @@
 from functools import lru_cache
 from typing import Any
 
+from puretune.chat.reading_back import hidden_turns
 from puretune.chat.replies import added_texts, special_stops
 from puretune.rows import Conversation, Fields
 from puretune.rows.prompts import prompt_as_text
-from puretune.template import MARK, Chat, Message, Render, encode
+from puretune.template import MARK, Chat, Message, Render, encode, with_variables
 
 _THINK = "<think>"
 
@@ -54,6 +55,7 @@ def _rendered_with_a_reply_begun(chat: Chat, text: str) -> str | None:
 
 def already_rendered(chat: Chat, record: Any, fields: Fields, said: Conversation) -> str | None:
     """The record's prompt, if the template has been applied to it already. Otherwise None."""
+    chat = with_variables(chat, said.variables)
     is_one_turn = len(said.messages) == 1 and said.messages[0]["role"] == "user" and not said.tools
     text = prompt_as_text(record, fields) or (said.messages[0]["content"] if is_one_turn else "")
     return rendered_question(chat, text) or _rendered_with_a_reply_begun(chat, text)
@@ -74,3 +76,17 @@ def prompt_text(chat: Chat, messages: list[Message], tools: Any) -> str:
     if opening.rstrip().endswith(_THINK) and begun.lstrip().startswith(_THINK):
         return opening.rstrip() + begun.lstrip().removeprefix(_THINK)
     return opening + begun
+
+
+def context_notes(chat: Chat, said: Conversation) -> set[str]:
+    """Notes on the turns that the model reads, and does not write."""
+    notes = hidden_turns(chat, said)
+    if any(stop in message["content"] for stop in special_stops(chat) for message in said.messages):
+        notes.add("have a stop token inside a turn; if the text is rendered already, put it in a column `text`")
+    return notes
+
+
+def mark_prompt(chat: Chat, said: Conversation) -> tuple[str, set[str]]:
+    """A row's prompt, and notes on what the user should know about it."""
+    chat = with_variables(chat, said.variables)
+    return prompt_text(chat, said.messages, said.tools), context_notes(chat, said)

@@ -1,100 +1,94 @@
 """Finds one reply's text as the model has to write it, and the prompt that the model would get for it at inference."""
 
-import json
 import re
 from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from puretune.template import MARK, Chat, Message, common_start, decode, encode
+from puretune.chat.reading_back import shows
+from puretune.template import MARK, Chat, Message, Render, decode, encode
+from puretune.template.dialects import QUESTION, common_start, reasoning_and_answer
+from puretune.template.formats import Thought
 from safeio import require
 
-_CLOSED_THOUGHT = re.compile(r"(</(\w+:)?think>|<channel\|>)\s*\Z")
-_TAG_AT_THE_END = re.compile(r"<\|\w+\|?>\Z")
 _NEAR = 16  # characters on each side of the place where a prompt meets its reply
-THINKING_IS_OFF = "have reasoning, which is not trained: the template's prompt closes the reasoning before the reply"
-NO_THOUGHT = "have a reply with no reasoning, which is trained without the <think> that ends the prompt"
+_PLAIN_REPLY = {"role": "assistant", "content": MARK}
 
 
-def shows(text: str, part: str) -> bool:
-    """Is `part` in the rendered `text`? Templates may change its whitespace, or escape it as JSON."""
-    if part.strip() in text:
-        return True
-    escaped = json.dumps(part)[1:-1]
-    return escaped in text or "".join(part.split()) in "".join(text.split())
+@lru_cache(8)
+def thinks(render: Render, thought: Thought) -> bool:
+    """False if the template's prompt closes the thought, or if it would be another with thinking switched on."""
+    prompt = render([QUESTION], None, True)
+    is_switched_on = prompt == render([QUESTION], None, True, {"enable_thinking": True})
+    return is_switched_on and not prompt.rstrip().endswith(thought.closer)
 
 
-def reasoning_and_answer(message: Message) -> tuple[str, str]:
-    """A reply has its reasoning in a field of its own, or in its content before </think>."""
-    thought, _, answer = (message["content"] or "").rpartition("</think>")
-    return message.get("reasoning_content") or thought.replace("<think>", ""), answer
+@lru_cache(8)
+def _before_a_reply(render: Render) -> tuple[str, str]:
+    """What stands before a plain reply's words: the prompt's header, and what the model adds, such as a channel."""
+    opening = render([QUESTION, _PLAIN_REPLY]).partition(MARK)[0]
+    given = common_start(opening, render([QUESTION], None, True))
+    return given.removeprefix(render([QUESTION])), opening.removeprefix(given)
 
 
-def without_reasoning_fields(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
+def _last_turn(chat: Chat, earlier: list[Message], tools: Any, prompt: str, text: str) -> str:
+    """The last turn of `text`, from the place where the model would take over."""
+    header, added = _before_a_reply(chat.render)
+    cue = prompt
+    for marker in (chat.thought.closer, chat.thought.opener):  # a finished turn may lack the prompt's thought
+        cue = cue.rstrip().removesuffix(marker) if cue.rstrip().endswith(marker) else cue
+    start = next(filter(text.startswith, (prompt, cue)), None)
+    if start is None:  # the template writes the earlier turns, or this one's header, otherwise than in its prompt
+        opening = chat.render([*earlier, _PLAIN_REPLY], tools).partition(MARK)[0]
+        start = common_start(opening.removesuffix(added), text)
+    turn = text[len(start) :]
+    return turn.removeprefix(header) if earlier[-1]["role"] == "tool" else turn  # some give no header after a result
 
 
-def _only_the_answer(message: Message) -> Message:
-    message = without_reasoning_fields(message)
-    if "</think>" in (message["content"] or ""):
-        message["content"] = reasoning_and_answer(message)[1].lstrip()
-    return message
+def _without_empty_thought(thought: Thought, reply: str) -> str:
+    return re.sub(rf"\A\s*({re.escape(thought.opener)}\s*)?{re.escape(thought.closer)}\n*", "", reply)
 
 
-def _check_nothing_is_lost(reply: str, said: Message) -> None:
-    reasoning, answer = reasoning_and_answer(said)
-    require(shows(reply, answer), "the chat template drops or changes a reply")
-    require(shows(reply, reasoning), "the chat template drops reasoning; see --data.template and --data.no-reasoning")
-    for call in said.get("tool_calls", []):
-        words = [call["function"]["name"], *map(str, call["function"]["arguments"])]
-        shown = all(shows(reply, word) for word in words)
-        require(shown, "the chat template drops a tool call; give one that has tool calls with --data.template")
+def with_thought(chat: Chat, prompt: str, reply: str, reasoning: str) -> str:
+    """The reply, with its thought made to follow the prompt, which may have opened or closed one already."""
+    opener, closer, form = chat.thought
+    is_open, is_closed = prompt.rstrip().endswith(opener), prompt.rstrip().endswith(closer)
+    # Some templates hide reasoning even in the last turn, but the model has to write it.
+    is_hidden = reasoning and closer in chat.template and not shows(reply, reasoning)
+    if is_hidden or (is_open and closer not in reply):
+        reply = form.format(reasoning) + _without_empty_thought(chat.thought, reply).lstrip("\n")
+    if is_open and reply.lstrip().startswith(opener):
+        return reply.lstrip().removeprefix(opener).removeprefix("\n")
+    return _without_empty_thought(chat.thought, reply) if is_closed else reply
 
 
-def prompt_and_reply(
-    chat: Chat, messages: list[Message], tools: Any, text: str, said: Message, notes: set[str]
-) -> tuple[str, str]:
-    """The prompt for the last message, and its reply up to the end of the stop token.
-
-    `text` is all of the messages, rendered. `said` is the last message as it was read, before `marking.respelled`.
-    """
+def prompt_and_reply(chat: Chat, messages: list[Message], tools: Any, text: str) -> tuple[str, str]:
+    """The prompt for the last message, and its reply as far as the template writes it. `text` is all the messages."""
     *earlier, last = messages
     prompt = chat.render(earlier, tools, True)
-    reasoning = reasoning_and_answer(said)[0].strip()
-    if reasoning and _CLOSED_THOUGHT.search(prompt[-100:]):
-        notes.add(THINKING_IS_OFF)
-        said, reasoning = _only_the_answer(said), ""
-        text = chat.render([*earlier, _only_the_answer(last)], tools)
-    thinking = prompt.rstrip().endswith("<think>")
-    if text.startswith(prompt):
-        reply = text[len(prompt) :]
-    else:  # the template opens a finished turn with other text than its generation prompt
-        opening, _, _ = chat.render([*earlier, {"role": "assistant", "content": MARK}], tools).partition(MARK)
-        opening = common_start(opening, text)
-        reply = text[len(opening) :]
-        if thinking and not reasoning:
-            notes.add(NO_THOUGHT)
-            prompt = opening
-    if reasoning and not shows(reply, reasoning) and "</think>" in chat.template:
-        # The template hides reasoning even in the last turn, but the model has to write it.
-        opener = "" if thinking else "<think>\n"
-        reply = f"{opener}{reasoning}\n</think>\n\n{reply.lstrip()}"
-    _check_nothing_is_lost(reply, said)
-    reply = reply.removesuffix(chat.trailer)
+    reply = _last_turn(chat, earlier, tools, prompt, text).removesuffix(chat.trailer)
+    reply = with_thought(chat, prompt, reply, reasoning_and_answer(last)[0])
     return prompt, reply.rstrip() if chat.ending else reply
 
 
-def with_stop(chat: Chat, text: str, whole: str) -> str:
-    """Add a stop token to a prompt and its reply, if the template wrote none. `whole` is the rendered conversation."""
-    if chat.ending and text.endswith(chat.ending):
-        return text
-    texts = [decode(chat, [stop]) for stop in chat.stops]
-    stops = tuple(filter(None, texts))  # a model may list an id that its tokenizer lacks
-    if text.endswith(stops) or (chat.ending and _TAG_AT_THE_END.search(text)):
-        return text  # tool calls may have a stop token of their own
-    stop = next((stop for stop in stops if whole.startswith(text + stop)), stops[0])
-    return text + stop
+@lru_cache(1024)
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text).ids
+
+
+def words_and_stop(chat: Chat, prompt: str, reply: str, whole: str) -> tuple[str, str]:
+    """The reply without its stop token, and that token. If the template wrote none, it is the one that follows in the
+    `whole` conversation, or else the usual one."""
+    stops = special_stops(chat)
+    if not reply.endswith(stops):
+        stops = tuple(filter(None, (decode(chat, [stop]) for stop in chat.stops)))  # a tokenizer may lack a listed id
+    stop = next(filter(reply.endswith, stops), None)
+    words = reply.removesuffix(stop or "")
+    stop = stop or next((stop for stop in stops if whole.startswith(prompt + reply + stop)), stops[0])
+    is_a_token = _ids(chat.tokenizer, words[-1:] + stop)[-1] in chat.stops
+    require(is_a_token, f"the reply ends on {stop}, but the tokenizer does not read that as the stop token there")
+    return words, stop
 
 
 @lru_cache(4)
@@ -115,16 +109,7 @@ def without_stop(reply: str, stops: tuple[str, ...]) -> str:
     return next((trimmed.removesuffix(stop) for stop in stops if trimmed.endswith(stop)), reply)
 
 
-@lru_cache(1024)
-def _ids_at_the_end(tokenizer: Tokenizer, end: str) -> list[int]:
-    return tokenizer.encode(end).ids
-
-
-def joins_its_reply(chat: Chat, text: str, start: int) -> bool:
-    """Is the prompt `text[:start]` tokenized differently when its reply follows than alone, as it is at inference?"""
-
-    def differs(first: int, ids: list[int]) -> bool:
-        return encode(chat, text[first : start + _NEAR])[: len(ids)] != ids
-
-    near = max(start - _NEAR, 0)  # the end of the prompt is quick to check, and clears nearly every row
-    return differs(near, _ids_at_the_end(chat.tokenizer, text[near:start])) and differs(0, encode(chat, text[:start]))
+def joins_its_reply(chat: Chat, prompt: str, reply: str) -> bool:
+    """Is the prompt tokenized differently when its reply follows than alone, as it is at inference?"""
+    alone = _ids(chat.tokenizer, prompt[-_NEAR:])
+    return encode(chat, prompt[-_NEAR:] + reply[:_NEAR])[: len(alone)] != alone

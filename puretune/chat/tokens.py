@@ -12,7 +12,7 @@ import numpy as np
 
 from pack import Tokens
 from puretune.chat.replies import special_stops
-from puretune.template import Chat, decode
+from puretune.template import Chat, decode, encode
 
 _T = TypeVar("_T")
 _PIECE = 2**16  # characters of one text that are tokenized at once
@@ -26,6 +26,10 @@ class Marked(NamedTuple):
 
     text: str
     spans: list[tuple[int, int]]
+
+
+class Apart(Marked):
+    """A text that ends on a reply, which is tokenized apart from its prompt, as it is at inference."""
 
 
 class _Piece(NamedTuple):
@@ -100,10 +104,27 @@ def _tokenize_short(chat: Chat, marked: Iterable[Marked]) -> Iterator[Tokens]:
             yield _with_targets(np.array(encoding.ids, np.int32), encoding.offsets, spans)
 
 
+def _parts(marked: Marked, lead: str) -> list[Marked]:
+    if not isinstance(marked, Apart):
+        return [marked]
+    *earlier, (start, _) = sorted(marked.spans)
+    return [Marked(marked.text[:start], earlier), Marked(lead + marked.text[start:], [])]
+
+
 def tokenize(chat: Chat, marked: list[Marked], enough: int | None = None) -> list[Tokens]:
     """Each text's ids and targets. The rest of a long text may be skipped once there are `enough` tokens."""
-    short = _tokenize_short(chat, (one for one in marked if len(one.text) <= _PIECE))
-    return [next(short) if len(one.text) <= _PIECE else _tokenize_long(chat, one, enough) for one in marked]
+    # Some tokenizers put a space before a text. For those, a reply on its own follows a character that we then drop.
+    has_apart = any(isinstance(one, Apart) for one in marked)
+    lead = "\0" if has_apart and chat.tokenizer.encode("a").tokens != ["a"] else ""
+    parts = [part for one in marked for part in _parts(one, lead)]
+    short = _tokenize_short(chat, (part for part in parts if len(part.text) <= _PIECE))
+    tokens = (next(short) if len(part.text) <= _PIECE else _tokenize_long(chat, part, enough) for part in parts)
+
+    def joined(prompt: Tokens, reply: Tokens) -> Tokens:
+        ids = reply.ids[len(encode(chat, lead)) :]
+        return Tokens(np.append(prompt.ids, ids), np.append(prompt.trained, np.ones(len(ids), bool)))
+
+    return [joined(next(tokens), next(tokens)) if isinstance(one, Apart) else next(tokens) for one in marked]
 
 
 def with_bos(chat: Chat, text: str) -> str:

@@ -10,9 +10,7 @@ import numpy as np
 from puretune import chat, rows
 from data import DataConfig
 from pack import Tokens, marked_at_the_end
-from puretune.chat.marking import left_out, stops_inside
-from puretune.chat.prompts import already_rendered, prompt_text
-from puretune.chat.replies import joins_its_reply, without_reasoning_fields
+from puretune.chat.prompts import already_rendered, mark_prompt
 from puretune.chat.tokens import with_bos
 from puretune.prepare.held_out import prompts_in
 from puretune.prepare.producing import Draft, Reading
@@ -21,6 +19,7 @@ from puretune.rows.prompts import ADDED, has_prompt, read_prompt
 from puretune.rows.shapes import columns_of, is_wanted, read_row
 from puretune.rows.values import Keys
 from puretune.template import Chat
+from puretune.template.dialects import with_reasoning
 from safeio import UserError, read_pieces, require
 
 Encode = Callable[[Chat, Any], list[Tokens]]  # a user's function: (chat, a record as the file has it) -> sequences
@@ -32,10 +31,6 @@ _EMPTY = "have an empty prompt"
 _PLAIN = "have no prompt column, so the words that both sides begin with are the prompt, with no chat template"
 _IDENTICAL = "are pairs whose two sides are identical"
 _IDENTICAL_WHEN_CUT = "are pairs whose two sides are identical when cut to --data.max-len"
-_JOINED = (
-    "have a prompt whose last tokens change when the reply follows, so at inference the model meets tokens that it was "
-    "not trained after; use a --data.template whose prompt ends in a special token or in one line break"
-)
 _REPLIES_ADVICE = "rows with one reply, and plain text, are for `python train.py`"
 _PAIRS_ADVICE = "pairs of chosen and rejected replies are for `python -m recipes.dpo` or `python -m recipes.reward`"
 _PROMPTS_ADVICE = "prompts with no reply are for `python -m recipes.grpo`"
@@ -66,24 +61,6 @@ def _with_advice(error: UserError, row: Keys, fields: rows.Fields, tried: str) -
     return error
 
 
-def _prompt_notes(tokenizer: Chat, marked: list[chat.Marked]) -> set[str]:
-    joined = any(joins_its_reply(tokenizer, text, start) for text, spans in marked for start, _ in spans if start)
-    return {_JOINED} if joined else set()
-
-
-def _stop_notes(tokenizer: Chat, sequences: Iterable[Tokens], max_len: int | None) -> set[str]:
-    """Text can look like a stop token and be tokenized as something else, so we check the ids."""
-    for ids, trained in sequences:
-        if max_len is not None and len(ids) > max_len:
-            ids, trained = ids[: max_len + 1], trained[: max_len + 1]  # a reply that is cut is reported as cut
-        else:
-            trained = np.append(trained, False)
-        last_targets = np.flatnonzero(trained[:-1] & ~trained[1:])
-        if not set(ids[last_targets].tolist()) <= set(tokenizer.stops):
-            return {"have a reply that does not end on a stop token, so the model will not learn to stop there"}
-    return set()
-
-
 # Replies, for supervised training
 
 
@@ -104,7 +81,7 @@ def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
         return Draft(dropped="are marked as bad or weightless (a label of false, or a weight of 0)")
     row.report("column", notes)
     marked, template_notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
-    return Draft(marked, notes | template_notes | _prompt_notes(tokenizer, marked), prompts=prompts_in(said.messages))
+    return Draft(marked, notes | template_notes, prompts=prompts_in(said.messages))
 
 
 def _cut_or_drop(config: DataConfig, draft: Draft, needs_all: bool) -> Draft:
@@ -117,10 +94,7 @@ def _cut_or_drop(config: DataConfig, draft: Draft, needs_all: bool) -> Draft:
 
 
 def _fit_replies(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
-    # A sequence in which every token is trained, such as a window of plain text, need not end on a stop token.
-    replies = [sequence for sequence in draft.sequences if not sequence.trained[1:].all()]
-    notes = {*draft.notes, *_stop_notes(tokenizer, replies, config.max_len)}
-    return _cut_or_drop(config, draft._replace(notes=notes), needs_all=False)
+    return _cut_or_drop(config, draft, needs_all=False)
 
 
 def _windows(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Draft]]:
@@ -164,7 +138,7 @@ def _mark_sides(config: DataConfig, tokenizer: Chat, record: Any, train_on: str)
             return Draft(notes=notes, dropped=_NO_TARGET)
         marked, template_notes = chat.mark(tokenizer, said, train_on, config.reasoning)
         sides.append(marked)
-        notes |= template_notes | _prompt_notes(tokenizer, marked)
+        notes |= template_notes
     return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])}, prompts=prompts_in(chosen.messages))
 
 
@@ -194,9 +168,8 @@ def _fit_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
     count, overlong = int(draft.numbers["chosen_sequences"]), _is_overlong(config, draft)
     chosen = _cut_to(config.max_len, draft.sequences[:count])
     rejected = _cut_to(config.max_len, draft.sequences[count:])
-    notes = {*draft.notes, *_stop_notes(tokenizer, draft.sequences, config.max_len)}
     dropped = _why_dropped(config, chosen, rejected, overlong)
-    return Draft(chosen + rejected, notes, {"chosen_sequences": len(chosen)}, overlong, dropped)
+    return Draft(chosen + rejected, draft.notes, {"chosen_sequences": len(chosen)}, overlong, dropped)
 
 
 def _fit_scored_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
@@ -226,11 +199,9 @@ def _mark_prompt(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     prompts = prompts_in(said.messages)
     if text := already_rendered(tokenizer, record, config.fields, said):
         return Draft([chat.Marked(text, [])], {note for note in notes if not note.endswith(ADDED)}, prompts=prompts)
-    messages = [message if config.reasoning else without_reasoning_fields(message) for message in said.messages]
-    text = prompt_text(tokenizer, messages, said.tools)
-    without_tools = prompt_text(tokenizer, messages, None) if said.tools else None
-    notes |= left_out(said, [text], without_tools) | stops_inside(tokenizer, messages)
-    return Draft([chat.Marked(text, [])], notes, prompts=prompts)
+    messages = [message if config.reasoning else with_reasoning(message, "") for message in said.messages]
+    text, template_notes = mark_prompt(tokenizer, said._replace(messages=messages))
+    return Draft([chat.Marked(text, [])], notes | template_notes, prompts=prompts)
 
 
 def _fit_prompt(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:

@@ -17,10 +17,10 @@ from layers.pictures import digests
 from pack import Row, Tokens
 from puretune.decoding import Reply
 from puretune.files.json_rows import json_text
-from puretune.rollout.replies import REASONING_FIELDS
 from puretune.rows import Conversation
 from puretune.rows.prompts import question_of
 from puretune.template import Chat, Message, decode
+from puretune.template.dialects import REASONING_FIELDS
 
 _MOST_LOGGED = 4000  # characters of a tool's or an environment's turn
 
@@ -54,6 +54,11 @@ class Episode(NamedTuple):
     def tools(self) -> Any:
         """The schemas of the tools that the model is shown, if any."""
         return None if isinstance(self.prompt, str) else self.prompt.tools
+
+    @property
+    def variables(self) -> Any:
+        """The row's own variables for the chat template."""
+        return {} if isinstance(self.prompt, str) else self.prompt.variables
 
     @property
     def was_cut(self) -> bool:

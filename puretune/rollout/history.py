@@ -29,7 +29,7 @@ from puretune.rollout.episodes import Episode
 from puretune.rollout.replies import Reader, find_reader, read
 from puretune.rows.turns import ROLES, read_turns
 from puretune.rows.values import MEDIA_ADVICE
-from puretune.template import MARK, Chat, Message, decode, encode
+from puretune.template import MARK, Chat, Message, decode, encode, with_variables
 from safeio import UserError, require
 
 _PICTURE = "\0a picture\0"  # holds a picture's place in a text, until the text is split into parts
@@ -94,17 +94,17 @@ class Renderer:
         """The ids to sample the episode's next reply after."""
 
         def render(turns: list[Message]) -> str:
+            chat = with_variables(self.chat, episode.variables)
             if episode.turns:
-                return self.chat.render(turns, episode.tools, True)
-            return prompt_text(self.chat, turns, episode.tools)  # the file's prompt may have begun the first reply
+                return chat.render(turns, episode.tools, True)
+            return prompt_text(chat, turns, episode.tools)  # the file's prompt may have begun the first reply
 
-        spelled = self.reader.spell(list(history)) if episode.has_tools else history
-        return _ids(render, spelled, episode.row.pictures, self.processor)
+        return _ids(render, history, episode.row.pictures, self.processor)
 
 
 def whole_chat(episode: Episode, processor: Processor) -> tuple[list[int], Pictures]:
     """A finished episode's ids and pictures, for the model that `processor` belongs to, such as a reward model."""
-    chat = processor.chat
+    chat = with_variables(processor.chat, episode.variables)
     if isinstance(episode.prompt, str):
         return encode(chat, with_bos(chat, episode.prompt + episode.last_reply)), ()
     pictures = tuple(processor.picture(picture.source) for picture in episode.row.pictures)
@@ -193,7 +193,7 @@ def _with_replies_parsed(reader: Reader, history: list[Message], tools: Any) -> 
         found = read(reader, message["content"], "", tools) if is_raw else None
         return found[1] if found else message
 
-    return reader.spell(list(map(parsed, history)))
+    return list(map(parsed, history))
 
 
 def _checked(chat: Chat, history: list[Message], tools: Any, new: int) -> list[Message]:

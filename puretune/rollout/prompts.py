@@ -12,9 +12,7 @@ from puretune import feeds, files
 from data import DataConfig
 from pack import Row
 from puretune.chat import Marked
-from puretune.chat.marking import left_out, stops_inside
-from puretune.chat.prompts import already_rendered, prompt_text
-from puretune.chat.replies import without_reasoning_fields
+from puretune.chat.prompts import already_rendered, mark_prompt
 from puretune.images.marking import with_image_parts
 from puretune.images.sources import take_pictures
 from puretune.prepare import Draft
@@ -27,6 +25,7 @@ from puretune.rows.columns import CHATS
 from puretune.rows.prompts import prompt_as_text, question_of, read_prompt
 from puretune.rows.values import Notes, has_value, plain
 from puretune.template import Chat, Message, decode
+from puretune.template.dialects import with_reasoning
 from safeio import UserError, require
 
 _T = TypeVar("_T")
@@ -52,7 +51,7 @@ def _read_prompt(record: Any, config: DataConfig, has_reset: bool, notes: Notes)
         notes -= {note for note in notes if isinstance(note, Hidden)}
     if isinstance(prompt, str) or config.reasoning:
         return prompt
-    return prompt._replace(messages=list(map(without_reasoning_fields, prompt.messages)))
+    return prompt._replace(messages=[with_reasoning(message, "") for message in prompt.messages])
 
 
 def _with_tools(prompt: Conversation, schemas: Tools) -> Conversation:
@@ -83,9 +82,8 @@ def mark_with_tools(kinds: dict[str | None, tuple[Tools, bool]], config: DataCon
         return Draft(dropped="have an empty prompt")
     is_named = not has_reset or _names_its_prompt(record, config.fields)
     require(not (is_named and already_rendered(chat, record, config.fields, prompt)), NEEDS_TURNS)
-    prompt = _with_tools(prompt, schemas)
-    text, without_tools = prompt_text(chat, prompt.messages, prompt.tools), prompt_text(chat, prompt.messages, None)
-    notes |= left_out(prompt, [text], without_tools if prompt.tools else None) | stops_inside(chat, prompt.messages)
+    text, template_notes = mark_prompt(chat, _with_tools(prompt, schemas))
+    notes |= template_notes
     # `reset` can put any column into the prompt, so rows that differ in any column must not count as duplicates.
     columns, prompts = (zlib.crc32(ascii(record).encode()), ()) if has_reset else (0, prompts_in(prompt.messages))
     return Draft([Marked(text, [])], notes, {"columns": columns}, prompts=prompts)
@@ -141,7 +139,7 @@ def with_observation(
         if question_of(prompt).strip() not in text:
             advice = "To show a column too, call it `prompt`, or name it with --data.prompt-field"
             warn_once("prompt", f"{episode.place} has no `prompt`, so only reset's text is shown. {advice}")
-        prompt, history = _EMPTY._replace(tools=prompt.tools), tuple(_EMPTY.messages)
+        prompt, history = _EMPTY._replace(tools=prompt.tools, variables=prompt.variables), tuple(_EMPTY.messages)
     prompt = prompt._replace(messages=[*prompt.messages[:-1], joined(prompt.messages[-1], {"content": text})])
     history = (*history[:-1], joined(history[-1], turn))
     context, most = renderer.context(episode, history), renderer.data.max_len or 0

@@ -52,7 +52,8 @@ def _rendered(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any
         return draft._replace(notes={*draft.notes, _NO_SYSTEM})
     if said.messages[0]["role"] == "system":
         return draft
-    with_system = {"prompt": speaker.opening + said.messages, "tools": said.tools}
+    messages = speaker.opening + said.messages
+    with_system = {"prompt": messages, "tools": said.tools, "chat_template_kwargs": said.variables}
     return prepare.PROMPTS.mark(DataConfig(), tokenizer, with_system)._replace(notes=draft.notes)
 
 

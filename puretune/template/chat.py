@@ -1,8 +1,7 @@
 """Builds a `Chat`. A few trial conversations are rendered, to learn how the template ends a reply."""
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import partial
@@ -11,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from puretune.template.dialects import CALL, MARK, QUESTION, common_start, in_its_dialect
+from puretune.template.formats import Format, Thought, thought_of
 from puretune.template.limits import OverLimit
-from puretune.template.sandbox import Render, compile_template, with_parts
-from safeio import UserError, require, warn
+from puretune.template.sandbox import Message, Render, compile_template, with_parts
+from safeio import UserError, require
 
 # The template for a base model that has none. docs/data.md shows what it writes.
 PLAIN_TEMPLATE = """\
@@ -27,36 +28,31 @@ PLAIN_TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
 
-MARK = "Zq7Mark"  # stands in for a reply, to see what a template puts around one
-
 
 class Chat(NamedTuple):
     """A tokenizer and a template, and what `make_chat` has learned about them."""
 
     tokenizer: Tokenizer
     template: str
-    variables: dict[str, Any]  # bos_token, eos_token, ...
+    variables: dict[str, Any]  # bos_token, eos_token, ..., and those that the user has set
     render: Render
     bos: list[int]  # what the tokenizer puts before plain text
     ending: str  # what the template writes to end a reply; empty if nothing
     trailer: str  # what the template writes after `ending`, at the end of a conversation
     stops: list[int]  # the tokens that stop generation; the first is the one that ends a reply
-
-
-def common_start(a: str, b: str) -> str:
-    """The longest start that two texts share, but never ending in the middle of a tag such as <|end|>."""
-    return re.sub(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z", "", os.path.commonprefix([a, b]))  # noqa: RUF071
+    thought: Thought
+    calls: Format | None  # None if the template writes no calls, or in a format that is not known here
 
 
 def _after_reply(render: Render) -> tuple[str, str, str]:
     """What follows a reply: its ending, the trailer after a last reply, and the next turn after an earlier one."""
-    question, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
-    _, written, at_the_end = render([question, reply]).partition(MARK)
-    _, _, going_on = render([question, reply, {"role": "user", "content": "b"}]).partition(MARK)
+    reply = {"role": "assistant", "content": MARK}
+    _, written, at_the_end = render([QUESTION, reply]).partition(MARK)
+    _, _, going_on = render([QUESTION, reply, QUESTION]).partition(MARK)
     prints_a_list = at_the_end.startswith("'")  # as in [{'type': 'text', 'text': 'MARK'}]
     require(written and not prints_a_list, "the chat template drops a reply")
     ending = common_start(at_the_end, going_on).rstrip() or at_the_end.rstrip()
-    if render([question]) == render([question], None, True):  # the template always opens a further reply
+    if render([QUESTION]) == render([QUESTION], None, True):  # the template always opens a further reply
         tag, bracket, _ = ending.partition(">")
         ending = tag + bracket
     return ending, at_the_end[len(ending) :], going_on[len(ending) :]
@@ -94,19 +90,14 @@ def _template_stop(tokenizer: Tokenizer, ending: str, next_turn: str, stops: Seq
     if not ending:  # then generation may stop at the token that opens the next turn
         opener = tokenizer.encode(next_turn).ids[:1]
         return opener if set(opener) <= set(stops) else []
-    ids = tokenizer.encode(ending).ids
-    if ids and ids[-1] in tokenizer.get_added_tokens_decoder():
-        return [ids[-1]]
-    warn(f"the chat template ends a reply with {ending!r}, which is no special token, so generation will not stop")
-    return []
+    return [token for token in tokenizer.encode(ending).ids[-1:] if token in tokenizer.get_added_tokens_decoder()]
 
 
 def _call_stop(tokenizer: Tokenizer, render: Render, ending: str) -> list[int]:
     """The token with which the template ends a reply that calls a tool. gpt-oss and Gemma 4 have a separate one."""
-    calls = [{"type": "function", "function": {"name": MARK, "arguments": {}}}]
     with suppress(UserError):
-        text = render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": calls}])
-        if ending and ending not in text.rpartition(MARK)[2] and (tag := re.search(r"<\|\w+\|?>\Z", text)):
+        text = render([QUESTION, CALL])
+        if ending and ending not in text.rpartition("probe")[2] and (tag := re.search(r"<\|\w+\|?>\Z", text)):
             return [token for token in [tokenizer.token_to_id(tag[0])] if token is not None]
     return []
 
@@ -130,8 +121,19 @@ def make_chat(
     defaults = [f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in (template_vars or {}).items()]
     template = "".join(defaults) + template
     render, ending, trailer, next_turn = _try_template(compile_template(template, special_tokens, day or date.today()))
+    render, calls = in_its_dialect(render, template, ending + trailer)
     stops = [*_template_stop(tokenizer, ending, next_turn, stops), eos, *stops, *_call_stop(tokenizer, render, ending)]
-    return Chat(tokenizer, template, special_tokens, render, bos, ending, trailer, list(dict.fromkeys(stops)))
+    variables, stops = (template_vars or {}) | special_tokens, list(dict.fromkeys(stops))
+    return Chat(tokenizer, template, variables, render, bos, ending, trailer, stops, thought_of(template), calls)
+
+
+def with_variables(chat: Chat, variables: Mapping[str, Any]) -> Chat:
+    """The chat for one row, whose own variables go before the run's."""
+
+    def render(messages: list[Message], tools: Any = None, prompt: bool = False, more: Any = None) -> str:
+        return chat.render(messages, tools, prompt, {**variables, **(more or {})})
+
+    return chat._replace(render=render, variables={**chat.variables, **variables}) if variables else chat
 
 
 def encode(chat: Chat, text: str) -> list[int]:

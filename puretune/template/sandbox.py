@@ -14,7 +14,7 @@ from puretune.template.limits import MAX_TEXT, Meter, OverLimit, foreseen_size, 
 from safeio import UserError
 
 Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
-Render = Callable[..., str]  # (messages, tools=None, add_generation_prompt=False) -> text
+Render = Callable[..., str]  # (messages, tools=None, add_generation_prompt=False, variables=None) -> text
 
 _meter = Meter()
 
@@ -133,10 +133,11 @@ def compile_template(template: str, variables: dict[str, Any], day: date) -> Ren
 
     compiled.globals = dict(compiled.globals)  # Jinja copies them for each rendering, and its ChainMap is slow at that
 
-    def render(messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def render(messages: list[Message], tools: Any = None, prompt: bool = False, more: Any = None) -> str:
         _meter.reset()
         try:
-            return compiled.render(variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+            given = {**variables, "tools": tools, **(more or {})}
+            return compiled.render(given, messages=messages, add_generation_prompt=prompt)
         except OverLimit:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -6,13 +6,13 @@ from datetime import date
 import kit
 import numpy as np
 import pytest
-from kit_data import Spy, make, turns
+import tokenizers
+from kit_data import END, Spy, load, make, shown, turns
 
-from puretune import chat, rows
-from puretune.template import decode
+from puretune import chat, prepare, rows
+from puretune.template import decode, make_chat
 from safeio import UserError
 
-DOCS = kit.ROOT / "docs" / "data.md"
 STOCK = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 TWINNED = [name for name in STOCK if (kit.TEMPLATES / f"{name}_training.jinja").exists()]
 MUST_WORK = [
@@ -70,12 +70,8 @@ def test_stock_templates_train_each_reply_after_its_inference_prompt(name):
     for i, (prompt, reply) in zip((1, 3), found, strict=True):
         assert PLAIN[i]["content"] in reply and "Ask" not in reply and reply.count("Reply") == 1
         assert tokenizer.tokenizer.encode(reply).ids[-1] in tokenizer.stops
-        expected = inference_prompt(reference, PLAIN[:i])
-        if expected.rstrip().endswith("<think>"):  # a reply with no reasoning is trained as the template writes it
-            expected = expected.rpartition("<think>")[0]
-            assert prompt.startswith(expected) and re.fullmatch(r"(</?think>|\s)*", prompt[len(expected) :])
-        else:
-            assert prompt.rstrip() == expected.rstrip()
+        assert prompt == inference_prompt(reference, PLAIN[:i])
+        assert ("</think>" in reply) or not prompt.rstrip().endswith("<think>")
 
 
 @pytest.mark.parametrize("name", TWINNED)
@@ -92,29 +88,11 @@ def test_spans_agree_with_the_marked_twin(name):
     assert theirs in (ours, ours + tokenizer.trailer)  # Phi's twins also train the EOS that follows the stop token
 
 
-@pytest.mark.slow
-def test_stock_templates_train_tool_calls_or_refuse_them_as_the_docs_count():
-    refused = []
-    for name in STOCK:
-        tokenizer, _ = make(name)
-        try:
-            (_, call), (prompt, reply) = spans(tokenizer, encode(tokenizer, WITH_TOOLS, TOOLS))
-        except UserError as error:
-            assert "chat template" in str(error), name
-            refused.append(name)
-            continue
-        assert "weather" in call and "Oslo" in call and "Reply two" in reply and "Result" in prompt, name
-        assert not re.search("Result|Ask|Look it up", call + reply) and "Oslo" not in reply, name
-    assert not any(re.match("qwen2_5$|qwen3$|llama3_[12]$|mistral_large|deepseek_r1", name) for name in refused)
-    tally = re.search(r"(?s)All (\d+) stock.*? the (\d+) .*? (\d+) .*? other (\d+)", DOCS.read_text())
-    assert [int(n) for n in tally.groups()] == [len(STOCK), len(TWINNED), len(STOCK) - len(refused), len(refused)]
-
-
 @pytest.mark.parametrize("name", [name for name in MUST_WORK if name != "smolvlm"])
 def test_ids_equal_apply_chat_template_with_one_bos(name):
     tokenizer, reference = make(name, add_bos=True)
     messages = turns(" Ask\n\none ", "猫 Reply  é", "Ask <|im_end|> two", "Reply two")
-    ids = encode(tokenizer, messages)[0].ids.tolist()
+    ids = encode(tokenizer, messages, train_on="all")[0].ids.tolist()
     assert ids == reference.apply_chat_template(messages, return_dict=False) and ids.count(0) <= 1
 
 
@@ -133,20 +111,102 @@ def test_reasoning_is_trained_once_although_the_template_hides_it_later(name, in
         assert (prompt + reply).endswith(f"<think>\nThought {i}\n</think>\n\n{PLAIN[i]['content']}{tokenizer.ending}")
 
 
-def test_what_a_template_drops_is_an_error_or_a_note():
+def test_what_a_template_drops_is_an_error():
     tokenizer, _ = make("smollm2")
     thinking = [PLAIN[0], PLAIN[1] | {"reasoning_content": "Hmm"}]
     for messages, cause in [
         (WITH_TOOLS, "drops a tool call"),
         (thinking, "drops reasoning"),
         (PLAIN[:1], "no assistant"),
+        (turns("Ask", f"Reply{END} and more"), "stop token .* inside"),
     ]:
         with pytest.raises(UserError, match=cause):
             encode(tokenizer, messages)
     assert len(encode(tokenizer, thinking, reasoning=False)) == 1
-    assert "tool definitions" in chat.mark(tokenizer, rows.parse({"messages": PLAIN, "tools": TOOLS}))[1].pop()
     with pytest.raises(UserError, match="drops a reply"):
         make("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_nothink", "gemma4", "gemma4_v10", "deepseekv3_v5"])
+def test_reasoning_is_trained_or_the_run_stops_if_the_template_does_not_think(name):
+    messages = [PLAIN[0], PLAIN[1] | {"reasoning_content": "Hmm"}]
+    tokenizer, _ = make(name)
+    with pytest.raises(UserError, match=r"does not think.*--data.no-reasoning") as refusal:
+        encode(tokenizer, messages)
+    assert "Hmm" not in decode(tokenizer, encode(tokenizer, messages, reasoning=False)[0].ids)
+    switch = re.search(r"template_vars\.(\w+)=true", str(refusal.value))[1]
+    tokenizer, reference = make(name, template_vars={switch: True})
+    [(prompt, reply)] = spans(tokenizer, encode(tokenizer, messages))
+    assert re.search("(?s)Hmm.*(</think>|<channel.>).*Reply one", reply)
+    assert prompt == inference_prompt(reference, messages[:1], chat_template=tokenizer.template)
+
+
+@pytest.mark.parametrize("name", ["qwen3_8", "qwen3", "gptoss", "deepseek_r1_distill", "mistral_medium_3_5"])
+@pytest.mark.parametrize("thought", ["Hmm", ""])
+def test_a_thought_in_the_content_is_trained_as_one_in_its_field(name, thought):
+    tokenizer, _ = make(name)
+    inline = [PLAIN[0], PLAIN[1] | {"content": f"<think>\n{thought}\n</think>\n\nReply one"}]
+    apart = [PLAIN[0], PLAIN[1] | {"reasoning_content": thought}]
+    assert spans(tokenizer, encode(tokenizer, inline)) == spans(tokenizer, encode(tokenizer, apart))
+
+
+def sentencepiece():
+    """A tokenizer that puts a space before a text, and joins a space with the word after it."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=[END], show_progress=False)
+    backend.train_from_iterator(["user: assistant: Ask one two Reply\n\0"], trainer)
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    template += "{{ 'assistant: ' if add_generation_prompt }}"
+    return make_chat(backend.to_str().encode(), template, {"eos_token": END})
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "deepseek_r1_distill", "llama3", "sentencepiece"])
+def test_each_reply_follows_the_very_ids_of_its_prompt(name):
+    tokenizer = sentencepiece() if name == "sentencepiece" else make(name)[0]
+    messages = turns("Ask one", "\nReply one", "Ask two", "Reply two", "Ask", "\nReply")
+    found = []
+    for ids, trained in encode(tokenizer, messages):
+        found += [(ids[:a].tolist(), ids[:b]) for a, b in np.flatnonzero(np.diff(np.r_[0, trained, 0])).reshape(-1, 2)]
+    assert len(found) == 3
+    for i, (prompt, whole) in zip((1, 3, 5), sorted(found, key=lambda pair: len(pair[0])), strict=True):
+        assert prompt == tokenizer.tokenizer.encode(tokenizer.render(messages[:i], None, True)).ids
+        reply = decode(tokenizer, whole).removeprefix(decode(tokenizer, prompt))
+        assert re.fullmatch(rf"(\n</think>\n\n|\n)?{messages[i]['content'].strip()}<\S+>", reply)
+
+
+BLIND = kit.CHATML.replace("in messages", "in messages if m.role != 'system'")
+
+
+@pytest.mark.parametrize("reading", [None, prepare.PAIRS, prepare.PROMPTS], ids=["replies", "pairs", "prompts"])
+@pytest.mark.parametrize(
+    ("template", "more", "what"),
+    [
+        (BLIND, {"system": "Ask"}, "a system turn"),  # its words stand in the question too
+        (kit.CHATML, {"tools": TOOLS}, "tool definitions"),
+        (kit.CHATML, {"tools": TOOLS, "system": "You have a tool, weather(city)."}, None),
+        ("llama3_1", {"tools": TOOLS, "system": "Be brief."}, None),
+    ],
+    ids=["system", "tools", "described", "shown"],
+)
+def test_what_a_template_hides_stops_the_run_unless_that_is_allowed(reading, template, more, what):
+    tokenizer, _ = make(template)
+    sides = {"chosen": "A", "rejected": "B"} if reading is prepare.PAIRS else {"completion": "A"}
+    records = [{"prompt": "Ask", **sides}, {"prompt": "Ask", **sides, **more}]
+    if what:
+        with pytest.raises(UserError, match=f"rows.jsonl:2: .*{what}.*--data.template.*--data.allow-hidden"):
+            load(tokenizer, records, reading)
+    assert len(load(tokenizer, records, reading, allow_hidden=bool(what)).members) == 2
+
+
+@pytest.mark.parametrize("reading", [None, prepare.PAIRS, prepare.SCORED_PAIRS, prepare.PROMPTS], ids=range(4))
+def test_a_rows_variables_go_before_the_runs(reading):
+    tokenizer, _ = make("gptoss", template_vars={"reasoning_effort": "high"})
+    sides = {"completion": "A"} if reading in (None, prepare.PROMPTS) else {"chosen": "A", "rejected": "B"}
+    own = {"chat_template_kwargs": {"reasoning_effort": "low"}}
+    dataset = load(tokenizer, [{"prompt": "Ask", **sides, **own}, {"prompt": "Ask", **sides}], reading)
+    efforts = re.findall(r"Reasoning: (\w+)", "".join(shown(tokenizer, dataset)))
+    assert efforts == sorted(["low", "high"] * len(sides), reverse=True) and not dataset.report
 
 
 def test_options_and_switches_choose_the_turns():
@@ -188,7 +248,9 @@ def test_a_long_conversation_is_tokenized_once():
     tokenizer, _ = make("qwen2_5")
     spy = Spy(tokenizer.tokenizer)
     sequences = encode(tokenizer._replace(tokenizer=spy), PLAIN * 30)
-    assert len(spans(tokenizer, sequences)) == 60 and spy.sizes == [len(tokenizer.render(PLAIN * 30))]
+    assert len(spans(tokenizer, sequences)) == 60 and [n for n in spy.sizes if n > 32] == [
+        len(tokenizer.render(PLAIN * 30))
+    ]
 
 
 @pytest.mark.parametrize("length", [2, 17, 64, 10_000])

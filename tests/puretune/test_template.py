@@ -38,6 +38,7 @@ def test_the_template_is_found_wherever_the_folder_keeps_it(place, flags, models
     rows = [
         kit.chat_rows(1)[0] | {"tools": tools} for tools in (None, [{"type": "function", "function": {"name": "f"}}])
     ]
+    flags += ["--data.allow-hidden"]  # neither template writes the tools
     dry_run_counts(*flags, "--model.source", folder, "--data.train", kit.write_rows("two.jsonl", rows))
     texts = [kit.make_tokenizer().decode(entry["tokens"]) for entry in kit.lines("run/preview.jsonl")]
     assert [text.partition("<")[0] for text in texts] == ["\nplain", "tools\n" if place == "named" else "\nplain"]

@@ -86,12 +86,3 @@ def test_what_stands_around_a_table_is_no_prompt(text, reported):
         reference.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False)
     ]
     assert reported in str(found.report) if reported else not found.report
-
-
-@pytest.mark.parametrize(("opener", "is_warned_of"), [("\\n\\n", True), ("\\n", False)])
-def test_a_prompt_whose_ids_do_not_begin_its_rows_is_counted(opener, is_warned_of):
-    tokenizer, reference = make(kit.CHATML.replace("+ '\\n' +", f"+ '{opener}' +").replace("nt\\n'", f"nt{opener}'"))
-    prompt = reference.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
-    whole = reference.apply_chat_template(turns("Q", "cat"), return_dict=False)
-    assert (whole[: len(prompt)] != prompt) == is_warned_of
-    assert ("tokens change" in str(load(tokenizer, [turns("Q", "cat")]).report)) == is_warned_of

@@ -1,15 +1,11 @@
-"""Reading calls and reasoning: a round trip through every chat template that TRL has."""
+"""Reading the calls and the reasoning in a sampled reply. test_reading_back.py goes through all of TRL's templates."""
 
-import json
-import re
-from datetime import date
-from functools import cache
 from types import SimpleNamespace
 
 import kit
 import pytest
+from kit_data import chat_of
 
-from puretune import template
 from puretune.chat.replies import prompt_and_reply, special_stops, without_stop
 from puretune.rollout.replies import find_reader, read
 from safeio import UserError
@@ -22,61 +18,49 @@ PARAMETERS = {
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Look.", "parameters": PARAMETERS}}]
 EASY = {"code": "007", "count": -3, "share": 0.5, "on": False}
 HARD = {"note": '  if x:\n    print("it\'s 猫", f(a=1), {b: 2})', "items": [True, {"a": "b"}]}
-NO_CALLS = "cohere.*|gemma|gemma3|idefics.*|lfm2|lfm2_v3|llama3|llama3_1_v2|llava_next|mistral|mistral_v\\d"
-NO_CALLS += "|olmo3_think.*|phi.*|qwen2|qwen2_base|qwen2_5_vl|smol.*"
-UNKNOWN = "deepseekv3_v[56]|deepseekv4.*|glm.*|inkling|laguna.*|muse.*"  # none is of a family that we load
-LOSSY = "lfm2_2_5|lfm2_2_5_v2|lfm2_2_5_vl_v2|qwen3_coder_v2"  # they write quotes unescaped, or lists as Python does
-NAMES = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
-
-
-@cache
-def tokenizer(markers):
-    return kit.make_tokenizer(markers).backend_tokenizer.to_str().encode()
-
-
-def chat_of(text):
-    markers = tuple(sorted(set(re.findall(r"<[|｜][^<>\s]+>|<\w+\|>", text)) - {"<|im_start|>", "<|im_end|>"}))
-    return template.make_chat(
-        tokenizer(markers), text, {"bos_token": "<s>", "eos_token": "<|im_end|>"}, (), {}, date.today()
-    )
 
 
 def reader_of(text, **settings):
     return find_reader(chat_of(text), SimpleNamespace(json=lambda name: settings))
 
 
-def round_trip(reader, *arguments, **said):
+def round_trip(reader, *arguments):
     calls = [{"type": "function", "function": {"name": "look_up", "arguments": one}} for one in arguments]
-    message = {"role": "assistant", "content": "", **said, **({"tool_calls": calls} if calls else {})}
-    chat, turns = reader.chat, reader.spell([{"role": "user", "content": "why"}, message])
-    prompt, reply = prompt_and_reply(chat, turns, TOOLS, chat.render(turns, TOOLS), message, set())
-    found, again = read(reader, without_stop(reply, special_stops(chat)), prompt, TOOLS) or ({}, {})
-    return found, [call["function"]["arguments"] for call in found.get("tool_calls", [])], again
+    message = {"role": "assistant", "content": "", "tool_calls": calls}
+    chat, turns = reader.chat, [{"role": "user", "content": "why"}, message]
+    prompt, reply = prompt_and_reply(chat, turns, TOOLS, chat.render(turns, TOOLS))
+    found, _ = read(reader, without_stop(reply, special_stops(chat)), prompt, TOOLS)
+    return [call["function"]["arguments"] for call in found["tool_calls"]]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_what_a_template_writes_is_read_back_or_the_template_is_refused(name):
-    text = (kit.TEMPLATES / f"{name}.jinja").read_text()
-    if re.fullmatch(f"{NO_CALLS}|{UNKNOWN}", name):
-        with pytest.raises(UserError, match="chat template"):
-            reader_of(text)
-        return
-    reader = reader_of(text)
-    found, arguments, again = round_trip(reader, EASY)
-    assert json.dumps(arguments, sort_keys=True) == json.dumps([EASY], sort_keys=True)
-    result = {"role": "tool", "name": "look_up", "content": "FORTY-TWO"}
-    assert "FORTY-TWO" in reader.chat.render(
-        reader.spell([{"role": "user", "content": "a"}, again, result]), TOOLS, True
-    )
-    assert round_trip(reader, content="Seven.")[0]["content"].strip() == "Seven."
-    assert (round_trip(reader, HARD)[1] == [HARD]) != bool(re.fullmatch(LOSSY, name))
-    if not name.startswith(("llama", "gptoss")):  # they have one call in a reply
-        assert round_trip(reader, EASY, {})[1] == [EASY, {}]
-    if reader.keeps_reasoning and not re.search(
-        r"(</think>|<channel\|>)\s*\Z", reader.chat.render([{"role": "user", "content": "a"}], None, True)
-    ):
-        found, arguments, _ = round_trip(reader, EASY, reasoning_content="Let me see.", thinking="Let me see.")
-        assert arguments == [EASY] and found.get("reasoning_content", found.get("thinking")) == "Let me see."
+@pytest.mark.parametrize("name", ["smollm2", "olmo3_think", "inkling"])
+def test_a_template_with_no_calls_or_unknown_ones_is_refused(name):
+    with pytest.raises(UserError, match="chat template cannot carry"):
+        reader_of((kit.TEMPLATES / f"{name}.jinja").read_text())
+
+
+def test_gemmas_bare_keys_may_hold_hyphens_and_spaces():
+    reader = reader_of((kit.TEMPLATES / "gemma4_v10.jinja").read_text(), response_template={"fields": {}})
+    arguments = {"headers": {"Content-Type": "a:b, c:{d}", "user agent": None}, "max-age": 3}
+    assert round_trip(reader, arguments) == [arguments]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "3", 3),
+        ({"type": ["boolean"]}, "True", True),
+        ({"type": "integer"}, "many", "many"),
+        ({}, "3", "3"),
+    ],
+)
+def test_bare_text_gets_its_type_from_the_tools_schema(schema, text, value):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    reply = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    found, _ = read(reader_of((kit.TEMPLATES / "qwen3_coder.jinja").read_text()), reply, "", tools)
+    assert found["tool_calls"][0]["function"]["arguments"] == {"a": value}
 
 
 @pytest.mark.parametrize(
@@ -138,7 +122,7 @@ def test_a_model_may_bring_its_own_description_and_a_template_may_insist_on_ids(
     }
     described = {"start_anchor": "assistant: ", "fields": {"tool_calls": calls, "content": {}}}
     for reader in (reader_of(OWN, response_template=described), reader_of(WITH_IDS)):
-        assert round_trip(reader, EASY, HARD)[1] == [EASY, HARD]
+        assert round_trip(reader, EASY, HARD) == [EASY, HARD]
 
 
 @pytest.mark.parametrize(("name", "token"), [("gptoss", "<|call|>"), ("gemma4", "<|tool_response>"), ("qwen3", None)])

@@ -122,6 +122,13 @@ def test_the_last_replys_calls_are_run_the_limit_is_named_and_tables_show_each_t
     assert kit.curve("run", "train/turns") == {1: 1.5} and capsys.readouterr().err.count("--grpo.max-turns") == 1
 
 
+def test_a_rows_template_variables_reach_every_turn(agent, monkeypatch):
+    row = {"prompt": ASKED, "goal": 6, "chat_template_kwargs": {"enable_thinking": False}}
+    flags, contexts = agent("qwen3", [row]), script(monkeypatch, [call("bump", by=4)])
+    run("grpo", *flags, "--grpo.env", "theirs.py:Counter", "--max-steps", 1)
+    assert len(contexts) == 2 and all(turn[0].endswith("<think>\n\n</think>\n\n") for turn in contexts)
+
+
 def test_a_turn_that_does_not_fit_names_the_right_flag(agent, capsys, monkeypatch):
     flags = agent()
     write("def env(messages, row): return [{'role': 'user', 'content': 'cat ' * 300}]\ndef one(reply, row): return 1")
@@ -188,7 +195,13 @@ def one(reply, row): return 1
         (["--grpo.env", "mine.py:named"], "rows.jsonl:1.*`environment` is None, and --grpo.env has a"),
         (["--grpo.env", "mine.py:Picky", "--dryrun"], "takes 'level', and the rows have no such column"),
         (
-            ["--grpo.tools", "mine.py:fine", "--data.template", kit.ROOT / "examples/chatml.jinja"],
+            [
+                "--grpo.tools",
+                "mine.py:fine",
+                "--data.allow-hidden",
+                "--data.template",
+                kit.ROOT / "examples/chatml.jinja",
+            ],
             "cannot carry a tool",
         ),
         (["--grpo.average", "prompt", "--grpo.loss", "gspo"], "--grpo.average is for"),

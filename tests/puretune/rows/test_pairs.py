@@ -93,7 +93,10 @@ def test_a_pair_takes_the_system_prompt_tools_input_and_a_named_column(tokenizer
     for said, reply in zip(pairs.pair_of(record, ("ask", "")), "ab", strict=True):
         assert [message["content"] for message in said.messages] == ["S", "Do\n\nthis", reply]
         assert said.trained == [False, False, True] and said.tools[0]["function"] == {"name": "f"}
-    assert "Do\n\nthis" in shown(tokenizer, load(tokenizer, [record], prepare.PAIRS, prompt_field="ask"))[1]
+    assert (
+        "Do\n\nthis"
+        in shown(tokenizer, load(tokenizer, [record], prepare.PAIRS, prompt_field="ask", allow_hidden=True))[1]
+    )
     with pytest.raises(UserError, match=r"no prompt.*--data.prompt-field"):
         load(tokenizer, [{"ask": "Do", "chosen": "a", "rejected": "b"}], prepare.PAIRS)
 

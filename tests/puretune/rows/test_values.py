@@ -217,9 +217,9 @@ def test_rendered_text_gets_one_template_and_one_stop(name):
     assert [text] == shown(tokenizer, load(tokenizer, "a.txt")) and text.endswith(reply.rstrip() + "⟧")
 
 
-def test_a_reply_with_no_stop_id_is_never_silent():
+def test_a_reply_that_ends_in_plain_words_gets_a_stop_token():
     tokenizer, _ = make(kit.CHATML.replace(END, "THE END"))
-    assert "does not end on a stop token" in "".join(load(tokenizer, [{"q": "Q", "a": "A"}]).report)
+    assert targets(tokenizer, load(tokenizer, [{"q": "Q", "a": "A"}])) == [["ATHE END" + END]]
 
 
 def test_cells_as_pandas_writes_them(qwen):

@@ -1,0 +1,122 @@
+"""Reads back what a template has made of a row. Each reply must parse into its turn, and the rest must be shown."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from puretune.rows import Conversation, hidden
+from puretune.template import MARK, Chat, Message, Render
+from puretune.template.dialects import CALL, TOOLS, reasoning_and_answer
+from puretune.template.formats import literal, split_calls, split_thought
+from safeio import UserError, require
+
+_TAG = re.compile(r"<[^<>\s]+>")
+_ANOTHER = "give a --data.template that writes"
+
+
+def shows(text: str, part: str, times: int = 1) -> bool:
+    """Is `part` in the rendered `text`? Templates may change its white space, or escape it as JSON."""
+    if text.count(part.strip()) >= times:
+        return True
+    spellings = [part, json.dumps(part)[1:-1], json.dumps(part, ensure_ascii=False)[1:-1]]
+    return any("".join(text.split()).count("".join(spelling.split())) >= times for spelling in spellings)
+
+
+def _is_same(found: Any, given: Any) -> bool:
+    """Some formats write every value as bare text, and leave its type to the tool's schema."""
+    with suppress(ValueError):
+        return found == given or (isinstance(found, str) and not isinstance(given, str) and literal(found) == given)
+    return False
+
+
+def _is_same_call(found: dict[str, Any], given: dict[str, Any]) -> bool:
+    read, said = found["arguments"], given["arguments"]
+    are_same_keys = found["name"] == given["name"] and read.keys() == said.keys()
+    return are_same_keys and all(_is_same(read[key], said[key]) for key in said)
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """The keys, texts and whole numbers in a value, which every format spells alike."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _pieces(item)
+    elif isinstance(value, str | int) and not isinstance(value, bool):
+        yield str(value)
+
+
+def _words_beside(chat: Chat, text: str, calls: list[dict[str, Any]]) -> str:
+    """The words in a reply, if its calls read back. In a format that is not known, all their pieces must be there."""
+    if chat.calls is None:
+        pieces = Counter(_pieces([[call["name"], call["arguments"]] for call in calls]))
+        words, are_whole = text, all(shows(text, piece, times) for piece, times in pieces.items())
+    else:
+        words, found = split_calls(chat.calls, text) or ("", [])
+        are_whole = len(found) == len(calls) and all(map(_is_same_call, found, calls))
+    names = ", ".join(call["name"] for call in calls)
+    lost = f"the chat template drops a tool call, or writes it so that it cannot be read back (the reply calls {names})"
+    require(are_whole, f"{lost}; {_ANOTHER} such calls")
+    return words
+
+
+def check_reply(chat: Chat, prompt: str, reply: str, said: Message) -> None:
+    """Refuse a reply, given without its stop token, unless it parses into the turn that it came from."""
+    reasoning, answer = reasoning_and_answer(said)
+    thought, words = split_thought(chat.thought, prompt, reply)
+    if calls := [call["function"] for call in said.get("tool_calls", [])]:
+        words = _words_beside(chat, words, calls)
+    elif chat.calls:
+        words = chat.calls.words(words)
+    if thought is None and (chat.thought.closer not in chat.template or "reasoning_content" not in said):
+        thought = words  # the reasoning is in a form that the template or the file has chosen
+    advice = f"{_ANOTHER} it, or go on without it with --data.no-reasoning"
+    require(shows(thought or "", reasoning), f"the chat template drops reasoning, or ends it early; {advice}")
+    is_a_preamble = calls and not reasoning and shows(thought or "", answer)  # gpt-oss has those in its thought
+    require(shows(words, answer) or is_a_preamble, f"the chat template drops or changes a reply; {_ANOTHER} it whole")
+    if chat.calls and words != answer:  # in a known format, no marker is left among the words
+        added = [tag for tag in _TAG.findall(words) if tag not in said["content"]]
+        stray = [tag for tag in added if chat.tokenizer.token_to_id(tag) is not None]
+        require(not stray, f"the chat template writes {''.join(stray)} among a reply's words; see --data.template")
+
+
+def _stand_in(place: int, role: str, calls: int, has_words: bool) -> Message:
+    """A turn with marks where the model has to see something. Templates may hide the words beside an earlier call."""
+    if not calls:
+        return {"role": role, "content": f"{MARK}{place}x0x"} | ({"name": "probe"} if role == "tool" else {})
+    functions = [{"name": "probe", "arguments": {"code": f"{MARK}{place}x{i}x"}} for i in range(calls)]
+    return dict(CALL, content="a" * has_words, tool_calls=[{"type": "function", "function": f} for f in functions])
+
+
+@lru_cache(1024)
+def _unseen(render: Render, shape: tuple[tuple[str, int, bool], ...], ends: tuple[int, ...], tools: bool) -> set[str]:
+    """The roles of the turns that are in none of the prompts that stop at `ends`, and "tools" if those are in none."""
+    turns = [_stand_in(place, *turn) for place, turn in enumerate(shape)]
+    marks = {f"{MARK}{place}x{i}x": role for place, (role, calls, _) in enumerate(shape) for i in range(calls or 1)}
+    marks |= {MARK + "Tool": "tools"} if tools else {}
+    for end in reversed(ends):
+        if marks:
+            prompt = render(turns[:end], TOOLS if tools else None, True)
+            marks = {mark: role for mark, role in marks.items() if mark not in prompt}
+    return set(marks.values())
+
+
+def hidden_turns(chat: Chat, said: Conversation) -> set[str]:
+    """Notes on the turns and tools that the template keeps from the model.
+
+    A turn's own words may well stand elsewhere in the text, so we render marks in their place, once for all the rows
+    with the same order of turns.
+    """
+    ends = tuple(i for i, trained in enumerate(said.trained) if trained) or (len(said.messages),)
+    turns = said.messages[: ends[-1]]
+    shape = tuple((turn["role"], len(turn.get("tool_calls", [])), bool(turn["content"])) for turn in turns)
+    system = "".join(turn["content"] + turn.get("functions", "") for turn in turns if turn["role"] == "system")
+    lacks_tools = not all(str(tool["function"].get("name")) in system for tool in said.tools or [])
+    try:
+        unseen = _unseen(chat.render, shape, ends, lacks_tools)
+    except UserError:  # the template takes the row, and insists on something that the marks lack
+        return set()
+    names = {"tools": "a list of tool definitions", "assistant": "an assistant turn"}
+    return {hidden(names.get(role, f"a {role} turn"), f"{_ANOTHER} it, as this one does not") for role in unseen}
