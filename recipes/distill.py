@@ -105,7 +105,9 @@ class Teacher:
     def __init__(self, config: Config) -> None:
         require(config.distill.teacher, "name the teacher with --distill.teacher; train.py trains without one")
         self.config = config
-        teacher = hf.ModelConfig(config.distill.teacher or "", quantize=config.distill.quantize)
+        teacher = hf.ModelConfig(
+            config.distill.teacher or "", quantize=config.distill.quantize, ignore_history=config.model.ignore_history
+        )
         try:
             self.source = hf.open_source(teacher, 0, not config.dryrun)
         except UserError as error:
@@ -174,8 +176,8 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     teacher = Teacher(config)
     # The name is part of the run's identity, so a run resumes only with the same teacher.
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"
-    if config.distill.quantize:
-        name += f" in {config.distill.quantize}"
+    if quantize := config.distill.quantize or teacher.source.rounded_for_adapter:
+        name += f" in {quantize}"
     objective = Objective(name, teacher.loss, "logits", is_sum=True, metrics=("truncated",))
     if config.distill.on_policy:
         objective = replace(objective, replies=1, reply_tokens=config.sample.max_new_tokens)

@@ -228,6 +228,12 @@ def test_a_teacher_and_a_reward_model_may_be_adapters_over_four_bits(pairs, mode
     recipe("distill", *flags, *few, *teacher, "--lora.adapter", "theirs", "--out", "other")
     assert abs(kit.curve("same")[1]) < 1e-6 < 1e-3 < kit.curve("other")[1]
 
+    brought = [*flags, *few, "--distill.teacher", "same/adapter", "--lora.adapter", "same/adapter", "--out", "brought"]
+    recipe("distill", *brought, "--model.ignore-history")
+    assert abs(kit.curve("brought")[1]) < 1e-6
+    with pytest.raises(UserError, match=r"objective: was .* now .* in nf4"):
+        recipe("distill", *brought)
+
 
 def test_a_run_from_an_adapter_notices_a_change_to_it_or_to_its_base(flags, models, capsys):
     base = Path(shutil.copytree(models(), "base")).resolve()
