@@ -131,8 +131,8 @@ def _hidden_columns(row: Keys, messages: list[Message], tools: Any) -> Iterator[
 def report_hidden(
     row: Keys, messages: list[Message], tools: Any, used: tuple[str, ...], notes: Notes, but: Iterable[str] = ()
 ) -> None:
-    """`used` has the prompt's column, and the response's, if the row has those. Kinds in `but` are not reported."""
-    found = {column: kind for column, kind in _hidden_columns(row, messages, tools) if kind not in but}
+    """`used` has the prompt's column and the response's, if any. The kinds and columns in `but` are not reported."""
+    found = {name: kind for name, kind in _hidden_columns(row, messages, tools) if {kind, plain(name)}.isdisjoint(but)}
     row.ignore(*map(plain, found))
     for column, kind in found.items():
         if kind in _ADVICE:

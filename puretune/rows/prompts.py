@@ -75,7 +75,8 @@ def read_prompt(record: Any, fields: Fields, notes: Notes) -> Conversation | str
     if column == "prompt":
         notes.update(f"have the column {name!r}, {ADDED}" for name in input_columns(row, column, response))
     said = shapes.conversation(row, asked_turns(row, column, response, notes), notes)
-    report_hidden(row, said.messages, said.tools, (column,), notes)
+    # Rewards often read these two: the right SQL, and the inputs of a program's tests.
+    report_hidden(row, said.messages, said.tools, (column,), notes, but=("query", "inputs"))
     return _up_to(said, len(_before_the_reply(said.messages)))
 
 

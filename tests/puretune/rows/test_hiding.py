@@ -92,6 +92,7 @@ def test_labels_sources_and_copies_stop_nothing(tokenizer):
     records = [record | columns for record in (QA, CHAT) for columns in others]
     records += [CHAT | {"prompt": "Which bird  sings? ", "tags": ["x", "y"]}, {"text": "Once.", "title": "A Tale"}]
     assert len(load(tokenizer, records).members) == len(records)
+    assert not load(tokenizer, [QA | {"query": "SELECT bird", "inputs": ["1 2"]}], prepare.PROMPTS).report
 
 
 def test_an_environment_with_a_reset_may_show_any_column(tokenizer):
