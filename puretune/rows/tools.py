@@ -3,7 +3,8 @@
 from typing import Any
 
 from puretune.rows.values import Keys, Notes, as_objects, decoded, has_value, hidden, snake
-from safeio import require
+from puretune.template.formats import python_calls
+from safeio import UserError, require
 
 CALL_IDS = ("call_id", "tool_call_id", "tool_use_id")
 _SCHEMAS = ("input_schema", "parameters_json_schema")  # other makers' names for `parameters`, which no template knows
@@ -32,6 +33,16 @@ def labels(keys: Keys, *other_ids: str) -> dict[str, Any]:
     """The name of a speaker or a tool, and the id of the call that a result answers."""
     found = {"name": keys.take("name", "tool_name"), "tool_call_id": keys.take(*CALL_IDS, *other_ids)}
     return {key: label for key, label in found.items() if has_value(label)}
+
+
+def written_calls(value: Any) -> Any:
+    """OLMo's calls are text, with one on each line: tide(port="Oban")."""
+    if not isinstance(value, str) or value.lstrip().startswith(("[{", "{")):
+        return value
+    try:
+        return python_calls(value)
+    except (ValueError, RecursionError):
+        raise UserError(f"function_calls should be calls such as name(key=1), not {value!r:.100}") from None
 
 
 def _function(given: dict[str, Any], notes: Notes) -> dict[str, Any]:

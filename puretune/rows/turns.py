@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from puretune.rows.parts import Part, content_parts, data_text, kind_of, listed_parts
-from puretune.rows.tools import labels, tool_calls
+from puretune.rows.tools import labels, tool_calls, written_calls
 from puretune.rows.values import Keys, Notes, as_objects, as_text, hidden, refuse_media, snake
 from puretune.template import Message
 from safeio import UserError, require
@@ -70,7 +70,7 @@ def _is_trained(turn: Keys, role: str) -> bool:
 def _reply_fields(turn: Keys, notes: Notes) -> list[Part]:
     reasoning = turn.take_filled("reasoning_content", "thinking", "reasoning")
     thoughts = [Part("reasoning", as_text(reasoning, "reasoning"))] if reasoning else []
-    calls = turn.take_filled("tool_calls", "function_call") or turn.take_filled("function_calls")
+    calls = turn.take_filled("tool_calls", "function_call") or written_calls(turn.take_filled("function_calls"))
     return thoughts + [Part("call", call) for call in tool_calls(calls, "tool_calls", notes)]
 
 

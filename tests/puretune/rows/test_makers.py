@@ -143,6 +143,19 @@ def test_gemmas_results_stand_between_the_call_and_the_answer():
     assert take_pictures(record) == (record, [])
 
 
+def test_olmos_keys_are_tools_calls_and_results():
+    system = {"role": "system", "content": "S", "functions": json.dumps(TOOLS)}
+    calling = {"role": "assistant", "content": None, "function_calls": 'tide(port="a=(b")\nsea.tide(high=true)'}
+    said = rows.parse([system, ASKED, calling, {"role": "environment", "content": "06:10"}, SAID])
+    assert [call["function"] for call in said.messages[2]["tool_calls"]] == [
+        {"name": "tide", "arguments": {"port": "a=(b"}},
+        {"name": "sea.tide", "arguments": {"high": True}},
+    ]
+    assert said.tools == TOOLS and said.messages[3] == {"role": "tool", "content": "06:10"}
+    with pytest.raises(UserError, match="function_calls should be calls"):
+        rows.parse([ASKED, calling | {"function_calls": "tide(open('x'))"}])
+
+
 @pytest.mark.parametrize("label", ["tool_call_id", "name"])
 def test_results_take_their_calls_order(label):
     names = list("abcdef")
