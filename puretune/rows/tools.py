@@ -53,7 +53,7 @@ def _function(given: dict[str, Any], notes: Notes) -> dict[str, Any]:
         return given
     if isinstance(schema, dict):  # Bedrock and Vercel wrap it once more
         schema = schema.get("json") or schema.get("jsonSchema") or schema
-    words = {key: tool.take(key) for key in ("name", "description") if key in tool.present()}
+    words: dict[str, Any] = {key: tool.take(key) for key in ("name", "description") if key in tool.present()}
     tool.ignore("type", "title", "output_schema", "annotations", "cache_control")
     tool.report("tools key", notes)
     return {**words, "parameters": schema}
