@@ -101,8 +101,11 @@ def test_a_save_that_finds_no_room_loses_nothing(flags, monkeypatch, capsys):
     with pytest.raises(Exception, match="too large"):
         kit.run(*flags, hooks=[events.append, fill, free])
     assert events[-1].outcome == "failed" and sorted(os.listdir(CHECKPOINTS)) == ["best", "step_1"]
-    nearly_full = shutil.disk_usage(".")._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
+    usage, size = shutil.disk_usage("."), sum(path.stat().st_size for path in (CHECKPOINTS / "step_1").iterdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size // 2))
+    with pytest.raises(UserError, match="a checkpoint takes .* GB free; make room"):
+        kit.run(*flags)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size))
     kit.run(*flags)
     assert "GB free" in capsys.readouterr().err
     kit.run(*flags, "--out", "whole")

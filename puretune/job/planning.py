@@ -68,7 +68,7 @@ def as_before(config: _C) -> _C:
     if not has_weights(own) and not start:
         return config
     stored = records.stored_options(trunk_of(Path(start)) if start and not has_weights(own) else own)
-    if stored.get("ckpt", {}).get("metric", config.ckpt.metric) != config.ckpt.metric:
+    if stored.get("ckpt", {}).get("metric") not in (None, config.ckpt.metric or "None"):
         stored["ckpt"].pop("higher_is_better", None)  # that was the direction of another metric
     return kept.as_settled(config, kept.with_earlier_defaults(stored))
 

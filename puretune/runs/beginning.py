@@ -88,7 +88,8 @@ def _changed_options(job: Job) -> list[str]:
     was = dict(flags(redacted(records.trained_options(job.folder.root) or {}), "--"))
     now = dict(flags(redacted(to_table(job.config)), "--"))
     compared = [flag for flag in now if flag in was or (was and flag.startswith("--custom."))]
-    changed = [flag for flag in compared if was.get(flag) != now[flag] and flag not in ("--format-version", "--out")]
+    unlisted = ("--format-version", "--out", "--log.conversations")  # earlier releases wrote a number for the last
+    changed = [flag for flag in compared if was.get(flag) != now[flag] and flag not in unlisted]
     return [f"{flag} was {was.get(flag)}, and is now {now[flag]}" for flag in changed]
 
 

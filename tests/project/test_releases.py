@@ -6,6 +6,7 @@ import inspect
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import kit
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 
 import sample
 from puretune import scripts
-from puretune.options import parsing
+from puretune.options import kept, parsing
 
 FIXTURES = kit.ROOT / "tests/fixtures"
 SCRIPTS = FIXTURES / "be7157e/scripts"
@@ -86,9 +87,12 @@ def test_a_released_runs_scores_are_not_ranked_with_those_of_another_reward():
 
 
 @pytest.mark.parametrize("name", in_fixtures("*/defaults/*.toml"))
-def test_every_released_option_has_the_same_default(name):
+def test_every_released_option_has_the_same_default_unless_it_is_now_left_open(name):
     config = importlib.import_module(Path(name).stem).Config
-    assert parsing.parse(config, ["--config", str(FIXTURES / name)]) == config()
+    released, today = parsing.parse(config, ["--config", str(FIXTURES / name)]), config()
+    assert (released.optim.lr, released.log.conversations) == (today.rates[0], today.conversations)
+    today = replace(today, log=replace(today.log, conversations=today.conversations))
+    assert released == kept.as_settled(today, parsing.to_table(released))
 
 
 # Documented names
