@@ -65,8 +65,6 @@ class DataConfig:
     """Take the rows in a new order each epoch."""
     skip_bad_rows: bool = False
     """Skip and count rows that cannot be read, rather than stop."""
-    allow_hidden: DisallowNone[bool | None] = None
-    """Go on though a column's name or the template hides a part of the task, such as its choices, from the model."""
     preview: int = 3
     """How many training sequences to write to preview.jsonl, and to show in a dry run."""
     cache: bool = True
@@ -89,6 +87,8 @@ class DataConfig:
     """Whether --data.val-fraction keeps rows with the same first prompt on one side, or draws each. None: prompt."""
     skip_test_files: DisallowNone[bool | None] = None
     """Leave the files of --data.val, and those named like test data, out of a training folder or glob (default)."""
+    allow_hidden: DisallowNone[bool | None] = None
+    """Go on though a column's name or the template hides a part of the task, such as its choices, from the model."""
 
     def __post_init__(self) -> None:
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")

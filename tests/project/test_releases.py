@@ -21,6 +21,7 @@ from puretune.options import kept, parsing
 FIXTURES = kit.ROOT / "tests/fixtures"
 SCRIPTS = FIXTURES / "be7157e/scripts"
 SIGNATURES = (FIXTURES / "be7157e/signatures.txt").read_text().splitlines()
+HANDED_OVER = ("job.Job", "template.Chat", "rollout.Environment")  # the manual shows only functions that make these
 UNPACKED = ("pack.Tokens", "feeds.Fed", "optim.Optimizer")  # a new field would break `a, b = x`
 
 
@@ -92,6 +93,9 @@ def test_every_released_option_has_the_same_default_unless_it_is_now_left_open(n
     released, today = parsing.parse(config, ["--config", str(FIXTURES / name)]), config()
     assert (released.optim.lr, released.log.conversations) == (today.rates[0], today.conversations)
     today = replace(today, log=replace(today.log, conversations=today.conversations))
+    if hasattr(today, "grpo"):
+        sample, grpo = replace(today.sample, max_new_tokens=today.reply_tokens), today.grpo
+        today = replace(today, sample=sample, grpo=replace(grpo, max_turns=grpo.turns))
     assert released == kept.as_settled(today, parsing.to_table(released))
 
 
@@ -120,7 +124,7 @@ def test_a_documented_name_keeps_its_module_and_its_arguments(line):
     dotted, is_called, parameters = line.removesuffix(")").partition("(")
     module, _, name = dotted.rpartition(".")
     value = getattr(importlib.import_module(f"puretune.{module}"), name)
-    if is_called and dotted != "job.Job":  # scripts are handed a Job, and only `job.plan` makes one
+    if is_called and dotted not in HANDED_OVER:
         assert changes(parameters, value) == []
     assert dotted not in UNPACKED or len(value._fields) == len(parameters.split(","))
 
