@@ -103,7 +103,7 @@ def test_a_save_that_finds_no_room_loses_nothing(flags, monkeypatch, capsys):
     assert events[-1].outcome == "failed" and sorted(os.listdir(CHECKPOINTS)) == ["best", "step_1"]
     usage, size = shutil.disk_usage("."), sum(path.stat().st_size for path in (CHECKPOINTS / "step_1").iterdir())
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size // 2))
-    with pytest.raises(UserError, match="a checkpoint takes .* GB free; make room"):
+    with pytest.raises(UserError, match=r"a checkpoint takes .* GB free; make room"):
         kit.run(*flags)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size))
     kit.run(*flags)
