@@ -53,10 +53,23 @@ def holds_turns(value: Any, what: str) -> bool:
     return any(map(is_turn, value)) if isinstance(value, list) else is_turn(value)
 
 
+def _reply_in(answer: dict[str, Any]) -> Any:
+    """The reply in an API's whole answer: OpenAI's two, Gemini's or Bedrock's. Any other object stays as it is."""
+    match answer:
+        case {"object": "response", "output": items}:
+            return items
+        case {"choices": [{"message": turn}, *_]} | {"candidates": [{"content": turn}, *_]} if is_turn(turn):
+            return turn
+        case {"output": {"message": turn}} if is_turn(turn):
+            return turn
+    return answer
+
+
 def column_turns(value: Any, role: str, what: str) -> RawTurns:
     """The turns in a prompt or a response. A value that is not made of turns becomes one turn by `role`."""
     if isinstance(value, str):
         value = _unpacked(value, role, what)
+    value = _reply_in(value) if isinstance(value, dict) else value
     items = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, dict) for item in items):
         return [{"role": role, "content": as_text(value, what)}]

@@ -264,3 +264,19 @@ def test_a_broken_json_value_names_its_row(qwen):
     pyarrow.parquet.write_table(pyarrow.table({"q": ["Q", "Q"], "a": answers}), "a.parquet")
     with pytest.raises(UserError, match=r"a.parquet:2: invalid JSON"):
         load(qwen, "a.parquet")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"choices": [{"message": {"role": "assistant", "tool_calls": [{"function": {"name": "tide"}}]}}]},
+        {"object": "response", "output": [{"type": "function_call", "name": "tide", "arguments": "{}"}]},
+        {"candidates": [{"content": {"role": "model", "parts": [{"functionCall": {"name": "tide"}}]}}]},
+        {"output": {"message": {"role": "assistant", "content": [{"toolUse": {"name": "tide", "input": {}}}]}}},
+    ],
+)
+def test_an_apis_whole_answer_is_its_reply(answer):
+    reply = rows.parse({"prompt": "When?", "response": answer}).messages[-1]
+    assert not reply["content"] and [call["function"]["name"] for call in reply["tool_calls"]] == ["tide"]
+    data = {"choices": [{"message": "Soon."}]}
+    assert rows.parse({"prompt": "When?", "response": data}).messages[-1]["content"] == json.dumps(data)
