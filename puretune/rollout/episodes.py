@@ -18,6 +18,7 @@ from pack import Row, Tokens
 from puretune.decoding import Reply
 from puretune.files.json_rows import json_text
 from puretune.rows import Conversation
+from puretune.rows.parts import are_result_parts
 from puretune.rows.prompts import question_of
 from puretune.template import Chat, Message, decode
 from puretune.template.dialects import REASONING_FIELDS
@@ -135,7 +136,7 @@ def figures(episodes: Sequence[Episode], has_environment: bool) -> dict[str, lis
 
 
 def _as_text(content: Any, is_reply: bool) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+    if are_result_parts(content):
         text = "".join(str(part.get("text", f"[{part['type']}]")) for part in content)
     else:
         text = json_text(content) if isinstance(content, list) else "" if content is None else str(content)

@@ -27,6 +27,7 @@ from puretune.images.sources import take_pictures, unwrapped
 from puretune.job import Job
 from puretune.rollout.episodes import Episode
 from puretune.rollout.replies import Reader, find_reader, read
+from puretune.rows.parts import are_result_parts
 from puretune.rows.turns import ROLES, read_turns
 from puretune.rows.values import MEDIA_ADVICE
 from puretune.template import MARK, Chat, Message, decode, encode, with_variables
@@ -229,15 +230,15 @@ def _fits_alone(renderer: Renderer, messages: list[Message]) -> bool:
     return len(text) < _LONG or len(tokenize(renderer.chat, [Marked(text, [])], enough=most)[0].ids) < most
 
 
-def with_answer(renderer: Renderer, episode: Episode, turns: Any, are_results: bool = False) -> Episode:
+def with_answer(renderer: Renderer, episode: Episode, turns: Any, for_template: list[Message] | None = None) -> Episode:
     """The episode with the turns that answer its last reply, and a new context. If they do not fit, it ends instead."""
     are_turns = isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
     require(are_turns, f"an environment returns None or a list of messages with roles, not this {type(turns).__name__}")
-    answered, new = read_answer(renderer, episode, turns)
+    answered, new = read_answer(renderer, episode, for_template or turns)
     if not _fits_alone(renderer, new):
         return episode._replace(limit="length")
     history = [*episode.history, *new]
-    if not are_results:
+    if not for_template:
         history = _as_the_template_shows(renderer, history, episode.tools, len(new))
     context = renderer.context(answered, history)
     if len(context) >= (renderer.data.max_len or 0):
@@ -245,20 +246,22 @@ def with_answer(renderer: Renderer, episode: Episode, turns: Any, are_results: b
     return answered._replace(messages=(*episode.messages, *turns), history=tuple(history), context=context)
 
 
+def _data_as_text(turn: Message, error: Exception | None = None) -> Message:
+    """A tool's list is its own data, unless it is made of parts, and no `error` has come from showing those."""
+    content = turn["content"]
+    if isinstance(content, str) or (are_result_parts(content) and not error):
+        return turn
+    has_pictures = are_result_parts(content) and any(hasattr(part.get("image"), "save") for part in content)
+    return dict(turn, content=str({"error": str(error)}) if has_pictures else json_text(content))
+
+
 def with_results(
     renderer: Renderer, warn_once: Callable[[str, str], None], episode: Episode, turns: list[Message]
 ) -> Episode:
-    """`with_answer` for the turns of tools. If their parts cannot be shown, they get the list's JSON text, or why."""
+    """`with_answer` for the turns of tools. Rewards get a list as the tool gave it, as in TRL."""
     try:
-        return with_answer(renderer, episode, turns, are_results=True)
+        return with_answer(renderer, episode, turns, list(map(_data_as_text, turns)))
     except Exception as error:  # Pillow has errors of its own
         warn_once("parts", f"on {episode.place}, a tool's result is shown as text: {error}")
-        as_text = [dict(turn, content=_in_words(turn["content"], error)) for turn in turns]
-        return with_answer(renderer, episode, as_text, are_results=True)
-
-
-def _in_words(content: Any, error: Exception) -> str:
-    try:
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    except TypeError:  # it holds a picture
-        return str({"error": str(error)})
+        as_text = [_data_as_text(turn, error) for turn in turns]
+        return with_answer(renderer, episode, as_text, as_text)

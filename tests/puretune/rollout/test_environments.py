@@ -428,17 +428,27 @@ def test_a_client_with_a_task_group_is_entered_and_left_in_one_task(workers, age
 
 
 RESULTS = {
-    r"['caf\udce9.txt']": r'["caf\\udce9.txt"]',
+    r"['caf\udce9.txt']": r'["caf\udce9.txt"]',
     r"'caf\udce9.txt'": r"caf\udce9.txt",
     "(lambda circle: circle.append(circle) or circle)([])": "[[...]]",
     "[{(1, 2): 3}]": '[{"(1, 2)": 3}]',
     "type('Bad', (), {'__str__': lambda self: 1 / 0})()": "the result cannot be written: ZeroDivisionError",
     "[type('Bad', (), {'__str__': lambda self: exit()})()]": "the result cannot be written: SystemExit",
     "(_ for _ in ()).throw(type('Bad', (Exception,), {'__str__': None}))": "the result cannot be written: TypeError",
+    "[{'type': 'mass', 'text': __import__('numpy').ones(2), 3: None}]": '"text": "[1. 1.]"',
+    "[{'type': 'text', 'text': __import__('numpy').ones(2)}]": "[1. 1.]",
+    "[{'type': 'video', 'url': 'knots.mp4'}]": '[{"type": "video", "url": "knots.mp4"}]',
     "[10**5000]": "the result cannot be written: ValueError",
     "__import__('PIL.Image').Image.new('RGB', (9, 9))": "the model takes none",
     "[{'type': 'text', 'text': 'a '}, {'type': 'text', 'text': 'part'}]": "tool\na part<",
 }
+RECORDS = [
+    [{"type": "video", "title": "Knots"}, {"type": "video", "title": "Sails"}],
+    [{"type": "tool_result", "content": "Knots", "day": 3}],
+    [{"type": "image", "title": "Knots"}],
+    [{"type": "text", "content": "Knots", "author": "Ashley"}],
+]
+RESULTS |= {repr(records): json.dumps(records) for records in RECORDS}
 
 
 @pytest.mark.parametrize("turns", [2, 1])
@@ -448,6 +458,7 @@ def test_nothing_that_a_tool_returns_ends_a_run_and_its_data_is_taken_for_no_par
     contexts = script(monkeypatch, [call("tool")])
     run("grpo", *flags, "--grpo.max-turns", turns)
     assert kit.curve("run", "train/tool_errors")[1] == pytest.approx(4 / len(RESULTS))
+    assert all(json.dumps(records) in reply for records, reply in zip(RECORDS, replies()[-4:], strict=True))
     for shown, context in zip(RESULTS.values(), contexts[-1], strict=True):
         assert turns == 1 or shown in context
 
