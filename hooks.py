@@ -150,7 +150,13 @@ class Dispatcher:
         added: Metrics = {}
         for i, hook in enumerate(self.hooks):
             self.started = max(self.started, i + 1)
-            answer = hook(replace(self.now, name=name, metrics=(metrics or {}) | added, **fields))
+            try:
+                answer = hook(replace(self.now, name=name, metrics=(metrics or {}) | added, **fields))
+            except Exception as error:
+                if not is_signalled() or _signals.may_drop:
+                    raise
+                warn(f"a hook failed at {name} after the signal, and the run still saves: {error!r}", every_rank=True)
+                continue
             if isinstance(answer, Request):
                 self.requests |= answer
             elif isinstance(answer, Mapping):

@@ -151,7 +151,7 @@ def start_in_a_pipeline(run: Callable[[list[Hook]], object]) -> int:
     has_begun, to_parent = os.pipe()
     if child := os.fork():
         os.close(to_parent)
-        os.read(has_begun, 1)
+        os.read(has_begun, 1)  # until the child closes its end too
         os.close(has_begun)
         return child
     os.setsid()
@@ -162,7 +162,7 @@ def start_in_a_pipeline(run: Callable[[list[Hook]], object]) -> int:
     for descriptor in (1, 2):
         os.dup2(reader.stdin.fileno(), descriptor)
     try:
-        run([on(pre_training=lambda event: os.write(to_parent, b".") and None)])
+        run([on(pre_training=lambda event: os.close(to_parent))])
     except Exception as error:
         os.write(terminal, f"the run failed: {error!r}\n".encode())
         os._exit(1)
@@ -177,8 +177,8 @@ def teach(work: Path) -> None:
         calling = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"n": n}}}]}
         rest = [{"role": "tool", "content": str(n)}, {"role": "assistant", "content": "ok"}]
         lessons.append({"messages": [asked, calling, *rest]})
-    for name, rows in {"lessons": lessons, "prompts": [{"prompt": [asked]}]}.items():
-        (work / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (work / "lessons.jsonl").write_text("\n".join(map(json.dumps, lessons)))
+    (work / "prompts.jsonl").write_text(json.dumps({"prompt": [asked]}))
     (work / "calls.jinja").write_text(TEMPLATE)
     (work / "agent.py").write_text(AGENT)
     flags = f"{SCRATCH} --data.train {work}/lessons.jsonl --data.template {work}/calls.jinja --out {work}/taught "

@@ -115,7 +115,7 @@ def _begin(
 
     launch.seed_random(hash(tuple(map(tuple, seeds))))  # so that each rank's tools draw other numbers
     episodes, limits = dict(enumerate(new)), environment.limits
-    to_reset, observations = [i for i in episodes if kinds[i].make], {}
+    to_reset, observations = [i for i in episodes if kinds[i].make], dict[int, Any]()
     for retries_left in reversed(range(1 + limits.retries)):  # each on another instance: the last may still be at work
         instances = environment.instances([kinds[i] for i in to_reset])
         episodes |= {i: new[i]._replace(environment=one) for i, one in zip(to_reset, instances, strict=True)}

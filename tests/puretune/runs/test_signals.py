@@ -30,6 +30,14 @@ def test_a_signal_saves_and_stops(name, flags):
     assert signal.getsignal(getattr(signal, name)) == before
 
 
+def test_a_hook_whose_program_the_signal_has_killed_costs_no_step(flags):
+    def post_status():
+        signal.raise_signal(signal.SIGINT)
+        raise subprocess.CalledProcessError(-signal.SIGINT, "curl")
+
+    assert kit.run(*flags, hooks=[kit.at(2, post_status)]).step == 2 and saved() == [2]
+
+
 SPOILED = """
 import os, random, numpy
 def reward(reply, row):
