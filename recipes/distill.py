@@ -130,7 +130,7 @@ class Teacher:
         assert self.net.arch and job.net.arch
         most, sampled = self.net.arch.context, job.objective.reply_tokens
         room = most + 1 - sampled if most + 1 < job.net.arch.context else math.inf
-        rows = (data.row(one, i) for one in job.sets.values() for i in np.flatnonzero(one.column("tokens") > room))
+        rows = (data.row(one, int(i)) for one in job.sets.values() for i in np.flatnonzero(one.column("tokens") > room))
         if row := next((row for row in rows if any(len(ids) > room for ids, _ in row.sequences)), None):
             problem = f"{row.file}:{row.line} is longer than the teacher's context of {most:,} tokens"
             problem += f", with a reply of {sampled:,}" if sampled else ""
@@ -162,8 +162,8 @@ class Teacher:
             episodes = rollout.play(job, params, [rows[i] for i in drawn], [seeds[i] for i in drawn], config.sample)
             sampled = {i: episode.as_row() for i, episode in zip(drawn, episodes, strict=True)}
             rows = [sampled.get(i, row) for i, row in enumerate(rows)]
-            metrics = {"truncated": [episode.was_cut for episode in episodes]}
-            return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), metrics)
+            cut = [episode.was_cut for episode in episodes]
+            return feeds.Fed(feeds.with_numbers(rows, job.deal(rows), "teacher", hidden), {"truncated": cut})
 
         return feed
 

@@ -9,7 +9,8 @@ compares with its group. The loss weights each sampled token by that advantage. 
 import math
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -271,14 +272,18 @@ def loss(config: GrpoConfig, values: Tensor, batch: Batch) -> tuple[Tensor, int,
 # What is logged
 
 
-def _metrics(groups: list[Group], names: list[str], has_environment: bool) -> dict[str, Any]:
-    """`names` are those of the user's own rewards, without the penalty for length. Each has its own accuracy."""
-    scores = [sample.score for sample in _flat(groups)]
-    metrics = rollout.reward_figures(scores, list(scores[0].by_name) if scores else names)
-    for name, passed in rollout.pass_figures(scores, names, 1).items():
-        metrics[name.replace("pass@1", "accuracy", 1)] = passed
-    metrics |= rollout.figures([sample.episode for sample in _flat(groups)], has_environment)
-    return metrics | {"tied": list(map(_ties, groups))}
+def _own(rewards: dict[str, Reward]) -> list[str]:
+    """The names of the user's own rewards. The penalty for length is none that a reply could pass."""
+    return [name for name, reward in rewards.items() if reward.address != "--grpo.overlong"]
+
+
+def _metrics(groups: list[Group], rewards: dict[str, Reward], has_environment: bool) -> dict[str, Any]:
+    """A reward's accuracy is its pass@1, with each sample taken alone."""
+    scores, episodes = [sample.score for sample in _flat(groups)], [sample.episode for sample in _flat(groups)]
+    figures = rollout.reward_figures(scores, _own(rewards), 1)
+    metrics: dict[str, Any] = {re.sub("^pass@1", "accuracy", name): values for name, values in figures.items()}
+    metrics |= {f"reward/{name}": [x.by_name[name] for x in scores] for name in rewards.keys() - _own(rewards)}
+    return metrics | rollout.figures(episodes, has_environment) | {"tied": list(map(_ties, groups))}
 
 
 def _table_entry(job: Job, sample: Sample) -> dict[str, Any]:
@@ -291,6 +296,8 @@ def _table_entry(job: Job, sample: Sample) -> dict[str, Any]:
 
 _PATIENCE = 5  # steps in a row with no reward
 _ADVICE = {
+    "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
+    "larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit",
     "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
     "length": "episodes end because the next turn does not fit into --data.max-len, or the model's context",
     "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
@@ -309,33 +316,22 @@ def _check_limits(config: Config, episodes: list[Episode]) -> None:
         require(given or cut <= share * len(episodes), f"{problem}, and would be scored as they stand. {advice}")
 
 
-def _troubles(step: int, samples: list[Sample], metrics: dict[str, Any]) -> list[str]:
+def _check_rewarded(step: int, names: list[str], metrics: dict[str, Any], was_rewarded: deque[bool]) -> None:
+    was_rewarded.append(any(metrics[f"reward/{name}"] for name in names))
+    problem = f"the reward {' and '.join(names)} gave only None for {len(was_rewarded)} step(s) in a row"
+    require(was_rewarded.count(False) != was_rewarded.maxlen, f"at step {step}, {problem}, so nothing is learned")
+
+
+def _warn_of_trouble(step: int, samples: list[Sample], metrics: dict[str, Any], warned: set[str]) -> None:
     found = [f"{name} is None for every sample" for name, values in metrics.items() if "reward/" in name and not values]
     limits = {sample.episode.limit for sample in samples}
     found += [_ADVICE[limit] for limit in ("length", "turns") if limit in limits]
     found += [_ADVICE["reply"]] if limits == {"reply"} else []
     if 1 <= step <= 3 and metrics["reward"] and all(metrics["tied"]):  # later, the task may have been learned
-        advice = "try a larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit"
-        found.append(f"every group's rewards tie, so there is no gradient. Look at conversations.jsonl; {advice}")
-    return found
-
-
-def _watcher(names: list[str], patience: int) -> Callable[[int, list[Sample], dict[str, Any]], None]:
-    """A function for each step. It warns of each trouble once, and fails after `patience` steps with no reward."""
-    warned: set[str] = set()
-    unrewarded = 0
-
-    def watch(step: int, samples: list[Sample], metrics: dict[str, Any]) -> None:
-        nonlocal unrewarded
-        unrewarded = unrewarded + 1 if step and not any(metrics[f"reward/{name}"] for name in names) else 0
-        for_nothing = f"{' and '.join(names)} gave only None for {patience} step(s) in a row, so nothing was learned"
-        require(unrewarded < patience, f"at step {step}, the reward {for_nothing}; see --grpo.reward")
-        for trouble in _troubles(step, samples, metrics):
-            if trouble not in warned:
-                warn(f"at step {step}, {trouble}")
-                warned.add(trouble)
-
-    return watch
+        found.append(_ADVICE["tied"])
+    for trouble in sorted(set(found) - warned):
+        warn(f"at step {step}, {trouble}")
+        warned.add(trouble)
 
 
 # The feed
@@ -350,12 +346,10 @@ def _sampling(config: Config, split: str) -> tuple[Sampling, int]:
 
 
 def make_feed(config: Config, rewards: dict[str, Reward], environment: Environment | None, job: Job) -> feeds.Feed:
-    grpo, initial, names = config.grpo, rollout.reference(job) if config.grpo.beta else {}, list(rewards)
-    if grpo.overlong:
-        penalty = partial(overlong_penalty, config.reply_tokens, grpo.overlong)
-        rewards = rewards | beside(rewards, {"overlong": Reward("--grpo.overlong", penalty)})
+    grpo, initial = config.grpo, rollout.reference(job) if config.grpo.beta else {}
     score = rollout.scorer(job, rewards, grpo.reward_weights, limits=grpo.limits)
-    watch = _watcher(names, min(_PATIENCE, job.schedule.total_steps))
+    warned: set[str] = set()
+    was_rewarded = deque[bool](maxlen=min(_PATIENCE, job.schedule.total_steps))  # in each of the last steps
 
     def draw(params: Params, rows: list[Row], step: int, split: str, round: int) -> tuple[list[Group], Metrics]:
         """A scored group for each row, and the metrics that the rewards have logged."""
@@ -387,15 +381,16 @@ def make_feed(config: Config, rewards: dict[str, Reward], environment: Environme
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", lambda x: _logprobs(reference(x)))
 
-        metrics = _metrics(drawn, names, bool(environment))
+        metrics = _metrics(drawn, rewards, bool(environment))
         if split == "train" or config.val.only:
-            watch(step, _flat(drawn), metrics)
+            _warn_of_trouble(step, _flat(drawn), metrics, warned)
         if split == "train":
+            _check_rewarded(step, _own(rewards), metrics, was_rewarded)
             for name, files in data.files_by_source(job.sets["train"]).items():
                 metrics[f"{name}/reward"] = _rewards([s for s in _flat(drawn) if s.episode.row.file in files])
             metrics.update(groups=sum(not _ties(g) for g in groups), sampled_tokens=sum(metrics["reply_tokens"]))
         else:
-            metrics |= rollout.pass_figures([sample.score for sample in _flat(drawn)], names, len(drawn[0]))
+            metrics |= rollout.reward_figures([sample.score for sample in _flat(drawn)], _own(rewards), len(drawn[0]))
         metrics |= beside({*metrics, *STEP_METRICS, "accuracy", "kl", "logprob_gap"}, feeds.means(logs))
         shown = samples if config.val.only else samples[: config.conversations]
         return feeds.Fed(trained, metrics, [_table_entry(job, sample) for sample in shown])
@@ -422,11 +417,12 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
     rewards |= beside(rewards, rollout.rewards_of(environment))
     advice = "or give the class of --grpo.env a get_reward; train.py trains on a file's own replies"
     require(rewards, f"name a reward with --grpo.reward FILE.py:NAME, {advice}")
-    metric = config.ckpt.metric or ""
-    if len(rewards) > 1 and re.search(r"[:/](accuracy|pass@\d+)$", metric):
-        raise UserError(
-            f"--ckpt.metric: each reward has its own, so name {' or '.join(f'{metric}/{x}' for x in rewards)}"
-        )
+    if len(rewards) > 1 and re.search(r"[:/](accuracy|pass@\d+)$", config.ckpt.metric or ""):
+        choices = " or ".join(f"{config.ckpt.metric}/{name}" for name in rewards)
+        raise UserError(f"--ckpt.metric: each reward has its own, so name {choices}")
+    if config.grpo.overlong:
+        penalty = partial(overlong_penalty, config.reply_tokens, config.grpo.overlong)
+        rewards |= beside(rewards, {"overlong": Reward("--grpo.overlong", penalty)})
     return rewards
 
 
@@ -435,9 +431,8 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     grpo, sampling = config.grpo, _sampling(config, "train")[0]
     environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)
     rewards = _all_rewards(config, environment)
-    metrics = [*_metrics([], list(rewards), bool(environment)), "groups", "sampled_tokens", "kl", "logprob_gap"]
-    metrics += rollout.pass_figures([], list(rewards), _sampling(config, "val")[1])
-    metrics += ["reward/overlong"] if grpo.overlong else []
+    metrics = [*_metrics([], rewards, bool(environment)), "groups", "sampled_tokens", "kl", "logprob_gap"]
+    metrics += rollout.reward_figures([], _own(rewards), _sampling(config, "val")[1])
     # Runs of earlier releases stored neither of these two options, so each is listed only if it is set.
     newer = [f"grpo.{name}" for name in ("tools", "overlong") if getattr(grpo, name)]
     objective = Objective(

@@ -13,12 +13,4 @@ from puretune.rollout.episodes import Episode, figures, pass_rates, seeds, shown
 from puretune.rollout.forms import Reward
 from puretune.rollout.models import forward, reference, rows_at
 from puretune.rollout.playing import check, play
-from puretune.rollout.rewards import (
-    Score,
-    load_rewards,
-    pass_figures,
-    reward_figures,
-    reward_models,
-    rewards_of,
-    scorer,
-)
+from puretune.rollout.rewards import Score, load_rewards, reward_figures, reward_models, rewards_of, scorer

@@ -234,21 +234,15 @@ def scorer(
 # What is logged
 
 
-def reward_figures(scores: Sequence[Score], names: Sequence[str]) -> dict[str, list[float]]:
-    """`reward`, which is the weighted sum, and `reward/NAME` for each of these names. None is left out."""
-    found = {"reward": [score.total for score in scores]}
-    found |= {f"reward/{name}": [score.by_name[name] for score in scores] for name in names}
-    return {metric: [value for value in values if value is not None] for metric, values in found.items()}
+def reward_figures(scores: Sequence[Score], names: Sequence[str], size: int) -> dict[str, list[float]]:
+    """`reward`, which is the weighted sum; and for each of these names `reward/NAME`, and pass@k in groups of `size`.
 
-
-def pass_figures(scores: Sequence[Score], names: Sequence[str], size: int) -> dict[str, list[float]]:
-    """`pass@K` for groups of `size` scores; or with several rewards, `pass@K/NAME` for each.
-
-    Their sum has none, since a reward for the format alone would lift it above 0.
+    With several names that is `pass@K/NAME`. The sum has none, since a reward for the format alone lifts it above 0.
     """
-    found = {}
+    found = {"reward": [score.total for score in scores if score.total is not None]}
     for name in names:
         values = [score.by_name[name] for score in scores]
+        found[f"reward/{name}"] = [value for value in values if value is not None]
         rates = pass_rates([values[start : start + size] for start in range(0, len(values), size)], size)
         found |= {f"{metric}/{name}" if len(names) > 1 else metric: rate for metric, rate in rates.items()}
     return found

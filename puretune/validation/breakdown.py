@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +17,12 @@ from puretune import feeds, hf
 from grad import Batch, Carry, Objective, Params, Sums
 from hooks import Metrics
 from layers.traits import traits_of
+from pack import Row
 from puretune.job import Job
-from puretune.template import decode
+from puretune.template import Chat, decode
 
 Shown = dict[str, Any]  # a row as it is logged
+_EXCERPT = 60  # characters
 _HITS, _TRIES = "token_accuracy (hits)", "token_accuracy (targets)"  # among the sums, until they are divided
 
 
@@ -88,26 +92,27 @@ def _mean_loss(logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
     return {"loss": -logprobs.new_zeros(len(batch["rows"])).index_add(0, rows_N, logprobs) / rows_N.bincount()}
 
 
-def numbers_by_row(job: Job, batches: list[Batch], logprobs: list[Tensor]) -> dict[int, dict[str, float]]:
-    """Each row's own loss and other columns, by its place among the rows, whichever rank computed them."""
-    by_row = job.objective.by_row or _mean_loss
-    mine = {}
-    for batch, values in zip(batches, logprobs, strict=True):
-        columns = {name: column.tolist() for name, column in by_row(values, batch).items()}
-        for i, row in enumerate(batch["rows"] if batch["weight"] else []):
-            mine[row.slot] = {name: column[i] for name, column in columns.items()}
-    return dict(parallel.join(job.world, mine.items()))
+def _described(chat: Chat, row: Row, in_brief: bool) -> Shown:
+    """The row's whole text; or `in_brief`, the start of its targets on one line, by which to recognise it."""
+    if not in_brief:
+        return {"text": "\n\n".join(decode(chat, sequence.ids) for sequence in row.sequences)}
+    ids, is_target = row.sequences[0]
+    start = " ".join(decode(chat, ids[is_target][:_EXCERPT]).split())
+    return {"start": start if len(start) <= _EXCERPT else f"{start[:_EXCERPT]}..."}
 
 
-def table(job: Job, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]) -> list[Shown]:
-    """A batch's entries for the conversation tables: the feed's own, or else each rendered row with its loss."""
+def table(job: Job, fed: feeds.Fed, batches: list[Batch], values: list[Tensor], in_brief: bool = False) -> list[Shown]:
+    """The feed's own entries for a batch; or else each row with its loss, whichever rank has computed that."""
     if fed.shown is not None:
         return list(fed.shown)
-    numbers, shown = numbers_by_row(job, batches, values), []
-    for slot, row in enumerate(fed.rows):
-        text = "\n\n".join(decode(job.tokenizer, sequence.ids) for sequence in row.sequences)
-        shown.append({"file": row.file, "line": row.line, "text": text, **numbers[slot]})
-    return shown
+    by_row, mine = job.objective.by_row or _mean_loss, {}
+    for batch, of_batch in zip(batches, values, strict=True):
+        columns = {name: column.tolist() for name, column in by_row(of_batch, batch).items()}
+        for i, row in enumerate(batch["rows"] if batch["weight"] else []):
+            mine[row.slot] = {name: column[i] for name, column in columns.items()}
+    numbers = dict(parallel.join(job.world, mine.items()))
+    places = [{"file": row.file, "line": row.line, **_described(job.tokenizer, row, in_brief)} for row in fed.rows]
+    return [place | numbers[slot] for slot, place in enumerate(places)]
 
 
 # By the source of a mixture
@@ -131,24 +136,17 @@ def _loss_of_rows(objective: Objective, values: Tensor, batch: Batch, chosen_R: 
     return total.sum(), count
 
 
-def _loss_of_files(objective: Objective, batches: list[Batch], values: list[Tensor], files: set[str]) -> list[float]:
-    """This rank's summed loss of the rows from some files, and its count."""
-    total, count = 0.0, 0.0
-    for batch, of_batch in zip(batches, values, strict=True):
-        chosen = [row.file in files for row in batch["rows"]]
-        if batch["weight"] and any(chosen):
-            loss, size = _loss_of_rows(objective, of_batch, batch, torch.tensor(chosen, device=of_batch.device))
-            total, count = total + loss, count + size
-    return [float(total), float(count)]
-
-
 @torch.no_grad()
 def by_source(job: Job, batches: list[Batch], values: list[Tensor]) -> Metrics:
     """NAME/loss for each source of a mixture that has a row in this step. All ranks call this together."""
     sources, objective = data.files_by_source(job.sets["train"]), job.objective
     if not sources or not has_loss_by_source(objective):
         return {}
-    mine = [number for files in sources.values() for number in _loss_of_files(objective, batches, values, files)]
-    sums = parallel.add_up(job.world, mine)
-    totals, counts = sums[0::2], sums[1::2]
-    return {f"{name}/loss": total / count for name, total, count in zip(sources, totals, counts, strict=True) if count}
+    mine = np.zeros((len(sources), 2))  # each source's summed loss, and its count
+    for (batch, of_batch), (i, files) in product(zip(batches, values, strict=True), enumerate(sources.values())):
+        chosen = [row.file in files for row in batch["rows"]]
+        if batch["weight"] and any(chosen):
+            chosen_R = torch.tensor(chosen, device=of_batch.device)
+            mine[i] += list(map(float, _loss_of_rows(objective, of_batch, batch, chosen_R)))
+    sums = np.reshape(parallel.add_up(job.world, mine.ravel().tolist()), (-1, 2)).tolist()
+    return {f"{name}/loss": total / count for name, (total, count) in zip(sources, sums, strict=True) if count}

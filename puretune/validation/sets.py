@@ -9,26 +9,21 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 import ckpt
 import data
 import parallel
 from puretune import feeds, launch, rollout
-from grad import Batch, Params
+from grad import Params
 from hooks import STEP_METRICS, Dispatcher, Metrics
-from pack import Row
 from puretune.decoding import SampleConfig
 from puretune.job import Job
 from puretune.rows import Conversation
 from puretune.rows.prompts import question_of
 from puretune.scores import beside, under
-from puretune.template import Chat, decode
 from puretune.validation import breakdown
 from puretune.validation.breakdown import Shown
 from safeio import require, warn
-
-_EXCERPT = 60  # characters
 
 
 class _Result(NamedTuple):
@@ -79,22 +74,6 @@ def first_places(sets: dict[str, data.Dataset], count: int) -> list[tuple[str, i
     return _in_turn(by_set, count)
 
 
-def _start_of_targets(chat: Chat, row: Row) -> str:
-    """A few words by which to recognise a row, on one line."""
-    ids, is_target = row.sequences[0]
-    text = " ".join(decode(chat, ids[is_target][:_EXCERPT]).split())
-    return text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}..."
-
-
-def _losses(job: Job, fed: feeds.Fed, batches: list[Batch], values: list[Tensor]) -> list[Shown]:
-    """Each row's loss; or, if the feed has put samples in place of the rows, its entries for those."""
-    if fed.shown is not None:
-        return list(fed.shown)
-    numbers = breakdown.numbers_by_row(job, batches, values)
-    places = [{"file": row.file, "line": row.line, "start": _start_of_targets(job.tokenizer, row)} for row in fed.rows]
-    return [place | numbers[slot] for slot, place in enumerate(places) if "loss" in numbers[slot]]
-
-
 def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.Feed | None) -> Validated:
     """The loss is the total loss over the total count, with each row once. The weights are those after `step`."""
     sets, val, size, seed = job.held_out, job.config.val, job.config.batch_size, job.config.seed
@@ -119,18 +98,19 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
         if len(tables[name]) < to_show:
             tables[name] += breakdown.table(job, fed, batches, values)
         if val.only:
-            losses[name] += _losses(job, fed, batches, values)
+            losses[name] += breakdown.table(job, fed, batches, values, in_brief=True)
         added |= emit("post_validation_step", under("val", _means([result])), **progress)
         results.append(result)
 
     shown = _in_turn(list(tables.values()), to_show)
-    replies, logged = _generate(job, params, step) if val.generate else ([], {})
+    rewards = rollout.load_rewards(val.reward, "--val.reward")
+    replies, logged = _generate(job, params, rewards, step) if val.generate else ([], {})
     shown = _with_replies(shown, replies, val.samples)
 
     metrics: Metrics = {}
     for prefix, names in groups(list(sets), val.only).items():
         of_rows = _means([result for result in results if result.set_name in names])
-        of_replies = feeds.means([_figures([reply for reply in replies if reply.set_name in names], val.samples)])
+        of_replies = feeds.means([_figures([x for x in replies if x.set_name in names], list(rewards), val.samples)])
         # A feed may have sampled too. Then `truncated` is of the replies that were scored.
         metrics |= under(prefix, of_rows | of_replies if val.reward else of_replies | of_rows)
     has_rewards = val.reward or any("reward" in result.observed for result in results)
@@ -153,28 +133,23 @@ class _Reply(NamedTuple):
     score: rollout.Score
 
 
-def _generate(job: Job, params: Params, step: int) -> tuple[list[_Reply], Metrics]:
+def _generate(job: Job, params: Params, rewards: dict[str, rollout.Reward], step: int) -> tuple[list[_Reply], Metrics]:
     """--val.samples replies to each of --val.generate rows; and the metrics that the rewards have logged."""
     val, places = job.config.val, first_places(job.held_out, job.config.val.generate)
     rows = [data.row(job.held_out[name], i) for name, i in places]
     config, seeds = SampleConfig(val.max_new_tokens, val.drawn_at), rollout.seeds(job.config.seed, step, "val", rows)
     episodes = rollout.play(job, params, rows, seeds, config, val.samples)
-    rewards = rollout.load_rewards(val.reward, "--val.reward")
     scores, logged = rollout.scorer(job, rewards, for_validation=True)(episodes, step)
     set_names = [name for name, _ in places for _ in range(val.samples)]
     return list(map(_Reply, set_names, episodes, scores)), logged
 
 
-def _reward_figures(scores: list[rollout.Score], names: list[str], samples: int) -> dict[str, list[float]]:
-    """The rewards' sum, each of them if there are several, and pass@k."""
-    each = names if len(names) > 1 else []
-    return rollout.reward_figures(scores, each) | rollout.pass_figures(scores, names, samples) if names else {}
-
-
-def _figures(replies: list[_Reply], samples: int) -> dict[str, Any]:
-    scores = [reply.score for reply in replies]
-    of_rewards = _reward_figures(scores, list(scores[0].by_name), samples) if scores else {}
-    return of_rewards | {"truncated": [reply.episode.was_cut for reply in replies]}
+def _figures(replies: list[_Reply], names: list[str], samples: int) -> dict[str, Any]:
+    """`names` are those of the rewards. An only one is not reported twice."""
+    found = rollout.reward_figures([reply.score for reply in replies], names, samples) if names else {}
+    if len(names) == 1:
+        del found[f"reward/{names[0]}"]
+    return found | {"truncated": [reply.episode.was_cut for reply in replies]}
 
 
 def _entry(reply: _Reply) -> Shown:
@@ -226,8 +201,7 @@ def check(job: Job, has_hooks: bool) -> None:
     if not metric or val.only:
         return
 
-    of_replies = [*_reward_figures([], list(rewards), val.samples), "truncated"] if val.generate else []
-    known = _known_metrics(job, of_replies)
+    known = _known_metrics(job, list(_figures([], list(rewards), val.samples)) if val.generate else [])
     if metric not in known:
         of_each = [name for name in known if name.startswith(f"{metric}/")]
         require(not of_each, f"--ckpt.metric {metric} cannot appear; name one of {', '.join(of_each)}")

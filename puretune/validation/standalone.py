@@ -177,7 +177,7 @@ def _table(sets: dict[str, Dataset], val: ValConfig, metrics: Metrics) -> str:
 def _worst_rows(losses: dict[str, list[Shown]], count: int) -> str:
     lines = []
     for name, found in losses.items():
-        rows = [row for row in found if "start" in row]
+        rows = [row for row in found if "start" in row and "loss" in row]
         if rows and count:
             lines.append(f"\nHighest loss in {name}:")
         for row in _by_falling_loss(rows)[:count]:

@@ -656,9 +656,9 @@ def test_evaluate_plays_the_same_environments_and_reports_pass_at_k(samples, pla
         *flags, "--val.samples", samples, "--val.max-new-tokens", 70, "--val.reward", "hit.py:hit", script="evaluate.py"
     )
     record = json.loads(Path("run/evaluation.json").read_text())
-    rewards = torch.tensor([row["reward"] for row in record["rows"]["val"] if row["reward"] is not None]).view(
+    rewards = torch.tensor([row["reward/hit"] for row in record["rows"]["val"] if row["reward/hit"] is not None]).view(
         4, samples
     )
-    assert re.findall(r"pass@(\d)", done.stdout.rpartition("rows")[2]) == (["1"] if samples == 1 else list("1246"))
-    assert record["metrics"][f"val/pass@{samples}"] == pytest.approx((rewards > 0).any(1).double().mean().item())
+    assert re.findall(r"pass@(\d)/hit", done.stdout.rpartition("rows")[2]) == (["1"] if samples == 1 else list("1246"))
+    assert record["metrics"][f"val/pass@{samples}/hit"] == pytest.approx((rewards > 0).any(1).double().mean().item())
     assert (len(rewards.unique()) == 1) == (samples == 1)
