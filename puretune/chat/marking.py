@@ -11,22 +11,24 @@ from puretune.chat.prompts import context_notes, rendered_question
 from puretune.chat.reading_back import check_reply
 from puretune.chat.tokens import Apart, Marked
 from puretune.rows import Conversation
-from puretune.template import Chat, Message, with_variables
+from puretune.template import Chat, Message, decode, with_variables
 from puretune.template.dialects import reasoning_and_answer, with_reasoning
 from safeio import require
 
 _THINKING_IS_OFF = "have reasoning, which is not trained, since thinking is switched off in the template's variables"
 
 
-def _add_reply(chat: Chat, marked: list[Marked], prompt: str, reply: str, said: Message) -> None:
-    """Make the reply a span of one of the texts, or else add a text for it."""
-    words, stop = replies.words_and_stop(chat, prompt, reply, marked[0].text)
-    check_reply(chat, prompt, words, said)
-    inside = next((stop for stop in replies.special_stops(chat) if stop in words), None)
+def _add_reply(chat: Chat, marked: list[Marked], prompt: str, reply: str, said: Message | None) -> None:
+    """Make the reply a span of one of the texts, or else add a text for it. `said` is the turn to read back."""
+    stop = replies.stop_for(chat, prompt + reply, marked[0].text)
+    body = reply.removesuffix(chat.ending).removesuffix(stop)
+    if said:
+        check_reply(chat, prompt, body, said)
+    inside = next((stop for stop in replies.special_stops(chat) if stop in body), None)
     require(not inside, f"a reply has the stop token {inside} inside it; if it is rendered already, call it `text`")
-    text = prompt + words + stop
-    span = (len(prompt), len(text))
-    if replies.joins_its_reply(chat, prompt, words + stop):
+    reply = reply.removesuffix(stop) + stop
+    text, span = prompt + reply, (len(prompt), len(prompt) + len(reply))
+    if replies.joins_its_reply(chat, prompt, reply):
         marked.append(Apart(text, [span]))
     elif holder := next((longer for longer in marked if longer.text.startswith(text)), None):
         holder.spans.append(span)
@@ -40,9 +42,9 @@ def _mark_replies(chat: Chat, said: Conversation) -> list[Marked]:
     is_one_exchange = said.trained == [False, True] and last.keys() == {"role", "content"}
     is_lone_question = is_one_exchange and first["role"] == "user" and not said.tools
     if is_lone_question and (prompt := rendered_question(chat, first["content"])):  # the file has applied the template
-        reply = replies.with_thought(chat, prompt, last["content"], "") + chat.ending
-        marked = [Marked(prompt + "".join(replies.words_and_stop(chat, prompt, reply, "")) + chat.trailer, [])]
-        _add_reply(chat, marked, prompt, reply, last)
+        reply = replies.with_thought(chat, prompt, last["content"], "") + (chat.ending or decode(chat, chat.stops[:1]))
+        marked = [Marked(prompt + reply + chat.trailer, [])]
+        _add_reply(chat, marked, prompt, reply, None)
         return marked
     whole = chat.render(messages, said.tools)
     marked = [Marked(whole, [])]
@@ -54,23 +56,22 @@ def _mark_replies(chat: Chat, said: Conversation) -> list[Marked]:
     return marked
 
 
-def _without_thoughts(chat: Chat, messages: list[Message], wanted: bool, notes: set[str]) -> list[Message]:
+def _without_thoughts(chat: Chat, said: Conversation, wanted: bool, notes: set[str]) -> Conversation:
     """For a template that does not think. Reasoning is left out only if the user has said so."""
     switch = "enable_thinking" if "enable_thinking" in chat.template else "thinking"
     how = f"`-- data.template_vars.{switch}=true`" if switch in chat.template else "another --data.template"
     require(
-        not wanted or not chat.variables.get(switch, True),
+        not wanted or not {**chat.variables, **said.variables}.get(switch, True),
         f"the row has reasoning, and the chat template does not think; to train it, and to have the export think, "
         f"give {how}; to go on without it, give --data.no-reasoning",
     )
     if wanted:
         notes.add(_THINKING_IS_OFF)
-    return [
-        with_reasoning(message, "") | {"content": reasoning_and_answer(message)[1]}
-        if message["role"] == "assistant"
-        else message
-        for message in messages
-    ]
+    messages = [with_reasoning(message, "") for message in said.messages]
+    for message in messages:
+        if message["role"] == "assistant":
+            message["content"] = reasoning_and_answer(message)[1]
+    return said._replace(messages=messages)
 
 
 def _is_empty(message: Message) -> bool:
@@ -92,10 +93,11 @@ def mark(
     empty = {i for i in places if _is_empty(messages[i])}
     chosen = set(places[-1:] if train_on == "last" else places) - empty - {0}
     trained = [on and i in chosen for i, on in enumerate(said.trained)]
-    has_reasoning = any(trained[i] and reasoning_and_answer(messages[i])[0] for i in places)
-    if has_reasoning and train_on != "all" and not replies.thinks(chat.render, chat.thought):
-        messages = _without_thoughts(chat, messages, reasoning, notes)
     said = said._replace(messages=messages, trained=trained)
+    has_reasoning = any(trained[i] and reasoning_and_answer(messages[i])[0] for i in places)
+    system = messages[0]["content"] if messages[0]["role"] == "system" else ""  # SmolLM3 has its switch there
+    if has_reasoning and train_on != "all" and not replies.thinks(chat.render, chat.thought, system):
+        said = _without_thoughts(chat, said, reasoning, notes)
     marked = _mark_replies(chat, said)
     notes |= context_notes(chat, said)
     if any(message["role"] == "user" and _is_empty(message) for message in messages):

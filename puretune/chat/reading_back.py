@@ -65,6 +65,8 @@ def _words_beside(chat: Chat, text: str, calls: list[dict[str, Any]]) -> str:
 def check_reply(chat: Chat, prompt: str, reply: str, said: Message) -> None:
     """Refuse a reply, given without its stop token, unless it parses into the turn that it came from."""
     reasoning, answer = reasoning_and_answer(said)
+    own, answer = split_thought(chat.thought, "", answer)  # a file may have used the template's own markers
+    reasoning = reasoning or own or ""
     thought, words = split_thought(chat.thought, prompt, reply)
     if calls := [call["function"] for call in said.get("tool_calls", [])]:
         words = _words_beside(chat, words, calls)
@@ -94,7 +96,8 @@ def _stand_in(place: int, role: str, calls: int, has_words: bool) -> Message:
 def _unseen(render: Render, shape: tuple[tuple[str, int, bool], ...], ends: tuple[int, ...], tools: bool) -> set[str]:
     """The roles of the turns that are in none of the prompts that stop at `ends`, and "tools" if those are in none."""
     turns = [_stand_in(place, *turn) for place, turn in enumerate(shape)]
-    marks = {f"{MARK}{place}x{i}x": role for place, (role, calls, _) in enumerate(shape) for i in range(calls or 1)}
+    counts = [(role, calls or has_words) for role, calls, has_words in shape]
+    marks = {f"{MARK}{place}x{i}x": role for place, (role, count) in enumerate(counts) for i in range(count)}
     marks |= {MARK + "Tool": "tools"} if tools else {}
     for end in reversed(ends):
         if marks:

@@ -17,10 +17,11 @@ _PLAIN_REPLY = {"role": "assistant", "content": MARK}
 
 
 @lru_cache(8)
-def thinks(render: Render, thought: Thought) -> bool:
+def thinks(render: Render, thought: Thought, system: str) -> bool:
     """False if the template's prompt closes the thought, or if it would be another with thinking switched on."""
-    prompt = render([QUESTION], None, True)
-    is_switched_on = prompt == render([QUESTION], None, True, {"enable_thinking": True})
+    messages = [{"role": "system", "content": system}, QUESTION] if system else [QUESTION]
+    prompt = render(messages, None, True)
+    is_switched_on = prompt == render(messages, None, True, {"enable_thinking": True})
     return is_switched_on and not prompt.rstrip().endswith(thought.closer)
 
 
@@ -77,18 +78,16 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text).ids
 
 
-def words_and_stop(chat: Chat, prompt: str, reply: str, whole: str) -> tuple[str, str]:
-    """The reply without its stop token, and that token. If the template wrote none, it is the one that follows in the
-    `whole` conversation, or else the usual one."""
+def stop_for(chat: Chat, text: str, whole: str) -> str:
+    """The stop token that ends a prompt and its reply: its own, the next in the `whole` text, or else the usual one."""
     stops = special_stops(chat)
-    if not reply.endswith(stops):
+    if not text.endswith(stops):
         stops = tuple(filter(None, (decode(chat, [stop]) for stop in chat.stops)))  # a tokenizer may lack a listed id
-    stop = next(filter(reply.endswith, stops), None)
-    words = reply.removesuffix(stop or "")
-    stop = stop or next((stop for stop in stops if whole.startswith(prompt + reply + stop)), stops[0])
-    is_a_token = _ids(chat.tokenizer, words[-1:] + stop)[-1] in chat.stops
+    own = next(filter(text.endswith, stops), None)
+    stop = own or next((stop for stop in stops if whole.startswith(text + stop)), stops[0])
+    is_a_token = _ids(chat.tokenizer, text.removesuffix(stop)[-1:] + stop)[-1] in chat.stops
     require(is_a_token, f"the reply ends on {stop}, but the tokenizer does not read that as the stop token there")
-    return words, stop
+    return stop
 
 
 @lru_cache(4)

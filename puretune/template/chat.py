@@ -34,7 +34,7 @@ class Chat(NamedTuple):
 
     tokenizer: Tokenizer
     template: str
-    variables: dict[str, Any]  # bos_token, eos_token, ..., and those that the user has set
+    variables: dict[str, Any]  # bos_token, eos_token, ..., and those that the user has set for the run
     render: Render
     bos: list[int]  # what the tokenizer puts before plain text
     ending: str  # what the template writes to end a reply; empty if nothing
@@ -133,7 +133,7 @@ def with_variables(chat: Chat, variables: Mapping[str, Any]) -> Chat:
     def render(messages: list[Message], tools: Any = None, prompt: bool = False, more: Any = None) -> str:
         return chat.render(messages, tools, prompt, {**variables, **(more or {})})
 
-    return chat._replace(render=render, variables={**chat.variables, **variables}) if variables else chat
+    return chat._replace(render=render) if variables else chat
 
 
 def encode(chat: Chat, text: str) -> list[int]:

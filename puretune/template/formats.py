@@ -140,7 +140,7 @@ def are_whole(calls: list[Any]) -> bool:
 def split_calls(form: Format, text: str) -> tuple[str, list[Call]] | None:
     """The words and the calls in a reply that has no thought and no stop token. None if a call is malformed."""
     pattern = re.compile(rf"{form.opening}(?P<body>.*?)(?:{form.closing}|\Z)\s*", re.DOTALL)
-    calls = []
+    calls: list[Call] = []
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         for match in pattern.finditer(text):
             value = form.read(match["body"])

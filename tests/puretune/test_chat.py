@@ -9,7 +9,9 @@ import pytest
 import tokenizers
 from kit_data import END, Spy, load, make, shown, turns
 
+import hooks
 from puretune import chat, prepare, rows
+from puretune.chat import replies
 from puretune.template import decode, make_chat
 from safeio import UserError
 
@@ -150,6 +152,15 @@ def test_a_thought_in_the_content_is_trained_as_one_in_its_field(name, thought):
     assert spans(tokenizer, encode(tokenizer, inline)) == spans(tokenizer, encode(tokenizer, apart))
 
 
+def test_a_system_turn_that_switches_thinking_off_counts_too():
+    closed = "{% if add_generation_prompt and '/no_think' in messages[0].content %}<think></think>{% endif %}"
+    tokenizer, _ = make(kit.CHATML + closed)
+    thinking = turns("Ask", "<think>Hmm</think>Reply")
+    assert "Hmm" in spans(tokenizer, encode(tokenizer, thinking))[0][1]
+    with pytest.raises(UserError, match="does not think"):
+        encode(tokenizer, [{"role": "system", "content": "/no_think"}, *thinking])
+
+
 def sentencepiece():
     """A tokenizer that puts a space before a text, and joins a space with the word after it."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -164,7 +175,7 @@ def sentencepiece():
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "deepseek_r1_distill", "llama3", "sentencepiece"])
 def test_each_reply_follows_the_very_ids_of_its_prompt(name):
     tokenizer = sentencepiece() if name == "sentencepiece" else make(name)[0]
-    messages = turns("Ask one", "\nReply one", "Ask two", "Reply two", "Ask", "\nReply")
+    messages = turns("Ask one", "\n\nReply one", "Ask two", "Reply two", "Ask", "\n\nReply")
     found = []
     for ids, trained in encode(tokenizer, messages):
         found += [(ids[:a].tolist(), ids[:b]) for a, b in np.flatnonzero(np.diff(np.r_[0, trained, 0])).reshape(-1, 2)]
@@ -172,7 +183,17 @@ def test_each_reply_follows_the_very_ids_of_its_prompt(name):
     for i, (prompt, whole) in zip((1, 3, 5), sorted(found, key=lambda pair: len(pair[0])), strict=True):
         assert prompt == tokenizer.tokenizer.encode(tokenizer.render(messages[:i], None, True)).ids
         reply = decode(tokenizer, whole).removeprefix(decode(tokenizer, prompt))
-        assert re.fullmatch(rf"(\n</think>\n\n|\n)?{messages[i]['content'].strip()}<\S+>", reply)
+        assert re.fullmatch(rf"(\n</think>)?(\n\n)?{messages[i]['content'].strip()}<\S+>", reply)
+
+
+def test_a_stored_run_whose_seams_were_joined_is_told_so_and_can_go_on(flags, monkeypatch):
+    flags += ["--data.train", kit.write_rows("seams.jsonl", [turns(word, "\n\nReply") for word in kit.WORDS])]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(replies, "joins_its_reply", lambda *_: False)
+        kit.run(*flags, "--data.no-cache", hooks=[kit.at(1, hooks.Request.SUSPEND)])
+    with pytest.raises(UserError, match=r"read some of their rows differently.*--ckpt\.accept-new-data"):
+        kit.run(*flags)
+    assert kit.run(*flags, "--ckpt.accept-new-data").step > 1
 
 
 BLIND = kit.CHATML.replace("in messages", "in messages if m.role != 'system'")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import kit
 import pytest
-from kit_data import chat_of, load, make, targets, turns
+from kit_data import END, chat_of, load, make, targets, turns
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import add_response_schema
@@ -118,10 +118,10 @@ def test_each_reply_follows_its_prompt_and_parses_back_or_the_row_is_refused(nam
     tokenizer = chat_of(text)
     reader = None if re.fullmatch(UNKNOWN, name) else find_reader(tokenizer, SimpleNamespace(json=lambda name: {}))
     for features in [[], ["reasoning"], ["words"], ["several"], ["awkward"], rng.sample(list(CANNOT), 3)]:
-        messages, _ = conversation(rng, features)
+        messages, saved = conversation(rng, features)
         thinks = "reasoning" in features or rng.random() < 0.5
         variables = {"enable_thinking": thinks, "thinking": thinks}
-        record = {"messages": messages, "tools": TOOLS, "chat_template_kwargs": variables}
+        record = {"messages": saved, "tools": TOOLS, "chat_template_kwargs": variables}
         try:
             marked, notes = chat.mark(tokenizer, rows.parse(record))
         except UserError as error:
@@ -205,7 +205,34 @@ def test_a_call_or_a_result_that_the_context_loses_stops_the_run():
             load(make(template)[0], [[*messages, {"role": "assistant", "content": "At 06:10."}]])
 
 
-def test_calls_that_a_file_has_written_into_the_words_are_trained_as_they_are():
-    words = '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'
-    tokenizer, _ = make("qwen2_5")
-    assert targets(tokenizer, load(tokenizer, [turns("Ask", words)])) == [[words + "<|im_end|>"]]
+@pytest.mark.parametrize(
+    ("template", "question", "words", "stop"),
+    [
+        ("qwen2_5", "Ask", '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>', END),
+        ("mistral_medium_3_5", "Ask", "[THINK]Hm.[/THINK]So.", END),
+        (
+            "gptoss",
+            "<|start|>user<|message|>Ask<|end|><|start|>assistant",
+            "<|channel|>final<|message|>So.",
+            "<|return|>",
+        ),
+    ],
+)
+def test_markers_that_a_file_has_written_itself_are_trained_as_they_are(template, question, words, stop):
+    tokenizer, _ = make(template)
+    assert targets(tokenizer, load(tokenizer, [turns(question, words)])) == [[words + stop]]
+
+
+def test_gemmas_and_olmos_own_keys_give_the_text_that_transformers_renders():
+    results = [{"name": "tide", "response": {"time": "06:10"}}]
+    gemma = [*turns("Ask"), calling({"port": "Oban"}, content="At six.", tool_responses=results)]
+    olmo = [{"role": "system", "content": "Use them.", "functions": json.dumps(TOOLS)}, *turns("Ask")]
+    olmo += [{"role": "assistant", "content": None, "function_calls": "tide(port='Oban')"}]
+    olmo += [{"role": "environment", "content": "06:10"}, {"role": "assistant", "content": "At six."}]
+    for name, messages in [("gemma4_v10", gemma), ("olmo3_instruct", olmo)]:
+        tokenizer = chat_of((kit.TEMPLATES / f"{name}.jinja").read_text())
+        marked, notes = chat.mark(tokenizer, rows.parse(messages))
+        [theirs], _ = render_jinja_template([messages], chat_template=tokenizer.template, **tokenizer.variables)
+        answer, call = (text[start:end] for text, spans in marked for start, end in spans)
+        assert marked[0].text == theirs and not notes
+        assert "Oban" in call and answer.startswith("At six.") and "06:10" not in call + answer
