@@ -65,11 +65,6 @@ def _cache_key(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
     ]
 
 
-def _cache_path(config: data.DataConfig, key: list[Any]) -> Path | None:
-    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-    return data.cache_folder(config) / "references" / f"{name}.json" if config.cache else None
-
-
 def _read(path: Path | None) -> _Batches:
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged file is computed again
         stored = json.loads(path.read_bytes()) if path else {}
@@ -101,18 +96,18 @@ def once(
 ) -> Callable[[Row], Any]:
     """Returns a function that looks up a row's value: `reduce(log-probabilities, batch)` on `prepare(rows)`."""
     world, size = job.world, job.config.batch_size
-    cache_key = _cache_key(job, reduce)
+    cache_key = _cache_key(job, reduce) if job.config.data.cache else None
     params = cache(partial(hf.load_weights, job.net, job.net.shapes, world, job.dtype))  # loaded only if needed
     table: dict[str, Any] = {}
     for name, dataset in reversed(job.sets.items()):
         count = data.steps_per_epoch(dataset, size)
         count = min(count * data.epochs_for_all_rows(dataset), job.schedule.total_steps) if name == "train" else count
-        key = [cache_key, job.identity[data_key(name)], name == "train"]
-        path = _cache_path(job.config.data, key) if cache_key else None
+        key = hashlib.sha256(json.dumps([cache_key, job.identity[data_key(name)], name == "train"]).encode())
+        path = data.cache_folder(job.config.data) / f"references/{key.hexdigest()[:32]}.json" if cache_key else None
         batches, saved_at = parallel.on_leader(world, partial(_read, path)), time.monotonic()
         numbers = range(len(batches) + 1, count + 1)
         say(f"Reference, {name}: {f'computing {len(numbers)} batch(es)' if numbers else 'cached'}")
-        known = {key for batch in batches for key in batch}
+        known = {row_key: value for batch in batches for row_key, value in batch.items()}
         for number in tqdm(numbers, "reference", delay=5, leave=False, disable=True if world.rank else None):
             rows = job.rows_at(number) if name == "train" else data.batch_at(dataset, size, None, number)
             rows = [row for row in rows if _row_key(row) not in known]  # a mixture repeats rows
@@ -121,8 +116,6 @@ def once(
             if path and world.rank == 0 and (number == count or time.monotonic() - saved_at > _SAVE_SECONDS):
                 _write(path, batches)
                 saved_at = time.monotonic()
-        for batch in batches:
-            for row_key, value in batch.items():
-                table.setdefault(row_key, value)
+        table = known | table  # a row that is in two sets keeps its first value
     params.cache_clear()
     return lambda row: table[_row_key(row)]

@@ -31,7 +31,7 @@ from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
-from puretune.job import Job, decoder
+from puretune.job import Job, as_before, decoder
 from puretune.rollout import Environment, Episode, Reward, Score
 from puretune.scores import beside
 from safeio import UserError, require, warn
@@ -427,6 +427,7 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    config = as_before(config)  # a resumed run keeps its limits
     _check(config)
     grpo, sampling = config.grpo, _sampling(config, "train")[0]
     environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)

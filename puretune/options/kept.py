@@ -18,6 +18,8 @@ KEPT: dict[str, Any] = {
     "data.split_by": "row",
     "data.skip_test_files": False,
     "dpo.beta": None,
+    "sample.max_new_tokens": None,
+    "grpo.max_turns": None,
     "ckpt.higher_is_better": None,
     "ckpt.branch_from": None,
 }

@@ -271,6 +271,7 @@ def unlimited(setups):
     return [*flags, "--batch-size", 1, "--grpo.group-size", 4, "--grpo.reward", "rewards.py:length", "--max-steps", 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cut", "limit", "more"),
     [
@@ -287,8 +288,10 @@ def test_a_default_limit_that_cuts_most_of_the_first_step_stops_the_run(cut, lim
             run("grpo", *given)
     assert not ckpt.find(Path("run/checkpoints"))
     run("grpo", *flags, *limit)  # the same number, but the user's own
-    run("grpo", *flags, "--max-steps", 2)  # a run that has begun goes on
-    assert list(kit.curve("run")) == [1, 2]
+    run("grpo", *flags, "--max-steps", 2, limit[0], 3)
+    run("grpo", *flags, "--max-steps", 3)  # a run that has begun goes on, with the limit that it had
+    stored = options.parse(grpo.Config, ["--config", "run/config.toml"])
+    assert list(kit.curve("run")) == [1, 2, 3] and 3 in (stored.sample.max_new_tokens, stored.grpo.max_turns)
     script(monkeypatch, cut, ["cat"])
     run("grpo", *flags, "--out", "half")
     assert "max_new_tokens = 256\ntemperature" in Path("half/config.toml").read_text()
