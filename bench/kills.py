@@ -190,7 +190,7 @@ def play(work: Path, out: Path) -> int:
     flags = f"--model.source {work}/taught/export --data.train {work}/prompts.jsonl --data.val {work}/prompts.jsonl "
     flags += f"--grpo.env {work}/agent.py:Sum --grpo.group-size 4 --sample.max-new-tokens 70 --out {out} --max-steps 4 "
     flags += "--optim.lr 1e-4 --val.every-steps 2 --ckpt.every-epochs 0 --ckpt.keep-top-k 1 --data.no-cache "
-    flags += "--log.no-tensorboard"
+    flags += "--log.no-tensorboard --data.allow-hidden"  # the template leaves the tools out, to keep the rows short
     return start_in_a_pipeline(partial(grpo.run, options.parse(grpo.Config, flags.split())))
 
 
