@@ -28,7 +28,7 @@ CANNOT = {
     "reasoning": r"deepseekv3_v[34]|lfm2_v2|llama3.*|olmo3.*|qwen2.*|qwen3_(coder.*|instruct_2507|vl)",
     "words": r"deepseek_r1.*|deepseekv3|deepseekv3_v3|llama3.*|muse_glimmer.*",
     "several": r"deepseek_r1.*|deepseekv3_v3|gptoss|llama3.*",
-    "awkward": r".*",
+    "awkward": r"lfm2_2_5|lfm2_2_5_v2|lfm2_2_5_vl_v2",  # they do not escape quotes
 }
 
 TAME = {"port": ["Oban", "007", "true"], "count": [3, -1], "share": [0.5], "on": [True, False]}
@@ -126,7 +126,8 @@ def test_each_reply_follows_its_prompt_and_parses_back_or_the_row_is_refused(nam
             marked, notes = chat.mark(tokenizer, rows.parse(record))
         except UserError as error:
             is_both = name == "gptoss" and {"reasoning", "words"} <= set(features)
-            assert is_both or any(re.fullmatch(CANNOT[feature], name) for feature in features), error
+            is_ambiguous = re.search(r'</tool_call>|"a,b"', json.dumps(messages))
+            assert is_both or is_ambiguous or any(re.fullmatch(CANNOT[feature], name) for feature in features), error
             continue
         assert not notes or name.startswith(("deepseek_r1", "deepseekv3"))  # they do not show the tools
         trained = {whole[:start]: whole[start:end] for whole, spans in marked for start, end in spans}
