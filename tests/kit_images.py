@@ -3,6 +3,7 @@
 import kit
 import torch
 import transformers
+from tokenizers import pre_tokenizers
 
 # family -> its template among TRL's, and its processor
 FAMILIES = {
@@ -26,7 +27,11 @@ def image_processor(family):
 
 def save_seeing(family, blind, folder):
     template = (kit.TEMPLATES / f"{FAMILIES[family][0]}.jinja").read_text()
-    kit.make_tokenizer(QWEN_TOKENS if "qwen" in family else SMOL_TOKENS, template).save_pretrained(folder)
+    tokenizer = kit.make_tokenizer(QWEN_TOKENS if "qwen" in family else SMOL_TOKENS, template)
+    if family.startswith("qwen3_5"):  # as Qwen's own does, it keeps the blank line that ends a prompt in one piece
+        blank_lines, backend = pre_tokenizers.Split("\n\n", "isolated"), tokenizer.backend_tokenizer
+        backend.pre_tokenizer = pre_tokenizers.Sequence([blank_lines, backend.pre_tokenizer])
+    tokenizer.save_pretrained(folder)
     first = transformers.AutoTokenizer.from_pretrained(folder).vocab_size
     config = transformers.AutoConfig.from_pretrained(blind)
     config.text_config.vocab_size, config.image_token_id = first + 4, first
