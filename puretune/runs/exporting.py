@@ -60,7 +60,7 @@ def _has_the_dtype(job: Job, info: dict[str, Any]) -> bool:
         return dtype == asked if asked else not info["asked_dtype"]
     # An earlier release wrote it. It stays as it is, since later runs and their adapters may depend on these weights.
     if dtype == job.source.dtype != "float32":
-        say(f"The export was rounded to {dtype}, which loses a small update. --ckpt.export-dtype float32 keeps all.")
+        say(f"The export was rounded to {dtype}, which can lose a small update; see --ckpt.export-dtype float32.")
     return dtype == job.source.dtype
 
 
