@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -273,12 +273,6 @@ def row(dataset: Dataset, i: int) -> Row:
     return Row(sequences, dataset.files[file], line, record, numbers=numbers, pictures=pictures)
 
 
-@lru_cache(2)
-def permutation(length: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises never to change RandomState's numbers, so an upgrade cannot reorder a run that is being resumed.
-    return np.random.RandomState([seed, epoch]).permutation(length)
-
-
 def rows_of(dataset: Dataset, source: Source) -> range:
     """The indices, as `row` takes them, of a source's rows."""
     return range(*np.searchsorted(dataset.members, [source.stored.start, source.stored.stop]))
@@ -301,58 +295,48 @@ def draws(dataset: Dataset, source: Source) -> int:
     return math.ceil(round(source.repeat * len(rows_of(dataset, source)), 9))  # 0.07 * 100 is a little over 7
 
 
-def _epoch_length(dataset: Dataset) -> int:
+def _parts(dataset: Dataset) -> tuple[tuple[range, int], ...]:
+    """The rows of each source that an epoch draws from, and how many it draws. A set without repeats is one source."""
     if not is_repeated(dataset):
-        return len(dataset.members)
-    return sum(draws(dataset, source) for source in dataset.sources)
+        return ((range(len(dataset.members)), len(dataset.members)),)
+    parts = [(rows_of(dataset, source), draws(dataset, source)) for source in dataset.sources]
+    return tuple((rows, count) for rows, count in parts if count)
 
 
 def epochs_for_all_rows(dataset: Dataset) -> int:
     """How many epochs it takes until every row has been drawn once. A repeat below 1 makes that more than one."""
-    drawn = [source for source in dataset.sources if draws(dataset, source)]
-    return max((math.ceil(len(rows_of(dataset, source)) / draws(dataset, source)) for source in drawn), default=1)
-
-
-@cache
-def _rotation(length: int, seed: int) -> np.ndarray:
-    """The order in which partial passes take a source's rows. All epochs share it, so that every row gets its turn."""
-    return np.random.RandomState([seed, 0, 1]).permutation(length)
-
-
-def _rows_in_mixture(dataset: Dataset, seed: int | None, epoch: int, places: np.ndarray) -> np.ndarray:
-    """The indices of the rows that stand at these places of an epoch, before the epoch is shuffled.
-
-    The epoch lists one source after another. A source with a repeat of 2.5 has two whole passes over its rows, and then
-    half a pass, which continues where the last epoch's half stopped.
-    """
-    indices, start = np.empty_like(places), 0
-    for source in dataset.sources:
-        rows, count = rows_of(dataset, source), draws(dataset, source)
-        is_here = (start <= places) & (places < start + count)
-        if is_here.any():
-            whole_passes, rest = divmod(count, len(rows))
-            passes, within = np.divmod(places[is_here] - start, len(rows))
-            if rest:
-                turns = (epoch * rest + within) % len(rows)
-                partial = turns if seed is None else _rotation(len(rows), seed)[turns]
-                within = np.where(passes < whole_passes, within, partial)
-            indices[is_here] = rows.start + within
-        start += count
-    return indices
+    return max(math.ceil(len(rows) / count) for rows, count in _parts(dataset))
 
 
 def steps_per_epoch(dataset: Dataset, batch_size: int) -> int:
-    return math.ceil(_epoch_length(dataset) / batch_size)
+    return math.ceil(sum(count for _, count in _parts(dataset)) / batch_size)
+
+
+@lru_cache(2)
+def _order(parts: tuple[tuple[range, int], ...], seed: int | None, epoch: int) -> np.ndarray:
+    """The indices of an epoch's rows. Until it is shuffled, the epoch lists one source after another.
+
+    A source with a repeat of 2.5 has two whole passes over its rows, and then half a pass, which continues where the
+    last epoch's half stopped. All epochs take such rows in one order, so that every row gets its turn.
+    """
+    # NumPy promises never to change RandomState's numbers, so an upgrade cannot reorder a run that is being resumed.
+    passes = []
+    for rows, count in parts:
+        whole_passes, rest = divmod(count, len(rows))
+        indices = np.arange(rows.start, rows.stop)
+        turns = indices if seed is None or not rest else np.random.RandomState([seed, 0, 1]).permutation(indices)
+        passes += [indices] * whole_passes + [turns.take(epoch * rest % len(rows) + np.arange(rest), mode="wrap")]
+    order = np.concatenate(passes)
+    if seed is not None:
+        np.random.RandomState([seed, epoch + 1]).shuffle(order)  # [seed, 0] chooses the held-out rows
+    return order
 
 
 def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> list[Row]:
     """The rows of a step. Steps count from 1, and an epoch's last batch may be short. No seed means no shuffling."""
     epoch, within = divmod(step - 1, steps_per_epoch(dataset, batch_size))
-    length = _epoch_length(dataset)
-    order = range(length) if seed is None else permutation(length, seed, epoch + 1)  # 0 chooses held-out rows
-    places = np.asarray(order[within * batch_size : (within + 1) * batch_size])
-    indices = _rows_in_mixture(dataset, seed, epoch, places) if is_repeated(dataset) else places
-    return [row(dataset, i) for i in indices]
+    order = _order(_parts(dataset), seed, epoch)
+    return [row(dataset, i) for i in order[within * batch_size : (within + 1) * batch_size]]
 
 
 def prefetched(load: Callable[[int], _T], steps: range) -> Iterator[_T]:

@@ -20,7 +20,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 import data
-import families
 import grad
 import parallel
 from puretune import hf
@@ -29,8 +28,9 @@ from layers.pictures import digests
 from layers.traits import Traits, traits_of
 from model import edits
 from pack import Row
-from puretune.code import code_behind
+from puretune.code import source_files
 from puretune.images.processing import settings_of
+from puretune.importing import CORE
 from puretune.job import Job
 from puretune.scores import data_key
 from safeio import lock, say, warn, write_text
@@ -49,8 +49,7 @@ def _cache_key(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
     config, device, stages = job.config, job.world.device, job.net.stages
     if any(traits_of(stage.fn) == Traits() for stage in stages) or (job.net.arch and edits(job.net.arch).functions):
         return None
-    by_name = [f"families.{name}" for name in families.file_names()]  # no import line leads to these
-    code = [*code_behind("job", *by_name), Path(inspect.getfile(reduce))]
+    code = [*source_files(CORE), Path(inspect.getfile(reduce))]
     flags = "--batch-size", "--seed", "--data.shuffle", "--model.quantize", "--model.add-tokens", "--lora.adapter"
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     return [

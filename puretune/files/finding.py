@@ -54,10 +54,10 @@ def find(patterns: Iterable[str], for_validation: bool = False) -> list[File]:
     return [file for pattern in patterns for file in _find(pattern, for_validation)]
 
 
-def without_test_files(pattern: str, validation: Iterable[File]) -> list[File]:
+def training_files(pattern: str, validation: Iterable[File], skip_test_files: bool | None) -> list[File]:
     """As `find`, but a folder or a glob leaves out the `validation` files, and those that are named as held out."""
     found, held_out = find([pattern]), {file.path.resolve() for file in validation}
-    if pattern.startswith("hf://") or Path(pattern).expanduser().is_file():
+    if skip_test_files is False or pattern.startswith("hf://") or Path(pattern).expanduser().is_file():
         return found
     left_out = {file.name: file for file in found if file.path.resolve() in held_out or looks_held_out(file, pattern)}
     names, advice = ", ".join(list(left_out)[:5]), "--data.no-skip-test-files trains on them"

@@ -6,17 +6,16 @@ tokenizing, we replace that token by all of the picture's tokens. A row without 
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from puretune import chat, files, hf, prepare
 from data import DataConfig
 from layers.pictures import Pictures
 from pack import Row
-from puretune.code import TRAINING_CODE, code_behind
 from puretune.files.detecting import records
 from puretune.images import sources
 from puretune.images.processing import MODEL_TYPES, Processor, expanded, model_type, settings_of
@@ -114,29 +113,25 @@ def _named_files(config: DataConfig, reading: Reading, data_files: list[files.Fi
                 yield from (source for source in found if not source.startswith("data:"))
 
 
-class PictureWrapper(NamedTuple):
-    """Lets any reading take pictures. `prepare.load_sets` takes it as its `wrapper`."""
-
-    processor: Processor
-
-    def around(self, reading: Reading) -> Reading:
-        mark, fit = partial(_mark, reading, self.processor), partial(_fit, reading, self.processor)
-        return reading._replace(mark=mark, fit=fit, stored=_stored)
-
-    def key(self, config: DataConfig, reading: Reading, data_files: list[files.File]) -> list[Any]:
-        """A missing picture's path is in the key too, so that a skipped row is read again once the picture exists."""
-        contents, model = hashlib.sha256(), self.processor.source
-        for path in dict.fromkeys(_named_files(config, reading, data_files)):
-            contents.update(ascii(path).encode())
-            with suppress(UserError):
-                contents.update(sources.digest(sources.read(path)).encode())
-        code = [sources.digest(path.read_bytes()) for path in code_behind(__name__, but=("hf", *TRAINING_CODE))]
-        return [contents.hexdigest(), model.json("config.json"), settings_of(model), code]
+def _key(reading: Reading, model: hf.Source, config: DataConfig, data_files: list[files.File]) -> list[Any]:
+    """A missing picture's path is in the key too, so that a skipped row is read again once the picture exists."""
+    contents = hashlib.sha256()
+    for path in dict.fromkeys(_named_files(config, reading, data_files)):
+        contents.update(ascii(path).encode())
+        with suppress(UserError):
+            contents.update(sources.digest(sources.read(path)).encode())
+    of_the_text = reading.key and reading.key(config, data_files)
+    return [of_the_text, contents.hexdigest(), model.json("config.json"), settings_of(model)]
 
 
-def picture_wrapper(source: hf.Source, tokenizer: Chat) -> PictureWrapper | None:
-    """None if this model cannot take pictures."""
-    return PictureWrapper(Processor(source, tokenizer)) if model_type(source) in MODEL_TYPES else None
+def _with_pictures(processor: Processor, reading: Reading) -> Reading:
+    mark, fit = partial(_mark, reading, processor), partial(_fit, reading, processor)
+    return reading._replace(mark=mark, fit=fit, stored=_stored, key=partial(_key, reading, processor.source))
+
+
+def picture_wrapper(source: hf.Source, tokenizer: Chat) -> Callable[[Reading], Reading] | None:
+    """Lets any reading take pictures, as `prepare.load_sets`' `wrapper`. None if this model cannot take any."""
+    return partial(_with_pictures, Processor(source, tokenizer)) if model_type(source) in MODEL_TYPES else None
 
 
 def prompt_with_pictures(
@@ -144,7 +139,7 @@ def prompt_with_pictures(
 ) -> tuple[list[int], Pictures]:
     """The ids and pictures of one prompt, prepared in the same way as a row."""
     require(model_type(source) in MODEL_TYPES, f"--image needs a model of the type {', '.join(MODEL_TYPES)}")
-    reading, config = PictureWrapper(Processor(source, tokenizer)).around(prepare.PROMPTS), DataConfig()
+    reading, config = _with_pictures(Processor(source, tokenizer), prepare.PROMPTS), DataConfig()
     draft = reading.mark(config, tokenizer, {"messages": turns, "images": given})
     require(not draft.dropped, f"--prompt is empty; to show the picture alone, give {MARK}")
     tokens = chat.tokenize(tokenizer, list(draft.sequences))

@@ -42,7 +42,7 @@ def _whole_groups(keys: np.ndarray, places: np.ndarray, wanted: int, sources: li
 def split(dataset: Dataset, fraction: float, seed: int, by_prompt: bool) -> tuple[Dataset, Dataset]:
     """Hold out a random share of the rows. Returns the training set and the held-out set, both in file order."""
     count = len(dataset.members)
-    wanted, places = max(round(fraction * count), 1), np.argsort(data.permutation(count, seed, 0))
+    wanted, places = max(round(fraction * count), 1), np.argsort(np.random.RandomState([seed, 0]).permutation(count))
     require(wanted < count, f"--data.val-fraction leaves none of the {count} rows to train on")
     sources = [data.rows_of(dataset, source) for source in dataset.sources] or [range(count)]
     is_held = places < wanted

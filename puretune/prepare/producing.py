@@ -20,10 +20,12 @@ from puretune.template import Chat
 from safeio import UserError, printable, read_pieces, require
 
 Report = dict[str, Any]  # for each note: how many rows have it, and where the first of them is
+_Count = Callable[[str, str], None]  # adds a note and its row's place to the report
 
 BAD = "are bad, and were skipped"
 DROPPED = ", and were dropped"  # ends every note on a row that was read but not kept
 SKIP_ADVICE = " (--data.skip-bad-rows skips such rows)"
+_HIDDEN_ADVICE = "to go on without, give --data.allow-hidden"
 _BLOCK_ROWS = 512  # the most rows that are tokenized together
 _BLOCK_SIZE = 2**20  # the most characters and tokens in those rows
 _MAX_NOTES = 40  # each row might have an unused key of another name
@@ -58,8 +60,8 @@ def _lines_as_records(config: DataConfig, tokenizer: Chat, path: Path) -> Iterat
 class Reading(NamedTuple):
     """How a record becomes a row: `mark` gives its texts, many rows are tokenized at once, and `fit` finishes each.
 
-    The cache's key holds `name` and the source files of these functions, so the rows must depend on nothing else. If
-    one of the functions is a closure or a partial, whose values we cannot see, the rows are not cached.
+    The cache's key holds `name`, `key` and the source files of these functions. If one of them is a closure or a
+    partial, whose values we cannot see, the rows are not cached; but `mark` may be a partial if there is a `key`.
     """
 
     name: str
@@ -68,14 +70,13 @@ class Reading(NamedTuple):
     is_known: Callable[[rows.Fields, Iterable[str]], bool] = rows.is_known  # finds a table's header
     plain_text: Callable[[DataConfig, Chat, Path], Iterator[tuple[int, Any]]] = _lines_as_records  # records or drafts
     stored: Callable[[Any], bytes] = files.to_json  # gives `Row.record`
-    bound: str = ""  # if `mark` is a partial: its values as text, which then join the key, so that the rows are cached
+    key: Callable[[DataConfig, list[files.File]], Any] | None = None  # all else that the rows depend on
 
 
 class _Entry(NamedTuple):
     line: int
     record: bytes
     draft: Draft
-    error: UserError | None = None  # why the row is skipped, under --data.skip-bad-rows
 
 
 def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[tuple[int, Any]]:
@@ -87,17 +88,18 @@ def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.
             yield line, Draft(dropped=record.reason) if isinstance(record, NoRow) else record
 
 
-def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[_Entry]:
+def _marked(
+    config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File, count: _Count
+) -> Iterator[_Entry]:
     for line, record in _records(config, tokenizer, reading, file):
-        if isinstance(record, Draft):
-            yield _Entry(line, b"{}", record)
-            continue
         try:
-            entry = _Entry(line, reading.stored(record), reading.mark(config, tokenizer, record))
+            if isinstance(record, Draft):
+                yield _Entry(line, b"{}", record)
+            else:
+                yield _Entry(line, reading.stored(record), reading.mark(config, tokenizer, record))
         except UserError as error:
             require(config.skip_bad_rows, f"{file.name}:{line}: {error}{SKIP_ADVICE}")
-            entry = _Entry(line, b"", Draft(dropped=BAD), error)
-        yield entry
+            count(BAD, f"{line}: {error}")
 
 
 def _share_of_block(entry: _Entry) -> int:
@@ -112,46 +114,36 @@ def _before_the_targets(draft: Draft) -> tuple[str, ...]:
     return (f"{list(map(int, ids[:start]))}{digests(draft.pictures)!r}",) * 2 if start > 1 else ()
 
 
-def _fitted(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[_Entry]:
+def _fitted(config: DataConfig, tokenizer: Chat, reading: Reading, marked: Iterable[_Entry]) -> Iterator[_Entry]:
     enough = config.max_len + 1 if config.max_len else None  # one token more shows that a row is too long
-    for block in batches(_marked(config, tokenizer, reading, file), _share_of_block, _BLOCK_SIZE):
+    for block in batches(marked, _share_of_block, _BLOCK_SIZE):
         texts = [one for entry in block for one in entry.draft.sequences if isinstance(one, chat.Marked)]
         tokens = iter(chat.tokenize(tokenizer, texts, enough))
-        for line, record, draft, error in block:
+        for line, record, draft in block:
             sequences = [next(tokens) if isinstance(one, chat.Marked) else one for one in draft.sequences]
             if not draft.dropped:
                 fitted = reading.fit(config, tokenizer, draft._replace(sequences=sequences))
                 draft = fitted._replace(prompts=draft.prompts)
-            yield _Entry(line, record, draft, error)
+            yield _Entry(line, record, draft)
 
 
-def _count(report: Report, note: str, file: int, first: str) -> None:
-    report.setdefault(note, {"count": 0, "file": file, "first": first})["count"] += 1
+def _count(report: Report, file: int, note: str, place: str) -> None:
+    report.setdefault(note, {"count": 0, "file": file, "first": place})["count"] += 1
 
 
 def _count_notes(report: Report, notes: Iterable[str], file: int, line: int) -> None:
     has_more = False
     for note in sorted(notes):
         if note in report or len(report) < _MAX_NOTES or not note.endswith("which is not used"):
-            _count(report, note, file, str(line))
+            _count(report, file, note, str(line))
         else:
             has_more = True
     if has_more:
-        _count(report, "have still more columns or keys that are not used", file, str(line))
-
-
-def _refuse_hidden(notes: Iterable[str], place: str) -> None:
-    if hidden := sorted(note for note in notes if isinstance(note, rows.Hidden)):
-        raise UserError(f"{place}: rows such as this one {hidden[0]}; to go on without, give --data.allow-hidden")
+        _count(report, file, "have still more columns or keys that are not used", str(line))
 
 
 def report_lines(report: Report, names: list[str]) -> list[str]:
     return [f"{x['count']} row(s) {note} (first: {names[x['file']]}:{x['first']})" for note, x in report.items()]
-
-
-def _with_progress(entries: Iterator[_Entry], file: files.File) -> Iterable[_Entry]:
-    pause = 1 if sys.stderr.isatty() else 30
-    return tqdm(entries, f"reading {printable(file.name)}", unit=" rows", delay=2, mininterval=pause, leave=False)
 
 
 def produce(
@@ -159,17 +151,18 @@ def produce(
 ) -> Iterator[Prepared]:
     """Yield the rows to keep, and fill in `report`."""
     kept = 0
+    with_progress = partial(tqdm, unit=" rows", delay=2, mininterval=1 if sys.stderr.isatty() else 30, leave=False)
     for number, file in enumerate(sources):
-        for line, record, draft, error in _with_progress(_fitted(config, tokenizer, reading, file), file):
-            if error:
-                _count(report, BAD, number, f"{line}: {error}")
-                continue
+        count = partial(_count, report, number)
+        entries = _fitted(config, tokenizer, reading, _marked(config, tokenizer, reading, file, count))
+        for line, record, draft in with_progress(entries, f"reading {printable(file.name)}"):
             _count_notes(report, draft.notes, number, line)
             if draft.dropped:
-                _count(report, draft.dropped + DROPPED, number, str(line))
+                count(draft.dropped + DROPPED, str(line))
                 continue
-            if not config.allow_hidden:
-                _refuse_hidden(draft.notes, f"{file.name}:{line}")
+            hidden = [note for note in draft.notes if isinstance(note, rows.Hidden)]
+            if hidden and not config.allow_hidden:
+                raise UserError(f"{file.name}:{line}: rows such as this one {min(hidden)}; {_HIDDEN_ADVICE}")
             kept += 1
             sequences, prompts = list(draft.sequences), draft.prompts or _before_the_targets(draft)
             yield Prepared(sequences, number, line, record, draft.cut, draft.numbers, draft.pictures, prompts)

@@ -4,10 +4,11 @@ import bisect
 import hashlib
 import inspect
 import re
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -16,8 +17,8 @@ import tokenizers
 import data
 from puretune import files
 from data import DataConfig, Dataset, Source
-from puretune.code import TRAINING_CODE, code_behind
-from puretune.files.finding import without_test_files
+from puretune.code import source_files
+from puretune.files.finding import training_files
 from puretune.files.names import named, short_name
 from puretune.prepare.held_out import split
 from puretune.prepare.producing import Reading, produce, report_lines
@@ -28,15 +29,10 @@ from safeio import UserError, require, warn
 _MAX_UNNAMED = 10  # more unnamed entries than this are taken for the shards of one source, not for a mixture
 # The options that decide which rows are stored.
 _OPTIONS = ["fields", "train_on", "reasoning", "max_len", "window", "overlong", "skip_bad_rows", "allow_hidden"]
+# The core's share in the rows. Users edit the rest of the core all the time, and that must not tokenize again.
+_CORE = ["data", "safeio", "layers/pictures"]
 
-
-class Wrapper(Protocol):
-    """Extends any reading, for instance to rows with pictures."""
-
-    def around(self, reading: Reading) -> Reading: ...
-
-    def key(self, config: DataConfig, reading: Reading, data_files: list[files.File]) -> Any:
-        """What the wrapper adds to the cache's key: everything else that its rows depend on."""
+Wrapper = Callable[[Reading], Reading]  # extends any reading, for instance to rows with pictures
 
 
 def _source_names(entries: tuple[str, ...]) -> list[str]:
@@ -69,8 +65,8 @@ def _digest(path: Path) -> str:
 
 def _code_files(reading: Reading) -> list[Path] | None:
     """The source files that decide the rows, ours and the reading's. None if the rows cannot be cached."""
-    paths = code_behind("prepare", "vocab", but=TRAINING_CODE)
-    mark = reading.mark.func if reading.bound and isinstance(reading.mark, partial) else reading.mark
+    paths = source_files(_CORE)
+    mark = reading.mark.func if reading.key and isinstance(reading.mark, partial) else reading.mark
     for function in (mark, reading.fit, reading.is_known, reading.plain_text, reading.stored):
         if not inspect.isfunction(function) or function.__closure__:  # it holds values that we cannot see
             return None
@@ -78,12 +74,13 @@ def _code_files(reading: Reading) -> list[Path] | None:
     return paths if all(path.is_file() for path in paths) else None
 
 
-def _key(config: DataConfig, tokenizer: Chat, name: str, sources: list[files.File], code: list[Path]) -> list[Any]:
+def _key(config: DataConfig, tokenizer: Chat, reading: Reading, sources: list[files.File], code: list[Path]) -> Any:
     return [
         [(files.suffix(file.name), _digest(file.path)) for file in sources],
         [tokenizer.tokenizer.to_str(), tokenizer.template, tokenizer.bos, tokenizer.stops, tokenizer.variables],
         config.date if "strftime_now" in tokenizer.template else None,
-        [name, *(getattr(config, option) for option in _OPTIONS)],
+        [reading.name, reading.key and reading.key(config, sources)],
+        [getattr(config, option) for option in _OPTIONS],
         [tokenizers.__version__, jinja2.__version__, *map(_digest, code)],
     ]
 
@@ -102,20 +99,13 @@ def _warn_of_losses(dataset: Dataset, max_len: int | None) -> None:
 
 
 def _load(
-    config: DataConfig,
-    tokenizer: Chat,
-    reading: Reading,
-    wrapper: Wrapper | None,
-    sources: list[files.File],
-    cache: bool,
+    config: DataConfig, tokenizer: Chat, reading: Reading, code: list[Path] | None, sources: list[files.File]
 ) -> Dataset:
-    code = _code_files(reading) if cache else None
+    """The rows are cached if the `code` that decides them is given."""
     cache_dir = data.cache_folder(config) if code else None
     try:
-        key = _key(config, tokenizer, reading.name + reading.bound, sources, code) if code else None
-        if key and wrapper:
-            key.append(wrapper.key(config, reading, sources))
-        rows = partial(produce, config, tokenizer, wrapper.around(reading) if wrapper else reading, sources)
+        key = _key(config, tokenizer, reading, sources, code) if code else None
+        rows = partial(produce, config, tokenizer, reading, sources)
         dataset = data.store(rows, [file.name for file in sources], cache_dir, key)
         if cache_dir and not config.cache_dir and cache_dir.stat().st_mode & 0o077:
             cache_dir.chmod(0o700)  # earlier releases left their entries there for all to read
@@ -123,14 +113,6 @@ def _load(
         raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
     _warn_of_losses(dataset, config.max_len)
     return dataset._replace(paths=tuple(file.path for file in sources))
-
-
-def _training_files(config: DataConfig, validation: list[files.File]) -> list[list[files.File]]:
-    """The files of each entry of --data.train."""
-    patterns = [pattern for _, pattern in map(named, config.train)]
-    if config.skip_test_files is False:
-        return [files.find([pattern]) for pattern in patterns]
-    return [without_test_files(pattern, validation) for pattern in patterns]
 
 
 def _validation_patterns(config: DataConfig) -> dict[str, list[str]]:
@@ -168,21 +150,23 @@ def load_sets(
     reading, val_patterns = _reading(config, encode), _validation_patterns(config)
     counts = f"{len(config.repeats)} number(s) for {len(config.train)} of them: {' '.join(config.train)}"
     require(len(config.repeats) in (0, len(config.train)), f"--data.repeats needs one for each --data.train; {counts}")
-    if encode and not isinstance(encode, Reading):
-        wrapper = None
-    load = partial(_load, config, tokenizer, reading, wrapper)
+    code = _code_files(reading)
+    if wrapper and not callable(encode):
+        reading = wrapper(reading)
+    load = partial(_load, config, tokenizer, reading)
 
     val_files = {name: files.find(patterns, for_validation=True) for name, patterns in val_patterns.items()}
     train, held_out = None, {}
     if config.train:
-        by_entry = _training_files(config, [file for found in val_files.values() for file in found])
-        train = load([file for found in by_entry for file in found], config.cache)
+        validation = [file for found in val_files.values() for file in found]
+        by_entry = [training_files(named(entry)[1], validation, config.skip_test_files) for entry in config.train]
+        train = load(code if config.cache else None, [file for found in by_entry for file in found])
         train = _with_sources(train, config, [len(found) for found in by_entry])
         if config.val_fraction:  # split before rows are repeated, or a row's copies would be in both sets
             train, held_out["val"] = split(train, config.val_fraction, seed, by_prompt=config.split_by != "row")
         require(data.steps_per_epoch(train, 1), "--data.repeats leaves nothing to train on")
     cache = config.cache if config.val_cache is None else config.val_cache
-    held_out |= {name: load(found, cache) for name, found in val_files.items()}
+    held_out |= {name: load(code if cache else None, found) for name, found in val_files.items()}
     if train is None:
         require(held_out, "name the data to train on with --data.train")
         first = next(iter(held_out.values()))

@@ -56,7 +56,7 @@ class Environment:
         if not any(kind.schemas or kind.make or name for name, kind in self.kinds.items()):
             return prepare.PROMPTS
         kinds = {name: (kind.schemas, bool(kind.make)) for name, kind in self.kinds.items()}
-        return prepare.PROMPTS._replace(mark=partial(mark_with_tools, kinds), bound=ascii(kinds))
+        return prepare.PROMPTS._replace(mark=partial(mark_with_tools, kinds), key=lambda *_: ascii(kinds))
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned_of:

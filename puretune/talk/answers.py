@@ -67,7 +67,7 @@ def _questions(speaker: Speaker, sources: list[files.File], config: DataConfig) 
     """Read every row, or fail. Skipping a row would put the answers out of step with their questions."""
     reading = prepare.PROMPTS._replace(mark=partial(_mark, speaker), plain_text=_lines_as_prompts)
     if wrapper := picture_wrapper(speaker.source, speaker.chat):
-        reading = wrapper.around(reading)
+        reading = wrapper(reading)
     names, report = [file.name for file in sources], Report()
     try:
         questions = list(produce(config, speaker.chat, reading, sources, report))

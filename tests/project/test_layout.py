@@ -12,7 +12,7 @@ import kit_installs
 import pytest
 
 import ckpt
-from puretune.code import code_behind
+from puretune import code
 from puretune.importing import COMMANDS, CORE, TOP_LEVEL
 
 BESIDE_THE_SOURCE = {"tests", "docs", "examples", "bench", "README.md", "CHANGELOG.md", "LICENSE", "Makefile"}
@@ -160,20 +160,14 @@ assert "transformers" not in sys.modules and importers <= {"matplotlib", "PIL"},
 
 
 def test_a_caches_key_follows_the_code_in_a_checkout_and_in_a_wheel(installed):
-    ours, starts, expected = source_files(), ("puretune.prepare", "model", "puretune.images", "puretune.job"), []
-    for start in starts:
-        reached, waiting = set(), [start]
-        while waiting:
-            reached.add(name := waiting.pop())
-            waiting += {module for module, _ in imports(ours[name], ours)} & ours.keys() - reached
-        files = code_behind(start)
-        assert {ours[name] for name in reached} <= set(files)
-        expected.append(sorted(str(path.relative_to(kit.ROOT)).removeprefix("puretune/") for path in files))
+    below_the_commands = {path for name, path in source_files().items() if home_of(name) not in COMMANDS}
+    assert set(code.source_files(CORE)) == below_the_commands
     Path("behind.py").write_text(
-        "from puretune.code import code_behind\nfrom puretune.importing import ROOT\n"
-        f"print([sorted(str(path.relative_to(ROOT)) for path in code_behind(start)) for start in {starts}])"
+        "from puretune.code import source_files\nfrom puretune.importing import CORE, ROOT\n"
+        "print([str(path.relative_to(ROOT)) for path in source_files(CORE)])"
     )
-    assert ast.literal_eval(installed("behind.py").stdout) == expected
+    found = {name for name in ast.literal_eval(installed("behind.py").stdout) if not name.startswith("examples/")}
+    assert found == {str(path.relative_to(kit.ROOT)).removeprefix("puretune/") for path in below_the_commands}
 
 
 @pytest.mark.slow

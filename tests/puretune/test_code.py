@@ -7,19 +7,17 @@ from pathlib import Path
 import kit
 
 from puretune import importing, prepare
-from puretune.code import TRAINING_CODE, code_behind
 
 
 def test_the_cache_key_covers_the_code_of_the_whole_data_path():
     covered = set(prepare.sets._code_files(prepare.PAIRS))
-    for name in ("files", "rows", "template", "vocab", "chat", "prepare"):
+    for name in ("files", "rows", "template", "vocab", "chat", "prepare", "images"):
         assert covered > set((kit.ROOT / "puretune" / name).rglob("*.py")) != set()
     assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio.py"}
 
 
 def test_an_edit_to_the_training_code_does_not_tokenize_again():
-    for_pictures = code_behind("images.marking", but=("hf", *TRAINING_CODE))
-    covered = {*prepare.sets._code_files(prepare.PAIRS), *for_pictures}
+    covered = prepare.sets._code_files(prepare.PAIRS)
     assert {path.name for path in covered if path.parent == kit.ROOT} == {"data.py", "safeio.py"}
     assert {path.name for path in covered if path.parent.name in ("layers", "families")} == {"pictures.py"}
 
@@ -32,7 +30,7 @@ def test_the_same_files_are_covered_in_the_layout_of_a_wheel():
         for path in [*kit.ROOT.glob(f"{name}.py"), *kit.ROOT.glob(f"{name}/**/*.py")]:
             in_wheel(path).parent.mkdir(parents=True, exist_ok=True)
             in_wheel(path).write_bytes(importing.as_installed(path))
-    program = "from puretune.code import *; print(*code_behind('prepare', 'vocab', but=TRAINING_CODE), sep='\\n')"
+    program = "from puretune import prepare; print(*prepare.sets._code_files(prepare.PAIRS), sep='\\n')"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    expected = code_behind("prepare", "vocab", but=TRAINING_CODE)
+    expected = prepare.sets._code_files(prepare.PAIRS)
     assert set(map(Path, printed.splitlines())) == set(map(in_wheel, expected))
