@@ -39,13 +39,10 @@ _FIXED = {
 }
 
 
-def file_names() -> list[str]:
-    """The families' modules. They are imported only when a config names them."""
-    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-
-
 def model_types() -> list[str]:
-    return sorted({*file_names(), *_VARIANTS})
+    """Each family is a module, which is imported only when a config names it."""
+    modules = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    return sorted({*modules, *_VARIANTS})
 
 
 def from_config(config: Config) -> Arch:

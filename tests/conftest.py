@@ -13,9 +13,7 @@ import torch
 from kit_images import save_seeing
 from kit_recipes import REWARDS, pairs, prompts
 
-from puretune import decoding
-from puretune.report import picture
-from puretune.report.curves import Curve
+from puretune import decoding, report
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so --dtype auto means float32 on every CPU
@@ -60,15 +58,15 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
 
 
 @cache
-def _any_picture(draw=picture.draw):
-    return draw([Curve("val/loss", [[(0, 1.0)]], -1)])
+def _any_picture(draw=report.draw):
+    return draw([report.Curve("val/loss", [[(0, 1.0)]], -1)])
 
 
 @pytest.fixture(autouse=True)
 def _one_picture(request, monkeypatch):
     """Drawing takes a sixth of a tiny run. So only the report's tests, and runs in other processes, draw their own."""
     if request.path.name != "test_report.py":
-        monkeypatch.setattr(picture, "draw", lambda curves: _any_picture())
+        monkeypatch.setattr(report, "draw", lambda curves: _any_picture())
 
 
 @pytest.fixture(scope="session")

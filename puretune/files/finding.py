@@ -1,14 +1,42 @@
 """Turn the paths, globs and hub addresses that the user typed into a list of data files."""
 
 import glob
+import os
 import re
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 
+from puretune.files.formats import DATA_SUFFIXES, File, escaped, suffix
 from puretune.files.hub_data import download
-from puretune.files.names import DATA_SUFFIXES, File, escaped, looks_held_out, searched_folder, suffix
 from puretune.folder import is_from_a_run
 from safeio import require, say
+
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])train")
+
+
+def named(entry: str) -> tuple[str | None, str]:
+    """Split NAME=FILE, unless the entry is a path with an = in it, such as split=train/*.parquet."""
+    match = re.fullmatch(r"([\w.:+-]+)=(.+)", entry)
+    if not match or os.path.exists(entry) or glob.glob(entry):
+        return None, entry
+    return match[1], match[2]
+
+
+def short_name(entry: str) -> str:
+    """The name that an entry was given, or else the name of its file, folder or hub dataset."""
+    name, pattern = named(entry)
+    ending = "[.@:]" if pattern.startswith("hf://") else "[.]"
+    return name or re.sub(r"[^\w-]", "", re.split(ending, Path(pattern).name)[0])
+
+
+def _searched_folder(pattern: str) -> Path:
+    """The folder that a pattern searches: the path up to its first wildcard."""
+    path = Path(pattern).expanduser()
+    if path.exists():
+        return path
+    return Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
 
 
 def _is_bookkeeping(path: Path) -> bool:
@@ -22,19 +50,16 @@ def _is_bookkeeping(path: Path) -> bool:
     return path.name == "dataset_dict.json"
 
 
-def _data_files_in(folder: Path) -> list[Path]:
-    found = [path for path in folder.rglob("*") if suffix(path.name) in DATA_SUFFIXES]
-    return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-
-
 def _find(pattern: str, for_validation: bool) -> list[File]:
     if pattern.startswith("hf://"):
         return download(pattern, for_validation)
-    path, top, name = Path(pattern).expanduser(), searched_folder(pattern), escaped(pattern)
+    path, top, name = Path(pattern).expanduser(), _searched_folder(pattern), escaped(pattern)
     if path.is_file():
         return [File(name, path)]
     if path.is_dir():
-        found, problem = _data_files_in(path), f"no {', '.join(DATA_SUFFIXES)} file in it"
+        found = [one for one in path.rglob("*") if suffix(one.name) in DATA_SUFFIXES]
+        found = [one for one in found if not any(part.startswith(".") for part in one.relative_to(path).parts)]
+        problem = f"no {', '.join(DATA_SUFFIXES)} file in it"
     else:
         found, problem = [Path(match) for match in glob.glob(str(path), recursive=True)], "no such file"
     found = sorted(path for path in found if path.is_file())
@@ -54,12 +79,20 @@ def find(patterns: Iterable[str], for_validation: bool = False) -> list[File]:
     return [file for pattern in patterns for file in _find(pattern, for_validation)]
 
 
+def _looks_held_out(file: File, pattern: str) -> bool:
+    """Is a file that a folder or glob gave named like a test or validation split, by a word that was not typed?"""
+    below = str(file.path.relative_to(_searched_folder(pattern))).lower()
+    typed = str(Path(pattern).expanduser().relative_to(_searched_folder(pattern))).lower()
+    is_for_training = _TRAINING.search(file.path.name.lower())  # such as unit_test_train.jsonl
+    return bool(_HELD_OUT.search(below) and not _HELD_OUT.search(typed) and not is_for_training)
+
+
 def training_files(pattern: str, validation: Iterable[File], skip_test_files: bool | None) -> list[File]:
     """As `find`, but a folder or a glob leaves out the `validation` files, and those that are named as held out."""
     found, held_out = find([pattern]), {file.path.resolve() for file in validation}
     if skip_test_files is False or pattern.startswith("hf://") or Path(pattern).expanduser().is_file():
         return found
-    left_out = {file.name: file for file in found if file.path.resolve() in held_out or looks_held_out(file, pattern)}
+    left_out = {file.name: file for file in found if file.path.resolve() in held_out or _looks_held_out(file, pattern)}
     names, advice = ", ".join(list(left_out)[:5]), "--data.no-skip-test-files trains on them"
     require(len(left_out) < len(found), f"{escaped(pattern)} has only test or validation files ({names}); {advice}")
     if left_out:

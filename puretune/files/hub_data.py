@@ -8,15 +8,16 @@ import glob
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from puretune.files.names import DATA_SUFFIXES, JSON_SUFFIXES, File, escaped, suffix
+import huggingface_hub as hub
+
+from puretune.files.formats import DATA_SUFFIXES, JSON_SUFFIXES, File, escaped, suffix
 from puretune.hub import explain, status
 from safeio import UserError, lock, read_json, read_text, require, say, warn, write_json
 
@@ -35,8 +36,6 @@ _ROOT = "memory://puretune"  # where `datasets` is shown the repository's file n
 
 def _listing(repo: str, revision: str | None) -> tuple[str, list[str]]:
     """The commit that a revision stands for, and its files. The last answer is saved, for when there is no network."""
-    import huggingface_hub as hub
-
     saved = hub.cached_assets_path("puretune", repo) / f"{quote(revision or 'main', safe='')}.json"
     try:
         commit = str(hub.dataset_info(repo, revision=revision, timeout=10).sha)
@@ -55,7 +54,6 @@ def _listing(repo: str, revision: str | None) -> tuple[str, list[str]]:
 
 def _subsets(readme: Path) -> dict[str, Subset]:
     """The subsets that the YAML at the top of a README lists, by name."""
-    import huggingface_hub as hub
     import yaml
 
     text = re.sub(r"(?m)^---[ \t]+", "---", read_text(readme))  # the library misses a "---" with a space after it
@@ -85,20 +83,6 @@ def _format(path: str) -> str | None:
     return next((ending for ending in reversed(formats) if ending in _FORMATS), None)
 
 
-@contextmanager
-def _empty_files(paths: list[str]) -> Iterator[None]:
-    """Put an empty file for each path under `_ROOT`, which is in memory, so that `datasets` can search the names."""
-    import fsspec
-
-    memory = fsspec.filesystem("memory")
-    memory.pipe({f"{_ROOT}/{path}": b"" for path in paths})
-    try:
-        yield
-    finally:
-        for path in paths:
-            memory.rm_file(f"{_ROOT}/{path}")
-
-
 def _under_root(folder: str, pattern: Any) -> str:
     """A README's path as an address under `_ROOT`. With "::" in it, fsspec would go on to another file system."""
     is_path = isinstance(pattern, str) and "::" not in folder + pattern
@@ -109,6 +93,7 @@ def _under_root(folder: str, pattern: Any) -> str:
 def _splits(subset: Subset, paths: list[str]) -> dict[str, list[str]]:
     """Each split's files: those that the README lists, or else those that are named like the split."""
     try:
+        import fsspec
         from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
     except ImportError:
         advice = "or name its files one by one, as hf://datasets/OWNER/NAME/PATH"
@@ -125,14 +110,19 @@ def _splits(subset: Subset, paths: list[str]) -> dict[str, list[str]]:
             return sorted(match.partition("/puretune/")[2] for match in resolve_pattern(address, _ROOT))
         return []
 
-    with _empty_files(list(filter(_format, paths))):
-        try:
-            patterns = sanitize_patterns(listed) if listed else get_data_patterns(_under_root(folder, "."))
-            found = {str(split): [path for one in patterns[split] for path in matches(one)] for split in patterns}
-        except FileNotFoundError:
-            return {"train": []}
-        except (ValueError, TypeError) as error:
-            raise UserError(f"`datasets` cannot tell its splits, so name its files one by one: {error}") from error
+    # `datasets` searches empty files of the same names, in memory.
+    memory, shown = fsspec.filesystem("memory"), [f"{_ROOT}/{path}" for path in paths if _format(path)]
+    memory.pipe(dict.fromkeys(shown, b""))
+    try:
+        patterns = sanitize_patterns(listed) if listed else get_data_patterns(_under_root(folder, "."))
+        found = {str(split): [path for one in patterns[split] for path in matches(one)] for split in patterns}
+    except FileNotFoundError:
+        return {"train": []}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"`datasets` cannot tell its splits, so name its files one by one: {error}") from error
+    finally:
+        for path in shown:
+            memory.rm_file(path)
     # A file may match two patterns. The order of the files is the order of the rows, on which stored runs depend.
     return {split: list(dict.fromkeys(files)) if listed else sorted(set(files)) for split, files in found.items()}
 
@@ -152,8 +142,6 @@ def _in_the_main_format(paths: list[str], address: str) -> list[str]:
 
 def _download_split(address: str, repo: str, revision: str | None, words: list[str], is_val: bool) -> list[File]:
     """`words` are what follows the address's colons: a subset, a split, both or neither."""
-    import huggingface_hub as hub
-
     commit, paths = _listing(repo, revision)
     fetch = partial(hub.hf_hub_download, repo, repo_type="dataset", revision=commit)
     subsets = _subsets(Path(fetch("README.md"))) if "README.md" in paths else {}
@@ -181,8 +169,6 @@ def _download_split(address: str, repo: str, revision: str | None, words: list[s
 
 
 def download(address: str, for_validation: bool) -> list[File]:
-    import huggingface_hub as hub
-
     shown, one_file = escaped(address), _ONE_FILE.fullmatch(address)
     match = one_file or _BY_NAME.fullmatch(address)
     if not match:

@@ -16,7 +16,6 @@ from puretune import chat, files, hf, prepare
 from data import DataConfig
 from layers.pictures import Pictures
 from pack import Row
-from puretune.files.detecting import records
 from puretune.images import sources
 from puretune.images.processing import MODEL_TYPES, Processor, expanded, model_type, settings_of
 from puretune.images.sources import MARK, take_pictures, without_content
@@ -107,7 +106,7 @@ def _stored(record: Any) -> bytes:
 
 def _named_files(config: DataConfig, reading: Reading, data_files: list[files.File]) -> Iterator[str]:
     for file in data_files:
-        for _, record in records(file, partial(reading.is_known, config.fields)):
+        for _, record in files.records(file, partial(reading.is_known, config.fields)):
             with suppress(UserError):  # it is reported, with its line, when the row is read
                 found = [sources.source_of(one, config.image_folder) for one in take_pictures(record)[1]]
                 yield from (source for source in found if not source.startswith("data:"))

@@ -172,7 +172,7 @@ def expanded(processor: Processor, sequence: Tokens, pictures: Pictures) -> tupl
 
 
 def with_picture_tokens(processor: Processor, ids: list[int], pictures: Pictures) -> list[int]:
-    """For verify.py, which uses our picture tokens on both sides, since Qwen's full processor needs torchvision."""
+    """`expanded`, for ids alone. verify.py uses it on both sides, since Qwen's full processor needs torchvision."""
     return expanded(processor, Tokens(np.array(ids), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
 
 

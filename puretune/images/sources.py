@@ -180,10 +180,8 @@ def _with_8_bits(image: Any) -> Any:
 
 def decode(content: bytes, source: str) -> Any:
     """The picture as a Pillow image, fully decoded and turned upright."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise UserError(EXTRA) from None
+    from PIL import Image, ImageOps
+
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         width, height = image.size

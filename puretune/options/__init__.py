@@ -15,7 +15,7 @@ from data import DataConfig
 from model import LoraConfig
 from optim import USUAL_RATE, OptimConfig
 from profile import ProfileConfig
-from puretune.files.names import short_name
+from puretune.files import short_name
 from puretune.folder import RunFolder, config_path, has_weights, trunk_of
 from puretune.hf import ModelConfig
 from puretune.importing import ROOT

@@ -14,8 +14,6 @@ from puretune import chat, files, rows
 from data import DataConfig, Prepared
 from layers.pictures import Pictures, digests
 from puretune.chat.tokens import batches
-from puretune.files.detecting import PlainText, records
-from puretune.files.tables import NoRow
 from puretune.template import Chat
 from safeio import UserError, printable, read_pieces, require
 
@@ -80,17 +78,15 @@ class _Entry(NamedTuple):
 
 
 def _records(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File) -> Iterator[tuple[int, Any]]:
-    for line, record in records(file, partial(reading.is_known, config.fields)):
-        if isinstance(record, PlainText):
+    for line, record in files.records(file, partial(reading.is_known, config.fields)):
+        if isinstance(record, Path):
             window = min(filter(None, [config.window, config.max_len]), default=None)
-            yield from reading.plain_text(replace(config, max_len=window), tokenizer, record.path)
+            yield from reading.plain_text(replace(config, max_len=window), tokenizer, record)
         else:
-            yield line, Draft(dropped=record.reason) if isinstance(record, NoRow) else record
+            yield line, Draft(dropped=record.reason) if isinstance(record, files.NoRow) else record
 
 
-def _marked(
-    config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File, count: _Count
-) -> Iterator[_Entry]:
+def _marked(config: DataConfig, tokenizer: Chat, reading: Reading, file: files.File, count: _Count) -> Iterator[_Entry]:
     for line, record in _records(config, tokenizer, reading, file):
         try:
             if isinstance(record, Draft):

@@ -31,9 +31,14 @@ _EMPTY = "have an empty prompt"
 _PLAIN = "have no prompt column, so the words that both sides begin with are the prompt, with no chat template"
 _IDENTICAL = "are pairs whose two sides are identical"
 _IDENTICAL_WHEN_CUT = "are pairs whose two sides are identical when cut to --data.max-len"
-_REPLIES_ADVICE = "rows with one reply, and plain text, are for `python train.py`"
 _PAIRS_ADVICE = "pairs of chosen and rejected replies are for `python -m recipes.dpo` or `python -m recipes.reward`"
 _PROMPTS_ADVICE = "prompts with no reply are for `python -m recipes.grpo`"
+# How to tell each kind of row by its columns, and the command for it. The first that fits counts.
+_ADVICE: dict[Callable[..., bool], str] = {
+    has_sides: _PAIRS_ADVICE,
+    rows.is_known: "rows with one reply, and plain text, are for `python train.py`",
+    has_prompt: _PROMPTS_ADVICE,
+}
 
 
 def _is_overlong(config: DataConfig, draft: Draft) -> bool:
@@ -46,19 +51,10 @@ def _cut_to(max_len: int | None, sequences: Iterable[Tokens]) -> list[Tokens]:
     return [sequence for sequence in cut if sequence.trained.any()]
 
 
-def _with_advice(error: UserError, row: Keys, fields: rows.Fields, tried: str) -> UserError:
-    """The error, and the command to use if the row is of another kind than we `tried`: "replies" or "pairs"."""
-    has_reply, is_pair = rows.is_known(fields, row.names), has_sides(fields, row.names) or has_sides(None, row.names)
-    is_the_right_kind = has_reply if tried == "replies" else is_pair
-    if is_the_right_kind:
-        return error
-    if is_pair:
-        return UserError(f"{error}; {_PAIRS_ADVICE}")
-    if rows.is_known(None, row.names) and tried == "pairs":
-        return UserError(f"{error}; {_REPLIES_ADVICE}")
-    if has_prompt(None, row.names) and not rows.is_known(None, row.names):
-        return UserError(f"{error}; {_PROMPTS_ADVICE}")
-    return error
+def _with_advice(error: UserError, row: Keys, fields: rows.Fields, tried: Callable[..., bool]) -> UserError:
+    """The error, and the command to use if the row is of another kind than we `tried`."""
+    kind = next((fits for fits in _ADVICE if fits(None, row.names)), tried)
+    return error if kind is tried or tried(fields, row.names) else UserError(f"{error}; {_ADVICE[kind]}")
 
 
 # Replies, for supervised training
@@ -70,7 +66,7 @@ def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     try:
         said = read_row(row, config.fields, notes)
     except UserError as error:
-        raise _with_advice(error, row, config.fields, tried="replies") from None
+        raise _with_advice(error, row, config.fields, tried=rows.is_known) from None
     if isinstance(said, str):
         row.report("column", notes)
         return Draft([chat.mark_text(tokenizer, said)] if said.strip() else [], notes)
@@ -84,17 +80,13 @@ def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     return Draft(marked, notes | template_notes, prompts=prompts_in(said.messages))
 
 
-def _cut_or_drop(config: DataConfig, draft: Draft, needs_all: bool) -> Draft:
+def _cut_or_drop(config: DataConfig, tokenizer: Chat, draft: Draft, needs_all: bool = False) -> Draft:
     """With `needs_all`, the row is dropped unless each of its sequences keeps a target."""
     overlong, sequences = _is_overlong(config, draft), _cut_to(config.max_len, draft.sequences)
     lacks_targets = not sequences or (needs_all and len(sequences) < len(draft.sequences))
     if lacks_targets or (overlong and config.overlong == "drop"):
         return draft._replace(dropped=_TOO_LONG if overlong else _NO_TARGET)
     return draft._replace(sequences=sequences, cut=overlong)
-
-
-def _fit_replies(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
-    return _cut_or_drop(config, draft, needs_all=False)
 
 
 def _windows(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Draft]]:
@@ -104,7 +96,7 @@ def _windows(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[
             yield line, Draft([window])
 
 
-REPLIES = Reading("replies", _mark_replies, _fit_replies, plain_text=_windows)
+REPLIES = Reading("replies", _mark_replies, _cut_or_drop, plain_text=_windows)
 
 
 # Pairs of a chosen and a rejected side
@@ -119,7 +111,7 @@ def _mark_plain(tokenizer: Chat, shared: str, texts: list[str], notes: set[str])
     return Draft(marked, notes | {_PLAIN}, {"chosen_sequences": 1}, prompts=(shared, shared))
 
 
-def _mark_sides(config: DataConfig, tokenizer: Chat, record: Any, train_on: str) -> Draft:
+def _mark_pair(config: DataConfig, tokenizer: Chat, record: Any, whole: bool = False) -> Draft:
     notes: set[str] = set()
     row = pair_columns(record, notes)
     if plain := plain_pair(row, config.fields):
@@ -128,26 +120,22 @@ def _mark_sides(config: DataConfig, tokenizer: Chat, record: Any, train_on: str)
     try:
         chosen, rejected = read_pair(row, config.fields, notes)
     except UserError as error:
-        raise _with_advice(error, row, config.fields, tried="pairs") from None
+        raise _with_advice(error, row, config.fields, tried=has_sides) from None
     row.report("column", notes)
     if chosen.messages == rejected.messages:
         return Draft(notes=notes, dropped=_IDENTICAL)
-    sides = []
+    sides, replies = [], "last" if config.train_on == "last" else "assistant"
     for said in (chosen, rejected):
         if not any(said.trained):
             return Draft(notes=notes, dropped=_NO_TARGET)
-        marked, template_notes = chat.mark(tokenizer, said, train_on, config.reasoning)
+        marked, template_notes = chat.mark(tokenizer, said, "all" if whole else replies, config.reasoning)
         sides.append(marked)
         notes |= template_notes
     return Draft(sides[0] + sides[1], notes, {"chosen_sequences": len(sides[0])}, prompts=prompts_in(chosen.messages))
 
 
-def _mark_pair(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
-    return _mark_sides(config, tokenizer, record, "last" if config.train_on == "last" else "assistant")
-
-
 def _mark_scored_pair(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
-    return _mark_sides(config, tokenizer, record, "all")
+    return _mark_pair(config, tokenizer, record, whole=True)
 
 
 def _as_lists(side: list[Tokens]) -> list[Any]:
@@ -240,10 +228,6 @@ def _encoded(encode: Encode, config: DataConfig, tokenizer: Chat, record: Any) -
     return Draft([_checked_sequence(sequence) for sequence in sequences])
 
 
-def _fit_encoded(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
-    return _cut_or_drop(config, draft, needs_all=True)  # a user's sequences may be a pair
-
-
 def _passages(path: Path) -> Iterator[tuple[int, str]]:
     """Yield (line number, text): the whole file, or if it is large, passages that end at line breaks."""
     line, text = 1, ""
@@ -275,4 +259,5 @@ def _encoded_windows(encode: Encode, config: DataConfig, tokenizer: Chat, path: 
 
 
 def own_reading(encode: Encode) -> Reading:
-    return Reading("own", partial(_encoded, encode), _fit_encoded, plain_text=partial(_encoded_windows, encode))
+    fit = partial(_cut_or_drop, needs_all=True)  # a user's sequences may be a pair
+    return Reading("own", partial(_encoded, encode), fit, plain_text=partial(_encoded_windows, encode))

@@ -10,19 +10,17 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-import numpy as np
 from tokenizers import Tokenizer
 from torch.utils._pytree import tree_map_only
 
 from layers.pictures import Pictures
-from pack import Tokens
 from puretune.chat.prompts import prompt_text
 from puretune.chat.tokens import Marked, tokenize, with_bos
 from puretune.decoding import Reply
 from puretune.files.json_rows import json_text
 from puretune.images import sources
-from puretune.images.marking import expanded, with_image_parts
-from puretune.images.processing import MODEL_TYPES, Processor, model_type
+from puretune.images.marking import with_image_parts
+from puretune.images.processing import MODEL_TYPES, Processor, model_type, with_picture_tokens
 from puretune.images.sources import take_pictures, unwrapped
 from puretune.job import Job
 from puretune.rollout.episodes import Episode
@@ -77,7 +75,7 @@ def _ids(
     without_the_token = tree_map_only(str, lambda text: text.replace(processor.token_text, ""), history)
     ids = _encode_with_breaks(processor.chat, render(without_the_token))
     require(ids.count(pictures[0].token) == len(pictures), "the chat template drops a picture; see --data.template")
-    return expanded(processor, Tokens(np.array(ids, np.int32), np.zeros(len(ids), bool)), pictures)[0].ids.tolist()
+    return with_picture_tokens(processor, ids, pictures)
 
 
 class Renderer:

@@ -12,8 +12,7 @@ from puretune.hf import exports
 from puretune.job import Job
 from puretune.options.parsing import to_table
 from puretune.redacting import redacted
-from puretune.report.card import model_card
-from puretune.report.curves import read_curves
+from puretune.report import model_card, read_curves
 from puretune.scores import comparable_steps
 from safeio import read_json, require, say, warn
 

@@ -9,8 +9,7 @@ from layers.weight_names import SCORE
 from puretune.folder import RunFolder, read_manifest
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.job import Job
-from puretune.report import picture
-from puretune.report.curves import as_table, read_curves
+from puretune.report import as_table, read_curves, write_picture
 from puretune.runs.exporting import ranked_steps, run_step
 from safeio import say
 
@@ -57,7 +56,7 @@ def say_all(job: Job, step: int, is_complete: bool) -> None:
         say(f"\n{as_table(curves)}\n")
     ending = "Finished at step {}." if is_complete else "Stopped at step {}; the same command resumes."
     say(ending.format(f"{step} of {last}"))
-    if curves and picture.write(folder.curves, curves):
+    if curves and write_picture(folder.curves, curves):
         say(f"The curves are in {folder.curves}")
     _say_best(folder, job.config.ckpt)
     say_export(job, step)

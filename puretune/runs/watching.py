@@ -16,7 +16,7 @@ from hooks import ENDING, NOTHING, Dispatcher, Event, Hook, Metrics, Request
 from optim import TrainState
 from pack import Row
 from puretune.job import Job
-from puretune.report.curves import best_values
+from puretune.report import best_values
 from puretune.runs import checkpoints
 from puretune.runs.saver import Saver
 from puretune.scores import comparable_steps

@@ -20,9 +20,7 @@ import train
 from hooks import Request
 from puretune.job import planning
 from puretune.options import parsing
-from puretune.report import picture
-from puretune.report.card import model_card
-from puretune.report.curves import Curve
+from puretune.report import Curve, draw, model_card, write_picture
 from recipes import reward
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -145,15 +143,15 @@ def test_a_name_stays_text_and_the_users_matplotlib_settings_stay_theirs():
     curves = [Curve("val/$x^$ 猫", [[(1, 2.0)]], 0)]
     with matplotlib.rc_context({"text.usetex": True}):
         before = dict(matplotlib.rcParams.copy())
-        svg = picture.draw(curves)
+        svg = draw(curves)
         assert dict(matplotlib.rcParams.copy()) == before
     assert "val/$x^$ 猫" in [text.text for text in ElementTree.fromstring(svg).iter(f"{SVG}text")]
-    assert picture.draw(curves) == svg
+    assert draw(curves) == svg
 
 
 def test_the_picture_of_an_earlier_release_is_replaced():
     Path("curves.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg" class="puretune" width="400"></svg>')
-    assert picture.write(Path("curves.svg"), [Curve("val/loss", [[(0, 2.0)]], -1)])
+    assert write_picture(Path("curves.svg"), [Curve("val/loss", [[(0, 2.0)]], -1)])
     assert "val/loss" in Path("curves.svg").read_text()
 
 

@@ -1,21 +1,26 @@
-"""Read records from tables: CSV and TSV, and through pyarrow, Parquet and Arrow.
+"""Read a file's records. The content decides the format where it can, since names often mislead.
 
 In CSV and TSV, the header is the first line that names columns we know, and that line also decides the delimiter.
+Parquet and Arrow are read through pyarrow, and JSON by json_rows.py.
 """
 
 import csv
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from puretune.files.json_rows import MAX_ROW_CHARS, parse_json
-from puretune.files.names import File, suffix
-from safeio import UserError, open_text, require
+from puretune.files.json_rows import MAX_ROW_CHARS, is_json_lines, json_lines, json_values, parse_json
+from safeio import UserError, open_text, read_text, require, warn
 
-MAX_COLUMNS = 10_000
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".arrow", ".txt")
+_GZIP_START = "\x1f\udc8b"  # the first two bytes of a gzip file, as `open_text` decodes them
+_MAX_COLUMNS = 10_000
 _DELIMITERS = ",;\t|"
 _FENCE = "```"
 _TOTAL = re.compile(r"(grand )?totals?:?( [\d.,]+)?", re.IGNORECASE)
@@ -25,10 +30,9 @@ _ROWS_AT_ONCE = 64
 Known = Callable[[Iterable[str]], bool]  # do these column names make a shape that we can train on?
 
 
-class Header(NamedTuple):
-    lines_above: int  # the lines of a title
-    delimiter: str
-    width: int
+class File(NamedTuple):
+    name: str  # as the user gave it
+    path: Path
 
 
 class NoRow(NamedTuple):
@@ -37,10 +41,26 @@ class NoRow(NamedTuple):
     reason: str  # completes the sentence "3 row(s) ..."
 
 
-_A_TOTAL = NoRow("are the total under a table")
+def suffix(name: str) -> str:
+    """The ending that tells the format, in lower case and without .gz."""
+    return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _header_with(delimiter: str, lines: list[str], known: Known) -> Header | None:
+def escaped(name: str) -> str:
+    """Spell out line breaks, escapes and bytes that are not text, so that a name cannot pass for a message."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0]).strip("'"), name)
+
+
+# CSV and TSV
+
+
+class _Header(NamedTuple):
+    lines_above: int  # the lines of a title
+    delimiter: str
+    width: int
+
+
+def _header_with(delimiter: str, lines: list[str], known: Known) -> _Header | None:
     widths: list[int] = []
     for line in lines:
         cells = next(csv.reader([line], delimiter=delimiter))
@@ -50,23 +70,23 @@ def _header_with(delimiter: str, lines: list[str], known: Known) -> Header | Non
             inside_a_table = len(names) > 1 and set(widths) == {len(names)}
             if inside_a_table and any(known([name]) for name in names):
                 return None
-            return Header(len(widths), delimiter, len(names))
+            return _Header(len(widths), delimiter, len(names))
         widths.append(len(names))
     return None
 
 
-def find_header(lines: list[str], known: Known) -> Header | None:
+def _find_header(lines: list[str], known: Known) -> _Header | None:
     """The first line that names known columns. A line with several columns is preferred to a line with one."""
     csv.field_size_limit(MAX_ROW_CHARS)
     found = [_header_with(delimiter, lines, known) for delimiter in _DELIMITERS]
     return min(filter(None, found), key=lambda header: (header.width < 2, header.lines_above), default=None)
 
 
-def _first_line_as_header(lines: list[str]) -> Header:
+def _first_line_as_header(lines: list[str]) -> _Header:
     """The fallback when no header is known. The first row will be refused, with an error that lists the columns."""
     first = next((i for i, line in enumerate(lines) if line.strip()), 0)
     delimiter = max(_DELIMITERS, key=lines[first].count)
-    return Header(first, delimiter, lines[first].count(delimiter) + 1)
+    return _Header(first, delimiter, lines[first].count(delimiter) + 1)
 
 
 def _is_raw_tsv(path: Path) -> bool:
@@ -83,7 +103,7 @@ def _is_raw_tsv(path: Path) -> bool:
 def _columns(cells: list[str], where: str) -> list[str]:
     columns = [cell.strip() for cell in cells]
     named = Counter(filter(None, columns))
-    require(len(named) <= MAX_COLUMNS, f"{where}: {len(named):,} columns are over the limit of {MAX_COLUMNS:,}")
+    require(len(named) <= _MAX_COLUMNS, f"{where}: {len(named):,} columns are over the limit of {_MAX_COLUMNS:,}")
     for column, count in named.items():
         require(count == 1, f"{where}: the column {column!r} stands twice")
     return columns
@@ -104,28 +124,17 @@ def _is_a_total(record: Any) -> bool:
     return bool(filled and _TOTAL.fullmatch(filled[0])) and not any(map(str.isalpha, "".join(filled[1:])))
 
 
-def _marking_the_total(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """Mark a spreadsheet's total as `NoRow`. Only the last row can be one, so such a row waits for the next."""
-    held = None
-    for line, record in records:
-        if held:
-            is_last = isinstance(record, NoRow)
-            yield (held[0], _A_TOTAL) if is_last else held
-        held = (line, record) if _is_a_total(record) else None
-        if not held:
-            yield line, record
-    if held:
-        yield held[0], _A_TOTAL
+def _marking_the_total(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Mark a spreadsheet's total as `NoRow`. Only the last row can be one."""
+    for (line, record), (_, following) in pairwise(chain(rows, [(0, NoRow("end the table"))])):
+        is_total = isinstance(following, NoRow) and _is_a_total(record)
+        yield line, NoRow("are the total under a table") if is_total else record
 
 
-def table(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
-    return _marking_the_total(_rows(stream, file, known))
-
-
-def _rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
+def _table_rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]:
     lines = iter(lambda: stream.readline(MAX_ROW_CHARS), "")
     top = list(islice(lines, 20)) or [""]
-    title_lines, delimiter, _ = find_header(top, known) or _first_line_as_header(top)
+    title_lines, delimiter, _ = _find_header(top, known) or _first_line_as_header(top)
     padded = top[title_lines].count(delimiter) == top[title_lines].count(f"{delimiter} ") > 0
     quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _is_raw_tsv(file.path) else csv.QUOTE_MINIMAL
     rest = chain(top[title_lines:], lines)
@@ -144,6 +153,9 @@ def _rows(stream: TextIO, file: File, known: Known) -> Iterator[tuple[int, Any]]
     except csv.Error as error:
         advice = "check the quotes and length of the row that starts here"
         raise UserError(f"{file.name}:{line}: {error}; {advice}") from None
+
+
+# Parquet and Arrow
 
 
 def _restored(value: Any, kind: Any) -> Any:
@@ -182,7 +194,7 @@ def _batches(stream: BinaryIO, kind: str) -> Iterator[Any]:
     return pyarrow.ipc.open_stream(stream)
 
 
-def arrow_rows(file: File) -> Iterator[Any]:
+def _arrow_rows(file: File) -> Iterator[Any]:
     try:
         import pyarrow
     except ImportError:
@@ -195,3 +207,45 @@ def arrow_rows(file: File) -> Iterator[Any]:
                     yield from (_arrow_row(row, batch.schema) for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist())
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {file.name}: {error}") from error
+
+
+# Any file
+
+
+def _starts_with_a_header(start: str, known: Known) -> bool:
+    first_line = start.lstrip().partition("\n")[0].rstrip()
+    is_delimited = re.search("[,;\t]", first_line) and "\0" not in first_line
+    return bool(is_delimited and _find_header([first_line], known))
+
+
+def _text_rows(file: File, known: Known) -> Iterator[tuple[int, Any]]:
+    with open_text(file.path) as stream:
+        start = stream.read(2**16)
+    require(not start.startswith(("PK\x03", "%PDF")), f"{file.name} is a zip, Office or PDF file; save it as text")
+    require(not start.startswith(_GZIP_START), f"{file.name} is gzipped; add .gz to its name")
+    kind = suffix(file.name)
+    with open_text(file.path) as stream:
+        if kind in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', start):
+            yield from json_lines(stream) if is_json_lines(start, kind) else json_values(stream, file.name)
+        elif kind in _TABLE_SUFFIXES or _starts_with_a_header(start, known):
+            yield from _marking_the_total(_table_rows(stream, file, known))
+        else:
+            yield 1, file.path
+
+
+def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
+    """Like `read`, but a line that is not data comes as `NoRow`, and plain text, which may be huge, as its `Path`."""
+    try:
+        is_arrow = suffix(file.name) in (".parquet", ".arrow")
+        yield from enumerate(_arrow_rows(file), 1) if is_arrow else _text_rows(file, known)
+    except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
+        raise UserError(f"cannot read {file.name}: {error}") from error
+
+
+def read(file: File, known: Known) -> Iterator[tuple[int, Any]]:
+    """Yield (line, record). A broken row comes as a UserError, if the rows after it can still be read."""
+    for line, record in records(file, known):
+        if isinstance(record, NoRow):
+            warn(f"1 row(s) {record.reason}, and were dropped ({file.name}:{line})")
+        else:
+            yield line, {"text": read_text(record)} if isinstance(record, Path) else record

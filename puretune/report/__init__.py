@@ -1,1 +1,0 @@
-"""What a run tells of itself: its model card, and its metrics as a table and a picture."""
