@@ -167,7 +167,8 @@ def test_a_caches_key_follows_the_code_in_a_checkout_and_in_a_wheel(installed):
         "print([str(path.relative_to(ROOT)) for path in source_files(CORE)])"
     )
     found = {name for name in ast.literal_eval(installed("behind.py").stdout) if not name.startswith("examples/")}
-    assert found == {str(path.relative_to(kit.ROOT)).removeprefix("puretune/") for path in below_the_commands}
+    expected = {str(path.relative_to(kit.ROOT)).removeprefix("puretune/") for path in below_the_commands}
+    assert found == expected - {"wheel.py"}  # which only builds the wheel
 
 
 @pytest.mark.slow

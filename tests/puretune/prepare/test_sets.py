@@ -73,8 +73,8 @@ def test_the_export_carries_the_template_and_stop_token_that_were_trained(flags)
 
 
 def test_a_column_that_is_left_out_is_reported(flags, capsys):
-    kit.write_rows("train.jsonl", [{"id": 1, "question": "which", "choices": ["cat", "dog"], "answer": 1}])
-    assert dry_run_counts(*flags)["kept"] == 1 and "the column 'choices', which is not used" in capsys.readouterr().err
+    kit.write_rows("train.jsonl", [{"id": 1, "question": "which", "topic": "pets", "answer": 1}])
+    assert dry_run_counts(*flags)["kept"] == 1 and "the column 'topic', which is not used" in capsys.readouterr().err
 
 
 @pytest.mark.slow
