@@ -43,7 +43,7 @@ from hooks import Event
 from layers import flops
 from layers.fast import head, varlen
 from layers.scoring import Scoring
-from puretune.decoding import on_gpu
+from puretune.decoding import attention
 from puretune.decoding.sessions import Session
 
 DEVICE = parallel.find_world().device
@@ -118,7 +118,7 @@ def flash_attention() -> float | None:
 def flash_decoding() -> float | None:
     if not ON_GPU or torch.bfloat16 != DTYPE:
         return None
-    return max(on_gpu.difference(*shape, DEVICE, DTYPE) for shape in [(32, 8, 128), (8, 8, 64), (16, 4, 256)])
+    return max(attention.difference(*shape, DEVICE, DTYPE) for shape in [(32, 8, 128), (8, 8, 64), (16, 4, 256)])
 
 
 def idle_experts() -> float:

@@ -1,6 +1,6 @@
 """Sample replies to many prompts at once. This file has the loop, and three ideas make it fast.
 
-A prefix is stored and read once: rows share the keys and values of what their prompts share (cache.py, pool.py).
+A prefix is stored and read once: rows share the keys and values of their common start (cache.py, attention.py).
 A turn computes only what is new: within a `session`, a prompt goes on from its longest cached start (prefill.py).
 A token is one replay: a step has fixed shapes, so a GPU runs it as a CUDA graph (step.py).
 
@@ -9,7 +9,7 @@ Each reply draws its random numbers from its own seed, so they do not depend on 
 
 import bisect
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,10 +21,9 @@ from puretune import hf
 from grad import Params, Transport
 from layers.pictures import Pictures
 from puretune.decoding import prefill, step
-from puretune.decoding.cache import Cache, budget
+from puretune.decoding.cache import Cache, budget, on_device
 from puretune.decoding.network import Agree, Network, our_blocks
-from puretune.decoding.pool import on_device
-from puretune.decoding.requests import Reply, Request, SampleConfig, new_request
+from puretune.decoding.requests import Ids, Reply, Request, SampleConfig, Seed
 from puretune.decoding.sessions import Session, session
 from safeio import require
 
@@ -136,7 +135,7 @@ def _without_a_cache(call: _Call, requests: list[Request]) -> Iterator[None]:
 
 
 def _start(
-    call: _Call, net: hf.Model, asked: Sequence[tuple[Sequence[int], Sequence[int], Pictures]], burst: int
+    call: _Call, net: hf.Model, asked: Iterable[tuple[Ids, Seed, Pictures]], burst: int
 ) -> tuple[list[Request], Iterator[None]]:
     """A request for each (prompt, seed, pictures), and a generator that finishes the requests as it is consumed."""
     assert net.arch
@@ -145,27 +144,22 @@ def _start(
     requests, reach = [], net.arch.reach if net.arch.reach(2**31) else None
     for prompt, seed, pictures in asked:
         room = min(call.config.max_new_tokens, net.arch.context - len(prompt))
-        requests.append(new_request(prompt, pictures, seed, room, reach, call.session.firsts))
+        requests.append(Request(prompt, pictures, seed, room, reach, call.session.firsts))
     if requests and len(our_blocks(net.stages)) >= len(net.arch.blocks) and not call.network.edits.spoil_the_cache:
         return requests, _with_a_cache(call, requests, net.arch.vocab, burst)
     return requests, _without_a_cache(call, requests)
-
-
-def _alone(answer: bool) -> bool:
-    """`Agree` for a single process."""
-    return answer
 
 
 @torch.no_grad()
 def sample(
     net: hf.Model,
     params: Params,
-    prompts: Sequence[Sequence[int]],
-    seeds: Sequence[Sequence[int]],
+    prompts: Sequence[Ids],
+    seeds: Sequence[Seed],
     stops: Collection[int],
     config: SampleConfig,
     transport: Transport = grad.ONE_PROCESS,
-    agree: Agree = _alone,
+    agree: Agree = lambda answer: answer,
     pictures: Sequence[Pictures] | None = None,
 ) -> list[Reply]:
     """Continue each prompt until a stop or a limit. Each prompt has a seed of 32-bit numbers, and may have pictures.
@@ -174,11 +168,11 @@ def sample(
     """
     with session(net) as net:
         network = net.session.network_for(net, params, config, len(prompts), transport, agree)
-        asked = list(zip(prompts, seeds, pictures or [()] * len(prompts), strict=True))
+        asked = zip(prompts, seeds, pictures or [()] * len(prompts), strict=True)
         requests, work = _start(_Call(net.session, network, stops, config), net, asked, burst=config.max_new_tokens)
         deque(work, maxlen=0)
         while network.in_lockstep and not agree(True):  # other ranks still sample, and need our shards of the weights
-            deque(net.session.network.weights(), maxlen=0)
+            deque(network.weights(), maxlen=0)
     return [request.reply() for request in requests]
 
 
@@ -186,8 +180,8 @@ def sample(
 def stream(
     net: hf.Model,
     params: Params,
-    prompt: Sequence[int],
-    seed: Sequence[int],
+    prompt: Ids,
+    seed: Seed,
     stops: Collection[int],
     config: SampleConfig,
     transport: Transport = grad.ONE_PROCESS,
@@ -196,7 +190,7 @@ def stream(
     """Yield the tokens that `sample` gives for one prompt, each as soon as it is drawn. It runs in one process."""
     assert not transport.sharded, "streaming needs all the weights at hand"
     with session(net) as net:
-        network = net.session.network_for(net, params, config, 1, transport, _alone)
+        network = net.session.network_for(net, params, config, 1, transport, lambda answer: answer)
         [request], work = _start(_Call(net.session, network, stops, config), net, [(prompt, seed, pictures)], burst=1)
         try:
             for _ in work:

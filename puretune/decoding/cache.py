@@ -2,10 +2,14 @@
 
 Each sequence is a row. Whenever new rows come in, all rows are laid out afresh, and their cached tokens move to the
 new places. That costs about as much as one decoding step, and needs no allocator.
+
+Attention keeps a pool of keys and values. It begins with a part of equal size for each row's own tokens. Then come the
+spans: runs of tokens that several rows share. The last place is a spare one, into which rows that have ended may write.
 """
 
 import bisect
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +21,106 @@ from grad import Stage
 from layers.attention import Attention
 from model import BlockStage, edits
 from pack import common_length, sort_key
-from puretune.decoding import layout as layouts
-from puretune.decoding import pool
-from puretune.decoding.layout import Layout
 from puretune.decoding.network import our_blocks
 from puretune.decoding.requests import Request
 
 STATE = 0  # as a store's window: the mixer keeps one state for each row, and not a pool of keys and values
+_MOST_SPANS = 3  # that one row shares. Attention computes a part for each span, and one for the row's own tokens.
 
 Window = int | None
-Layouts = dict[Window, Layout]
+
+
+# Where the tokens lie. This is worked out on the host, without any tensor.
+
+
+class Span(NamedTuple):
+    start: int  # the position of its first token
+    stop: int
+    place: int  # where its first token lies in the pool
+
+
+class Layout(NamedTuple):
+    size: int  # of each row's own part
+    spans: list[tuple[Span, ...]]  # each row's path: the spans that come before its own tokens
+    is_ring: bool = False  # a row keeps only its last `size` tokens, and shares none
+
+    @property
+    def spare_place(self) -> int:
+        ends = (span.place + span.stop - span.start for path in self.spans for span in path)
+        return max(ends, default=self.size * len(self.spans))
+
+    def first_own(self, row: int) -> int:
+        return self.spans[row][-1].stop if self.spans[row] else 0
+
+    def readers(self, count: int) -> dict[tuple[Span, int], list[int]]:
+        """Which of the first `count` rows read each span. A key is a span and its number on the path, from 1."""
+        found: dict[tuple[Span, int], list[int]] = {}
+        for row, path in enumerate(self.spans[:count]):
+            for part, span in enumerate(path, 1):
+                found.setdefault((span, part), []).append(row)
+        return found
+
+    def kept(self, length: int) -> np.ndarray:
+        """Which positions of a sequence of this length are stored."""
+        return np.arange(max(length - self.size, 0) if self.is_ring else 0, length)
+
+    def places(self, row: int, positions: np.ndarray) -> np.ndarray:
+        """Where a row's tokens lie. In a layout without bookmarks, a bookmark's row stands for its sequence's row."""
+        row %= len(self.spans)
+        found = row * self.size + (positions - self.first_own(row)) % self.size
+        for start, stop, place in self.spans[row]:
+            found = np.where((start <= positions) & (positions < stop), place + positions - start, found)
+        return found
+
+
+def _spans(common: np.ndarray, least_saving: int) -> list[tuple[Span, ...]]:
+    """The paths of sorted sequences, of which the i-th shares `common[i]` tokens with the next. Places start at 0."""
+    paths: list[tuple[Span, ...]] = [()] * (len(common) + 1)
+    place, groups = 0, [(0, len(paths))]
+    while groups:
+        first, end = groups.pop()
+        if end - first > 1:
+            start, stop = paths[first][-1].stop if paths[first] else 0, int(common[first : end - 1].min())
+            if (stop - start) * (end - first - 1) >= least_saving:
+                paths[first:end] = [(*paths[first], Span(start, stop, place))] * (end - first)
+                place += stop - start
+            splits = first + 1 + np.flatnonzero(common[first : end - 1] == stop)
+            groups += pairwise([first, *splits, end])
+    return paths
+
+
+def shared_layout(sequences: Sequence[np.ndarray], rooms: Sequence[int], least_saving: int) -> Layout:
+    """Store every token, and share each prefix that saves enough tokens. Row i has room for `rooms[i]` more."""
+    order = sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
+    common = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)])
+    while max(map(len, paths := _spans(common, least_saving))) > _MOST_SPANS:
+        least_saving *= 2
+    draft = Layout(0, [paths[i] for i in np.argsort(order)])
+    size = max(
+        len(ids) + room - draft.first_own(row) for row, (ids, room) in enumerate(zip(sequences, rooms, strict=True))
+    )
+    after_rows = size * len(sequences)
+    return Layout(size, [tuple(span._replace(place=after_rows + span.place) for span in path) for path in draft.spans])
+
+
+# The tensors
+
+
+def on_device(array: Any, device: torch.device) -> Tensor:
+    """Copy an array to the device, without waiting for the device."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def write(stores: Sequence[Tensor], places: Tensor, values: Sequence[Tensor]) -> None:
+    """The places differ, so this is deterministic as it is. Under --deterministic, torch would sort them first."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("default")
+    try:
+        for store, value in zip(stores, values, strict=True):
+            store.index_copy_(0, places, value.to(store.dtype))
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def least_saving(device: torch.device) -> int:
@@ -87,16 +181,16 @@ class Cache:
         self.can_extend = all(store.can_extend for store in self.stores.values())
         self.sizes: dict[Window, int] = {}  # the number of places in each store that has this window
         self.rows: list[Request] = []  # in a ring or a state, row i's bookmark is row len(rows) + i
-        self.layouts: Layouts = {}
+        self.layouts: dict[Window, Layout] = {}
         self.has_bookmarks = False
 
-    def lay_out(self, requests: Sequence[Request]) -> Layouts:
+    def lay_out(self, requests: Sequence[Request]) -> dict[Window, Layout]:
         """A layout for each window. If no sequence will outgrow a window, its layers can share prefixes too."""
         sequences, rings = [request.keys for request in requests], len(requests) * (1 + self.has_bookmarks)
-        whole = layouts.shared(sequences, [request.left for request in requests], least_saving(self.device))
+        whole = shared_layout(sequences, [request.left for request in requests], least_saving(self.device))
         longest = max(len(request.prompt) + request.limit for request in requests)
         windows = {store.window for store in self.stores.values()}
-        return {w: whole if w is None or w >= longest else layouts.ring(w or 1, rings) for w in windows}
+        return {w: whole if w is None or w >= longest else Layout(w or 1, [()] * rings, is_ring=True) for w in windows}
 
     def batch_size(self, live: int) -> int:
         return batch_size(self.device, live) if self.can_extend else live
@@ -106,7 +200,7 @@ class Cache:
         rows = len(layout.spans) // (1 + self.has_bookmarks)
         return max(layout.spare_place + 1, self.batch_size(rows) if window == STATE else 0)
 
-    def bytes_for(self, planned: Layouts) -> int:
+    def bytes_for(self, planned: dict[Window, Layout]) -> int:
         places = {window: self._places_for(window, layout) for window, layout in planned.items()}
         return sum(places[store.window] * store.bytes_for_a_place for store in self.stores.values())
 
@@ -184,16 +278,16 @@ class Cache:
         """Move the tokens in this window's stores, which grow to `size` if need be. A new state starts as zeros."""
         numbers = [i for i, store in self.stores.items() if store.window == window]
         grows, both = size > self.sizes.get(window, 0), self._places(window, new, moves)
-        old, to = pool.on_device(both if grows else both[:, both[0] != both[1]], self.device)
+        old, to = on_device(both if grows else both[:, both[0] != both[1]], self.device)
         fresh = [row for row, source in moves.items() if window == STATE and not source.length and row < len(new.spans)]
-        fresh_rows = pool.on_device(fresh, self.device) if fresh else None
+        fresh_rows = on_device(fresh, self.device) if fresh else None
         if grows:
             self.sizes[window] = int(size * slack)
 
         def moved(tensor: Tensor) -> Tensor:
             target = tensor.new_zeros(self.sizes[window], *tensor.shape[1:]) if grows else tensor
             if len(old):
-                pool.write([target], to, [tensor.index_select(0, old)])
+                write([target], to, [tensor.index_select(0, old)])
             return target if fresh_rows is None else target.index_fill_(0, fresh_rows, 0)
 
         for i in numbers:  # one layer at a time, so that only one store is ever held twice

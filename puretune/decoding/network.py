@@ -32,6 +32,7 @@ class Network(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     in_lockstep: bool  # each pass gathers weights from other ranks, so all ranks must take it together
+    agree: Agree
     copies: set[int]  # the addresses of the storages in `ready` that the sampler owns, and may write to
     edits: Edits
 
@@ -41,6 +42,8 @@ class Network(NamedTuple):
 
     def run(self, batch: Batch, block_arguments: Mapping[int, tuple[Any, ...]]) -> Tensor:
         """The batch's logits. `block_arguments` has, by a stage's index, the further arguments of its `BlockStage`."""
+        if self.in_lockstep:
+            self.agree(False)  # tell the ranks that have finished that this one has not
         carry: Any = None
         for i, (stage, weights) in enumerate(zip(self.stages, self.weights(), strict=True)):
             carry = stage.fn(weights, carry, batch, *block_arguments.get(i, ()))
@@ -204,4 +207,4 @@ def prepared(
     sources = {name: params[name] for stage in later for name in stage.names.values()}
     copies = {_storage(weight) for p in ready for weight in p.values()} - callers if on_gpu else set()
     fetched = partial(grad.gathered, later, sources, transport)
-    return Network(stages, ready, fetched, sources, dtype, device, in_lockstep, copies, edits)
+    return Network(stages, ready, fetched, sources, dtype, device, in_lockstep, agree, copies, edits)

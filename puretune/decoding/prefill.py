@@ -11,14 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 import pack
 from grad import Batch
+from layers.attention import Attention
 from layers.pictures import FirstIds, coordinates, in_batch
 from layers.weights import Weights
 from pack import common_length, sort_key
-from puretune.decoding import pool
-from puretune.decoding.cache import STATE, Cache, Store
-from puretune.decoding.layout import Layout
+from puretune.decoding.cache import STATE, Cache, Layout, Store, on_device, write
 from puretune.decoding.network import Network
-from puretune.decoding.pool import on_device
 from puretune.decoding.requests import ID_BITS, Request
 
 TOKENS_IN_A_PASS = 2048
@@ -107,6 +105,16 @@ def _attention_plan(layout: Layout, batch: Batch, pasts: list[Work], paths: dict
     }
 
 
+def _attend(
+    mixer: Attention, plan: Batch, pools: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor
+) -> Tensor:
+    """Attend as in training, to the cached keys and then the batch's own, and store these."""
+    pasts = [pool.index_select(0, plan["past"]) for pool in pools]
+    paths = [torch.cat(both).index_select(0, plan["run_keys"]) for both in zip(pasts, (k, v), strict=True)]
+    write(pools, plan["to_places"], [x.index_select(0, plan["from_tokens"]) for x in (k, v)])
+    return mixer.kernel(q.device, q.dtype)(mixer.scoring, plan, q, *paths, *sinks)[0]
+
+
 def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds) -> Tensor:
     """Put the works' tokens into the cache, and return the logits after each work's last token."""
     count, device = len(works), network.device
@@ -127,12 +135,12 @@ def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds)
     def mix(store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
         mixer = store.mixer
         if store.window != STATE:
-            return mixer.around(w, projected, partial(pool.extend, mixer, plans[store.window], store.tensors))
+            return mixer.around(w, projected, partial(_attend, mixer, plans[store.window], store.tensors))
         if store.can_extend:
             mixed, state = mixer.extend(w, projected, batch, store.tensors)
         else:
             state, mixed = mixer.remember(w, projected, batch, cache.capacity), mixer.packed(w, projected, batch)
-        pool.write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(state)])
+        write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(state)])
         return mixed
 
     return network.run(batch, {i: (partial(mix, store),) for i, store in cache.stores.items()})[sequences[:count]]

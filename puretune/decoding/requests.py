@@ -1,7 +1,7 @@
 """What goes into the sampler and what comes out: its settings, a request for one reply, and the finished reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from safeio import require
 ID_BITS = 32
 _FIRST_PICTURE_ID = 2**31
 _REPLY_OPENING = 16  # more tokens than any chat template writes to open a reply
+
+Ids = Sequence[int]
+Seed = Sequence[int]  # of 32-bit numbers
 
 
 @dataclass(frozen=True)
@@ -57,25 +60,33 @@ class Reply(NamedTuple):
         return self.ids[:-1] if self.stopped and not self.stopped_by_text else self.ids
 
 
-@dataclass(eq=False)
 class Request:
     """A reply while it is being sampled."""
 
-    prompt: np.ndarray
-    pictures: Pictures
-    limit: int  # the most tokens that the reply may have
-    uniforms: np.ndarray  # a random number in (0, 1] for each token
-    reach: Reach | None
-    # The cache matches tokens by these keys, which are equal only for tokens that are computed alike. The low bits are
-    # the token's id, where each picture has ids of its own, as in pack.py. The high bits are RoPE's reach.
-    prompt_keys: np.ndarray
-    lead: int  # a token's position minus its RoPE coordinate; it is 0 except after a picture with grid coordinates
-    # A template may rewrite the end of a prompt once the reply is there, and a recurrent state cannot be rewound. So
-    # the cache also keeps a bookmark: a copy of the state after this many tokens of the prompt.
-    bookmark: int = 0
-    drawn: list[tuple[int, float, float]] = field(default_factory=list)  # (id, entropy, log-probability)
-    length: int | None = None  # set when the reply ends. A GPU may have drawn a few tokens beyond that.
-    ending: Literal["token", "text"] | None = None  # the kind of stop; None if the reply was cut off
+    def __init__(
+        self, ids: Ids, pictures: Pictures, seed: Seed, room: int, reach: Reach | None, firsts: FirstIds
+    ) -> None:
+        """`firsts` has the first id of each picture that is known so far. This prompt's pictures are added to it."""
+        self.prompt, self.reach = np.asarray(ids, np.int64), reach
+        self.pictures = tuple(picture for picture, _ in placed(self.prompt, pictures))  # a row may have more, later on
+        for picture in self.pictures:
+            firsts.setdefault(picture, _FIRST_PICTURE_ID + sum(known.count for known in firsts))
+        # The cache matches tokens by these keys, which are equal only for tokens that are computed alike. The low bits
+        # are the token's id, where each picture has ids of its own, as in pack.py. The high bits are RoPE's reach.
+        high_bits = (reach(len(ids)) if reach else 0) << ID_BITS
+        self.prompt_keys = with_own_ids(self.prompt, self.pictures, firsts) + high_bits
+        # A token's position minus its RoPE coordinate. It is 0 except after a picture with grid coordinates.
+        self.lead = lead(ids, self.pictures)
+        # A template may rewrite the end of a prompt once the reply is there, and a recurrent state cannot be rewound.
+        # So the cache also keeps a bookmark: a copy of the state after this many tokens of the prompt.
+        self.bookmark = self.outside_pictures(max(len(ids) - _REPLY_OPENING, 0))
+
+        self.limit = max(room, 1)  # the most tokens that the reply may have
+        # A number in (0, 1] for each token. NumPy promises never to change RandomState's, and no device affects them.
+        self.uniforms = (1 - np.random.RandomState(seed).random_sample(self.limit)).astype(np.float32)
+        self.drawn: list[tuple[int, float, float]] = []  # (id, entropy, log-probability)
+        self.length: int | None = None  # set when the reply ends. A GPU may have drawn a few tokens beyond that.
+        self.ending: Literal["token", "text"] | None = None  # the kind of stop; None if the reply was cut off
 
     @property
     def keys(self) -> np.ndarray:
@@ -98,19 +109,3 @@ class Request:
     def reply(self) -> Reply:
         ids, entropies, logprobs = map(list, zip(*self.drawn[: self.length], strict=True))
         return Reply(ids, entropies, self.ending is not None, logprobs, stopped_by_text=self.ending == "text")
-
-
-def new_request(
-    ids: Sequence[int], pictures: Pictures, seed: Sequence[int], room: int, reach: Reach | None, firsts: FirstIds
-) -> Request:
-    """`firsts` has the first id of each picture that is known so far. This prompt's pictures are added to it."""
-    prompt, limit = np.asarray(ids, np.int64), max(room, 1)
-    shown = tuple(picture for picture, _ in placed(prompt, pictures))  # a row may have more, after its prompt
-    for picture in shown:
-        firsts.setdefault(picture, _FIRST_PICTURE_ID + sum(known.count for known in firsts))
-    keys = with_own_ids(prompt, shown, firsts) + ((reach(len(prompt)) if reach else 0) << ID_BITS)
-    # NumPy promises never to change RandomState's numbers, and they do not depend on the device.
-    uniforms = (1 - np.random.RandomState(seed).random_sample(limit)).astype(np.float32)
-    request = Request(prompt, shown, limit, uniforms, reach, keys, lead(ids, shown))
-    request.bookmark = request.outside_pictures(max(len(prompt) - _REPLY_OPENING, 0))
-    return request

@@ -92,22 +92,16 @@ class Session:
             packing_pays = packed_products.is_faster(rows) and (self.has_turns or config.max_new_tokens >= 16)
             self.network = prepared(stages, edits, params, transport, agree, spare, packing_pays, self.network)
             self.params, self.made_for = params, made_for
-        network = self.network
-        if not network.in_lockstep:
-            return network
-        size = sum(weight.numel() for weight in network.sources.values()) * network.dtype.itemsize
-        self.warn_once(
-            "lockstep",
-            f"a whole copy of the model does not fit beside the run, so each sampled token gathers {size / 1e9:.3g} GB "
-            "of weights from the other ranks, which is many times slower. To make room, use more processes or a larger "
-            "--shard-over; or leave --shard out, with --lora.rank 16 and --model.quantize nf4.",
-        )
-
-        def fetched_with_the_other_ranks() -> Iterator[Params]:
-            agree(False)  # tell the ranks that have finished that this one has not
-            return network.fetched()
-
-        return network._replace(fetched=fetched_with_the_other_ranks)
+        if self.network.in_lockstep:
+            size = sum(weight.numel() for weight in self.network.sources.values()) * self.network.dtype.itemsize
+            self.warn_once(
+                "lockstep",
+                "a whole copy of the model does not fit beside the run, so each sampled token gathers "
+                f"{size / 1e9:.3g} GB of weights from the other ranks, which is many times slower. To make room, use "
+                "more processes or a larger --shard-over; or leave --shard out, with --lora.rank 16 and "
+                "--model.quantize nf4.",
+            )
+        return self.network
 
 
 @contextmanager

@@ -6,8 +6,7 @@ CUDA graph, and replays that for a burst of several tokens before the host looks
 Shapes: S rows, V vocabulary, B tokens in a burst.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +15,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from grad import Batch
+from layers.attention import Attention
 from layers.traits import traits_of
 from layers.weights import Weights
-from puretune.decoding import on_cpu, on_gpu, pool
-from puretune.decoding.cache import STATE, Cache, Store
+from puretune.decoding import attention
+from puretune.decoding.cache import STATE, Cache, Store, on_device, write
 from puretune.decoding.network import Network, may_bypass
-from puretune.decoding.pool import on_device
-from puretune.decoding.requests import Request, SampleConfig
+from puretune.decoding.requests import SampleConfig
 from puretune.decoding.sessions import Session
 
 _GPU_BURST = 16  # tokens between two looks at which replies have ended; each look waits for the GPU
@@ -59,39 +58,7 @@ class _Inputs(NamedTuple):
     uniforms_SB: Tensor
     drawn_SB3: Tensor
     is_stop_V: Tensor
-    tables: dict[Any, on_gpu.Tables]  # for each kind of attention
-
-
-def _kind(store: Store) -> tuple[Any, int, int]:
-    """Attention layers of one kind share a plan."""
-    return store.window, store.mixer.heads, store.mixer.kv_heads
-
-
-def _plans(network: Network, cache: Cache, count: int, size: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """Plan attention for the cache's first `count` rows, in a batch of `size`: the device's tables, and the host's."""
-    mixers: dict[Any, set[Any]] = {}
-    for store in cache.stores.values():
-        if store.window != STATE:
-            mixers.setdefault(_kind(store), set()).add(store.mixer)
-    if network.device.type != "cuda":
-        return {}, {kind: on_cpu.plan(cache.layouts[kind[0]], count) for kind in mixers}
-    tables, bounds = {}, {}
-    for kind, alike in mixers.items():
-        tables[kind], bounds[kind] = on_gpu.plan(cache.layouts[kind[0]], count, size, *kind[1:])
-        if all(on_gpu.choose(mixer, network.device, network.dtype) == on_gpu.flash for mixer in alike):
-            bounds[kind] = on_gpu.Bounds()  # flash needs no bounds, so one graph serves all lengths
-    return tables, bounds
-
-
-def _start_of_burst(requests: Sequence[Request], size: int, burst: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first values of `rows_5S` and `uniforms_SB`."""
-    rows_5S, uniforms_SB = np.zeros((5, size), np.int64), np.ones((size, burst), np.float32)
-    for row, request in enumerate(requests):
-        made = len(request.drawn)
-        rows_5S[:4, row] = request.drawn[-1][0], len(request.prompt) + made - 1, request.lead, request.left
-        uniforms = request.uniforms[made : made + burst]
-        uniforms_SB[row, : len(uniforms)] = uniforms
-    return rows_5S, uniforms_SB
+    tables: dict[Attention, attention.Tables]  # on a GPU. Layers whose mixers are equal share a plan.
 
 
 def _state(store: Store, rows: int) -> Any:
@@ -105,75 +72,6 @@ def _overwrite(old_tensors: Any, new_tensors: Any) -> None:
             old.copy_(new)
 
 
-def _step(
-    network: Network, cache: Cache, inputs: _Inputs, plans: dict[Any, Any], config: SampleConfig, longest: int
-) -> Tensor:
-    """Run each row's newest token through the model, draw the next token, and return the logits."""
-    tokens_S, positions_S, leads_S, left_S, column_S = inputs.rows_5S
-    alive_S = left_S > 0
-    batch: Batch = {"tokens": tokens_S, "positions": positions_S, "longest": longest, "alive": alive_S}
-    batch["decoding"] = network.edits.fast
-    batch["coordinates"] = (positions_S - leads_S)[:, None].expand(-1, 3)
-    if positions_S.is_cuda:
-        attends = {kind: on_gpu.for_a_token(inputs.tables[kind], plans[kind], positions_S, alive_S) for kind in plans}
-    else:
-        attends = {kind: on_cpu.for_a_token(plans[kind], positions_S) for kind in plans}
-
-    def mix(store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
-        if store.window != STATE:
-            return store.mixer.around(w, projected, partial(attends[_kind(store)], store.mixer, store.tensors))
-        state = _state(store, len(tokens_S))
-        mixed, new_state = store.mixer.decode(w, projected, batch, state)
-        _overwrite(state, new_state)
-        return mixed
-
-    rotations: dict[Any, Any] = {}
-
-    def rotation(store: Store) -> Any:
-        """Layers with the same RoPE share the work on its angles. With None, a block computes its own."""
-        if store.window == STATE or not store.mixer.rope or not may_bypass(network.edits, "rope"):
-            return None
-        rope, head_size = key = store.mixer.rope, store.mixer.head_size
-        if key not in rotations:
-            rotations[key] = rope.made_once(batch, head_size, network.dtype)
-        return rotations[key]
-
-    logits_SV = network.run(batch, {i: (partial(mix, store), rotation(store)) for i, store in cache.stores.items()})
-    ids_S, drawn_S3 = draw(logits_SV, inputs.uniforms_SB.gather(1, column_S[:, None])[:, 0], config)
-    pool.write([inputs.drawn_SB3.transpose(0, 1)], column_S[:1], [drawn_S3[None]])
-    tokens_S.copy_(ids_S)
-    positions_S.add_(alive_S)
-    left_S.sub_(1).masked_fill_(inputs.is_stop_V.index_select(0, ids_S), 0)
-    column_S.add_(1)
-    return logits_SV
-
-
-def _captured(run: Callable[[], Tensor], cache: Cache, inputs: _Inputs, memory_pool: Any) -> Any:
-    """Capture the step as a graph. Raise RuntimeError if that fails, or if the graph gives other logits than the step.
-
-    Either way, the inputs and the states are restored. Attention's pool will just get the same keys again.
-    """
-    states = [_state(store, len(inputs.uniforms_SB)) for store in cache.stores.values() if store.window == STATE]
-    changing = tree_leaves([inputs.rows_5S, states])
-    before = [tensor.clone() for tensor in changing]
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):  # libraries set themselves up in the first run, which a capture does not allow
-            expected = run()
-            _overwrite(changing, before)
-        torch.cuda.current_stream().wait_stream(stream)
-        # Other threads, which save and load, may use the device meanwhile.
-        with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
-            logits = run()
-        graph.replay()
-        if not torch.allclose(logits, expected, rtol=0.02, atol=0.02, equal_nan=True):
-            raise RuntimeError("its logits differ from those of the plain step")
-    finally:
-        _overwrite(changing, before)
-    return graph
-
-
 class Stepper:
     """Takes steps for the cache's first `count` rows. It is valid until the cache's rows move."""
 
@@ -184,18 +82,77 @@ class Stepper:
         self.requests, self.size = cache.rows[:count], cache.batch_size(count)
         is_gpu = network.device.type == "cuda"
         self.longest_burst = _GPU_BURST if is_gpu else 1
-        tables, self.plans = _plans(network, cache, count, self.size)
+        self.layouts = {one.mixer: cache.layouts[one.window] for one in cache.stores.values() if one.window != STATE}
+        tables, self.bounds = {}, {}
+        for mixer, layout in self.layouts.items() if is_gpu else ():
+            tables[mixer], self.bounds[mixer] = attention.plan(layout, count, self.size, mixer.heads, mixer.kv_heads)
+            if attention.choose(mixer, network.device, network.dtype) == attention.flash:
+                self.bounds[mixer] = attention.Bounds()  # flash needs no bounds, so one graph serves all lengths
         drawn_SB3 = np.zeros((self.size, self.longest_burst, 3), np.float32)
-        arrays: Any = (*_start_of_burst(self.requests, self.size, self.longest_burst), drawn_SB3, is_stop_V, tables)
+        arrays: Any = (*self._start_of_burst(), drawn_SB3, is_stop_V, tables)
         self.inputs = tree_map(partial(on_device, device=network.device), _Inputs(*arrays))
         # A stage or a mixer of the user's own may do something else at each call, and --plain allows no fast path.
         is_all_ours = cache.can_extend and all(traits_of(stage.fn).runs_on_meta for stage in network.stages)
         may_capture = is_gpu and is_all_ours and network.edits.fast and not network.in_lockstep
         self.graph = self._graph(session) if may_capture and "graphs" not in session.warned_of else None
 
+    def burst(self, most: int) -> list[list[list[float]]]:
+        """Draw up to `most` tokens for each request, as (id, entropy, log-probability). Any past its end are junk."""
+        count = min(most, self.longest_burst, max(request.left for request in self.requests))
+        _overwrite(list(self.inputs[:2]), [on_device(array, self.network.device) for array in self._start_of_burst()])
+        for i in range(count):
+            self.graph.replay() if self.graph else self._step(i)
+        return self.inputs.drawn_SB3.cpu()[: len(self.requests), :count].tolist()
+
+    def _start_of_burst(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first values of `rows_5S` and `uniforms_SB`."""
+        rows_5S, uniforms_SB = np.zeros((5, self.size), np.int64), np.ones((self.size, self.longest_burst), np.float32)
+        for row, request in enumerate(self.requests):
+            made = len(request.drawn)
+            rows_5S[:4, row] = request.drawn[-1][0], len(request.prompt) + made - 1, request.lead, request.left
+            uniforms = request.uniforms[made : made + self.longest_burst]
+            uniforms_SB[row, : len(uniforms)] = uniforms
+        return rows_5S, uniforms_SB
+
     def _step(self, steps_so_far: int = 0) -> Tensor:
-        longest = max(len(request.prompt) + len(request.drawn) for request in self.requests) + steps_so_far
-        return _step(self.network, self.cache, self.inputs, self.plans, self.config, longest)
+        """Run each row's newest token through the model, draw the next token, and return the logits."""
+        network, inputs = self.network, self.inputs
+        tokens_S, positions_S, leads_S, left_S, column_S = inputs.rows_5S
+        alive_S = left_S > 0
+        batch: Batch = {"tokens": tokens_S, "positions": positions_S, "alive": alive_S, "decoding": network.edits.fast}
+        batch["longest"] = max(len(request.prompt) + len(request.drawn) for request in self.requests) + steps_so_far
+        batch["coordinates"] = (positions_S - leads_S)[:, None].expand(-1, 3)
+        attends = {
+            mixer: attention.on_a_gpu(mixer, inputs.tables[mixer], self.bounds[mixer], positions_S, alive_S)
+            if positions_S.is_cuda
+            else attention.on_a_cpu(mixer, layout, positions_S)
+            for mixer, layout in self.layouts.items()
+        }
+
+        def mix(store: Store, w: Weights, projected: list[Tensor]) -> Tensor:
+            if store.window != STATE:
+                return store.mixer.around(w, projected, partial(attends[store.mixer], store.tensors))
+            state = _state(store, self.size)
+            mixed, new_state = store.mixer.decode(w, projected, batch, state)
+            _overwrite(state, new_state)
+            return mixed
+
+        made_once = lru_cache(lambda rope, head_size: rope.made_once(batch, head_size, network.dtype))
+
+        def rotation(store: Store) -> Any:
+            """Layers with the same RoPE share the work on its angles. With None, a block computes its own."""
+            may_share = store.window != STATE and store.mixer.rope and may_bypass(network.edits, "rope")
+            return made_once(store.mixer.rope, store.mixer.head_size) if may_share else None
+
+        arguments = {i: (partial(mix, store), rotation(store)) for i, store in self.cache.stores.items()}
+        logits_SV = network.run(batch, arguments)
+        ids_S, drawn_S3 = draw(logits_SV, inputs.uniforms_SB.gather(1, column_S[:, None])[:, 0], self.config)
+        write([inputs.drawn_SB3.transpose(0, 1)], column_S[:1], [drawn_S3[None]])
+        tokens_S.copy_(ids_S)
+        positions_S.add_(alive_S)
+        left_S.sub_(1).masked_fill_(inputs.is_stop_V.index_select(0, ids_S), 0)
+        column_S.add_(1)
+        return logits_SV
 
     def _graph(self, session: Session) -> Any:
         """The session's graph for these shapes, captured now if need be. From here on, its inputs are ours."""
@@ -204,10 +161,10 @@ class Stepper:
         if read != session.graphs_read or not session.graphs:
             session.graphs, session.graphs_read, session.graph_pool = {}, read, torch.cuda.graph_pool_handle()
         drawing = self.config.temperature, self.config.top_p, self.config.top_k
-        key = drawing, tuple(self.plans.items()), tuple(tensor.shape for tensor in tree_leaves(self.inputs))
+        key = drawing, tuple(self.bounds.items()), tuple(tensor.shape for tensor in tree_leaves(self.inputs))
         if key not in session.graphs:
             try:
-                session.graphs[key] = self.inputs, _captured(self._step, self.cache, self.inputs, session.graph_pool)
+                session.graphs[key] = self.inputs, self._captured(session.graph_pool)
             except RuntimeError as error:
                 session.warn_once("graphs", f"sampling goes on without CUDA graphs, and so more slowly: {error}", True)
                 return None
@@ -216,11 +173,27 @@ class Stepper:
         self.inputs = inputs
         return graph
 
-    def burst(self, most: int) -> list[list[list[float]]]:
-        """Draw up to `most` tokens for each request, as (id, entropy, log-probability). Any past its end are junk."""
-        count = min(most, self.longest_burst, max(request.left for request in self.requests))
-        arrays = _start_of_burst(self.requests, self.size, self.longest_burst)
-        _overwrite(list(self.inputs[:2]), [on_device(array, self.network.device) for array in arrays])
-        for i in range(count):
-            self.graph.replay() if self.graph else self._step(i)
-        return self.inputs.drawn_SB3.cpu()[: len(self.requests), :count].tolist()
+    def _captured(self, memory_pool: Any) -> Any:
+        """Capture the step. Raise RuntimeError if that fails, or if the graph gives other logits than the step.
+
+        Either way, the inputs and the states are restored. Attention's pool will just get the same keys again.
+        """
+        states = [_state(store, self.size) for store in self.cache.stores.values() if store.window == STATE]
+        changing = tree_leaves([self.inputs.rows_5S, states])
+        before = [tensor.clone() for tensor in changing]
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):  # libraries set themselves up in the first run, which a capture forbids
+                expected = self._step()
+                _overwrite(changing, before)
+            torch.cuda.current_stream().wait_stream(stream)
+            # Other threads, which save and load, may use the device meanwhile.
+            with torch.cuda.graph(graph, pool=memory_pool, stream=stream, capture_error_mode="thread_local"):
+                logits = self._step()
+            graph.replay()
+            if not torch.allclose(logits, expected, rtol=0.02, atol=0.02, equal_nan=True):
+                raise RuntimeError("its logits differ from those of the plain step")
+        finally:
+            _overwrite(changing, before)
+        return graph

@@ -9,7 +9,7 @@ from kit_cuda import ALIGNED, standin
 from kit_models import load
 
 from layers.fast import varlen
-from puretune.decoding import on_gpu
+from puretune.decoding import attention
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 
@@ -17,7 +17,7 @@ collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 @pytest.fixture(autouse=True)
 def _no_call_that_fails_on_some_gpu():
     varlen.choose.cache_clear()  # a test may play another card
-    on_gpu.choose.cache_clear()
+    attention.choose.cache_clear()
     with standin.counting() if standin else nullcontext() as counts:
         yield
     torch.use_deterministic_algorithms(False)

@@ -13,7 +13,7 @@ import model
 from puretune import decoding
 from layers.attention import Attention
 from layers.formulas import FAST_PATHS
-from puretune.decoding import SampleConfig, on_gpu
+from puretune.decoding import SampleConfig, attention
 from puretune.decoding.sessions import Session
 
 BFLOAT16 = casting(torch.bfloat16)
@@ -128,8 +128,8 @@ def test_a_graph_that_goes_wrong_is_said_and_done_without(fault, aligned, monkey
 
 @counted
 def test_flash_decoding_that_is_wrong_is_not_used(monkeypatch, capsys):
-    flash, (net, params) = on_gpu.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
-    monkeypatch.setattr(on_gpu, "flash", lambda *given: (flash(*given)[0], flash(*given)[1].flip(0)))
+    flash, (net, params) = attention.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
+    monkeypatch.setattr(attention, "flash", lambda *given: (flash(*given)[0], flash(*given)[1].flip(0)))
     assert gap(net, params, GROUPS, sampled(net, moved(params), 4)) < 0.01
     assert capsys.readouterr().err.count("flash decoding is not used") == 1
 
@@ -170,7 +170,7 @@ def test_plain_takes_no_graph_kernel_or_joined_weight(family, aligned, captures,
     net, params = aligned(family)
     arch = replace(net.arch, formulas=frozenset(FAST_PATHS))
     net = net._replace(arch=arch, stages=model.stages(arch, model.LoraConfig()))
-    monkeypatch.setattr(on_gpu, "for_a_token", lambda *given: pytest.fail("our attention"))
+    monkeypatch.setattr(attention, "on_a_gpu", lambda *given: pytest.fail("our attention"))
     with decoding.session(net) as net:
         replies = sampled(net, moved(params), 4, casting(torch.float32))
         assert not captures and not any("+" in name for p in net.session.network.ready for name in p)

@@ -21,7 +21,7 @@ import parallel
 from puretune import decoding, hf
 from layers.attention import Attention
 from layers.weights import Linear
-from puretune.decoding import SampleConfig, layout, network, prefill
+from puretune.decoding import SampleConfig, cache, network, prefill
 from puretune.decoding.sessions import Session
 from safeio import UserError
 
@@ -196,7 +196,7 @@ def test_a_prefix_is_stored_once_and_a_window_layer_keeps_only_its_window(models
 
 def test_a_deep_tree_of_prefixes_keeps_those_that_save_most():
     steps = [np.r_[np.arange(70 * depth), 1000] for depth in range(1, 7)]
-    made = layout.shared([*steps, *[np.arange(2000)] * 8], [1] * 14, least_saving=64)
+    made = cache.shared_layout([*steps, *[np.arange(2000)] * 8], [1] * 14, least_saving=64)
     assert max(map(len, made.spans)) <= 3 and made.first_own(13) == 2000
     for row, ids in enumerate(steps):
         assert len(set(made.places(row, np.arange(len(ids) + 1)))) == len(ids) + 1

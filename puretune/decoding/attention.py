@@ -1,7 +1,9 @@
-"""Attention for one new token in each row, on a GPU: one call of flash attention for all parts of all paths.
+"""Attention to a layer's pool of keys and values, for one new token in each row.
 
-pool.py has the method and the shapes. There are S * P pairs of a row and a part. The kernel gets each pair as g queries
-of one key head, so that it reads that head only once.
+A new token attends separately to each part of its path: its row's own tokens, and each span that the row shares. All
+rows that share a span read it together. The parts are then weighed by their log-sum-exps.
+
+Shapes: S rows, P parts of a path, H heads, G key heads, g = H / G, K a head's size, Q queries, L keys.
 """
 
 from collections.abc import Callable
@@ -16,11 +18,76 @@ from layers.attention import Attention
 from layers.fast import varlen
 from layers.fast.first_use import agrees
 from layers.scoring import Scoring
-from puretune.decoding import layout as layouts
-from puretune.decoding.layout import Layout
-from puretune.decoding.pool import HIDDEN, dense, on_device, write
+from puretune.decoding.cache import Layout, on_device, shared_layout, write
 
-# The plan for a token. Its shapes follow from the number of rows and parts alone, so a graph can hold it.
+_HIDDEN = -1e30  # not infinite, since a query that only pads a batch may see no key at all
+
+Attend = Callable[..., Tensor]  # (pools, q, k, v, *sinks): a layer calls it to store its keys and values, and to attend
+
+
+def _dense(
+    scoring: Scoring, q_BHQK: Tensor, k_BGLK: Tensor, v_BGLK: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Attention's outputs and log-sum-exps. The mask is added to the scores."""
+    if q_BHQK.is_cpu and not scoring.cap:
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+        return fused(q_BHQK, k_BGLK, v_BGLK, attn_mask=mask, scale=scoring.scale)
+    scores = ((scoring.scale * q_BHQK).reshape(*k_BGLK.shape[:2], -1, q_BHQK.shape[3]) @ k_BGLK.mT).float()
+    scores = scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores
+    scores = scores if mask is None else scores + mask
+    out = scores.softmax(-1).to(v_BGLK.dtype) @ v_BGLK
+    return out.view(q_BHQK.shape), scores.logsumexp(-1).view(q_BHQK.shape[:3])
+
+
+# On a CPU: a call for all rows' own tokens, and one for each span
+
+
+def _by_head(pool_LGK: Tensor, first: int, rows: int, apart: int, length: int) -> Tensor:
+    """A view (rows, G, length, K), by one operator, since each operator costs as much as a short row's attention."""
+    (_, heads, size), token = pool_LGK.shape, pool_LGK.stride(0)
+    return pool_LGK.as_strided((rows, heads, length, size), (apart * token, size, token, 1), first * token)
+
+
+def _as_index(rows: list[int]) -> slice | Tensor:
+    """Neighbours are a slice, which saves copying them."""
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else torch.tensor(rows)
+
+
+def on_a_cpu(mixer: Attention, layout: Layout, positions_S: Tensor) -> Attend:
+    """Attention for the layout's first S rows, whose new tokens have these positions."""
+    rows, size, scoring = len(positions_S), layout.size, mixer.scoring
+    own_S = positions_S - torch.tensor([layout.first_own(row) for row in range(rows)])
+    places_S, longest = torch.arange(rows) * size + own_S % size, min(int(own_S.max()) + 1, size)
+    mask_S11L = torch.where(torch.arange(longest) <= own_S[:, None, None, None], 0.0, _HIDDEN)
+    spans = {key: _as_index(readers) for key, readers in layout.readers(rows).items()}
+    parts = 1 + max((part for _, part in spans), default=0)
+
+    def attend(pools: list[Tensor], q_SHK: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+        write(pools, places_S, [k, v])
+        keys, values = (_by_head(x, 0, rows, size, longest) for x in pools)
+        q_SGgK = q_SHK.reshape(rows, mixer.kv_heads, -1, mixer.head_size)
+        out_SGgK, logsumexp_SGg = _dense(scoring, q_SGgK, keys, values, mask_S11L)
+        if parts == 1 and not sinks:
+            return out_SGgK
+
+        out_PHSK = q_SHK.new_zeros(parts, mixer.heads, rows, mixer.head_size)
+        logsumexp_PHS = torch.full((parts + len(sinks), mixer.heads, rows), -torch.inf)
+        out_PHSK[0], logsumexp_PHS[0] = out_SGgK.flatten(1, 2).transpose(0, 1), logsumexp_SGg.flatten(1).T
+        q_1HSK = q_SHK.transpose(0, 1)[None]
+        for ((start, stop, place), part), readers in spans.items():
+            keys, values = (_by_head(x, place, 1, 0, stop - start) for x in pools)
+            where = slice(part, part + 1), slice(None), readers
+            out_PHSK[where], logsumexp_PHS[where] = _dense(scoring, q_1HSK[:, :, readers], keys, values, None)
+        for sink_H in sinks:
+            logsumexp_PHS[-1] = sink_H[:, None]
+        return (logsumexp_PHS.softmax(0)[:parts, :, :, None] * out_PHSK).sum(0).transpose(0, 1).to(q_SHK.dtype)
+
+    return attend
+
+
+# On a GPU: one call of flash attention for all S * P pairs of a row and a part. The kernel gets each pair as g queries
+# of one key head, so that it reads that head only once. The plan's shapes follow from S and P alone, so a graph can
+# hold it.
 
 
 class Tables(NamedTuple):
@@ -105,7 +172,7 @@ def masked(scoring: Scoring, tables: Tables, bounds: Bounds, q: Tensor, k: Tenso
     def over(q_BQGK: Tensor, places_BL: Tensor, sees: Tensor) -> tuple[Tensor, Tensor]:
         within_BL = places_BL.clamp(max=len(k) - 1)
         q_BGQK, k_BGLK, v_BGLK = (x.transpose(1, 2) for x in (q_BQGK, k[within_BL], v[within_BL]))
-        out_BGQK, logsumexp_BGQ = dense(scoring, q_BGQK, k_BGLK, v_BGLK, torch.where(sees, 0.0, HIDDEN))
+        out_BGQK, logsumexp_BGQ = _dense(scoring, q_BGQK, k_BGLK, v_BGLK, torch.where(sees, 0.0, _HIDDEN))
         return out_BGQK.transpose(1, 2).flatten(0, 1), logsumexp_BGQ.transpose(0, 1).flatten(1)
 
     own_SL = starts[:rows] + torch.arange(bounds.own, device=q.device)
@@ -114,9 +181,8 @@ def masked(scoring: Scoring, tables: Tables, bounds: Bounds, q: Tensor, k: Tenso
         queries = torch.arange(own_queries, len(q), device=q.device, dtype=torch.int32)
         sequence_Q = torch.searchsorted(tables.query_offsets, queries, right=True) - 1
         shared_1L = starts[rows:].amin(0, keepdim=True) + torch.arange(bounds.shared, device=q.device)
-        results.append(
-            over(q[None, own_queries:], shared_1L, (starts[sequence_Q] <= shared_1L) & (shared_1L < stops[sequence_Q]))
-        )
+        sees_QL = (starts[sequence_Q] <= shared_1L) & (shared_1L < stops[sequence_Q])
+        results.append(over(q[None, own_queries:], shared_1L, sees_QL))
     return torch.cat([out for out, _ in results]), torch.cat([logsumexp for _, logsumexp in results], 1)
 
 
@@ -138,11 +204,10 @@ def _attend(
     return (shares_SH1P * out_SHPK if parts == 1 else shares_SH1P @ out_SHPK)[:, :, 0]
 
 
-def for_a_token(tables: Tables, bounds: Bounds, positions_S: Tensor, alive_S: Tensor) -> Callable[..., Tensor]:
-    """The function that each layer calls to store its new keys and values, and to attend."""
+def on_a_gpu(mixer: Attention, tables: Tables, bounds: Bounds, positions_S: Tensor, alive_S: Tensor) -> Attend:
     places_S = _advance(tables, positions_S, alive_S)
 
-    def attend(mixer: Attention, pools: list[Tensor], q_SHK: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+    def attend(pools: list[Tensor], q_SHK: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         write(pools, places_S, [k, v])
         return _attend(choose(mixer, q_SHK.device, q_SHK.dtype), mixer.scoring, tables, bounds, pools, q_SHK, *sinks)
 
@@ -155,7 +220,7 @@ def for_a_token(tables: Tables, bounds: Bounds, positions_S: Tensor, alive_S: Te
 def difference(heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> float:
     """The relative error of flash against `masked` in float32, on rows with 0, 1 and 2 spans in a padded batch."""
     prompts = [np.arange(400), np.arange(400), np.r_[np.arange(150), 0, 0], np.arange(5, 40)]
-    layout = layouts.shared(prompts, [3] * 4, least_saving=1)
+    layout = shared_layout(prompts, [3] * 4, least_saving=1)
     arrays, bounds = plan(layout, 4, 6, heads, kv_heads)
     tables = Tables(*(on_device(array, device) for array in arrays))
     _advance(tables, on_device([401, 400, 152, 37, 0, 0], device), on_device([True] * 6, device))
