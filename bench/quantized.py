@@ -21,7 +21,7 @@ import families
 import model
 from puretune import hf
 from hooks import Event
-from puretune.capacity.steps import placeholders
+from puretune.capacity.counting import placeholders
 from puretune.hf import exports
 from puretune.hf.changes import quantized
 

@@ -28,7 +28,7 @@ import pack
 import train
 from puretune import launch
 from layers.weight_names import is_lora
-from puretune.capacity.steps import count, of_step
+from puretune.capacity.counting import count, of_step
 from puretune.job import planning
 from puretune.runs import checkpoints
 

@@ -15,8 +15,8 @@ import torch
 import ckpt
 import parallel
 from optim import Optimizer
+from puretune.capacity.counting import Need
 from puretune.capacity.estimator import Estimator, Held, fits, runs_on_meta
-from puretune.capacity.steps import Need
 from puretune.decoding.sessions import Session
 from puretune.job import Job
 from puretune.options import Config
@@ -159,8 +159,8 @@ def describe(
         say(f"Memory: not counted, because this model does not run on the meta device: {error!r:.200}")
         return
     say(_summary(needed, as_run))
-    extras = estimate.parts(as_run)[1]
-    sizes = extras.weights | {"the sampler": sum(extras.sampler)}
+    parts = estimate.parts(as_run)
+    sizes = parts.others | {"the sampler": sum(parts.sampler)}
     if counted := [f"{name} {size / 1e9:.2f}" for name, size in sizes.items() if size]:
         say(f"  That allows for: {', '.join(counted)}.")
     if holds_more:

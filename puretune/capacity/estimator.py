@@ -11,15 +11,13 @@ import numpy as np
 import torch
 
 import data
-import grad
 import pack
 from puretune import hf, rollout
 from grad import Batch
 from layers.traits import traits_of
 from optim import Optimizer
 from puretune.capacity import hardest
-from puretune.capacity.counting import LiveBytes
-from puretune.capacity.steps import META, Need, meta_transport, of_step, placeholders, weight_bytes
+from puretune.capacity.counting import META, Need, forward_bytes, of_step, weight_bytes
 from puretune.decoding import SampleConfig
 from puretune.decoding.cache import STATE, Cache, batch_size, budget, least_saving
 from puretune.decoding.prefill import TOKENS_IN_A_PASS
@@ -41,28 +39,15 @@ class Held(NamedTuple):
     reward_models: tuple[hf.Model, ...] = ()  # every rank has a whole copy of each
 
 
-class _Sampling(NamedTuple):
-    """The most that is sampled at once, over all ranks."""
-
-    config: SampleConfig
-    prompts: int
-    replies: int  # for each prompt
-    prompt_tokens: int
-    has_turns: bool
-
-
 class _SamplerBytes(NamedTuple):
     cache: int = 0
     copies: int = 0  # of the weights, cast or gathered
     work: int = 0  # activations and logits
 
 
-class _Extras(NamedTuple):
-    """The bytes that a job needs beside the model that it trains."""
-
-    weights: dict[str, int]  # by their owner, such as "teacher"
-    in_the_step: int  # what these models add to the training step
-    forward: int  # the largest forward pass of any of them
+class _Parts(NamedTuple):
+    need: Need  # without the sampler
+    others: dict[str, int]  # the bytes of `need.weights` that other models have, by a name such as "teacher"
     sampler: _SamplerBytes
 
 
@@ -79,49 +64,45 @@ def _longest_row(sets: Iterable[data.Dataset]) -> int:
     return max(int(dataset.column("tokens").max()) for dataset in sets)
 
 
-def _forward_bytes(net: hf.Model, batch: Batch, dtype: torch.dtype, shards: int) -> int:
-    weights, batch = placeholders(net, net.shapes, dtype), pack.to_device(batch, META)
-    with LiveBytes() as counter:
-        grad.forward(net.stages, weights, batch, meta_transport(dtype, shards))
-    return counter.peak
-
-
 def _rows_to_score(tokens: int, longest: int) -> Batch:
     lengths = [longest] * (tokens // longest) + [tokens % longest + 1]
     return pack.pack([pack.Row([pack.marked_at_the_end(np.full(n, i))]) for i, n in enumerate(lengths)], lag=0)
 
 
-def _sampler_bytes(job: Job, most: _Sampling) -> _SamplerBytes:
-    net, prompts = job.net, math.ceil(most.prompts / job.world.size)
+def _sampler_bytes(
+    job: Job, config: SampleConfig, all_prompts: int, replies: int, prompt_tokens: int, has_turns: bool
+) -> _SamplerBytes:
+    """What a rank needs to sample this many replies to each prompt, for its share of the prompts."""
+    net, prompts = job.net, math.ceil(all_prompts / job.world.size)
     assert net.arch
-    reply = min(most.config.max_new_tokens, net.arch.context)
-    rows, longest = min(prompts * most.replies, net.stages[-1].chunk or 2**30), most.prompt_tokens + reply
-    unshared = most.prompt_tokens
-    if most.replies > 1 and not most.has_turns:
-        unshared = min(unshared, least_saving(job.world.device) // (most.replies - 1))
-    all_places = prompts * (most.prompt_tokens - unshared) + rows * (unshared + reply)
+    reply = min(config.max_new_tokens, net.arch.context)
+    rows, longest = min(prompts * replies, net.stages[-1].chunk or 2**30), prompt_tokens + reply
+    unshared = prompt_tokens
+    if replies > 1 and not has_turns:
+        unshared = min(unshared, least_saving(job.world.device) // (replies - 1))
+    all_places = prompts * (prompt_tokens - unshared) + rows * (unshared + reply)
     wanted = for_one_row = states = 0
     rows = batch_size(job.world.device, rows)
     for store in Cache(net.stages, longest, job.dtype, META).stores.values():
         is_ring = store.window is not None and store.window < longest
         in_a_row = (store.window or 1) if is_ring else longest
-        wanted += store.bytes_for_a_place * (in_a_row * rows * (1 + most.has_turns) if is_ring else all_places)
+        wanted += store.bytes_for_a_place * (in_a_row * rows * (1 + has_turns) if is_ring else all_places)
         for_one_row += store.bytes_for_a_place * in_a_row
         states += store.bytes_for_a_place * rows * (store.window == STATE)
-    cache = max(min(wanted, int(budget(job.world.device, most.config.cache_gb))), for_one_row)
+    cache = max(min(wanted, int(budget(job.world.device, config.cache_gb))), for_one_row)
 
     copied = net.shapes.keys() - net.packed.keys() if job.shards() > 1 else job.trained
     copies = job.dtype.itemsize * job.size(copied) * (job.shards() > 1 or job.dtype != torch.float32)
     tokens = min(prompts * longest, TOKENS_IN_A_PASS + longest)
-    work = _forward_bytes(net, _rows_to_score(tokens, longest), job.dtype, 1)
+    work = forward_bytes(net, _rows_to_score(tokens, longest), job.dtype, 1)
     logits = 4 * _LOGIT_COPIES * rows * net.arch.vocab
     return _SamplerBytes(cache, copies, max(work, min(states, cache)) + logits)  # a capture copies the states
 
 
-def _extras(job: Job, held: Held, samplings: list[_Sampling], batch: Batch, step_tokens: int) -> _Extras:
+def _with_other_models(need: Need, job: Job, held: Held, batch: Batch, step_tokens: int) -> tuple[Need, dict[str, int]]:
     """`batch` is the hardest micro-batch, and `step_tokens` the most tokens that a rank has in one step."""
     dtype, shards, teacher, longest = job.dtype, job.shards(), held.teacher, max(batch["lengths"])
-    weights, in_the_step, passes = {}, 0, [0]
+    weights, peaks = {}, [need.step]
     if held.reference:
         weights["reference"] = weight_bytes(job.net, set(job.trained), dtype, shards)
     if teacher and teacher.arch:
@@ -129,14 +110,13 @@ def _extras(job: Job, held: Held, samplings: list[_Sampling], batch: Batch, step
         weights["teacher"] = weight_bytes(teacher, set(teacher.shapes), dtype, shards) + whole_head
         chunk = min(job.net.stages[-1].chunk or 2**30, len(batch["labels"]))
         vectors = 2 * step_tokens * teacher.arch.width * dtype.itemsize  # on the rows, and again in the batches
-        in_the_step = vectors + 4 * _LOGIT_COPIES * chunk * teacher.arch.vocab
-        passes.append(vectors + _forward_bytes(teacher, batch, dtype, shards))
+        peaks.append(need.step + vectors + 4 * _LOGIT_COPIES * chunk * teacher.arch.vocab)
+        peaks.append(vectors + forward_bytes(teacher, batch, dtype, shards))
     if held.reward_models:
         weights["reward models"] = sum(weight_bytes(net, set(net.shapes), dtype, 1) for net in held.reward_models)
         rows = _rows_to_score(max(min(step_tokens, 4096), longest), longest)
-        passes += [_forward_bytes(net, rows, dtype, 1) for net in held.reward_models]
-    samplers = [_sampler_bytes(job, most) for most in samplings]
-    return _Extras(weights, in_the_step, max(passes), max(samplers, key=sum, default=_SamplerBytes()))
+        peaks += [forward_bytes(net, rows, dtype, 1) for net in held.reward_models]
+    return Need(need.weights + sum(weights.values()), need.optimizer, max(peaks)), weights
 
 
 class Estimator:
@@ -144,7 +124,7 @@ class Estimator:
 
     def __init__(self, job: Job, optimizer: Optimizer, held: Held) -> None:
         self.job, self.optimizer, self.held = job, optimizer, held
-        self._known: dict[tuple[int, ...], tuple[Job, Need, _Extras]] = {}
+        self._known: dict[tuple[int, ...], tuple[Job, _Parts]] = {}
 
     @cached_property
     def episode_tokens(self) -> int:
@@ -168,40 +148,43 @@ class Estimator:
         return hardest.extremes(train, self.job.config.batch_size, objective)
 
     @cached_property
-    def _with_validation(self) -> tuple[Held, list[_Sampling]]:
-        """What is held and what is sampled, for the feed and for --val.generate together."""
-        config, held, objective = self.job.config, self.held, self.job.objective
-        val, samplings = config.val, []
-        if held.sampling:
-            has_turns = held.turns > 1
-            longest = self.episode_tokens if has_turns else self._extremes.longest_sequence - objective.reply_tokens
-            samplings.append(_Sampling(held.sampling, config.batch_size, objective.replies or 1, longest, has_turns))
-        if val.generate and self.job.net.arch:
-            longest = _longest_row(self.job.held_out.values())
-            samplings.append(_Sampling(SampleConfig(val.max_new_tokens), val.generate, val.samples, longest, False))
-            judges = rollout.reward_models(rollout.load_rewards(val.reward, "--val.reward"))
-            held = held._replace(reward_models=held.reward_models + judges)
-        return held, samplings
+    def _judges(self) -> tuple[hf.Model, ...]:
+        """The reward models of --val.generate."""
+        val = self.job.config.val
+        is_used = val.generate and self.job.net.arch
+        return rollout.reward_models(rollout.load_rewards(val.reward, "--val.reward")) if is_used else ()
 
-    def parts(self, job: Job) -> tuple[Need, _Extras]:
-        """What the training step needs, and what everything else does."""
+    def _sampler(self, job: Job) -> _SamplerBytes:
+        """What the feed samples with, or --val.generate if that is more."""
+        val, objective, uses = job.config.val, job.objective, [_SamplerBytes()]
+        if self.held.sampling:
+            has_turns = self.held.turns > 1
+            longest = self.episode_tokens if has_turns else self._extremes.longest_sequence - objective.reply_tokens
+            prompts, replies = job.config.batch_size, objective.replies or 1
+            uses.append(_sampler_bytes(job, self.held.sampling, prompts, replies, longest, has_turns))
+        if val.generate and job.net.arch:
+            config, longest = SampleConfig(val.max_new_tokens), _longest_row(job.held_out.values())
+            uses.append(_sampler_bytes(job, config, val.generate, val.samples, longest, has_turns=False))
+        return max(uses, key=sum)
+
+    def parts(self, job: Job) -> _Parts:
         key = id(job.net), job.micro_tokens, job.config.remat, job.shards(), job.world.size
         if key not in self._known:
             batches = hardest.batches(self._extremes, job)
-            extras = _extras(job, *self._with_validation, batches[0], self._extremes.tokens_on_a_rank(job.world.size))
-            self._known[key] = job, of_step(job, self.optimizer, batches), extras  # keeping the job keeps the id unique
-        return self._known[key][1:]
+            held = self.held._replace(reward_models=self.held.reward_models + self._judges)
+            step_tokens, alone = self._extremes.tokens_on_a_rank(job.world.size), of_step(job, self.optimizer, batches)
+            need, others = _with_other_models(alone, job, held, batches[0], step_tokens)
+            self._known[key] = job, _Parts(need, others, self._sampler(job))  # keeping the job keeps the id unique
+        return self._known[key][1]
 
     def _total(self, job: Job, sampler_lasts: bool) -> Need:
-        need, extras = self.parts(job)
-        weights, (cache, copies, work) = need.weights + sum(extras.weights.values()), extras.sampler
-        step = max(need.step + extras.in_the_step, extras.forward)
+        (weights, optimizer, step), _, (cache, copies, work) = self.parts(job)
         if sampler_lasts:  # through the step, it holds a cache with room to grow, and up to a copy of every weight
             step += int(1.5 * cache) + job.dtype.itemsize * job.size(job.net.shapes) + work
         else:  # it runs while there are no gradients or activations, and does without copies if it must
-            has_copies = weights + need.optimizer + 2 * copies < _USABLE_SHARE * job.memory
+            has_copies = weights + optimizer + 2 * copies < _USABLE_SHARE * job.memory
             step = max(step, cache + copies * has_copies + work)
-        return Need(weights, need.optimizer, step)
+        return Need(weights, optimizer, step)
 
     def _sampler_lasts(self, job: Job) -> bool:
         """On a GPU, the sampler keeps its graphs for the whole run if it fits beside the usual micro-batch."""
@@ -218,7 +201,7 @@ class Estimator:
         on_gpu = job.world.device.type == "cuda"
         with suppress(Exception):  # a part of the user's own may need real numbers
             if runs_on_meta(job) and (self.held.sampling or (on_gpu and job.config.val.generate)):
-                needed, sampler = self(job), self.parts(job)[1].sampler
+                needed, sampler = self(job), self.parts(job).sampler
                 room = _USABLE_SHARE * job.memory - needed.weights - needed.optimizer if on_gpu else needed.step
                 return Session(spare_bytes=room - sum(sampler), lasts=self._sampler_lasts(job))
         return Session(spare_bytes=0)

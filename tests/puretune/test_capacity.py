@@ -21,8 +21,8 @@ import pack
 import train
 from puretune import capacity, prepare
 from puretune.capacity import hardest
+from puretune.capacity.counting import of_step
 from puretune.capacity.estimator import Estimator
-from puretune.capacity.steps import of_step
 from puretune.job import planning
 from puretune.runs import checkpoints
 

@@ -28,7 +28,7 @@ import export
 import hooks
 import train
 from puretune import hf, verifying
-from puretune.capacity.steps import frozen_bytes, placeholders
+from puretune.capacity.counting import frozen_bytes, placeholders
 from puretune.folder import read_manifest
 from puretune.quantized import four_bits
 from safeio import UserError
