@@ -15,8 +15,7 @@ from puretune import decoding, files, hf
 from data import DataConfig
 from puretune.options import Config
 from puretune.options.parsing import cli
-from puretune.talk import answers, conversation
-from puretune.talk.speaker import open_speaker
+from puretune.talk import answers, conversation, open_speaker
 from safeio import exit_on_user_error, require
 
 

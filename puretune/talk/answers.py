@@ -21,7 +21,7 @@ from puretune.prepare import Draft
 from puretune.prepare.producing import SKIP_ADVICE, Report, produce, report_lines
 from puretune.privacy import as_private_as
 from puretune.rows import prompts
-from puretune.talk.speaker import Speaker
+from puretune.talk import Speaker
 from puretune.template import Chat, decode
 from safeio import UserError, aside, require, say, sync, warn
 
@@ -38,15 +38,16 @@ def _lines_as_prompts(config: DataConfig, tokenizer: Chat, path: Path) -> Iterat
         yield line, {config.prompt_field or "prompt": record["text"]}
 
 
-def _rendered(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
+def _mark(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     """Render a row's prompt as training does, and apply --raw and --system."""
     said = prompts.prompt_of(record, config.fields)
     if speaker.is_raw and not isinstance(said, str):
         is_one_turn = len(said.messages) == 1 and not said.tools
         require(is_one_turn, "the row has several turns or tools, and they need a chat template")
-        return prepare.PROMPTS.mark(DataConfig(), tokenizer, {"text": said.messages[0]["content"]})
+        config, record = DataConfig(), {"text": said.messages[0]["content"]}
     draft = prepare.PROMPTS.mark(config, tokenizer, record)
-    if draft.dropped or not speaker.opening:
+    require(not draft.dropped, "the prompt is empty")
+    if not speaker.opening:
         return draft
     if isinstance(said, str) or already_rendered(tokenizer, record, config.fields, said):
         return draft._replace(notes={*draft.notes, _NO_SYSTEM})
@@ -55,12 +56,6 @@ def _rendered(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any
     messages = speaker.opening + said.messages
     with_system = {"prompt": messages, "tools": said.tools, "chat_template_kwargs": said.variables}
     return prepare.PROMPTS.mark(DataConfig(), tokenizer, with_system)._replace(notes=draft.notes)
-
-
-def _mark(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
-    draft = _rendered(speaker, config, tokenizer, record)
-    require(not draft.dropped, "the prompt is empty")
-    return draft
 
 
 def _questions(speaker: Speaker, sources: list[files.File], config: DataConfig) -> list[Prepared]:
@@ -113,11 +108,11 @@ def check_writable(out: Path, sources: list[files.File]) -> None:
 
 
 def _answers(
-    speaker: Speaker, questions: list[Prepared], sources: list[files.File], config: DataConfig
+    speaker: Speaker, questions: list[Prepared], sources: list[files.File], config: DataConfig, has_bar: bool
 ) -> Iterator[dict[str, Any]]:
     """Each rank samples a share, and all get every answer. A reply's seed depends only on its question's index."""
-    world, stops, size = speaker.world, speaker.chat.stops, _BATCH * speaker.world.size
-    for start in range(0, len(questions), size):
+    world, stops, size, cut = speaker.world, speaker.chat.stops, _BATCH * speaker.world.size, 0
+    for start in tqdm(range(0, len(questions), size), "answering", unit="batch", leave=False, disable=not has_bar):
         batch = range(start, min(start + size, len(questions)))
         mine = parallel.share(world, batch)
         ids, pictures = [questions[i].sequences[0].ids.tolist() for i in mine], [questions[i].pictures for i in mine]
@@ -129,7 +124,10 @@ def _answers(
             row, words = files.parse_json(question.record.decode()), decode(speaker.chat, reply.words)
             asked = prompts.question_of(prompts.prompt_of(take_pictures(row)[0], config.fields))
             values = [sources[question.file].name, question.line, asked, words, reply.stopped, row]
+            cut += not reply.stopped
             yield dict(zip(_COLUMNS, values, strict=True))
+    if cut:
+        warn(f"{cut:,} of {len(questions):,} replies were cut off; see --max-new-tokens")
 
 
 def _to_file(answers: Iterator[dict[str, Any]], out: Path) -> None:
@@ -148,23 +146,11 @@ def write(speaker: Speaker, sources: list[files.File], config: DataConfig, sampl
     """Write `samples` replies to each row into `out`, or print them."""
     questions = [question for question in _questions(speaker, sources, config) for _ in range(samples)]
     speaker = speaker.loaded(has_pictures=any(question.pictures for question in questions))
-    cut = 0
-
-    def counted() -> Iterator[dict[str, Any]]:
-        nonlocal cut
-        is_quiet = speaker.world.rank > 0 or out is None or not sys.stderr.isatty()
-        answers = _answers(speaker, questions, sources, config)
-        for answer in tqdm(answers, desc="answering", total=len(questions), leave=False, disable=is_quiet):
-            cut += not answer["stopped"]
-            yield answer
-
     if out and speaker.world.rank == 0:
         failed_writes = ckpt.explaining_failed_writes(out, lambda: "Any earlier answers are untouched.")
         with failed_writes, as_private_as(file.path for file in sources):
-            _to_file(counted(), out)
+            _to_file(_answers(speaker, questions, sources, config, has_bar=sys.stderr.isatty()), out)
         say(f"Wrote {len(questions):,} answer(s) to {out}")
     else:
-        for answer in counted():
+        for answer in _answers(speaker, questions, sources, config, has_bar=False):
             say(json.dumps(answer))  # all in ASCII, and on rank 0 alone
-    if cut:
-        warn(f"{cut:,} of {len(questions):,} replies were cut off; see --max-new-tokens")

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import tee
 
 from puretune import decoding
 from layers.pictures import Pictures
 from puretune.images.marking import prompt_with_pictures
-from puretune.talk.speaker import Speaker, is_text
+from puretune.talk import Speaker, is_text
 from puretune.template import Chat, Message, decode, encode
 from safeio import UserError, printable, require, warn
 
@@ -43,17 +44,11 @@ def _speak(speaker: Speaker, prompt: list[int], pictures: Pictures, turn: int) -
     """Print a reply as it is written, and return its text."""
     net, chat, seed, config = speaker.net, speaker.chat, speaker.seed_of(turn), speaker.sampling
     drawn = decoding.stream(net, speaker.params, prompt, seed, chat.stops, config, speaker.transport, pictures)
-    ids: list[int] = []
-
-    def words() -> Iterator[int]:
-        for token in drawn:
-            ids.append(token)
-            if token not in chat.stops:
-                yield token
-
-    for piece in pieces(words(), partial(decode, chat)):
+    live, kept = tee(drawn)
+    for piece in pieces((token for token in live if token not in chat.stops), partial(decode, chat)):
         print(printable(piece), end="", flush=True)
     print(flush=True)
+    ids = list(kept)
     if ids[-1] in chat.stops:
         return decode(chat, ids[:-1])
     is_full = len(ids) < config.max_new_tokens
