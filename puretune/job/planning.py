@@ -25,10 +25,10 @@ from puretune.hf.opening import open_adapter
 from puretune.images.marking import picture_wrapper
 from puretune.images.processing import with_image_settings
 from puretune.images.tower import can_see
-from puretune.job import checks, stopping
+from puretune.job import checks
 from puretune.job.assembling import max_logits, ready_to_run, with_head_and_tower
 from puretune.job.identity import identity
-from puretune.job.learning import learning
+from puretune.job.learning import learning, marker_to_learn, with_marker
 from puretune.job.values import Job, Schedule
 from puretune.memory import device_bytes
 from puretune.options import Config, kept
@@ -89,9 +89,8 @@ def _resolve(config: Config, objective: grad.Objective) -> Config:
     ranking = config.ckpt
     if not ranking.metric and (config.data.val or config.data.val_fraction):
         # An earlier release's config says `higher_is_better = false` of any metric that it does not name.
-        ranking = replace(
-            ranking, metric=f"val:{objective.ranked_by}", higher_is_better=ranking.higher_is_better or None
-        )
+        direction = ranking.higher_is_better or None
+        ranking = replace(ranking, metric=f"val:{objective.ranked_by}", higher_is_better=direction)
     kind = ckpt.kind_of(ckpt.metric_name(ranking.metric or ""))
     if kind == objective.ranked_by and kind not in ckpt.DIRECTIONS and ranking.higher_is_better is None:
         ranking = replace(ranking, higher_is_better=True)  # an objective's own score
@@ -156,14 +155,14 @@ def plan(
     config = replace(config, data=_settled_data(config.data, source, built.arch))
     day = date.fromisoformat(config.data.date or "")
     chat = hf.open_chat(source, template, config.data.template_vars, day)
-    marker = stopping.marker_to_learn(config, source, built, chat, objective) if trains else None
-    marked = _open_model(stopping.with_marker(config, marker), folder)[1] if marker else source
+    marker = marker_to_learn(config, source, built, chat, objective) if trains else None
+    marked = _open_model(with_marker(config, marker), folder)[1] if marker else source
     reading = hf.open_chat(marked, template, config.data.template_vars, day) if marker else chat
     wrapper = picture_wrapper(source, reading) if built.arch else None
     sets = prepare.load_sets(config.data, reading, encode, config.seed, config.val.max_rows, wrapper)
     if marker and reading.stops[0] in sets["train"].arrays["ids"]:  # plain text does not have it
         say(f"The model has not learned to stop at {marker}, so the run takes --model.add-tokens {quote(marker)}.")
-        config, source, chat = stopping.with_marker(config, marker), marked, reading
+        config, source, chat = with_marker(config, marker), marked, reading
         built = build(config, source, world.device)
     has_pictures = any(dataset.column("pictures").any() for dataset in sets.values())
     sees = has_pictures or bool(objective.adds_pictures and wrapper and can_see(built))

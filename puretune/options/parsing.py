@@ -3,9 +3,6 @@
 import argparse
 import dataclasses
 import difflib
-import os
-import signal
-import sys
 import tomllib
 import typing
 from collections.abc import Callable, Sequence
@@ -20,7 +17,7 @@ import tyro
 from puretune.folder import RunFolder, has_trained
 from puretune.options import trl_names
 from puretune.options.kept import with_earlier_defaults
-from safeio import UserError, read_text, require
+from safeio import UserError, forgiving_console, read_text, require
 
 _C = TypeVar("_C")
 Table = dict[str, Any]
@@ -29,14 +26,8 @@ FORMAT_VERSION = 1
 
 def cli(target: Any, **settings: Any) -> Any:
     """`tyro.cli`, which ends quietly if the reader of its output leaves early, as in `--help | head`."""
-    try:
-        try:
-            return tyro.cli(target, **settings)
-        finally:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
-        sys.exit(128 + signal.SIGPIPE)
+    with forgiving_console():
+        return tyro.cli(target, **settings)
 
 
 # Keys, and advice on one that is unknown
