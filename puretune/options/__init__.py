@@ -152,6 +152,9 @@ class Config:
         found = {} if self.val.only else {"val.worst": "only evaluate.py and --val.only list rows"}
         if self.val.only and self.log.tensorboard:
             found["log.tensorboard"] = "an evaluation has no curves"
+        if not (self.val.only or self.data.val or self.data.val_fraction):
+            when = ["val.every_steps", "val.every_epochs", "val.at_start", "val.max_rows"]
+            found |= dict.fromkeys(when, "there is no --data.val and no --data.val-fraction")
         if self.model.source != "scratch":
             found |= dict.fromkeys(["model.scratch_layers", "model.scratch_width"], "it is for --model.source scratch")
         return found
