@@ -1,16 +1,20 @@
 """Model families. Each file turns a config.json into an `Arch` with its `describe(config)`, and has no mathematics.
 
-A family's file is named after the config's `model_type`. This file has what the families share: functions that read a
-setting and check its type, and that refuse whatever is not implemented.
+A family's file is named after the config's `model_type`, unless it is shared by close relatives. This file has what all
+families use: functions that read a setting and check its type, and that refuse whatever is not implemented.
 """
 
 import math
 import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from layers.attention import Attention
 from layers.decoder import Arch
 from layers.mlp import ACTIVATIONS
+from layers.weight_names import TEXT_PREFIX
 from safeio import UserError, require
 
 Config = dict[str, Any]  # a config.json
@@ -18,15 +22,14 @@ MAX_LAYERS = 1024
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _REQUIRED: Any = object()
 
-# The model types that have no file of their own, because a close relative's file describes them.
-_VARIANTS = {
-    "gemma3_text": "gemma3:describe_text",
-    "gemma4_text": "gemma4:describe_text",
-    "gemma4_unified": "gemma4:describe_unified",
-    "gemma4_unified_text": "gemma4:describe_unified_text",
-    "qwen3_5_text": "qwen3_5:describe_text",
-    "qwen3_5_moe_text": "qwen3_5_moe:describe_text",
-    "smolvlm": "idefics3:describe",
+# The files that close relatives share. There, each model_type is described by the function of its name.
+_RELATIVES = {
+    "gemmas": ["gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"],
+    "hybrid_qwens": ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"],
+    "mistrals": ["mistral", "mixtral", "ministral3", "mistral3"],
+    "olmos": ["olmo2", "olmo3"],
+    "qwens": ["qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl", "qwen3_vl"],
+    "smols": ["smollm3", "smolvlm", "idefics3"],
 }
 # Settings that we implement at one value only.
 _FIXED = {
@@ -39,21 +42,22 @@ _FIXED = {
 }
 
 
-def model_types() -> list[str]:
-    """Each family is a module, which is imported only when a config names it."""
-    modules = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    return sorted({*modules, *_VARIANTS})
+def model_types() -> dict[str, str]:
+    """Each model_type that we know, and its function as FILE:NAME. A file is imported only when a config names it."""
+    files = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    relatives = {kind: f"{file}:{kind}" for file, kinds in _RELATIVES.items() for kind in kinds}
+    return relatives | {file: f"{file}:describe" for file in files if file not in _RELATIVES}
 
 
 def from_config(config: Config) -> Arch:
     family, known = setting(config, "model_type", str, ""), model_types()
-    supported(family in known, f"the model_type {family!r} (not one of {', '.join(known)})")
+    supported(family in known, f"the model_type {family!r} (not one of {', '.join(sorted(known))})")
     for name in setting(config, "architectures", list, []):
         is_language_model = str(name).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
         supported(is_language_model, f"the architecture {name}")
     only(config, **_FIXED)
     only(setting(config, "text_config", dict, {}), **_FIXED)
-    describe = pkgutil.resolve_name(f"{__name__}.{_VARIANTS.get(family, f'{family}:describe')}")
+    describe = pkgutil.resolve_name(f"{__name__}.{known[family]}")
     try:
         arch: Arch = describe(config)
         mixers = [block.mixer for block in arch.blocks]
@@ -70,6 +74,28 @@ def dropouts(config: Config) -> list[str]:
     text = config.get("text_config") if isinstance(config.get("text_config"), dict) else config
     keys = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
     return [key for key in keys if text and text.get(key)]
+
+
+def beside_towers(
+    config: Config,
+    describe: Callable[[Config], Arch],
+    towers: tuple[str, ...],
+    kind: str = "",
+    prefix: str = TEXT_PREFIX,
+    aliases: tuple[tuple[str, str], ...] = (),
+) -> Arch:
+    """The text decoder of a model that also has towers for images or sound. An export keeps those towers.
+
+    `describe` reads the text_config, whose model_type must be `kind`. `towers` match the towers' tensor names.
+    """
+    text = setting(config, "text_config", dict)
+    kind = kind or f"{config['model_type']}_text"
+    supported(setting(text, "model_type", str, kind) == kind, f"a text_config of type {text.get('model_type')!r}")
+    arch = describe(text)
+    names = {local: re.sub(r"^model\.", prefix, name) for local, name in arch.names.items()}
+    carried = (*(re.sub(r"^model\.", prefix, name) for name in arch.carried), *towers)
+    tied = setting(config, "tie_word_embeddings", bool, arch.tied)
+    return replace(arch, tied=tied, names=names, carried=carried, aliases=aliases)
 
 
 # Reading settings
@@ -118,10 +144,6 @@ def layer_types(config: Config, period: int, local: str = "sliding_attention") -
     return kinds
 
 
-def windows_of(config: Config, kinds: list[str]) -> tuple[int | None, ...]:
-    return tuple(setting(config, "sliding_window", int) if kind == "sliding_attention" else None for kind in kinds)
-
-
 def expert_counts(config: Config, chosen_key: str = "num_experts_per_tok") -> tuple[int, int]:
     """How many experts a block has, and how many of them each token goes to."""
     count = setting(config, "num_local_experts" if "num_local_experts" in config else "num_experts", int)
@@ -133,7 +155,7 @@ def expert_counts(config: Config, chosen_key: str = "num_experts_per_tok") -> tu
 # RoPE's settings, which transformers 4 and 5 lay out differently
 
 
-def _with_rope_type(given: Config) -> Config:
+def with_rope_type(given: Config) -> Config:
     """Older configs say `type` for `rope_type`."""
     given = dict(given)
     return {"rope_type": given.pop("type", "default"), **given}
@@ -142,7 +164,7 @@ def _with_rope_type(given: Config) -> Config:
 def rope_settings(config: Config) -> Config:
     """For a model with one RoPE. As in transformers, `rope_scaling` overrides `rope_parameters`."""
     parameters, scaling = setting(config, "rope_parameters", dict, {}), setting(config, "rope_scaling", dict, {})
-    found = _with_rope_type({"rope_theta": config.get("rope_theta", 10000.0), **(scaling or parameters)})
+    found = with_rope_type({"rope_theta": config.get("rope_theta", 10000.0), **(scaling or parameters)})
     base = parameters.get("rope_theta", found["rope_theta"])
     require(
         base == found["rope_theta"],
@@ -154,16 +176,3 @@ def rope_settings(config: Config) -> Config:
     if config.get(ORIGINAL_CONTEXT) is not None and found["rope_type"] != "default":
         found[ORIGINAL_CONTEXT] = config[ORIGINAL_CONTEXT]
     return found
-
-
-def layer_rope_settings(config: Config, kind: str, base: float) -> Config:
-    """For a model with a RoPE for each kind of layer. `rope_scaling` applies only to full attention."""
-    by_kind = setting(config, "rope_parameters", dict, {})
-    for key in by_kind:
-        supported(key in ("full_attention", "sliding_attention"), f"the RoPE setting {key}, for no kind of layer")
-    only(config, partial_rotary_factor=1)
-    found = {"rope_theta": base, **setting(by_kind, kind, dict, {})}
-    if kind == "full_attention":
-        found.update(setting(config, "rope_scaling", dict, {}))
-    only(found, truncate=True)  # transformers ignores this setting in such a model
-    return _with_rope_type(found)

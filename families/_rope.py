@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from families import ORIGINAL_CONTEXT, Config, setting, supported
+from families import ORIGINAL_CONTEXT, Config, only, rope_settings, setting, supported, with_rope_type
+from layers.decoder import Arch
 from layers.rope import Dynamic, Llama3, LongRope, Rope, Scaling, Stretched, Yarn
 from safeio import require
 
@@ -19,8 +20,8 @@ _KEYS = {
 }
 
 
-def read(given: Config, head_size: int, context: int, may_be_partial: bool = False) -> Rope:
-    kind = setting(given, "rope_type", str)
+def read(given: Config, arch: Arch, may_be_partial: bool = False) -> Rope:
+    kind, head_size = setting(given, "rope_type", str), arch.head_size
     supported(kind in _KEYS, f"RoPE of type {kind!r}")
     known = ("rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT, *_KEYS[kind])
     for key, value in given.items():
@@ -33,22 +34,34 @@ def read(given: Config, head_size: int, context: int, may_be_partial: bool = Fal
         factors = [setting(given, "factor", float, 1) if i < size // 2 else math.inf for i in range(head_size // 2)]
         return Rope(head_size, base, Stretched(tuple(factors)))
     supported(size > 0 and size % 2 == 0, f"RoPE over {size} channels")
-    return Rope(size, base, None if kind == "default" else _scaling(given, kind, size // 2, context))
+    return Rope(size, base, None if kind == "default" else _scaling(given, kind, size // 2, arch.context))
 
 
-def read_with_axes(
-    given: Config, head_size: int, context: int, sections: list[int], interleaved: bool, may_be_partial: bool = False
-) -> Rope:
+def of_kind(config: Config, arch: Arch, kind: str, base: float) -> Rope:
+    """For a model with a RoPE for each kind of layer. `rope_scaling` applies only to full attention."""
+    by_kind = setting(config, "rope_parameters", dict, {})
+    for key in by_kind:
+        supported(key in ("full_attention", "sliding_attention"), f"the RoPE setting {key}, for no kind of layer")
+    only(config, partial_rotary_factor=1)
+    given = {"rope_theta": base, **setting(by_kind, kind, dict, {})}
+    if kind == "full_attention":
+        given.update(setting(config, "rope_scaling", dict, {}))
+    only(given, truncate=True)  # transformers ignores this setting in such a model
+    return read(with_rope_type(given), arch)
+
+
+def with_axes(config: Config, arch: Arch, sections: list[int], interleaved: bool, may_be_partial: bool = False) -> Rope:
     """Qwen's multimodal RoPE. `mrope_section` says how many frequencies follow time, a picture's rows and its columns.
 
     The three axes take a run of frequencies each, or are `interleaved`. As in transformers, the family decides which,
     and `mrope_interleaved` is ignored.
     """
+    given = rope_settings(config)
     sections = setting(given, "mrope_section", list, sections)
     given = {key: value for key, value in given.items() if key not in ("mrope_section", "mrope_interleaved")}
     if given["rope_type"] == "mrope":  # an older name
         given["rope_type"] = "default"
-    rope = read(given, head_size, context, may_be_partial)
+    rope = read(given, arch, may_be_partial)
     frequencies = rope.size // 2
     are_counts = len(sections) == 3 and all(type(count) is int and count >= 0 for count in sections)
     require(are_counts, "the model's config.json: mrope_section should be three whole numbers")
@@ -73,7 +86,10 @@ def _scaling(given: Config, kind: str, frequencies: int, context: int) -> Scalin
         short, long = _factors(given, "short_factor", frequencies), _factors(given, "long_factor", frequencies)
         return LongRope(short, long, int(original), setting(given, "attention_factor", float, usual_gain))
     low, high = setting(given, "beta_slow", float, 0) or 1, setting(given, "beta_fast", float, 0) or 32
-    gain = setting(given, "attention_factor", float, _yarn_gain(given, factor))
+    growth = 0.1 * math.log(max(factor, 1))
+    above, below = setting(given, "mscale", float, 0), setting(given, "mscale_all_dim", float, 0)
+    usual_gain = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    gain = setting(given, "attention_factor", float, usual_gain)
     return Yarn(factor, low, high, original, gain, setting(given, "truncate", bool, True))
 
 
@@ -82,9 +98,3 @@ def _factors(given: Config, key: str, frequencies: int) -> Stretched:
     fits = len(factors) == frequencies and all(type(factor) in (int, float) and factor > 0 for factor in factors)
     require(fits, f"the model's config.json: {key} should be {frequencies} numbers above 0")
     return Stretched(tuple(factors))
-
-
-def _yarn_gain(given: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    above, below = setting(given, "mscale", float, 0), setting(given, "mscale_all_dim", float, 0)
-    return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth

@@ -1,6 +1,7 @@
 """Llama and SmolLM2. Most other families are this one with a few changes."""
 
 from dataclasses import replace
+from typing import Any
 
 from families import Config, _rope, layer_count, rope_settings, setting, supported
 from layers.attention import Attention
@@ -8,6 +9,7 @@ from layers.decoder import Arch, Block
 from layers.mlp import Mlp
 from layers.norm import Norm
 from layers.rope import Llama3, Rope
+from layers.weight_names import TEXT_PREFIX
 
 NAMES = {
     "embed": "model.embed_tokens",
@@ -23,30 +25,27 @@ NAMES = {
     "gate": "mlp.gate_proj",
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
+    "router": "mlp.gate",
+    "experts": "mlp.experts",
     "norm": "model.norm",
     "head": "lm_head",
 }
+# For the models that are published in LLaVA's layout: the towers' tensors, and what the files call the decoder's.
+LLAVA_TOWERS = ("vision_tower.*", "multi_modal_projector.*", "model.vision_tower.*", "model.multi_modal_projector.*")
+LLAVA_NAMES = ((TEXT_PREFIX, "language_model.model."), ("lm_head", "language_model.lm_head"))
 
 
-def attention(arch: Arch, i: int) -> Attention:
+def attention(arch: Arch, i: int, **changes: Any) -> Attention:
     scaling = Llama3(*arch.rope_llama3) if arch.rope_llama3 else arch.rope_scaling
-    return Attention(
-        arch.heads,
-        arch.kv_heads,
-        arch.head_size,
-        window=arch.windows[i],
-        rope=Rope(arch.head_size, arch.rope_base, scaling),
-        qk_norm=Norm(arch.eps) if arch.qk_norm else None,
-        biased=arch.biased,
-    )
+    rope, qk_norm = Rope(arch.head_size, arch.rope_base, scaling), Norm(arch.eps) if arch.qk_norm else None
+    usual = Attention(arch.heads, arch.kv_heads, arch.head_size, arch.windows[i], rope, qk_norm, biased=arch.biased)
+    return replace(usual, **changes)
 
 
-def block(arch: Arch, i: int) -> Block:
-    return Block(attention(arch, i), Mlp(arch.mlp_width, arch.activation, biased=arch.biased), Norm(arch.eps))
-
-
-def block_with_rope(rope: Rope, arch: Arch, i: int) -> Block:
-    return replace(block(arch, i), mixer=replace(attention(arch, i), rope=rope))
+def block(arch: Arch, i: int, **changes: Any) -> Block:
+    """The changes are to its attention."""
+    mlp = Mlp(arch.mlp_width, arch.activation, biased=arch.biased)
+    return Block(attention(arch, i, **changes), mlp, Norm(arch.eps))
 
 
 def sizes(config: Config) -> Arch:
@@ -75,13 +74,24 @@ def sizes(config: Config) -> Arch:
 def plain(config: Config) -> Arch:
     """`sizes`, and the config's RoPE in every layer."""
     arch = sizes(config)
-    rope = _rope.read(rope_settings(config), arch.head_size, arch.context)
+    rope = _rope.read(rope_settings(config), arch)
     return replace(arch, rope_base=rope.base, rope_scaling=rope.scaling)
 
 
 def refuse_other_layer_types(config: Config, kind: str) -> None:
     kinds = setting(config, "layer_types", list, [])
     supported(all(given == kind for given in kinds), f"layer_types = {kinds}")
+
+
+def one_window(config: Config) -> tuple[int | None, ...]:
+    """The same window for every layer, or none."""
+    window = setting(config, "sliding_window", int, None)
+    refuse_other_layer_types(config, "sliding_attention" if window else "full_attention")
+    return (window,) * layer_count(config)
+
+
+def windows_by_kind(config: Config, kinds: list[str]) -> tuple[int | None, ...]:
+    return tuple(setting(config, "sliding_window", int) if kind == "sliding_attention" else None for kind in kinds)
 
 
 def attention_biases(config: Config) -> tuple[str, ...]:

@@ -150,6 +150,33 @@ class Rope:
         return [torch.cat([turn(x[..., : self.size]), x[..., self.size :]], -1) for x in heads_THK]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RopeWithQueryGain(Rope):
+    """As in Ministral 3: a query is then multiplied by 1 + growth * log(1 + the number of whole spans before it)."""
+
+    growth: float
+    span: int
+
+    @property
+    def _plain(self) -> Rope:
+        return Rope(self.size, self.base, self.scaling)
+
+    def _gain(self, batch: Batch) -> Tensor:
+        return 1 + self.growth * (batch["positions"][:, None] // self.span).log1p()
+
+    def angles(self, batch: Batch) -> Tensor:
+        """The gain travels as one more column."""
+        return torch.cat([self._plain.angles(batch), self._gain(batch)], 1)
+
+    def made_once(self, batch: Batch, size: int, dtype: torch.dtype) -> Any:
+        return self._plain.made_once(batch, size, dtype), self._gain(batch).to(dtype)
+
+    def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
+        angles, gain_T1 = angles_TK if isinstance(angles_TK, tuple) else (angles_TK[:, :-1], angles_TK[:, -1:])
+        q_THK, *others = self._plain.rotate(angles, *heads_THK, staged=staged)
+        return [q_THK * gain_T1[:, None].to(q_THK.dtype), *others]
+
+
 @cache
 def _frequencies(rope: Rope, device: torch.device) -> Tensor:
     # A tensor that is made under a transform belongs to it, and must not be kept.
