@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -97,14 +98,15 @@ def as_objective(loss: Loss) -> Objective:
     return Objective(getattr(function, "__name__", type(function).__name__), loss, holds_a_model=True)
 
 
+def _add_sums(totals: Sums, sums: Sums) -> Sums:
+    return totals | {name: totals.get(name, 0.0) + value for name, value in sums.items()}
+
+
 def _add_loss(sums: Sums, result: tuple[Tensor, Any, Sums], weight: float) -> Sums:
     """The sums, with what the loss has returned added to them."""
     total, count, metrics = result
-    sums = dict(sums)
-    for name, value in {"loss": total.sum() if isinstance(total, Tensor) else total, "count": count, **metrics}.items():
-        value = value.detach() if isinstance(value, Tensor) else value
-        sums[name] = sums.get(name, 0.0) + weight * value
-    return sums
+    terms = {"loss": total.sum() if isinstance(total, Tensor) else total, "count": count, **metrics}
+    return _add_sums(sums, {name: weight * (x.detach() if isinstance(x, Tensor) else x) for name, x in terms.items()})
 
 
 def averages(sums: Sums) -> dict[str, float]:
@@ -157,11 +159,7 @@ def _chunks(stage: Stage, carry: Carry, batch: Batch) -> list[tuple[Carry, Batch
         return [(carry, batch)]
     count = len(tree_leaves(carry)[0])
     slices = [slice(start, start + stage.chunk) for start in range(0, count, stage.chunk)]
-    return [(_rows_of(carry, rows), batch | {"chunk": rows}) for rows in slices]
-
-
-def _rows_of(carry: Carry, rows: slice) -> Carry:
-    return tree_map(lambda tensor: tensor[rows], carry)
+    return [(tree_map(itemgetter(rows), carry), batch | {"chunk": rows}) for rows in slices]
 
 
 def _joined(pieces: list[Carry]) -> Carry:
@@ -199,7 +197,7 @@ def _take_means(carry: Carry) -> tuple[Carry, dict[str, Tensor]]:
 
 
 def _add_means(sums: Sums, means: dict[str, Tensor]) -> Sums:
-    return sums | {name: sums.get(name, 0.0) + mean * sums["count"] for name, mean in means.items()}
+    return _add_sums(sums, {name: mean * sums["count"] for name, mean in means.items()})
 
 
 def _up_to_last(stages: Sequence[Stage], supply: Iterator[Params], batch: Batch) -> Carry:
@@ -243,10 +241,6 @@ def value(
         totals = _add_sums(totals, _add_means(sums, means))
         outputs.append(torch.cat(kept))
     return totals, outputs
-
-
-def _add_sums(totals: Sums, sums: Sums) -> Sums:
-    return totals | {name: totals.get(name, 0.0) + value for name, value in sums.items()}
 
 
 # Backward
@@ -382,10 +376,7 @@ def _pull_last(
 
 def _buckets(stages: Sequence[Stage], trained: Collection[str]) -> list[list[str]]:
     """For each stage, the weights whose gradient is complete once it is pulled back: no earlier stage uses them."""
-    earliest: dict[str, int] = {}
-    for i, stage in enumerate(stages):
-        for name in stage.names.values():
-            earliest.setdefault(name, i)
+    earliest = {name: i for i in reversed(range(len(stages))) for name in stages[i].names.values()}
     buckets: list[list[str]] = [[] for _ in stages]
     for name in trained:
         buckets[earliest[name]].append(name)

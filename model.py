@@ -229,10 +229,8 @@ def as_under_autocast(chain: list[Stage], trained: Collection[str]) -> list[Stag
     """The chain with its embeddings and norms in float32, where they are trained. The residual stream then is too."""
 
     def exact(stage: Stage) -> tuple[str, ...]:
-        wanted = [
-            local for local in stage.names if re.fullmatch(r"(embed|position)\.weight|\w*norm\.(weight|bias)", local)
-        ]
-        return tuple(local for local in wanted if stage.names[local] in trained)
+        pattern = r"(embed|position)\.weight|\w*norm\.(weight|bias)"
+        return tuple(local for local, name in stage.names.items() if name in trained and re.fullmatch(pattern, local))
 
     return [stage._replace(exact=exact(stage)) for stage in chain]
 

@@ -130,8 +130,7 @@ def _runs(paths: list[_Path]) -> tuple[tuple[int, int, int], ...]:
     """The tokens that each path adds: (start, stop, the token before them, or -1)."""
     runs = []
     for places, shared in paths:
-        if shared < len(places):
-            runs.append((int(places[shared]), int(places[-1]) + 1, int(places[shared - 1]) if shared else -1))
+        runs.append((int(places[shared]), int(places[-1]) + 1, int(places[shared - 1]) if shared else -1))
     return tuple(runs)
 
 
@@ -209,6 +208,7 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
         target_sequence.append(np.full(len(targets), i))
     row_of_sequence = np.repeat(np.arange(len(rows)), [len(row.sequences) for row in rows])
     in_order = [paths[i] for i in range(len(sequences))]
+    computing = [path for path in paths.values() if path.shared < len(path.places)]  # the others add no token
 
     batch = {
         "tokens": _tensor(tokens % 2**_ID_BITS),
@@ -221,7 +221,7 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
         "paths": _tensor(np.concatenate([path.places for path in in_order])),
         "lengths": [len(path.places) for path in in_order],
         "shared": [path.shared for path in in_order],
-        "runs": _runs(list(paths.values())),
+        "runs": _runs(computing),
         "rows": list(rows),
         "sequences": sequences,
         "weight": weight,
@@ -232,7 +232,6 @@ def pack(rows: Sequence[Row], weight: float = 1.0, lag: int = 1, reach: Reach | 
         pictures = [row.pictures for row in rows for _ in row.sequences]
         shown = [(sequence.ids, pictures[i], paths[i].places) for i, sequence in enumerate(sequences)]
         batch.update(in_batch(tokens % 2**_ID_BITS, picture_ids, shown))
-    computing = [path for path in paths.values() if path.shared < len(path.places)]  # the others add no token
     batch.update(varlen.plan([path.places for path in computing], [path.shared for path in computing]))
     batch.update(_attention_plan(computing, len(tokens)))
     return _with_numbers(batch)
@@ -334,9 +333,8 @@ def deal(
     picture_ids = first_ids(row.pictures for row in rows)
     inputs_of = partial(_inputs, lag=lag, reach=reach, picture_ids=picture_ids)
     by_rank = _split(numbered, inputs_of, SHARED_TOKEN_COST, parts=ranks)
-    of_each_rank = [
-        _split(mine, inputs_of, max(shared_cost, SHARED_TOKEN_COST), limit=micro_tokens) for mine in by_rank
-    ]
+    shared_cost = max(shared_cost, SHARED_TOKEN_COST)
+    of_each_rank = [_split(mine, inputs_of, shared_cost, limit=micro_tokens) for mine in by_rank]
     mine = [pack(run, lag=lag, reach=reach) for run in of_each_rank[rank]] if rank < len(of_each_rank) else []
 
     wanted = max(map(len, of_each_rank)) if lockstep else 1

@@ -78,22 +78,12 @@ def span(name: str) -> Iterator[None]:
 @contextmanager
 def _nvtx(operators: bool) -> Iterator[None]:
     torch.cuda.synchronize()
-    torch.cuda.profiler.start()
-    try:
-        with torch.autograd.profiler.emit_nvtx() if operators else nullcontext():
-            yield
-    finally:
-        torch.cuda.profiler.stop()
+    with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx() if operators else nullcontext():
+        yield
 
 
-@contextmanager
-def _trace(path: Path) -> Iterator[None]:
-    profiler = torch.profiler.profile(acc_events=True)
-    try:
-        with profiler:
-            yield
-    finally:
-        profiler.export_chrome_trace(str(path))
+def _trace(path: Path) -> torch.profiler.profile:
+    return torch.profiler.profile(acc_events=True, on_trace_ready=lambda done: done.export_chrome_trace(str(path)))
 
 
 @contextmanager

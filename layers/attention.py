@@ -117,10 +117,9 @@ class Attention:
         self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
     ) -> Tensor:
         """The formula. Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ..."""
-        length = k_SHLK.shape[2]
-        if positions_SQ is None:
-            positions_SQ = torch.arange(length, device=q_SHQK.device)[None]
-        mask = self._mask(positions_SQ, length)
+        positions_L = torch.arange(k_SHLK.shape[2], device=q_SHQK.device)
+        positions_SQ = positions_L[None] if positions_SQ is None else positions_SQ
+        mask = self.scoring.sees(positions_SQ[:, None, :, None], positions_L)  # (S, 1, Q, L)
         if self.cap or self.sinks:  # PyTorch's kernels have neither
             added = torch.where(mask, 0.0, -torch.inf)
             return spelled_out(self.scoring, added, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
@@ -131,10 +130,6 @@ class Attention:
 
     def _sinks(self, w: Weights) -> list[Tensor]:
         return [w.tensors["attention.sinks"]] if self.sinks else []
-
-    def _mask(self, positions_SQ: Tensor, length: int) -> Tensor:
-        """Which keys each query sees: (S, 1, Q, L)."""
-        return self.scoring.sees(positions_SQ[:, None, :, None], torch.arange(length, device=positions_SQ.device))
 
     def finish(self, w: Weights, mixed: Tensor) -> Tensor:
         return w.linear("o", mixed)
@@ -165,6 +160,5 @@ class Attention:
         for kept_SHLK, new_SHK in zip(state, projected[1:3], strict=True):
             kept_SHLK.scatter_(2, positions_S1[..., None, None].expand_as(new_SHK[:, :, None]), new_SHK[:, :, None])
         k_SHLK, v_SHLK = (x[:, :, : batch["longest"]] for x in state)
-        return self.around(
-            w, projected, lambda q, *_: self._attend(w, q[:, :, None], k_SHLK, v_SHLK, positions_S1)
-        ), state
+        mixed = self.around(w, projected, lambda q, *_: self._attend(w, q[:, :, None], k_SHLK, v_SHLK, positions_S1))
+        return mixed, state

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Batch
@@ -28,19 +29,15 @@ class Tree(NamedTuple):
     parents: list[Tensor]  # for each depth, its chunks' parents among those of the depth before
 
 
-class _Chunk(NamedTuple):
-    depth: int
-    start: int
-    stop: int
-
-
-def _cut(runs: Runs, previous_T: np.ndarray, size: int) -> list[_Chunk]:
+def _cut(runs: Runs, previous_T: np.ndarray, size: int) -> list[tuple[int, int, int]]:
+    """Each chunk's (depth, start, stop), in order."""
     edges = {0} | {stop for _, stop, _ in runs} | {before + 1 for _, _, before in runs}
     chunks, depth_after = [], {-1: 0}
     for first, end in pairwise(sorted(edges)):
         for start in range(first, end, size):
-            chunks.append(_Chunk(depth_after[previous_T[start]], start, min(start + size, end)))
-            depth_after[chunks[-1].stop - 1] = chunks[-1].depth + 1
+            depth, stop = depth_after[previous_T[start]], min(start + size, end)
+            chunks.append((depth, start, stop))
+            depth_after[stop - 1] = depth + 1
     return sorted(chunks)
 
 
@@ -63,10 +60,10 @@ def tree(runs: Runs, size: int, history: int, device: torch.device) -> Tree:
         places_T[start:stop] = i * size + np.arange(stop - start)
 
     parents, ending_at = [], {-1: 0}
-    for _, group in groupby(chunks, key=lambda chunk: chunk.depth):
+    for _, group in groupby(chunks, key=lambda chunk: chunk[0]):
         level = list(group)
-        parents.append(np.array([ending_at[previous_T[chunk.start]] for chunk in level]))
-        ending_at = {chunk.stop - 1: i for i, chunk in enumerate(level)}
+        parents.append(np.array([ending_at[previous_T[start]] for _, start, _ in level]))
+        ending_at = {stop - 1: i for i, (_, _, stop) in enumerate(level)}
 
     def tensor(indices: np.ndarray) -> Tensor:
         return torch.from_numpy(indices).to(device, non_blocking=True)
@@ -74,6 +71,11 @@ def tree(runs: Runs, size: int, history: int, device: torch.device) -> Tree:
     with torch._C._DisableFuncTorch():  # a tensor that is made under a transform belongs to it, and must not be kept
         tokens, recent = tensor(tokens_BW % (count + 1)), tensor(recent_TW % (count + 1))
         return Tree(tokens, tensor(places_T), recent, [tensor(level) for level in parents])
+
+
+def gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
+    """These tokens' rows, and zeros for no token."""
+    return F.pad(x_TF, (0, 0, 0, 1)).index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
 
 
 def last_tokens(batch: Batch) -> Tensor:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Batch
@@ -39,8 +38,7 @@ class ShortConvolution:
 
     def _seen(self, x_TD: Tensor, batch: Batch) -> Tensor:
         """For each token, the inputs along its own sequence that end with it; zeros before the sequence's start."""
-        recent_TW = chunks.tree(batch["runs"], len(x_TD), self.length, x_TD.device).recent_TW[:-1]
-        return F.pad(x_TD, (0, 0, 0, 1)).index_select(0, recent_TW.flatten()).unflatten(0, recent_TW.shape)
+        return chunks.gather(x_TD, chunks.tree(batch["runs"], len(x_TD), self.length, x_TD.device).recent_TW[:-1])
 
     def _mixed(self, w: Weights, seen_TWD: Tensor, gate_TD: Tensor) -> Tensor:
         y_TD = (seen_TWD * w.tensors["convolution.weight"][:, 0].T).sum(1)

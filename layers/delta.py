@@ -29,11 +29,6 @@ from layers.weights import Linear, Modules, Weights
 _INPUTS = ["delta_qkv", "delta_gate", "delta_rate", "delta_decay"]
 
 
-def _gather(x_TF: Tensor, tokens: Tensor) -> Tensor:
-    """These tokens' rows, and zeros for padding. With a rate and a decay of zero, that leaves the memory as it is."""
-    return F.pad(x_TF, (0, 0, 0, 1)).index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
-
-
 def _by_token(x_BHCU: Tensor, tree: chunks.Tree) -> Tensor:
     return rearrange(x_BHCU, "b h c u -> (b c) h u").index_select(0, tree.places_T)
 
@@ -80,9 +75,8 @@ class GatedDelta:
     def project(self, w: Weights, x_TD: Tensor, angles_TK: Any) -> list[Tensor]:
         """The convolution's input, the rate, the logarithm of the decay, and the output's gate."""
         qkv_TF, gate_TF, rate_TH, step_TH = self._inputs(w, x_TD)
-        log_decay_TH = -w.tensors["delta.A_log"].float().exp() * F.softplus(
-            step_TH + w.tensors["delta.dt_bias"].float()
-        )
+        step_TH = F.softplus(step_TH + w.tensors["delta.dt_bias"].float())
+        log_decay_TH = -w.tensors["delta.A_log"].float().exp() * step_TH
         return [qkv_TF, rate_TH.float().sigmoid(), log_decay_TH, gate_TF]
 
     def _qkv(self, kernel_F1W: Tensor, x_BWF: Tensor) -> list[Tensor]:
@@ -107,34 +101,24 @@ class GatedDelta:
     def _tree(self, batch: Batch) -> chunks.Tree:
         return chunks.tree(batch["runs"], self.chunk, self.convolution - 1, batch["tokens"].device)
 
-    def _terms(
-        self,
-        tree: chunks.Tree,
-        x_TF: Tensor,
-        rate_TH: Tensor,
-        log_decay_TH: Tensor,
-        kernel_F1W: Tensor,
-        past_BWF: Tensor | None = None,
-    ) -> recurrence.Terms:
+    def _terms(self, tree: chunks.Tree, past_BWF: Tensor | None, *inputs: Tensor) -> recurrence.Terms:
+        """A short chunk is padded with zeros. As a rate and a decay's logarithm, those leave the memory as it is."""
+        x_TF, rate_TH, log_decay_TH, kernel_F1W = inputs
         own_BC = tree.tokens_BW[:, -self.chunk :]
-        rate_BHC, log_decay_BHC = (_gather(x_TH, own_BC).mT.contiguous() for x_TH in (rate_TH, log_decay_TH))
-        x_BWF = _gather(x_TF, tree.tokens_BW)
+        rate_BHC, log_decay_BHC = (chunks.gather(x_TH, own_BC).mT.contiguous() for x_TH in (rate_TH, log_decay_TH))
+        x_BWF = chunks.gather(x_TF, tree.tokens_BW)
         if past_BWF is not None:
             x_BWF[:, : -self.chunk] += past_BWF
         q, k, v = self._qkv(kernel_F1W, x_BWF)
         return recurrence.terms_of(q, k, v, rate_BHC, log_decay_BHC)
 
-    def _no_memory(self, tree: chunks.Tree) -> Tensor:
-        return torch.zeros(1, self.heads, self.key_size, self.value_size, device=tree.places_T.device)
-
     def packed(self, w: Weights, projected: list[Tensor], batch: Batch) -> Tensor:
         tree, inputs = self._tree(batch), [*projected[:3], w.tensors["convolution.weight"]]
         if "delta" in w.fast:
-            outputs_BHCU = scan.with_pullback(
-                tree.parents, partial(self._no_memory, tree), partial(self._terms, tree), *inputs
-            )
+            outputs_BHCU = scan.with_pullback(tree.parents, partial(self._terms, tree, None), *inputs)
         else:
-            outputs_BHCU, _ = recurrence.formula(tree.parents, self._no_memory(tree), self._terms(tree, *inputs))
+            terms = self._terms(tree, None, *inputs)
+            outputs_BHCU, _ = recurrence.formula(tree.parents, recurrence.no_memory(terms), terms)
         return self._gated(w, _by_token(outputs_BHCU, tree), projected[-1])
 
     def finish(self, w: Weights, mixed: Tensor) -> Tensor:
@@ -156,7 +140,7 @@ class GatedDelta:
         tree, last_S = self._tree(batch), chunks.last_tokens(batch)
         first_B = tree.tokens_BW[:, -self.chunk]
         past_BWF = chunks.from_the_past(recent_SWF, batch, first_B, 0)
-        terms = self._terms(tree, x_TF, rate_TH, log_decay_TH, w.tensors["convolution.weight"], past_BWF)
+        terms = self._terms(tree, past_BWF, x_TF, rate_TH, log_decay_TH, w.tensors["convolution.weight"])
         parents = [batch["pasts"][first_B[: len(tree.parents[0])]], *tree.parents[1:]]
         last_chunks_S = tree.places_T[last_S] // self.chunk
         if "delta" in w.fast:
@@ -165,7 +149,7 @@ class GatedDelta:
         else:
             outputs_BHCU, memories_BHKU = recurrence.formula(parents, memory_SHKU, terms)
             memory_SHKU = memories_BHKU[last_chunks_S]
-        recent_SWF = _gather(x_TF, tree.recent_TW[last_S]) + chunks.from_the_past(recent_SWF, batch, last_S, 1)
+        recent_SWF = chunks.gather(x_TF, tree.recent_TW[last_S]) + chunks.from_the_past(recent_SWF, batch, last_S, 1)
         return self._gated(w, _by_token(outputs_BHCU, tree), gate_TF), [recent_SWF, memory_SHKU]
 
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:

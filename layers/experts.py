@@ -8,24 +8,16 @@ Shapes: E experts, C chosen for each token, R = T * C routes, I an expert's hidd
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 from layers.mlp import ACTIVATIONS, Mlp
 from layers.norm import Norm
 from layers.weights import Modules, Weights, product
 
 _ALIGNMENT = 8  # the grouped product wants rows of whole 16 bytes
-
-
-class _Routing(NamedTuple):
-    probabilities_TE: Tensor
-    shares_TC: Tensor
-    experts_TC: Tensor
 
 
 def _generation(x: Tensor) -> int | None:
@@ -38,27 +30,19 @@ def _grouped_product_waits(weight: Tensor) -> bool:
     return weight.is_cuda and (weight.dtype != torch.bfloat16 or _generation(weight) not in (9, 10))
 
 
-def _with_no_gradient_if_idle(w: Weights, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
-    """A B200's kernel may leave the gradient of an expert that has no row unwritten."""
-    if _generation(weight_EAB) != 10 or not needs_gradient(weight_EAB):
-        return weight_EAB
-
-    def same(weight_EAB: Tensor) -> Pulled:
-        return [weight_EAB], lambda dweight_EAB: [dweight_EAB.masked_fill_(is_idle_E11, 0)]
-
-    is_idle_E11 = (ends_E.diff(prepend=ends_E.new_zeros(1)) == 0)[:, None, None]
-    return (
-        by_rule(same, weight_EAB)[0]
-        if "experts" in w.fast
-        else torch.where(is_idle_E11, weight_EAB.detach(), weight_EAB)
-    )
+def _product_by_all(x_ETA: Tensor, weight_EAB: Tensor) -> Tensor:
+    return product(x_ETA.expand(len(weight_EAB), -1, -1), weight_EAB)
 
 
-def _grouped_product(x_RA: Tensor, weight_EAB: Tensor, ends_E: Tensor) -> Tensor:
+def _grouped_product(ends_E: Tensor, x_RA: Tensor, weight_EAB: Tensor) -> Tensor:
     """Each expert's run of rows times its matrix."""
     _, inputs, outputs = weight_EAB.shape
     if x_RA.is_meta and x_RA.dtype != torch.bfloat16:  # its kernel takes no other type; this has the same shapes
         return x_RA @ weight_EAB[0]
+    if _generation(weight_EAB) == 10 and weight_EAB.requires_grad:  # a B200 may not write an idle expert's gradient
+        is_idle_E11 = (ends_E.diff(prepend=ends_E.new_zeros(1)) == 0)[:, None, None]
+        weight_EAB = weight_EAB.view_as(weight_EAB)  # the hook then acts on this product alone
+        weight_EAB.register_hook(lambda dweight_EAB: dweight_EAB.masked_fill_(is_idle_E11, 0))
     if inputs % _ALIGNMENT == outputs % _ALIGNMENT == 0:
         return torch._grouped_mm(x_RA, weight_EAB, ends_E)
     x_RA = F.pad(x_RA, (0, -inputs % _ALIGNMENT))
@@ -90,58 +74,42 @@ class Experts:
     transposed: bool = False  # an expert's matrices are stored as (inputs, outputs)
     shared: Mlp | None = None  # one more expert, which takes every token, by a gate of its own
 
-    def _sizes(self, width: int) -> list[tuple[str, int, int]]:
-        return [("gate_up_proj", width, 2 * self.hidden), ("down_proj", self.hidden, width)]
-
     def with_adapters(self, width: int, rank: int) -> dict[str, tuple[int, ...]]:
         """The experts' tensors, and their adapters in PEFT's layout: A is (E * r, inputs) and B (outputs, r * E)."""
         shapes: dict[str, tuple[int, ...]] = {}
-        for name, inputs, outputs in self._sizes(width):
+        for name, inputs, outputs in [("gate_up_proj", width, 2 * self.hidden), ("down_proj", self.hidden, width)]:
             shapes[name] = (self.count, inputs, outputs) if self.transposed else (self.count, outputs, inputs)
             if self.biased:
                 shapes[f"{name}_bias"] = (self.count, outputs)
             if rank:
-                shapes |= {
-                    f"{name}.lora_A": (self.count * rank, inputs),
-                    f"{name}.lora_B": (outputs, rank * self.count),
-                }
+                shapes[f"{name}.lora_A"] = (self.count * rank, inputs)
+                shapes[f"{name}.lora_B"] = (outputs, rank * self.count)
         return shapes
 
     def modules(self, width: int) -> Modules:
         """The router and the routed experts are no `Linear`, so --lora.targets never names them."""
         router: dict[str, tuple[int, ...]] = {"weight": (self.count, width)}
-        experts = self.with_adapters(width, rank=0)
         if self.biased:
             router["bias"] = (self.count,)
-        modules: Modules = {"router": router, "experts": experts}
+        modules: Modules = {"router": router, "experts": self.with_adapters(width, rank=0)}
         if self.shared:
             modules.update(self.shared.modules(width), shared_gate={"weight": (1, width)})
         return modules
 
-    def _adapted(self, w: Weights, name: str, multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
-        """x times each expert's matrix, and through its adapter. The two are never merged."""
-        weight = w.tensors[f"experts.{name}"]
-        x = x.to(weight.dtype)
-        y = multiply(x, weight if self.transposed else weight.mT)
-        if f"experts.{name}.lora_A" not in w.tensors:
-            return y
-        down = w.tensors[f"experts.{name}.lora_A"].unflatten(0, (self.count, -1)).mT
-        up = w.tensors[f"experts.{name}.lora_B"].unflatten(1, (-1, self.count)).permute(2, 1, 0).contiguous()
-        return y.add(multiply(multiply(x, down), up), alpha=w.lora_scale)
+    def _through(self, w: Weights, x: Tensor, multiply: Callable[..., Tensor], spread: Callable[..., Tensor]) -> Tensor:
+        """The gated MLP. For each row, `multiply` takes its expert's matrix, and `spread` takes its expert's bias."""
 
-    def _project(self, w: Weights, expert_R: Tensor, ends_E: Tensor, name: str, x_RA: Tensor) -> Tensor:
-        def multiply(x: Tensor, weight_EAB: Tensor) -> Tensor:
-            return _grouped_product(x, _with_no_gradient_if_idle(w, weight_EAB, ends_E), ends_E)
+        def project(name: str, x: Tensor) -> Tensor:
+            weight = w.tensors[name]
+            x = x.to(weight.dtype)
+            y = multiply(x, weight if self.transposed else weight.mT)
+            if f"{name}.lora_A" in w.tensors:  # an adapter is never merged into its matrix
+                down = w.tensors[f"{name}.lora_A"].unflatten(0, (self.count, -1)).mT
+                up = w.tensors[f"{name}.lora_B"].unflatten(1, (-1, self.count)).permute(2, 1, 0).contiguous()
+                y = y.add(multiply(multiply(x, down), up), alpha=w.lora_scale)
+            return y + spread(w.tensors[f"{name}_bias"]) if self.biased else y
 
-        y_RB = self._adapted(w, name, multiply, x_RA)
-        return y_RB + w.tensors[f"experts.{name}_bias"].index_select(0, expert_R) if self.biased else y_RB
-
-    def _project_by_all(self, w: Weights, name: str, x_ETA: Tensor) -> Tensor:
-        y_ETB = self._adapted(w, name, lambda x, weight_EAB: product(x.expand(self.count, -1, -1), weight_EAB), x_ETA)
-        return y_ETB + w.tensors[f"experts.{name}_bias"][:, None] if self.biased else y_ETB
-
-    def _through(self, project: Callable[[str, Tensor], Tensor], x: Tensor) -> Tensor:
-        return project("down_proj", self._activate(project("gate_up_proj", x)))
+        return project("experts.down_proj", self._activate(project("experts.gate_up_proj", x)))
 
     def _activate(self, both_RI: Tensor) -> Tensor:
         if isinstance(self.activation, ClampedGate):
@@ -149,14 +117,14 @@ class Experts:
         gate, up = both_RI.chunk(2, -1)
         return ACTIVATIONS[self.activation](gate) * up
 
-    def _route(self, w: Weights, x_TD: Tensor) -> _Routing:
+    def _route(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         probabilities_TE = w.linear("router", x_TD).float().softmax(-1)
         shares_TC, experts_TC = probabilities_TE.topk(self.chosen)
         if self.renormalized:
             shares_TC = shares_TC / shares_TC.sum(-1, keepdim=True)
-        return _Routing(probabilities_TE, shares_TC, experts_TC)
+        return probabilities_TE, shares_TC, experts_TC
 
-    def _apply(self, w: Weights, x_TD: Tensor, routing: _Routing) -> tuple[Tensor, dict[str, Tensor]]:
+    def _apply(self, w: Weights, x_TD: Tensor, *routing: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         probabilities_TE, shares_TC, experts_TC = routing
 
         def weighed(y_TCD: Tensor) -> Tensor:
@@ -164,13 +132,14 @@ class Experts:
 
         if w.decoding and "experts" in w.fast and _grouped_product_waits(w.tensors["experts.down_proj"]):
             # Decoding is bound by reading the weights, so every expert may as well take every token.
-            y_TED = self._through(partial(self._project_by_all, w), x_TD).transpose(0, 1)
-            return weighed(y_TED.take_along_dim(experts_TC[..., None], 1)), {}
+            y_ETD = self._through(w, x_TD, _product_by_all, lambda bias_EB: bias_EB[:, None])
+            return weighed(y_ETD.transpose(0, 1).take_along_dim(experts_TC[..., None], 1)), {}
 
         expert_R, route_R = experts_TC.flatten().sort(stable=True)
         each_E = torch.arange(self.count, device=x_TD.device)
         ends_E = torch.searchsorted(expert_R, each_E, right=True, out_int32=True)  # bincount would wait for a GPU
-        y_RD = self._through(partial(self._project, w, expert_R, ends_E), x_TD.index_select(0, route_R // self.chosen))
+        multiply, spread = partial(_grouped_product, ends_E), partial(torch.index_select, dim=0, index=expert_R)
+        y_RD = self._through(w, x_TD.index_select(0, route_R // self.chosen), multiply, spread)
         y_TD = weighed(y_RD.index_select(0, route_R.argsort()).unflatten(0, (-1, self.chosen)))
         if w.decoding:
             return y_TD, {}
@@ -181,7 +150,7 @@ class Experts:
 
     def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The output, and two measures of the routing. Both are 1 when all experts get the same share."""
-        y_TD, measured = self._apply(w, x_TD, self._route(w, x_TD))
+        y_TD, measured = self._apply(w, x_TD, *self._route(w, x_TD))
         if self.shared:
             y_TD = y_TD + w.linear("shared_gate", x_TD).sigmoid() * self.shared(w, x_TD)
         return y_TD, measured
@@ -202,12 +171,10 @@ class ExpertsBesideMlp(Experts):
         return modules
 
     def __call__(self, w: Weights, x_TD: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        width = x_TD.shape[1]
-        routing = self._route(
-            w, F.rms_norm(x_TD, (width,), w.tensors["router_gains.scale"].to(x_TD.dtype), self.norm.eps) * width**-0.5
-        )
-        gains_TC = w.tensors["router_gains.per_expert_scale"][routing.experts_TC]
-        routing = routing._replace(shares_TC=routing.shares_TC * gains_TC)
-        sparse_TD, measured = self._apply(w, self.norm(w, "experts_norm", x_TD), routing)
+        width, scale_D = x_TD.shape[1], w.tensors["router_gains.scale"].to(x_TD.dtype)
+        routed_TD = F.rms_norm(x_TD, (width,), scale_D, self.norm.eps) * width**-0.5
+        probabilities_TE, shares_TC, experts_TC = self._route(w, routed_TD)
+        shares_TC = shares_TC * w.tensors["router_gains.per_expert_scale"][experts_TC]
+        y_TD, measured = self._apply(w, self.norm(w, "experts_norm", x_TD), probabilities_TE, shares_TC, experts_TC)
         dense_TD = self.dense(w, self.norm(w, "mlp_norm", x_TD))
-        return self.norm(w, "dense_out_norm", dense_TD) + self.norm(w, "experts_out_norm", sparse_TD), measured
+        return self.norm(w, "dense_out_norm", dense_TD) + self.norm(w, "experts_out_norm", y_TD), measured

@@ -38,6 +38,11 @@ def terms_of(q_BGCK: Tensor, k_BGCK: Tensor, v_BHCU: Tensor, rate_BHC: Tensor, l
     )
 
 
+def no_memory(terms: Terms) -> Tensor:
+    _, heads, _, key_size = terms.k_in_BHCK.shape
+    return terms.v_BHCU.new_zeros(1, heads, key_size, terms.v_BHCU.shape[3])
+
+
 def solved(k_on_errors_BHCC: Tensor, right_side: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(k_on_errors_BHCC, right_side, upper=False, unitriangular=True)
 

@@ -13,10 +13,10 @@ from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 _VOCABULARY_BLOCK = 2048
 
 
-def _in_blocks(labels_N: Tensor, block_size: int, is_trained: bool, x_ND: Tensor, weight_VD: Tensor) -> Pulled:
+def _in_blocks(labels_N: Tensor, is_trained: bool, x_ND: Tensor, weight_VD: Tensor) -> Pulled:
     """For float32: a block of the vocabulary at a time, which stays in a CPU's cache."""
     blocks, peaks, sums = [], [], []
-    for rows in weight_VD.split(block_size):
+    for rows in weight_VD.split(_VOCABULARY_BLOCK):
         logits = rows @ x_ND.T
         peaks.append(logits.amax(0))
         blocks.append(logits.sub_(peaks[-1]).exp_())
@@ -28,7 +28,7 @@ def _in_blocks(labels_N: Tensor, block_size: int, is_trained: bool, x_ND: Tensor
         dx_ND = dy_N[:, None] * weight_VD[labels_N]
         dw_VD = torch.empty_like(weight_VD) if is_trained else None
         for i, scale_N in enumerate(-dy_N * to_probability):
-            rows = slice(i * block_size, (i + 1) * block_size)
+            rows = slice(i * _VOCABULARY_BLOCK, (i + 1) * _VOCABULARY_BLOCK)
             dlogits = blocks.pop(0).mul_(scale_N)
             dx_ND.addmm_(dlogits.T, weight_VD[rows])
             if dw_VD is not None:
@@ -66,9 +66,5 @@ def _row_sums(x_NV: Tensor) -> Tensor:
 
 
 def logprobs(x_ND: Tensor, weight_VD: Tensor, labels_N: Tensor) -> Tensor:
-    is_trained = needs_gradient(weight_VD)
-    if weight_VD.itemsize == 2:
-        function = partial(_in_half_precision, labels_N, is_trained)
-    else:
-        function = partial(_in_blocks, labels_N, _VOCABULARY_BLOCK, is_trained)
-    return by_rule(function, x_ND.to(weight_VD.dtype), weight_VD)[0]
+    rule = _in_half_precision if weight_VD.itemsize == 2 else _in_blocks
+    return by_rule(partial(rule, labels_N, needs_gradient(weight_VD)), x_ND.to(weight_VD.dtype), weight_VD)[0]

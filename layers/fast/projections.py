@@ -33,11 +33,6 @@ class Projection(NamedTuple):
     b: Any
 
 
-def _grouped(flat: Sequence[Any]) -> list[Projection]:
-    size = len(Projection._fields)
-    return [Projection(*flat[start : start + size]) for start in range(0, len(flat), size)]
-
-
 def _forward(x: Tensor, p: Projection, scale: float) -> tuple[Tensor, Tensor | None]:
     """y, and the narrow x A^T."""
     y = F.linear(x, p.weight, p.bias)
@@ -65,7 +60,7 @@ def _backward(
 
 def _several(scale: float, needs: list[Projection], x: Tensor, *tensors: Tensor | None) -> Pulled:
     """Projections of one input."""
-    projections = _grouped(tensors)
+    projections = [Projection(*tensors[start : start + 4]) for start in range(0, len(tensors), 4)]
     ys, narrows = zip(*(_forward(x, p, scale) for p in projections), strict=True)
     kept = x if any(need.weight or need.a for need in needs) else None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
-from layers.recurrence import Terms, levels_of, solved
+from layers.recurrence import Terms, levels_of, no_memory, solved
 
 
 def _add_product(total_BHAC: Tensor, x_BHAB: Tensor, y_BHBC: Tensor, sign: int = 1, keep: int = 1) -> Tensor:
@@ -68,9 +68,7 @@ def _pull_scan(
     )
 
 
-def with_pullback(
-    parents: list[Tensor], no_memory: Callable[[], Tensor], terms_of: Callable[..., Terms], *inputs: Tensor
-) -> Tensor:
+def with_pullback(parents: list[Tensor], terms_of: Callable[..., Terms], *inputs: Tensor) -> Tensor:
     """The chunks' outputs for `terms_of(*inputs)`. The last input is the convolution's weight, which may be frozen.
 
     It keeps the inputs, and each chunk's memory and errors. The terms, which are far larger, are made again.
@@ -78,7 +76,8 @@ def with_pullback(
     learning = len(inputs) if needs_gradient(inputs[-1]) else len(inputs) - 1
 
     def rule(*inputs: Tensor) -> Pulled:
-        outputs_BHCU, *kept = scan(parents, no_memory(), terms_of(*inputs))
+        terms = terms_of(*inputs)
+        outputs_BHCU, *kept = scan(parents, no_memory(terms), terms)
 
         def pullback(doutputs_BHCU: Tensor) -> list[Tensor | None]:
             frozen = inputs[learning:]

@@ -16,14 +16,12 @@ import torch
 from torch import Tensor
 
 from grad import Batch
-from layers.fast.first_use import agrees
 from layers.fast.pullbacks import Pulled, by_rule
 from layers.scoring import Scoring, spelled_out
+from safeio import warn
 
 _TILE = {"cpu": 64}  # queries at a time in the reference
 _LARGE_TILE = 512
-
-
 # (scoring, batch, q, gathered k, gathered v, any sinks) -> the output, and a pullback that is given k and v again
 Kernel = Callable[..., tuple[Tensor, Callable[..., Any]]]
 
@@ -196,13 +194,7 @@ def reference(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *
 
 
 def difference(
-    scoring: Scoring,
-    heads: int,
-    kv_heads: int,
-    size: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    sinks: bool = False,
+    scoring: Scoring, heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype, sinks: bool
 ) -> float:
     """How far flash is from the reference in float32, at worst, in value and gradients, on rows that share prefixes."""
     # Four rows' paths through 218 tokens. The second and third go on from the first's 140th and 3rd token.
@@ -223,24 +215,26 @@ def difference(
     return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
 
 
-def _has_flash(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+def agrees(difference: Callable[[], float], otherwise: str) -> bool:
+    """Try a GPU kernel before its first use. If it raises, or differs by more than rounding, warn with `otherwise`."""
+    try:
+        gap = difference()
+        problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
+    except (RuntimeError, TypeError) as error:
+        problem = str(error)
+    if problem:
+        warn(f"{otherwise}: {problem}", every_rank=True)
+    return not problem
 
 
 @cache
 def choose(
-    scoring: Scoring,
-    heads: int,
-    kv_heads: int,
-    size: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    sinks: bool = False,
+    scoring: Scoring, heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype, sinks: bool
 ) -> Kernel:
     """Flash, if it can do this and does it right on this device. The meta device stands for a current GPU."""
     if scoring.cap or dtype not in (torch.bfloat16, torch.float16) or size % 8 or size > 256:
         return reference
-    if not _has_flash(device):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
         return flash if device.type == "meta" else reference
     check = partial(difference, scoring, heads, kv_heads, size, device, dtype, sinks)
     return flash if agrees(check, "flash attention is not used, so attention will be slower") else reference

@@ -91,7 +91,7 @@ def test_what_flash_cannot_do_still_skips_what_its_window_hides(cap, size):
     def flops(window):
         scoring = Scoring(1.0, window, cap)
         with FlopCounterMode(display=False) as counter:
-            varlen.attend(varlen.choose(scoring, 1, 1, size, CUDA, torch.bfloat16), scoring, batch, x, x, x)
+            varlen.attend(varlen.choose(scoring, 1, 1, size, CUDA, torch.bfloat16, False), scoring, batch, x, x, x)
         return counter.get_total_flops()
 
     assert 0 < flops(128) < 0.3 * flops(None)

@@ -127,7 +127,7 @@ def test_the_flop_count_is_that_of_the_products_done(family, lora, remat, models
         monkeypatch.setattr(mixer, "flops", lambda self, batch: 0)
     (net, params), batch, aten = load(models(family), lora), pack.pack(ROWS[2:]), torch.ops.aten
     trained = [name for name in params if ("lora_" in name or not lora) and name not in net.buffers]
-    monkeypatch.setattr("layers.experts._grouped_product", lambda x, weight, ends: x @ weight[0])  # as many products
+    monkeypatch.setattr("layers.experts._grouped_product", lambda ends, x, weight: x @ weight[0])  # as many products
     with FlopCounterMode(
         display=False, custom_mapping={aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     ) as mode:
