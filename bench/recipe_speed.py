@@ -23,7 +23,8 @@ import harness
 
 from puretune import files, options
 from hooks import Event
-from puretune.rows import pairs, prompts
+from puretune.rows import prompt_of
+from puretune.rows.shapes import pair_of
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 BATCH_SIZES = {"dpo": 8, "reward": 8, "grpo": 4, "distill": 8, "agents": 4}
@@ -79,9 +80,9 @@ def read_rows(path: str, recipe: str, count: int) -> list[dict[str, Any]]:
         return list(map(json.loads, Path(path, "train.jsonl").read_text().splitlines()))[:count]
     rows = []
     for _, record in islice(files.read(files.find([path])[0], bool), 4 * count):
-        row = {"prompt": getattr(prompts.prompt_of(record), "messages", None)}
+        row = {"prompt": getattr(prompt_of(record), "messages", None)}
         if recipe in ("dpo", "reward"):
-            row["chosen"], row["rejected"] = (side.messages[-1:] for side in pairs.pair_of(record))
+            row["chosen"], row["rejected"] = (side.messages[-1:] for side in pair_of(record))
         if "chosen" not in row or row["chosen"] != row["rejected"]:
             rows.append(row)
     return rows[:count]

@@ -31,7 +31,7 @@ from puretune.decoding import SampleConfig
 from puretune.images.processing import with_image_settings
 from puretune.images.tower import with_tower_like
 from puretune.job import Job, decoder
-from puretune.template import decode, vocabulary
+from puretune.template import decode
 from safeio import UserError, require, warn
 
 
@@ -89,7 +89,7 @@ def divergence(kind: str, student_NV: Tensor, teacher_NV: Tensor) -> Tensor:
 
 def check_tokenizers(student: hf.Source, teacher: hf.Source) -> int:
     """The teacher must have each of the student's tokens under the same id. Returns the number of the student's ids."""
-    students, teachers = (vocabulary(hf.open_chat(source, None, {}, date.today())) for source in (student, teacher))
+    students, teachers = (hf.open_chat(one, None, {}, date.today()).tokenizer.get_vocab() for one in (student, teacher))
     others = sorted(token for token, number in students.items() if teachers.get(token) != number)
     require(
         not others,

@@ -1,4 +1,4 @@
 """Turns a conversation or plain text into tokens and targets, with the model's own, unchanged chat template."""
 
-from puretune.chat.marking import mark
+from puretune.chat.replies import mark
 from puretune.chat.tokens import Marked, mark_text, tokenize, windows

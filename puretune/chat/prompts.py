@@ -3,11 +3,9 @@
 from functools import lru_cache
 from typing import Any
 
-from puretune.chat.reading_back import hidden_turns
-from puretune.chat.replies import added_texts, special_stops
-from puretune.rows import Conversation, Fields
-from puretune.rows.prompts import prompt_as_text
-from puretune.template import MARK, Chat, Message, Render, encode, with_variables
+from puretune.chat.reading_back import context_notes
+from puretune.rows import Conversation, Fields, prompt_as_text
+from puretune.template import MARK, Chat, Message, Render, with_variables
 
 _THINK = "<think>"
 
@@ -19,8 +17,10 @@ def _around_question(render: Render) -> tuple[str, str]:
     return before, after
 
 
-def _has_special_token(chat: Chat, text: str) -> bool:
-    return any(token in added_texts(chat.tokenizer) for token in encode(chat, text))
+@lru_cache(4)
+def _tags(tokenizer: Any) -> tuple[str, ...]:
+    """The tokenizer's added tokens, but for those that are only white space."""
+    return tuple(token.content for token in tokenizer.get_added_tokens_decoder().values() if token.content.strip())
 
 
 def _with_template_bos(chat: Chat, text: str) -> str:
@@ -37,7 +37,7 @@ def rendered_question(chat: Chat, text: str) -> str | None:
         return None
     text = _with_template_bos(chat, text)
     # An opener in plain words, such as "Assistant:", could end any question, so the start must match too.
-    if not _has_special_token(chat, opener) and not text.startswith(before):
+    if not any(tag in opener for tag in _tags(chat.tokenizer)) and not text.startswith(before):
         return None
     return text.rstrip().removesuffix(opener) + after.lstrip()
 
@@ -46,9 +46,9 @@ def _rendered_with_a_reply_begun(chat: Chat, text: str) -> str | None:
     """Like `rendered_question`, with part of a reply at the end. The start must match too, or it may be a quotation."""
     before, after = _around_question(chat.render)
     opener = after.partition(_THINK)[0].strip()
-    if not opener or opener not in text or any(stop in text.rpartition(opener)[2] for stop in special_stops(chat)):
+    if not opener or opener not in text or any(stop in text.rpartition(opener)[2] for stop in chat.stop_texts):
         return None
-    opens_with_a_tag = text.lstrip().startswith(tuple(filter(str.strip, added_texts(chat.tokenizer).values())))
+    opens_with_a_tag = text.lstrip().startswith(_tags(chat.tokenizer))
     text = _with_template_bos(chat, text)
     return text if opens_with_a_tag or (before and text.startswith(before)) else None
 
@@ -76,14 +76,6 @@ def prompt_text(chat: Chat, messages: list[Message], tools: Any) -> str:
     if opening.rstrip().endswith(_THINK) and begun.lstrip().startswith(_THINK):
         return opening.rstrip() + begun.lstrip().removeprefix(_THINK)
     return opening + begun
-
-
-def context_notes(chat: Chat, said: Conversation) -> set[str]:
-    """Notes on the turns that the model reads, and does not write."""
-    notes = hidden_turns(chat, said)
-    if any(stop in message["content"] for stop in special_stops(chat) for message in said.messages):
-        notes.add("have a stop token inside a turn; if the text is rendered already, put it in a column `text`")
-    return notes
 
 
 def mark_prompt(chat: Chat, said: Conversation) -> tuple[str, set[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from puretune.rows import Conversation, hidden
 from puretune.template import MARK, Chat, Message, Render
-from puretune.template.dialects import CALL, TOOLS, reasoning_and_answer
+from puretune.template.chat import CALL, TOOLS, reasoning_and_answer
 from puretune.template.formats import literal, split_calls, split_thought
 from safeio import UserError, require
 
@@ -106,8 +106,8 @@ def _unseen(render: Render, shape: tuple[tuple[str, int, bool], ...], ends: tupl
     return set(marks.values())
 
 
-def hidden_turns(chat: Chat, said: Conversation) -> set[str]:
-    """Notes on the turns and tools that the template keeps from the model.
+def context_notes(chat: Chat, said: Conversation) -> set[str]:
+    """Notes on what the model reads, such as turns and tools that the template keeps from it.
 
     A turn's own words may well stand elsewhere in the text, so we render marks in their place, once for all the rows
     with the same order of turns.
@@ -117,9 +117,10 @@ def hidden_turns(chat: Chat, said: Conversation) -> set[str]:
     shape = tuple((turn["role"], len(turn.get("tool_calls", [])), bool(turn["content"])) for turn in turns)
     system = "".join(turn["content"] + turn.get("functions", "") for turn in turns if turn["role"] == "system")
     lacks_tools = not all(str(tool["function"].get("name")) in system for tool in said.tools or [])
-    try:
-        unseen = _unseen(chat.render, shape, ends, lacks_tools)
-    except UserError:  # the template takes the row, and insists on something that the marks lack
-        return set()
-    names = {"tools": "a list of tool definitions", "assistant": "an assistant turn"}
-    return {hidden(names.get(role, f"a {role} turn"), f"{_ANOTHER} it, as this one does not") for role in unseen}
+    names, notes = {"tools": "a list of tool definitions", "assistant": "an assistant turn"}, set[str]()
+    with suppress(UserError):  # the template takes the row, and insists on something that the marks lack
+        for role in _unseen(chat.render, shape, ends, lacks_tools):
+            notes.add(hidden(names.get(role, f"a {role} turn"), f"{_ANOTHER} it, as this one does not"))
+    if any(stop in message["content"] for stop in chat.stop_texts for message in said.messages):
+        notes.add("have a stop token inside a turn; if the text is rendered already, put it in a column `text`")
+    return notes

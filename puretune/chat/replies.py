@@ -1,4 +1,10 @@
-"""Finds one reply's text as the model has to write it, and the prompt that the model would get for it at inference."""
+"""Renders a conversation, and marks the spans of text to train on.
+
+One method serves every template. For each reply, we render the conversation twice: up to the reply, with the generation
+prompt, and then including the reply. What the second text adds is the reply, and it is read back to be sure. If the
+whole conversation starts with that prompt and reply, the reply is a span of it. If the template rewrites earlier turns,
+as those do that remove old reasoning, the reply gets a sequence of its own.
+"""
 
 import re
 from functools import lru_cache
@@ -6,23 +12,18 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from puretune.chat.reading_back import shows
-from puretune.template import MARK, Chat, Message, Render, decode, encode
-from puretune.template.dialects import QUESTION, common_start, reasoning_and_answer
+from puretune.chat.prompts import rendered_question
+from puretune.chat.reading_back import check_reply, context_notes, shows
+from puretune.chat.tokens import Apart, Marked
+from puretune.rows import Conversation
+from puretune.template import MARK, Chat, Message, Render, decode, encode, with_reasoning, with_variables
+from puretune.template.chat import QUESTION, common_start, reasoning_and_answer, without_stop
 from puretune.template.formats import Thought
 from safeio import require
 
 _NEAR = 16  # characters on each side of the place where a prompt meets its reply
 _PLAIN_REPLY = {"role": "assistant", "content": MARK}
-
-
-@lru_cache(8)
-def thinks(render: Render, thought: Thought, system: str) -> bool:
-    """False if the template's prompt closes the thought, or if it would be another with thinking switched on."""
-    messages = [{"role": "system", "content": system}, QUESTION] if system else [QUESTION]
-    prompt = render(messages, None, True)
-    is_switched_on = prompt == render(messages, None, True, {"enable_thinking": True})
-    return is_switched_on and not prompt.rstrip().endswith(thought.closer)
+_THINKING_IS_OFF = "have reasoning, which is not trained, since thinking is switched off in the template's variables"
 
 
 @lru_cache(8)
@@ -51,7 +52,7 @@ def _without_empty_thought(thought: Thought, reply: str) -> str:
     return re.sub(rf"\A\s*({re.escape(thought.opener)}\s*)?{re.escape(thought.closer)}\n*", "", reply)
 
 
-def with_thought(chat: Chat, prompt: str, reply: str, reasoning: str) -> str:
+def _with_thought(chat: Chat, prompt: str, reply: str, reasoning: str) -> str:
     """The reply, with its thought made to follow the prompt, which may have opened or closed one already."""
     opener, closer, form = chat.thought
     is_open, is_closed = prompt.rstrip().endswith(opener), prompt.rstrip().endswith(closer)
@@ -69,7 +70,7 @@ def prompt_and_reply(chat: Chat, messages: list[Message], tools: Any, text: str)
     *earlier, last = messages
     prompt = chat.render(earlier, tools, True)
     reply = _last_turn(chat, earlier, tools, prompt, text).removesuffix(chat.trailer)
-    reply = with_thought(chat, prompt, reply, reasoning_and_answer(last)[0])
+    reply = _with_thought(chat, prompt, reply, reasoning_and_answer(last)[0])
     return prompt, reply.rstrip() if chat.ending else reply
 
 
@@ -78,9 +79,9 @@ def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text).ids
 
 
-def stop_for(chat: Chat, text: str, whole: str) -> str:
+def _stop_for(chat: Chat, text: str, whole: str) -> str:
     """The stop token that ends a prompt and its reply: its own, the next in the `whole` text, or else the usual one."""
-    stops = special_stops(chat)
+    stops = chat.stop_texts
     if not text.endswith(stops):
         stops = tuple(filter(None, (decode(chat, [stop]) for stop in chat.stops)))  # a tokenizer may lack a listed id
     own = next(filter(text.endswith, stops), None)
@@ -90,25 +91,107 @@ def stop_for(chat: Chat, text: str, whole: str) -> str:
     return stop
 
 
-@lru_cache(4)
-def added_texts(tokenizer: Tokenizer) -> dict[int, str]:
-    return {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items()}
-
-
-def special_stops(chat: Chat) -> tuple[str, ...]:
-    """The stop tokens as text. Ordinary words that the model also stops at are left out, since files may use them."""
-    added = added_texts(chat.tokenizer)
-    texts = [added[stop] for stop in chat.stops if stop in added]
-    return (*filter(str.strip, texts), chat.variables["eos_token"])
-
-
-def without_stop(reply: str, stops: tuple[str, ...]) -> str:
-    """A reply without the stop token that the file put after it. The template writes its own."""
-    trimmed = reply.rstrip()
-    return next((trimmed.removesuffix(stop) for stop in stops if trimmed.endswith(stop)), reply)
-
-
-def joins_its_reply(chat: Chat, prompt: str, reply: str) -> bool:
+def _joins_its_reply(chat: Chat, prompt: str, reply: str) -> bool:
     """Is the prompt tokenized differently when its reply follows than alone, as it is at inference?"""
     alone = _ids(chat.tokenizer, prompt[-_NEAR:])
     return encode(chat, prompt[-_NEAR:] + reply[:_NEAR])[: len(alone)] != alone
+
+
+def _add_reply(chat: Chat, marked: list[Marked], prompt: str, reply: str, said: Message | None) -> None:
+    """Make the reply a span of one of the texts, or else add a text for it. `said` is the turn to read back."""
+    stop = _stop_for(chat, prompt + reply, marked[0].text)
+    body = reply.removesuffix(chat.ending).removesuffix(stop)
+    if said:
+        check_reply(chat, prompt, body, said)
+    inside = next((stop for stop in chat.stop_texts if stop in body), None)
+    require(not inside, f"a reply has the stop token {inside} inside it; if it is rendered already, call it `text`")
+    reply = reply.removesuffix(stop) + stop
+    text, span = prompt + reply, (len(prompt), len(prompt) + len(reply))
+    if _joins_its_reply(chat, prompt, reply):
+        marked.append(Apart(text, [span]))
+    elif holder := next((longer for longer in marked if longer.text.startswith(text)), None):
+        holder.spans.append(span)
+    else:
+        marked.append(Marked(text, [span]))
+
+
+def _mark_replies(chat: Chat, said: Conversation) -> list[Marked]:
+    """The whole conversation's text, followed by a text for each reply that cannot be a span of it."""
+    messages, first, last = said.messages, said.messages[0], said.messages[-1]
+    is_one_exchange = said.trained == [False, True] and last.keys() == {"role", "content"}
+    is_lone_question = is_one_exchange and first["role"] == "user" and not said.tools
+    if is_lone_question and (prompt := rendered_question(chat, first["content"])):  # the file has applied the template
+        reply = _with_thought(chat, prompt, last["content"], "") + (chat.ending or decode(chat, chat.stops[:1]))
+        marked = [Marked(prompt + reply + chat.trailer, [])]
+        _add_reply(chat, marked, prompt, reply, None)
+        return marked
+    whole = chat.render(messages, said.tools)
+    marked = [Marked(whole, [])]
+    for i in reversed(range(len(messages))):  # the longest text first, so that the others can be spans of it
+        if said.trained[i]:
+            text = whole if messages[i] is last else chat.render(messages[: i + 1], said.tools)
+            prompt, reply = prompt_and_reply(chat, messages[: i + 1], said.tools, text)
+            _add_reply(chat, marked, prompt, reply, messages[i])
+    return marked
+
+
+@lru_cache(8)
+def _thinks(render: Render, thought: Thought, system: str) -> bool:
+    """False if the template's prompt closes the thought, or if it would be another with thinking switched on."""
+    messages = [{"role": "system", "content": system}, QUESTION] if system else [QUESTION]
+    prompt = render(messages, None, True)
+    is_switched_on = prompt == render(messages, None, True, {"enable_thinking": True})
+    return is_switched_on and not prompt.rstrip().endswith(thought.closer)
+
+
+def _without_thoughts(chat: Chat, said: Conversation, wanted: bool, notes: set[str]) -> Conversation:
+    """For a template that does not think. Reasoning is left out only if the user has said so."""
+    switch = "enable_thinking" if "enable_thinking" in chat.template else "thinking"
+    how = f"`-- data.template_vars.{switch}=true`" if switch in chat.template else "another --data.template"
+    require(
+        not wanted or not {**chat.variables, **said.variables}.get(switch, True),
+        f"the row has reasoning, and the chat template does not think; to train it, and to have the export think, "
+        f"give {how}; to go on without it, give --data.no-reasoning",
+    )
+    if wanted:
+        notes.add(_THINKING_IS_OFF)
+    messages = [with_reasoning(message, "") for message in said.messages]
+    for message in messages:
+        if message["role"] == "assistant":
+            message["content"] = reasoning_and_answer(message)[1]
+    return said._replace(messages=messages)
+
+
+def _is_empty(message: Message) -> bool:
+    return not message["content"].strip() and "tool_calls" not in message
+
+
+def mark(
+    chat: Chat, said: Conversation, train_on: str = "assistant", reasoning: bool = True
+) -> tuple[list[Marked], set[str]]:
+    """The texts to train for a conversation, and notes on what the user should know about them."""
+    chat, notes = with_variables(chat, said.variables), set[str]()
+    messages = [message if reasoning else with_reasoning(message, "") for message in said.messages]
+    places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    require(places or train_on == "all", "the row has no assistant turn")
+    for i in places:
+        messages[i] = dict(messages[i], content=without_stop(chat, messages[i]["content"]))  # the template writes one
+    # An empty reply would teach silence, and a reply in the first turn has no prompt. Neither is trained.
+    empty = {i for i in places if _is_empty(messages[i])}
+    chosen = set(places[-1:] if train_on == "last" else places) - empty - {0}
+    trained = [on and i in chosen for i, on in enumerate(said.trained)]
+    said = said._replace(messages=messages, trained=trained)
+    has_reasoning = any(trained[i] and reasoning_and_answer(messages[i])[0] for i in places)
+    system = messages[0]["content"] if messages[0]["role"] == "system" else ""  # SmolLM3 has its switch there
+    if has_reasoning and train_on != "all" and not _thinks(chat.render, chat.thought, system):
+        said = _without_thoughts(chat, said, reasoning, notes)
+    marked = _mark_replies(chat, said)
+    notes |= context_notes(chat, said)
+    if any(message["role"] == "user" and _is_empty(message) for message in messages):
+        notes.add("have an empty user turn")
+    if train_on == "all":
+        whole = marked[0].text
+        return [Marked(whole, [(0, len(whole))])], notes
+    if empty:
+        notes.add("have an empty reply, which is not trained")
+    return [text for text in marked if text.spans], notes

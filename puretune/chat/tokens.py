@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pack import Tokens
-from puretune.chat.replies import special_stops
 from puretune.template import Chat, decode, encode
 
 _T = TypeVar("_T")
@@ -132,18 +131,6 @@ def with_bos(chat: Chat, text: str) -> str:
     return bos + text.removeprefix(bos)
 
 
-def _with_eos(chat: Chat, text: str) -> str:
-    if text.rstrip().endswith(special_stops(chat)):
-        return text.rstrip()
-    return text + chat.variables["eos_token"]
-
-
-def mark_text(chat: Chat, text: str) -> Marked:
-    """Plain text between one BOS, if the tokenizer uses one, and one EOS; all of it is trained."""
-    text = _with_eos(chat, with_bos(chat, text))
-    return Marked(text, [(0, len(text))])
-
-
 def _with_bos_and_eos(chat: Chat, texts: Iterable[str]) -> Iterator[str]:
     """Add BOS and EOS to a document that arrives in parts. Some text is held back, since it may prove to be the end."""
     held, begun = "", False
@@ -153,7 +140,14 @@ def _with_bos_and_eos(chat: Chat, texts: Iterable[str]) -> Iterator[str]:
             ready, held = held[:-_EDGE], held[-_EDGE:]
             yield ready if begun else with_bos(chat, ready)
             begun = True
-    yield _with_eos(chat, held if begun else with_bos(chat, held))
+    end = held if begun else with_bos(chat, held)
+    yield end.rstrip() if end.rstrip().endswith(chat.stop_texts) else end + chat.variables["eos_token"]
+
+
+def mark_text(chat: Chat, text: str) -> Marked:
+    """Plain text between one BOS, if the tokenizer uses one, and one EOS; all of it is trained."""
+    text = "".join(_with_bos_and_eos(chat, [text]))
+    return Marked(text, [(0, len(text))])
 
 
 def _window(ids: np.ndarray) -> Tokens:

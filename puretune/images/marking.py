@@ -20,7 +20,7 @@ from puretune.images import sources
 from puretune.images.processing import MODEL_TYPES, Processor, expanded, model_type, settings_of
 from puretune.images.sources import MARK, take_pictures, without_content
 from puretune.prepare import Draft, Reading
-from puretune.rows import Conversation, Fields, hidden, parse, prompts
+from puretune.rows import Conversation, Fields, hidden, parse, prompt_of
 from puretune.rows.hiding import PICTURE_NAME
 from puretune.template import Chat, Message, Render
 from safeio import UserError, require
@@ -54,7 +54,7 @@ def _render_with_parts(render: Render, mark: str, unmarked: int, messages: list[
 
 
 def _count_marks(record: Any, mark: str, config: DataConfig) -> int:
-    said = prompts.prompt_of(record, config.fields)
+    said = prompt_of(record, config.fields)
     if isinstance(said, str):
         raise UserError("a picture needs a conversation, and this row is plain text")
     replies = [message["content"] for message in said.messages if message["role"] == "assistant"]

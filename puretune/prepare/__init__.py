@@ -4,4 +4,4 @@ from puretune.prepare.producing import Draft, Reading
 from puretune.prepare.readings import PAIRS, PROMPTS, SCORED_PAIRS, Encode
 from puretune.prepare.sets import load_sets
 from puretune.prepare.summary import describe, fingerprint, preview, show, statistics
-from puretune.rows.pairs import pair_of
+from puretune.rows.shapes import pair_of

@@ -14,12 +14,9 @@ from puretune.chat.prompts import already_rendered, mark_prompt
 from puretune.chat.tokens import with_bos
 from puretune.prepare.held_out import prompts_in
 from puretune.prepare.producing import Draft, Reading
-from puretune.rows.pairs import has_sides, pair_columns, plain_pair, read_pair, side_columns
-from puretune.rows.prompts import ADDED, has_prompt, read_prompt
-from puretune.rows.shapes import columns_of, is_wanted, read_row
+from puretune.rows import shapes
 from puretune.rows.values import Keys
-from puretune.template import Chat
-from puretune.template.dialects import with_reasoning
+from puretune.template import Chat, with_reasoning
 from safeio import UserError, read_pieces, require
 
 Encode = Callable[[Chat, Any], list[Tokens]]  # a user's function: (chat, a record as the file has it) -> sequences
@@ -35,9 +32,9 @@ _PAIRS_ADVICE = "pairs of chosen and rejected replies are for `python -m recipes
 _PROMPTS_ADVICE = "prompts with no reply are for `python -m recipes.grpo`"
 # How to tell each kind of row by its columns, and the command for it. The first that fits counts.
 _ADVICE: dict[Callable[..., bool], str] = {
-    has_sides: _PAIRS_ADVICE,
+    shapes.has_sides: _PAIRS_ADVICE,
     rows.is_known: "rows with one reply, and plain text, are for `python train.py`",
-    has_prompt: _PROMPTS_ADVICE,
+    shapes.has_prompt: _PROMPTS_ADVICE,
 }
 
 
@@ -61,19 +58,20 @@ def _with_advice(error: UserError, row: Keys, fields: rows.Fields, tried: Callab
 
 
 def _mark_replies(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
-    row = columns_of(record)
+    row = shapes.columns_of(record)
     notes: set[str] = set()
     try:
-        said = read_row(row, config.fields, notes)
+        said = shapes.read_row(row, config.fields, notes)
     except UserError as error:
         raise _with_advice(error, row, config.fields, tried=rows.is_known) from None
     if isinstance(said, str):
         row.report("column", notes)
         return Draft([chat.mark_text(tokenizer, said)] if said.strip() else [], notes)
     roles = [message["role"] for message in said.messages]
-    require(roles[-1] == "assistant" or not side_columns(row.present()), f"the row ends with no reply; {_PAIRS_ADVICE}")
+    if roles[-1] != "assistant" and shapes.side_columns(row.present()):
+        raise UserError(f"the row ends with no reply; {_PAIRS_ADVICE}")
     require("assistant" in roles or config.train_on == "all", f"the row has no assistant turn; {_PROMPTS_ADVICE}")
-    if not is_wanted(row):
+    if not shapes.is_wanted(row):
         return Draft(dropped="are marked as bad or weightless (a label of false, or a weight of 0)")
     row.report("column", notes)
     marked, template_notes = chat.mark(tokenizer, said, config.train_on, config.reasoning)
@@ -113,14 +111,14 @@ def _mark_plain(tokenizer: Chat, shared: str, texts: list[str], notes: set[str])
 
 def _mark_pair(config: DataConfig, tokenizer: Chat, record: Any, whole: bool = False) -> Draft:
     notes: set[str] = set()
-    row = pair_columns(record, notes)
-    if plain := plain_pair(row, config.fields):
+    row = shapes.pair_columns(record, notes)
+    if plain := shapes.plain_pair(row, config.fields):
         row.report("column", notes)
         return _mark_plain(tokenizer, plain[0], list(plain[1:]), notes)
     try:
-        chosen, rejected = read_pair(row, config.fields, notes)
+        chosen, rejected = shapes.read_pair(row, config.fields, notes)
     except UserError as error:
-        raise _with_advice(error, row, config.fields, tried=has_sides) from None
+        raise _with_advice(error, row, config.fields, tried=shapes.has_sides) from None
     row.report("column", notes)
     if chosen.messages == rejected.messages:
         return Draft(notes=notes, dropped=_IDENTICAL)
@@ -168,9 +166,9 @@ def _fit_scored_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft
 
 
 # For DPO. A row has the chosen side's sequences, numbers["chosen_sequences"] of them, and then the rejected side's.
-PAIRS = Reading("pairs", _mark_pair, _fit_pair, has_sides)
+PAIRS = Reading("pairs", _mark_pair, _fit_pair, shapes.has_sides)
 # For reward models. A row has two whole conversations, chosen and rejected, with only their last tokens marked.
-SCORED_PAIRS = Reading("scored pairs", _mark_scored_pair, _fit_scored_pair, has_sides)
+SCORED_PAIRS = Reading("scored pairs", _mark_scored_pair, _fit_scored_pair, shapes.has_sides)
 
 
 # Prompts, for training on the model's own samples
@@ -178,7 +176,7 @@ SCORED_PAIRS = Reading("scored pairs", _mark_scored_pair, _fit_scored_pair, has_
 
 def _mark_prompt(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     notes: set[str] = set()
-    said = read_prompt(record, config.fields, notes)
+    said = shapes.read_prompt(record, config.fields, notes)
     if isinstance(said, str):
         marked = chat.Marked(with_bos(tokenizer, said), [])
         return Draft([marked], notes) if said.strip() else Draft(dropped=_EMPTY)
@@ -186,7 +184,8 @@ def _mark_prompt(config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
         return Draft(dropped=_EMPTY)
     prompts = prompts_in(said.messages)
     if text := already_rendered(tokenizer, record, config.fields, said):
-        return Draft([chat.Marked(text, [])], {note for note in notes if not note.endswith(ADDED)}, prompts=prompts)
+        notes = {note for note in notes if not note.endswith(shapes.ADDED)}
+        return Draft([chat.Marked(text, [])], notes, prompts=prompts)
     messages = [message if config.reasoning else with_reasoning(message, "") for message in said.messages]
     text, template_notes = mark_prompt(tokenizer, said._replace(messages=messages))
     return Draft([chat.Marked(text, [])], notes | template_notes, prompts=prompts)
@@ -198,7 +197,7 @@ def _fit_prompt(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
 
 
 # A row has one sequence, with no targets: the rendered prompt, followed by the generation prompt.
-PROMPTS = Reading("prompts", _mark_prompt, _fit_prompt, has_prompt)
+PROMPTS = Reading("prompts", _mark_prompt, _fit_prompt, shapes.has_prompt)
 
 
 # A user's own `encode` function

@@ -17,11 +17,10 @@ from layers.pictures import digests
 from pack import Row, Tokens
 from puretune.decoding import Reply
 from puretune.files.json_rows import json_text
-from puretune.rows import Conversation
+from puretune.rows import Conversation, question_of
 from puretune.rows.parts import are_result_parts
-from puretune.rows.prompts import question_of
 from puretune.template import Chat, Message, decode
-from puretune.template.dialects import REASONING_FIELDS
+from puretune.template.chat import REASONING_FIELDS
 
 _MOST_LOGGED = 4000  # characters of a tool's or an environment's turn
 

@@ -21,7 +21,7 @@ from pack import common_length
 from puretune.job import Job
 from puretune.rollout.calls import call_by_name, takes
 from puretune.rollout.episodes import Episode
-from puretune.rows.prompts import prompt_as_text
+from puretune.rows import prompt_as_text
 from puretune.rows.values import decoded
 from puretune.template import Chat, Message, decode
 from safeio import require

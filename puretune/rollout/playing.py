@@ -26,7 +26,7 @@ from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.history import Renderer, with_answer, with_reply, with_results
 from puretune.rollout.prompts import NEEDS_TURNS, new_episode, with_observation
 from puretune.rollout.replies import find_reader
-from puretune.rows.prompts import followed_by
+from puretune.rows.shapes import followed_by
 from puretune.template import decode
 from safeio import require, say
 

@@ -22,10 +22,9 @@ from puretune.rollout.history import Renderer, joined, read_answer
 from puretune.rollout.replies import Tools
 from puretune.rows import Conversation, Fields, Hidden
 from puretune.rows.columns import CHATS
-from puretune.rows.prompts import prompt_as_text, question_of, read_prompt
+from puretune.rows.shapes import prompt_as_text, question_of, read_prompt
 from puretune.rows.values import Notes, has_value, plain
-from puretune.template import Chat, Message, decode
-from puretune.template.dialects import with_reasoning
+from puretune.template import Chat, Message, decode, with_reasoning
 from safeio import UserError, require
 
 _T = TypeVar("_T")

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from puretune import hf
-from puretune.chat.replies import prompt_and_reply, special_stops, without_stop
-from puretune.template import MARK, Chat, Message
-from puretune.template.dialects import CALL, FUNCTION, QUESTION, REASONING_FIELDS, RESULT, TOOLS, with_reasoning
+from puretune.chat.replies import prompt_and_reply
+from puretune.template import MARK, Chat, Message, with_reasoning
+from puretune.template.chat import CALL, FUNCTION, QUESTION, REASONING_FIELDS, RESULT, TOOLS, without_stop
 from puretune.template.formats import Format, are_whole, literal, split_calls, split_thought
 from safeio import UserError
 
@@ -77,7 +77,7 @@ def find_reader(chat: Chat, source: hf.Source) -> Reader:
     parse = partial(_parse, chat, chat.calls) if chat.calls else partial(_parse_as_described, own)
     with suppress(UserError):
         prompt, reply = prompt_and_reply(chat, [QUESTION, CALL], TOOLS, chat.render([QUESTION, CALL], TOOLS))
-        found = ((chat.calls or own) and parse(without_stop(reply, special_stops(chat)), prompt, TOOLS)) or {}
+        found = ((chat.calls or own) and parse(without_stop(chat, reply), prompt, TOOLS)) or {}
         later = chat.render([QUESTION, with_reasoning(CALL, MARK + "Thought"), RESULT], TOOLS, True)
         if [call["function"] for call in found.get("tool_calls", [])] == [FUNCTION] and RESULT["content"] in later:
             return Reader(chat, parse, keeps_reasoning=MARK + "Thought" in later)

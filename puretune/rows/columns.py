@@ -1,14 +1,15 @@
-"""The usual names of columns, and the turns that a column holds, whether as text, as messages or as a transcript."""
+"""The usual names of columns, and the conversation that they hold, whether as text, as messages or as a transcript."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from puretune.files.json_rows import json_text
-from puretune.rows.parts import are_parts, data_text, kind_of
-from puretune.rows.turns import CONTENT, ROLES, Turn, as_turn, read_turns, speaker_of
+from puretune.rows.parts import are_parts, data_text, kind_of, tool_definitions
+from puretune.rows.turns import CONTENT, ROLES, Turn, as_turn, read_turns, speaker_of, with_results_in_order
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, has_value
+from puretune.template import Message
 from safeio import UserError, require
 
 CHATS = ["messages", "conversations", "conversation", "chat", "dialogue", "dialog", "turns"]
@@ -23,6 +24,13 @@ _STARTS_LIKE_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value
 _NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 _HAS_ITEMS = re.compile(r"""\s*\[\s*\{.*["']type["']:\s*["'](output_text|function_call)["']""", re.DOTALL)  # OpenAI's
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    trained: list[bool]  # for each message
+    variables: Mapping[str, Any] = {}  # the row's own for the template, from `chat_template_kwargs`
 
 
 def is_turn(item: Any) -> bool:
@@ -167,3 +175,40 @@ def asked_turns(row: Keys, column: str, response: str | None, notes: Notes) -> l
     if is_transcript(value):
         return read_turns(transcript_turns(row.take(column)), notes)
     return read_turns(history_turns(row) + prompt_turns(row, column, response), notes)
+
+
+def _system_turns(row: Keys, first: Message, notes: Notes) -> list[Turn]:
+    """The system column as a turn. If the conversation has its own, a column that differs is left unused."""
+    if "input" in row.names and row.get("instructions"):  # OpenAI's Responses put them before any system turn
+        return read_turns([{"role": "system", "content": row.take("instructions")}], notes)
+    names = ("system", "system_prompt")
+    if first["role"] == "system":
+        row.take(*[name for name in names if row.get(name) == first["content"]])
+        return []
+    system = row.take_filled(*names)
+    if not system and "contents" in row.names:
+        system = row.take_filled("systeminstruction", "system_instruction")
+        if isinstance(system, dict):  # Gemini's is a turn, whose role it ignores
+            return [turn for turn in read_turns([system | {"role": "system"}], notes) if turn.message["content"]]
+    return read_turns([{"role": "system", "content": system}], notes) if system else []
+
+
+def _tools(row: Keys, messages: list[Message], notes: Notes) -> list[dict[str, Any]] | None:
+    is_bedrocks = "toolSpec" in str(row.get("toolconfig"))  # Gemini has settings under that name
+    tools = tool_definitions(row.take("toolconfig") if is_bedrocks else row.take_filled("tools", "functions"), notes)
+    in_turns = [tool for one in messages if "functions" in one for tool in tool_definitions(one["functions"], notes)]
+    return tools + [tool for tool in in_turns if tool not in tools] or None
+
+
+def with_tools(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
+    """The turns as a conversation, with the row's tools and its variables for the template."""
+    turns = with_results_in_order(turns)
+    variables = decoded(row.take_filled("chat_template_kwargs"), "chat_template_kwargs") or {}
+    require(isinstance(variables, dict), "chat_template_kwargs should be an object")
+    messages = [turn.message for turn in turns]
+    return Conversation(messages, _tools(row, messages, notes), [turn.trained for turn in turns], variables)
+
+
+def conversation(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
+    """Like `with_tools`, and with the row's system prompt."""
+    return with_tools(row, _system_turns(row, turns[0].message, notes) + turns, notes)

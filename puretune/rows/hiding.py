@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from puretune.rows.columns import RESPONSES, holds_turns, is_chat, is_turn
-from puretune.rows.tools import tool_definitions
+from puretune.rows.parts import tool_definitions
 from puretune.rows.turns import CONTENT, ROLES, speaker_of
 from puretune.rows.values import Keys, Notes, decoded, hidden, plain, snake
 from puretune.template import Message

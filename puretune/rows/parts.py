@@ -1,6 +1,6 @@
-"""Split a turn's content into parts, by a table of the types that each maker gives them.
+"""Read each maker's parts of a turn, tool calls and tool definitions into OpenAI's form.
 
-A list that is not made of parts is data, and becomes its JSON text.
+A table has the types that the makers give their parts. A list that is not made of parts is data: its JSON text.
 """
 
 import re
@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from puretune.files.json_rows import json_text
-from puretune.rows.tools import CALL_IDS, labels, tool_call, tool_calls
-from puretune.rows.values import MEDIA_ADVICE, Keys, Notes, as_text, snake
+from puretune.rows.values import MEDIA_ADVICE, Keys, Notes, as_objects, as_text, decoded, has_value, hidden, snake
+from puretune.template.formats import python_calls
 from safeio import UserError, require
 
 # Types are compared in snake case. A part with no `type` has it as a key: {"toolUse": {...}}.
@@ -27,6 +27,8 @@ _MEDIA = re.compile(r"(input_)?(image|video|audio|file)(_url|_path)?|document|me
 _LIKE_A_CALL = re.compile(r"(tool|function)_?(call|use|result|response|return|error|approval|invoc)|_call(_output)?$")
 _WRAPPERS = ("tool", "function", "mcp")  # how the type of a wrapper around a result begins
 _OUTPUTS = ("text", "json", "error-text", "error-json", "execution-denied", "content")  # the types of Vercel's outputs
+_CALL_IDS = ("call_id", "tool_call_id", "tool_use_id")
+_SCHEMAS = ("input_schema", "parameters_json_schema")  # other makers' names for `parameters`, which no template knows
 
 # What an API says about a part, and no model reads.
 _REMARKS = {"type", "annotations", "citations", "logprobs", "cache_control", "provider_options", "meta", "_meta"}
@@ -39,6 +41,80 @@ _ADVICE = "docs/data.md lists the parts that are. If it is only data, give the c
 class Part(NamedTuple):
     kind: str  # "text" and "reasoning" have a string, "call" a tool call, and "result" a message
     value: Any
+
+
+# Calls and definitions
+
+
+def _tool_call(call: Keys, notes: Notes, name: Any = None) -> dict[str, Any]:
+    call.ignore("type", "index")
+    function = Keys(call.take("function"), snake) if isinstance(call.get("function"), dict) else call
+    name = function.take("name", "tool_name") or name
+    require(isinstance(name, str) and name, "a tool call has no name")
+    what = f"the arguments of the call to {name}"
+    arguments = decoded(function.take_filled("arguments", "parameters", "input", "args"), what) or {}
+    require(isinstance(arguments, dict), f"{what} should be an object")
+    call_id = call.take(*_CALL_IDS, "id")
+    call.report("tool call key", notes)
+    function.report("tool call key", notes)
+    result = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id, **result} if has_value(call_id) else result
+
+
+def tool_calls(value: Any, what: str, notes: Notes) -> list[dict[str, Any]]:
+    return [_tool_call(Keys(call, snake), notes) for call in as_objects(value, what)]
+
+
+def labels(keys: Keys, *other_ids: str) -> dict[str, Any]:
+    """The name of a speaker or a tool, and the id of the call that a result answers."""
+    found = {"name": keys.take("name", "tool_name"), "tool_call_id": keys.take(*_CALL_IDS, *other_ids)}
+    return {key: label for key, label in found.items() if has_value(label)}
+
+
+def written_calls(value: Any) -> Any:
+    """OLMo's calls are text, with one on each line: tide(port="Oban")."""
+    if not isinstance(value, str) or value.lstrip().startswith(("[{", "{")):
+        return value
+    try:
+        return python_calls(value)
+    except (ValueError, RecursionError):
+        raise UserError(f"function_calls should be calls such as name(key=1), not {value!r:.100}") from None
+
+
+def _function(given: dict[str, Any], notes: Notes) -> dict[str, Any]:
+    """A definition's name, description and parameters. One that has them under these names is kept whole."""
+    tool = Keys(given, snake)
+    schema = tool.take(*_SCHEMAS)
+    if schema is None or tool.get("parameters"):
+        return given
+    if isinstance(schema, dict):  # Bedrock and Vercel wrap it once more
+        schema = schema.get("json") or schema.get("jsonSchema") or schema
+    words: dict[str, Any] = {key: tool.take(key) for key in ("name", "description") if key in tool.present()}
+    tool.ignore("type", "title", "output_schema", "annotations", "cache_control")
+    tool.report("tools key", notes)
+    return {**words, "parameters": schema}
+
+
+def tool_definitions(value: Any, notes: Notes) -> list[dict[str, Any]]:
+    tools = []
+    for given in as_objects(value, "tools"):
+        entry = Keys(given, snake)
+        if inner := entry.take_filled("function_declarations", "tool_spec", "tools"):  # Gemini's, Bedrock's and MCP's
+            tools += tool_definitions(inner, notes)
+            entry.report("tools key", notes)
+        elif isinstance(given.get("function"), dict):
+            tools.append(dict(given, function=_function(given["function"], notes)))
+        elif "type" in given and "name" not in given:
+            notes.add(hidden(f"the built-in tool {given['type']!r:.80}", "define it with a name and parameters"))
+        elif "cache_point" not in entry.names:
+            flat = {
+                key: item for key, item in given.items() if item is not None and (key, item) != ("type", "function")
+            }
+            tools.append({"type": "function", "function": _function(flat, notes)})
+    return tools
+
+
+# Telling parts from data
 
 
 def _is_known(name: str) -> bool:
@@ -65,7 +141,7 @@ def kind_of(item: Any) -> str | None:
         return "media"
     is_sure = is_typed or (isinstance(part.get(name), dict) and _KINDS.get(name) not in ("text", "reasoning"))
     if is_sure and (
-        _KINDS.get(name, "nothing") != "nothing" or _LIKE_A_CALL.search(name) or any(map(part.get, CALL_IDS))
+        _KINDS.get(name, "nothing") != "nothing" or _LIKE_A_CALL.search(name) or any(map(part.get, _CALL_IDS))
     ):
         return _KINDS.get(name, "unknown")
     has_arguments = part.get("arguments") is not None or isinstance(part.get("args"), dict)
@@ -101,14 +177,17 @@ def _wraps_a_result(item: Any) -> bool:
     if kind_of(item) not in ("result", "unknown") or not (name := _type_of(Keys(item, snake))).startswith(_WRAPPERS):
         return False
     others = set(Keys(item, snake).present()) - {"id", "name", *_LABELS}
-    return not others.isdisjoint((*CALL_IDS, "approval_id")) or (name in _KINDS and len(others) <= 1)
+    return not others.isdisjoint((*_CALL_IDS, "approval_id")) or (name in _KINDS and len(others) <= 1)
+
+
+# Reading parts
 
 
 def data_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json_text(value)
 
 
-def text_of(content: Any, what: str, notes: Notes) -> str:
+def _text_of(content: Any, what: str, notes: Notes) -> str:
     """The text of a value that is text, or parts of text."""
     parts = listed_parts(content, notes) if isinstance(content, list | dict) else [Part("text", as_text(content, what))]
     require(all(part.kind in ("text", "reasoning") for part in parts), f"{what} holds a call or a result")
@@ -117,7 +196,7 @@ def text_of(content: Any, what: str, notes: Notes) -> str:
 
 def _result_text(content: Any, notes: Notes) -> str:
     is_parts = are_result_parts([content] if kind_of(content) == "text" else content)
-    return text_of(content, "a result", notes) if is_parts else data_text(content)
+    return _text_of(content, "a result", notes) if is_parts else data_text(content)
 
 
 def _output_text(output: Any, notes: Notes) -> str:
@@ -133,7 +212,7 @@ def _result(result: Keys, has_blocks: bool, notes: Notes) -> Part:
     content = result.take("content", "value")
     if has_blocks and isinstance(content, list):
         blocks = [json_text(x["json"]) if isinstance(x, dict) and x.get("json") is not None else x for x in content]
-        text = text_of(blocks, "a result", notes)
+        text = _text_of(blocks, "a result", notes)
     elif content is not None:
         text = _result_text(content, notes)
     elif result.get("output") is not None:
@@ -147,7 +226,7 @@ def _result(result: Keys, has_blocks: bool, notes: Notes) -> Part:
 
 def _call_with_result(part: Keys, notes: Notes) -> list[Part]:
     outcome = part.take("output", "error_text", "error")
-    call = tool_call(part, notes, name=part.get("type").removeprefix("tool-"))
+    call = _tool_call(part, notes, name=part.get("type").removeprefix("tool-"))
     if outcome is None and not str(part.get("state")).startswith("output"):
         return [Part("call", call)]
     result = {"role": "tool", "content": data_text(outcome), "tool_call_id": call.get("id")}
@@ -166,13 +245,13 @@ def _reasoning(part: Keys, name: str, notes: Notes) -> Part:
     paragraphs = summary if not whole and isinstance(summary, list) else [whole or summary]
     if not any(paragraphs) and (part.get("encrypted_content") or part.get("signature")):
         notes.add(_ENCRYPTED)
-    return Part("reasoning", "\n\n".join(text_of(paragraph, "a reasoning part", notes) for paragraph in paragraphs))
+    return Part("reasoning", "\n\n".join(_text_of(paragraph, "a reasoning part", notes) for paragraph in paragraphs))
 
 
 def _calls(part: Keys, name: str, notes: Notes) -> list[Part]:
     inside = part.take_filled("text", "value", name, "content")
     if inside is None or (name == "function" and isinstance(inside, dict)):  # the part is itself the call
-        return [Part("call", tool_call(part, notes))]
+        return [Part("call", _tool_call(part, notes))]
     return [Part("call", call) for call in tool_calls(inside, "a tool call", notes)]
 
 

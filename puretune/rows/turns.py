@@ -5,8 +5,7 @@ from collections import defaultdict, deque
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from puretune.rows.parts import Part, content_parts, data_text, kind_of, listed_parts
-from puretune.rows.tools import labels, tool_calls, written_calls
+from puretune.rows.parts import Part, content_parts, data_text, kind_of, labels, listed_parts, tool_calls, written_calls
 from puretune.rows.values import Keys, Notes, as_objects, as_text, hidden, refuse_media, snake
 from puretune.template import Message
 from safeio import UserError, require

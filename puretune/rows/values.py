@@ -95,13 +95,6 @@ def as_text(value: Any, what: str) -> str:
     return json_text(value)
 
 
-def _python_literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text.strip())  # reads constants, and runs nothing
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise UserError("this is a list or object as Python prints it, but not a whole one; save it as JSON") from None
-
-
 def decoded(value: Any, what: str) -> Any:
     """Decode a list or object that is stored as text: as JSON, or as Python prints it, which pandas does."""
     if not isinstance(value, str):
@@ -110,10 +103,12 @@ def decoded(value: Any, what: str) -> Any:
         return None
     try:
         is_python = re.match(r"[\s\[{(]+'", value)
-        result = _python_literal(value) if is_python else parse_json(value)
+        result = ast.literal_eval(value.strip()) if is_python else parse_json(value)  # neither runs anything
         to_json(result)  # checks the decoded value against the limits on a row
     except UserError as error:
         raise UserError(f"{what}: {error}") from None
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise UserError(f"{what}: this is a list or object as Python prints it, but not a whole one") from None
     return result
 
 

@@ -20,7 +20,7 @@ from puretune.images.sources import take_pictures
 from puretune.prepare import Draft
 from puretune.prepare.producing import SKIP_ADVICE, Report, produce, report_lines
 from puretune.privacy import as_private_as
-from puretune.rows import prompts
+from puretune.rows import prompt_of, question_of
 from puretune.talk import Speaker
 from puretune.template import Chat, decode
 from safeio import UserError, aside, require, say, sync, warn
@@ -40,7 +40,7 @@ def _lines_as_prompts(config: DataConfig, tokenizer: Chat, path: Path) -> Iterat
 
 def _mark(speaker: Speaker, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
     """Render a row's prompt as training does, and apply --raw and --system."""
-    said = prompts.prompt_of(record, config.fields)
+    said = prompt_of(record, config.fields)
     if speaker.is_raw and not isinstance(said, str):
         is_one_turn = len(said.messages) == 1 and not said.tools
         require(is_one_turn, "the row has several turns or tools, and they need a chat template")
@@ -122,7 +122,7 @@ def _answers(
         )
         for question, reply in zip(questions[start : batch.stop], parallel.join(world, replies), strict=True):
             row, words = files.parse_json(question.record.decode()), decode(speaker.chat, reply.words)
-            asked = prompts.question_of(prompts.prompt_of(take_pictures(row)[0], config.fields))
+            asked = question_of(prompt_of(take_pictures(row)[0], config.fields))
             values = [sources[question.file].name, question.line, asked, words, reply.stopped, row]
             cut += not reply.stopped
             yield dict(zip(_COLUMNS, values, strict=True))

@@ -1,7 +1,13 @@
-"""Runs a chat template as transformers does, but counts every loop, call and growing text against the limits."""
+"""Runs a chat template as transformers does, but within limits on time and memory.
+
+Jinja's sandbox guards only what a template can access, so we count every loop, call and growing text.
+"""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date
 from functools import wraps
 from typing import Any
@@ -10,13 +16,92 @@ import jinja2.ext
 import jinja2.sandbox
 from jinja2 import nodes
 
-from puretune.template.limits import MAX_TEXT, Meter, OverLimit, foreseen_size, size
 from safeio import UserError
 
 Message = dict[str, Any]  # role, content (text), and perhaps reasoning_content, tool_calls, name, tool_call_id
 Render = Callable[..., str]  # (messages, tools=None, add_generation_prompt=False, variables=None) -> text
 
-_meter = Meter()
+MAX_SECONDS = 5  # of processor time; a real template takes under a millisecond for a usual row
+MAX_TEXT = 2**26  # characters in one text: four times the longest row
+MAX_BUILT = 2**30  # characters in all the texts that one rendering builds
+_STEPS_BETWEEN_CHECKS = 64  # reading the clock costs more than a step
+_ITEM = 8  # an item of a list counts as this many characters
+_BIT = 1024  # a bit of an integer counts as this many, since arithmetic on huge integers is slow
+
+
+class OverLimit(UserError):
+    """A template went over a limit. Unlike after other errors, we do not try again with the row in another form."""
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, (list, tuple)):
+        return _ITEM * len(value)
+    return _BIT * value.bit_length() if isinstance(value, int) else 0
+
+
+def _repeated(left: Any, right: Any) -> int:
+    value, times = (right, left) if isinstance(left, int) else (left, right)
+    if isinstance(value, (list, tuple)):
+        return (_size(value) + sum(map(_size, value))) * times
+    return len(value) * times if isinstance(value, str) else 0
+
+
+def _foreseen_size(operation: str, operands: Sequence[Any]) -> int:
+    """The size of a result, for the operations that can turn small operands into a huge one in a single step."""
+    widest = max((x for x in operands if isinstance(x, int)), default=0)
+    match operation, operands:
+        case "*", [left, right] if isinstance(left, int) or isinstance(right, int):
+            return _repeated(left, right)
+        case "**", [int(base), int(power)]:
+            return _size(base) * power
+        case "%" | "format", [str(form), *_]:
+            widths = re.findall(r"[%:][-+<>^.# ]*(\d{1,18})", form)
+            return max(map(int, widths), default=0)
+        case "join", [list(items)]:
+            return _foreseen_size("join", [items, ""])
+        case "replace", [str(text), str(old), str(new), *_]:
+            return text.count(old) * len(new)
+        case "join", [str(separator), list(items)] | [list(items), str(separator)]:
+            return len(items) * len(separator) + sum(len(item) for item in items if isinstance(item, str))
+        case "indent" | "expandtabs", [str(text), *_]:
+            return (text.count("\n") + text.count("\t")) * widest
+        case "center" | "ljust" | "rjust" | "zfill" | "tojson" | "batch" | "slice", _:
+            return widest
+    return 0
+
+
+class _Meter(threading.local):
+    """Counts what the rendering in this thread has used, and ends it at a limit."""
+
+    steps = 0
+    built = 0
+    deadline: float | None = None
+
+    def reset(self) -> None:
+        self.steps, self.built, self.deadline = 0, 0, None
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps % _STEPS_BETWEEN_CHECKS:
+            return
+        if self.deadline is None:
+            self.deadline = time.thread_time() + MAX_SECONDS
+        elif time.thread_time() > self.deadline:
+            raise OverLimit(f"the chat template runs for more than the limit of {MAX_SECONDS} seconds")
+
+    def build(self, characters: int) -> None:
+        """Count a text of this size. Call this before the text is built if its size is known, and otherwise after."""
+        if characters < 1000:  # a flood of small texts reaches the time limit first
+            return
+        self.built += characters
+        if characters > MAX_TEXT or self.built > MAX_BUILT:
+            limits = f"{MAX_TEXT:,} characters in one, and {MAX_BUILT:,} in all"
+            raise OverLimit(f"the chat template builds texts beyond the limit of {limits}")
+
+
+_meter = _Meter()
 
 
 class _Generation(jinja2.ext.Extension):
@@ -36,7 +121,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         if operator == "+" and type(left) is type(right) is str:  # by far the most usual, so it is kept quick
             _meter.build(len(left) + len(right))
             return left + right
-        _meter.build(foreseen_size(operator, [left, right]))
+        _meter.build(_foreseen_size(operator, [left, right]))
         return _counted(super().call_binop(context, operator, left, right))
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +130,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         owner = getattr(method, "__self__", None)
         if isinstance(owner, str):
             args = _listed(args) if method.__name__ == "join" else args
-            _meter.build(foreseen_size(method.__name__, [owner, *args, *kwargs.values()]))
+            _meter.build(_foreseen_size(method.__name__, [owner, *args, *kwargs.values()]))
         return _counted(super().call(context, function, *args, **kwargs))
 
     @staticmethod
@@ -62,7 +147,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 def _counted(value: Any) -> Any:
-    _meter.build(size(value))
+    _meter.build(_size(value))
     return value
 
 
@@ -83,7 +168,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
         args = _listed(args) if name == "join" else args
-        _meter.build(foreseen_size(name, [*args[skip:], *kwargs.values()]))
+        _meter.build(_foreseen_size(name, [*args[skip:], *kwargs.values()]))
         return _counted(function(*args, **kwargs))
 
     return metered

@@ -18,8 +18,7 @@ from grad import Params
 from hooks import STEP_METRICS, Dispatcher, Metrics
 from puretune.decoding import SampleConfig
 from puretune.job import Job
-from puretune.rows import Conversation
-from puretune.rows.prompts import question_of
+from puretune.rows import Conversation, question_of
 from puretune.scores import beside, under
 from puretune.validation import breakdown
 from puretune.validation.breakdown import Shown

@@ -189,7 +189,7 @@ def test_each_reply_follows_the_very_ids_of_its_prompt(name):
 def test_a_stored_run_whose_seams_were_joined_is_told_so_and_can_go_on(flags, monkeypatch):
     flags += ["--data.train", kit.write_rows("seams.jsonl", [turns(word, "\n\nReply") for word in kit.WORDS])]
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(replies, "joins_its_reply", lambda *_: False)
+        earlier_release.setattr(replies, "_joins_its_reply", lambda *_: False)
         kit.run(*flags, "--data.no-cache", hooks=[kit.at(1, hooks.Request.SUSPEND)])
     with pytest.raises(UserError, match=r"read some of their rows differently.*--ckpt\.accept-new-data"):
         kit.run(*flags)

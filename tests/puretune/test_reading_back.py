@@ -13,8 +13,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from trl.chat_template_utils import add_response_schema
 
 from puretune import chat, rows
-from puretune.chat.replies import special_stops, without_stop
 from puretune.rollout.replies import find_reader, read
+from puretune.template.chat import without_stop
 from safeio import UserError
 
 NO_CALLS = r"cohere.*|gemma|gemma3|idefics.*|lfm2|lfm2_v3|llama3|llama3_1_v2|llava_next|mistral|mistral_v\d"
@@ -136,7 +136,7 @@ def test_each_reply_follows_its_prompt_and_parses_back_or_the_row_is_refused(nam
                 continue
             prompt = their_prompt(name, text, messages[:i], variables)
             reply = trained.pop(prompt)
-            words = without_stop(reply, special_stops(tokenizer))
+            words = without_stop(tokenizer, reply)
             assert words != reply
             reasoning, content, calls = expected = meaning(message)
             if name == "gptoss" and calls and content:  # it writes the words before a call as a thought

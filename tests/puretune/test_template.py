@@ -12,7 +12,7 @@ from kit_runs import dry_run_counts
 
 import hooks
 from puretune import chat
-from puretune.template import encode, limits
+from puretune.template import encode, sandbox
 from safeio import UserError
 
 
@@ -76,6 +76,6 @@ DOUBLING = "{% set ns = namespace(s='ab') %}{% for i in range(99) %}{% set ns.s 
     ],
 )
 def test_a_runaway_template_meets_a_limit(runaway, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
     with pytest.raises(UserError, match=r"chat template .*the limit of"):
         make(runaway + kit.CHATML)

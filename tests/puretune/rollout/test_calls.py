@@ -6,8 +6,9 @@ import kit
 import pytest
 from kit_data import chat_of
 
-from puretune.chat.replies import prompt_and_reply, special_stops, without_stop
+from puretune.chat.replies import prompt_and_reply
 from puretune.rollout.replies import find_reader, read
+from puretune.template.chat import without_stop
 from safeio import UserError
 
 TYPES = {"code": "string", "note": "string", "count": "integer", "share": "number", "on": "boolean", "items": "array"}
@@ -29,7 +30,7 @@ def round_trip(reader, *arguments):
     message = {"role": "assistant", "content": "", "tool_calls": calls}
     chat, turns = reader.chat, [{"role": "user", "content": "why"}, message]
     prompt, reply = prompt_and_reply(chat, turns, TOOLS, chat.render(turns, TOOLS))
-    found, _ = read(reader, without_stop(reply, special_stops(chat)), prompt, TOOLS)
+    found, _ = read(reader, without_stop(chat, reply), prompt, TOOLS)
     return [call["function"]["arguments"] for call in found["tool_calls"]]
 
 

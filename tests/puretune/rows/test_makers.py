@@ -10,7 +10,7 @@ from kit_data import END, load, make, stored, targets, turns
 
 from puretune import prepare, rows
 from puretune.images.sources import take_pictures
-from puretune.rows.prompts import prompt_of
+from puretune.rows import prompt_of
 from puretune.rows.shapes import columns_of, read_row
 from safeio import UserError
 

@@ -11,8 +11,8 @@ import pytest
 from kit_data import END, load, make, shown, stored, targets, turns
 
 from puretune import chat, prepare, rows
-from puretune.rows import pairs
-from puretune.rows.prompts import prompt_of
+from puretune.rows import prompt_of
+from puretune.rows.shapes import pair_of
 from safeio import UserError
 
 HISTORY = turns("Hi", "Hello", "Pet?")
@@ -90,7 +90,7 @@ def test_what_two_plain_texts_share_is_their_prompt(chosen, rejected, trained, t
 
 def test_a_pair_takes_the_system_prompt_tools_input_and_a_named_column(tokenizer):
     record = {"system": "S", "ask": "Do", "input": "this", "tools": [{"name": "f"}], "chosen": "a", "rejected": "b"}
-    for said, reply in zip(pairs.pair_of(record, ("ask", "")), "ab", strict=True):
+    for said, reply in zip(pair_of(record, ("ask", "")), "ab", strict=True):
         assert [message["content"] for message in said.messages] == ["S", "Do\n\nthis", reply]
         assert said.trained == [False, False, True] and said.tools[0]["function"] == {"name": "f"}
     assert (
