@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from puretune.files.json_rows import json_text
 from puretune.rows.values import MEDIA_ADVICE, Keys, Notes, as_objects, as_text, decoded, has_value, hidden, snake
-from puretune.template.formats import python_calls
 from safeio import UserError, require
 
 # Types are compared in snake case. A part with no `type` has it as a key: {"toolUse": {...}}.
@@ -69,16 +68,6 @@ def labels(keys: Keys, *other_ids: str) -> dict[str, Any]:
     """The name of a speaker or a tool, and the id of the call that a result answers."""
     found = {"name": keys.take("name", "tool_name"), "tool_call_id": keys.take(*_CALL_IDS, *other_ids)}
     return {key: label for key, label in found.items() if has_value(label)}
-
-
-def written_calls(value: Any) -> Any:
-    """OLMo's calls are text, with one on each line: tide(port="Oban")."""
-    if not isinstance(value, str) or value.lstrip().startswith(("[{", "{")):
-        return value
-    try:
-        return python_calls(value)
-    except (ValueError, RecursionError):
-        raise UserError(f"function_calls should be calls such as name(key=1), not {value!r:.100}") from None
 
 
 def _function(given: dict[str, Any], notes: Notes) -> dict[str, Any]:
@@ -159,12 +148,13 @@ def _is_result_part(item: Any) -> bool:
     kind = kind_of(item)
     if kind not in ("text", "media"):
         return False
-    names = set(Keys(item, snake).present()) - _REMARKS
+    part = Keys(item, snake)
+    names = set(part.present()) - _REMARKS
     if kind == "text":
         return names in ({"text"}, {"value"})
     is_a_picture = not isinstance(item.get("image", ""), str)  # its bytes, or a live tool's Pillow image
     has_own_keys = not all(map(_MEDIA.fullmatch, names - _MEDIA_KEYS))
-    return is_a_picture or not (has_own_keys or item["type"] in ("file", "document"))
+    return is_a_picture or not (has_own_keys or part.get("type") in ("file", "document"))
 
 
 def are_result_parts(items: Any) -> bool:
@@ -226,7 +216,7 @@ def _result(result: Keys, has_blocks: bool, notes: Notes) -> Part:
 
 def _call_with_result(part: Keys, notes: Notes) -> list[Part]:
     outcome = part.take("output", "error_text", "error")
-    call = _tool_call(part, notes, name=part.get("type").removeprefix("tool-"))
+    call = _tool_call(part, notes, name=(part.get("type") or "").removeprefix("tool-"))
     if outcome is None and not str(part.get("state")).startswith("output"):
         return [Part("call", call)]
     result = {"role": "tool", "content": data_text(outcome), "tool_call_id": call.get("id")}

@@ -5,9 +5,10 @@ from collections import defaultdict, deque
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from puretune.rows.parts import Part, content_parts, data_text, kind_of, labels, listed_parts, tool_calls, written_calls
-from puretune.rows.values import Keys, Notes, as_objects, as_text, hidden, refuse_media, snake
+from puretune.rows.parts import Part, content_parts, data_text, kind_of, labels, listed_parts, tool_calls
+from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, hidden, refuse_media, snake
 from puretune.template import Message
+from puretune.template.formats import calls_as_json
 from safeio import UserError, require
 
 _CALLERS = ("function_call", "tool_call")  # speakers whose content is a tool call
@@ -69,7 +70,9 @@ def _is_trained(turn: Keys, role: str) -> bool:
 def _reply_fields(turn: Keys, notes: Notes) -> list[Part]:
     reasoning = turn.take_filled("reasoning_content", "thinking", "reasoning")
     thoughts = [Part("reasoning", as_text(reasoning, "reasoning"))] if reasoning else []
-    calls = turn.take_filled("tool_calls", "function_call") or written_calls(turn.take_filled("function_calls"))
+    calls = turn.take_filled("tool_calls", "function_call", "function_calls")
+    if isinstance(calls, str) and calls == turn.get("function_calls"):  # OLMo's
+        calls = decoded(calls_as_json(calls), "function_calls should be calls such as name(key=1)")
     return thoughts + [Part("call", call) for call in tool_calls(calls, "tool_calls", notes)]
 
 

@@ -420,11 +420,14 @@ def test_a_pictures_bytes_win_over_the_name_that_it_once_had(seeing):
 
 
 @pytest.mark.parametrize("column", ["decoded_image", "figure", "diagram_file"])
-def test_no_picture_of_a_prompt_goes_unseen(column, seeing, capsys):
+def test_no_picture_of_a_prompt_goes_unseen(column, seeing):
     value = "a.png" if column.endswith("file") else {"bytes": Path("pictures/a.png").read_bytes(), "path": None}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": "why", column: value}]), "rows.parquet")
-    [row] = planned(seeing(), "rows.parquet", reading=prepare.PROMPTS)[1]
-    assert bool(row.pictures) != (f"a picture in the column {column!r}" in capsys.readouterr().err)
+    if column == "decoded_image":
+        assert planned(seeing(), "rows.parquet", reading=prepare.PROMPTS)[1][0].pictures
+    else:
+        with pytest.raises(UserError, match=f"a picture.* in the column {column!r}.*--data.allow-hidden"):
+            planned(seeing(), "rows.parquet", reading=prepare.PROMPTS)
 
 
 SEEING = """

@@ -152,8 +152,26 @@ def test_olmos_keys_are_tools_calls_and_results():
         {"name": "sea.tide", "arguments": {"high": True}},
     ]
     assert said.tools == TOOLS and said.messages[3] == {"role": "tool", "content": "06:10"}
-    with pytest.raises(UserError, match="function_calls should be calls"):
-        rows.parse([ASKED, calling | {"function_calls": "tide(open('x'))"}])
+    for bad in ("open('x')", 'port="a", port="b"', 'port="\\ud800"', "port=" + "[" * 99 + "]" * 99):
+        with pytest.raises(UserError, match="function_calls should be calls"):
+            rows.parse([ASKED, calling | {"function_calls": f"tide({bad})"}])
+    as_json = json.dumps([call["function"] for call in said.messages[2]["tool_calls"]])
+    assert (
+        rows.parse([ASKED, calling | {"function_calls": as_json}]).messages[1]["tool_calls"]
+        == said.messages[2]["tool_calls"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        ({"role": "tool", "content": [{"Type": "image", "url": "a.png"}]}, "text model cannot take"),
+        ({"mcp_call": {"name": "tide"}}, "has no name"),
+    ],
+)
+def test_a_part_with_no_key_called_type_is_refused_in_words(turn, cause):
+    with pytest.raises(UserError, match=cause):
+        rows.parse([ASKED, turn])
 
 
 @pytest.mark.parametrize("label", ["tool_call_id", "name"])
