@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -72,13 +72,17 @@ def without_stop(chat: Chat, reply: str) -> str:
     return next((trimmed.removesuffix(stop) for stop in chat.stop_texts if trimmed.endswith(stop)), reply)
 
 
+@lru_cache(64)  # rows with equal variables share a `render`, since trial renderings are cached for each one
+def _render_with(render: Render, as_json: str) -> Render:
+    def for_the_row(messages: list[Message], tools: Any = None, prompt: bool = False, more: Any = None) -> str:
+        return render(messages, tools, prompt, json.loads(as_json) | (more or {}))
+
+    return for_the_row
+
+
 def with_variables(chat: Chat, variables: Mapping[str, Any]) -> Chat:
     """The chat for one row, whose own variables go before the run's."""
-
-    def render(messages: list[Message], tools: Any = None, prompt: bool = False, more: Any = None) -> str:
-        return chat.render(messages, tools, prompt, {**variables, **(more or {})})
-
-    return chat._replace(render=render) if variables else chat
+    return chat._replace(render=_render_with(chat.render, json.dumps(variables, default=str))) if variables else chat
 
 
 def reasoning_and_answer(message: Message) -> tuple[str, str]:

@@ -230,6 +230,16 @@ def test_a_rows_variables_go_before_the_runs(reading):
     assert efforts == sorted(["low", "high"] * len(sides), reverse=True) and not dataset.report
 
 
+def test_a_rows_variables_cost_no_further_renderings():
+    tokenizer, calls, counts = make("gptoss")[0], [], []
+    counting = tokenizer._replace(render=lambda *given: calls.append(given) or tokenizer.render(*given))
+    for variables in [None, None, {"reasoning_effort": "low"}, {"reasoning_effort": "low"}]:
+        calls.clear()
+        chat.mark(counting, rows.parse({"messages": PLAIN, "chat_template_kwargs": variables}))
+        counts.append(len(calls))
+    assert counts[3] == counts[1] < counts[0]
+
+
 def test_options_and_switches_choose_the_turns():
     tokenizer, _ = make("qwen2_5")
 

@@ -466,7 +466,7 @@ def test_nothing_that_a_tool_returns_ends_a_run_and_its_data_is_taken_for_no_par
 @pytest.mark.parametrize("turns", [2, 1])
 def test_a_huge_result_is_neither_tokenized_nor_logged_whole(turns, agent, monkeypatch):
     flags = [*agent(), *with_tool("return 'word ' * 10**6"), "--grpo.max-turns", turns]
-    monkeypatch.setattr("puretune.template.limits.MAX_TEXT", 10**6)  # so that it cannot even be rendered
+    monkeypatch.setattr("puretune.template.sandbox.MAX_TEXT", 10**6)  # so that it cannot even be rendered
     script(monkeypatch, [call("tool")], *[["a"]] * 3)
     run("grpo", *flags)
     assert kit.curve("run", "train/truncated")[1] == (turns == 2) / 4
