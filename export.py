@@ -3,6 +3,7 @@
 python export.py --model runs/demo/checkpoints/best --out best-model
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -28,20 +29,24 @@ def run(
         ignore_history: Merge an adapter into its base as that is now, even if it was trained on other or 4-bit weights.
     """
     out = out.resolve()
+    folders, adapter_out = [out], out.with_name(f"{out.name}-adapter")
     if peft_folder.is_adapter(model):
-        with ckpt.explaining_failed_writes(out, lambda: "The adapter, and any earlier export, are untouched."):
-            merge_adapter(model, out, dtype, ignore_history)
-        say(f"Wrote {out}")
-        return
-    problem = ckpt.damage(model)
-    require(not problem, f"{model} is not a whole checkpoint: {problem}")
-    folders = out, out.with_name(f"{out.name}-adapter")
+        adapter = peft_folder.read(str(model.resolve()), model.resolve())
+        base, write = adapter.base, partial(merge_adapter, adapter, out, dtype, ignore_history)
+    else:
+        problem = ckpt.damage(model)
+        require(not problem, f"{model} is not a whole checkpoint: {problem}")
+        require(not ignore_history, "--ignore-history is for an adapter's folder; a checkpoint is exported as trained")
+        base, write = ckpt.read_info(model)["base"], partial(export, model, out, adapter_out, dtype)
+        folders += [adapter_out] if peft_folder.can_hold(model) else []
+    needed = [Path(path).expanduser().resolve() for path in (model, base) if path]
     for folder in folders:
+        require(folder not in needed, f"--out {out} would replace {model} or its base")
         recover(folder)
         check_replaceable(folder)
-    with ckpt.explaining_failed_writes(out, lambda: "The checkpoint, and any earlier export, are untouched."):
-        export(model, *folders, dtype)
-    say(f"Wrote {' and '.join(str(folder) for folder in folders if folder.exists())}")
+    with ckpt.explaining_failed_writes(out, lambda: f"{model}, and any earlier export, are untouched."):
+        write()
+    say(f"Wrote {' and '.join(map(str, folders))}")
 
 
 def main() -> None:

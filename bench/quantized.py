@@ -23,7 +23,7 @@ from puretune import hf
 from hooks import Event
 from puretune.capacity.counting import placeholders
 from puretune.hf import exports
-from puretune.hf.changes import quantized
+from puretune.hf.changes import in_four_bits
 
 LORA = model.LoraConfig(rank=16)
 RANDOM = {
@@ -80,7 +80,7 @@ def count(config: dict[str, Any], quantize: bool) -> harness.Result:
     scratch = hf.open_source(hf.ModelConfig("scratch"))
     shapes = model.layout(families.from_config(config), model.LoraConfig())[1]
     source = scratch._replace(files={"config.json": json.dumps(config).encode()}, shapes=shapes)
-    net = hf.decoder(quantized(source) if quantize else source, LORA)
+    net = hf.decoder(in_four_bits(source) if quantize else source, LORA)
     held = placeholders(net, net.shapes, torch.bfloat16)
     in_blocks = [held[name] for name in shapes if ".layers." in name]
     blocks, in_bfloat16 = sum(weight.nbytes for weight in in_blocks), sum(2 * weight.numel() for weight in in_blocks)

@@ -16,7 +16,7 @@ import ckpt
 import data
 import grad
 import parallel
-from puretune import hf, launch, options, rows
+from puretune import hf, launch, options, quantized, rows
 from grad import Params
 from layers.weight_names import adapted_modules, is_lora, lora_names
 from pack import Row
@@ -24,7 +24,6 @@ from puretune.hf.peft_folder import is_adapter
 from puretune.images import marking, processing
 from puretune.images.processing import Processor
 from puretune.job import Job, plan
-from puretune.quantized import formats, four_bits
 from puretune.template import decode
 from puretune.template.sandbox import with_parts
 from safeio import UserError, read_json, require, say
@@ -133,7 +132,7 @@ def _plain_four_bit_linear(layer: Any, x: Tensor) -> Tensor:
     state, codes = layer.weight.quant_state, layer.weight.data.view(torch.uint8).flatten()
     scales = state.absmax
     if state.nested:
-        scales = four_bits.library().dequantize_blockwise(scales, state.state2) + state.offset
+        scales = quantized.library().dequantize_blockwise(scales, state.state2) + state.offset
     count = math.prod(state.shape)
     numbers = state.code[torch.stack([codes >> 4, codes & 15], 1).flatten()[:count].long()]
     weight = (numbers * scales.repeat_interleave(state.blocksize)[:count]).view(state.shape)
@@ -147,7 +146,7 @@ def _load_reference(job: Job, source: hf.Source) -> Any:
     has_tower = "text_config" in config or "vision_config" in config
     auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     settings = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": job.dtype}
-    if formats.method_of(config) == "mxfp4":
+    if quantized.method_of(config) == "mxfp4":
         settings["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     elif source.packed and not config.get("quantization_config"):
         settings["quantization_config"] = _four_bit_config(job, source)

@@ -70,6 +70,8 @@ def download(address: str, weights: bool, flag: str) -> Path:
             found = [name for name in _OPTIONAL if _fetch(repo, folder.name, name)]
             with suppress(OSError):  # a cache that cannot be written is only asked about again
                 write_text(_record(folder), "\n".join(found))
+        if weights:  # as for transformers, a single file comes before an index, which may be a leftover
+            _fetch(repo, folder.name, "model.safetensors")
         for path in _needed(folder, weights):
             _fetch(repo, folder.name, path.name)  # if there is none, opening the folder says so
     except UserError:

@@ -19,12 +19,45 @@ from torch import Tensor
 import ckpt
 import families
 from puretune import vocab
-from puretune.folder import MANIFEST, check_replaceable, read_manifest
-from puretune.hf import adapted, peft_folder
+from puretune.folder import MANIFEST, read_manifest
+from puretune.hf import peft_folder
+from puretune.hf.changes import merged
 from puretune.hf.opening import ModelConfig, from_checkpoint, open_base, start_of
-from puretune.hf.rounding import export_dtype
-from puretune.hf.source import Source, architecture, open_chat
-from safeio import UserError, atomic_folder, crc32, read_json, recover, require, to_json, warn, write_json
+from puretune.hf.source import INDEX, Source, architecture, in_pieces, open_chat
+from safeio import UserError, atomic_folder, crc32, read_json, require, say, to_json, warn, write_json
+
+_MOST_LOST = 0.1  # of an update, by rounding
+
+# The dtype. A small update is lost if the trained weights are rounded back to the source's 16 bits.
+
+
+def _survives_rounding(model: Source, start: Source) -> bool:
+    """Compare two norms over all weights: of what rounding would change, and of what training has changed."""
+    error = update = 0.0
+    for name in [name for name in model.shapes if name not in model.dtypes]:
+        shape = model.shapes[name]
+        is_comparable = name in start.shapes and start.shapes[name][1:] == shape[1:]  # a user's model may reshape it
+        for rows in in_pieces(min(shape, start.shapes[name]) if is_comparable else shape):  # tables may have grown
+            weight = model.read(name, rows)
+            error += float((weight - weight.to(getattr(torch, model.dtype))).square().nansum())
+            if is_comparable:
+                update += float((weight - start.read(name, rows)).square().nansum())
+    return error**0.5 <= _MOST_LOST * update**0.5
+
+
+def _export_dtype(model: Source, start: Source | None) -> str:
+    """The source's dtype, unless rounding to it would lose too much of the update, or that cannot be measured."""
+    if model.dtype == "float32":
+        return "float32"
+    if not (start and start.folder and start.folder.exists()):  # it may have been deleted while the run trained
+        why = "may lose what training changed, and the weights from before training are not at hand to tell"
+    elif _survives_rounding(model, start):
+        return model.dtype
+    else:
+        why = f"would lose over {_MOST_LOST:.0%} of what training changed"
+    say(f"The export is float32, because rounding to {model.dtype} {why}.")
+    return "float32"
+
 
 # The files of a model
 
@@ -92,7 +125,7 @@ def write_weights(
         file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(i)).rename(folder / file)
         places.update(dict.fromkeys(names, file))
-    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
+    write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
 
 
 def _files(source: Source, dtype: str) -> dict[str, bytes]:
@@ -148,32 +181,31 @@ def damage(folder: Path) -> str | None:
     return None
 
 
-def _as_written(folder: Path, key: str) -> dict[str, bool]:
-    """For each file whose checksum an export's puretune.json lists under `key`: is the file still as we wrote it?"""
-    listed = read_manifest(folder).get(key)
-    checksums = listed.items() if isinstance(listed, dict) else ()
-    return {name: crc32(folder / name) == crc for name, crc in checksums if (folder / name).is_file()}
+def _as_written(folder: Path) -> dict[str, bool]:
+    """For each file whose checksum an export's puretune.json lists: is the file still as we wrote it?"""
+    manifest, checksums = read_manifest(folder), {}
+    for listed in (manifest.get("small"), manifest.get("offered")):
+        checksums.update(listed if isinstance(listed, dict) else {})
+    paths = [path for path in folder.glob("*") if path.name in checksums and path.is_file()]
+    return {path.name: crc32(path) == checksums[path.name] for path in paths}
 
 
-def _unedited(folder: Path) -> list[str]:
-    """The optional files of an export, such as its model card, that the user has not changed."""
-    return [name for name, is_same in _as_written(folder, "offered").items() if is_same]
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
 
 
-def _keep_edits(folder: Path, draft: Path) -> None:
-    """Where a new file replaces one that the user has edited, keep the edited file under another name."""
-    for name, is_same in (_as_written(folder, "small") | _as_written(folder, "offered")).items():
-        if not is_same and (draft / name).exists() and crc32(draft / name) != crc32(folder / name):
+def _keep_users_files(folder: Path, draft: Path, as_written: dict[str, bool]) -> None:
+    """Copy what the user has added to the old folder. An edited file that would be lost is kept under another name."""
+    old = read_manifest(folder).get("files", fnmatch.filter(os.listdir(folder), "model*.safetensors*"))
+    ours = [*old, *(name for name, is_same in as_written.items() if is_same), *os.listdir(draft)]
+    shutil.copytree(
+        folder, draft, symlinks=True, ignore=lambda at, _: ours if Path(at) == folder else [], dirs_exist_ok=True
+    )
+    for name, is_same in as_written.items():
+        if not is_same and not _holds(draft / name, (folder / name).read_bytes()):
             kept = f"{name}.edited-{crc32(folder / name):08x}"
             shutil.copy(folder / name, draft / kept)
-            warn(f"{folder / name} had been edited, and is written anew. The edited one is kept as {kept}.")
-
-
-def _with_free_names(folder: Path, extras: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Rename an extra file to puretune.NAME if the user has made or edited a file of that name."""
-    taken = {name for name in extras if os.path.lexists(folder / name)} - set(_unedited(folder))
-    taken -= {name for name in taken if (folder / name).is_file() and (folder / name).read_bytes() == extras[name]}
-    return {f"puretune.{name}" if name in taken else name: content for name, content in extras.items()}
+            warn(f"{folder / name} had been edited, and its folder is written anew. The edited file is kept as {kept}.")
 
 
 @contextmanager
@@ -182,27 +214,23 @@ def _replacing(
 ) -> Iterator[Path]:
     """Yield a draft folder for the weights. Then add `files`, the manifest and what the user added to the old folder.
 
-    `extras` are files that the model does not need, such as its card. The user may edit or delete them.
+    `extras` are files that the model does not need, such as its card. The user may edit or delete them. One is called
+    puretune.NAME if the user has made or edited a file of its name.
     """
     with atomic_folder(folder) as draft:
         yield draft
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        needed, extras = sorted([*os.listdir(draft), MANIFEST]), _with_free_names(folder, extras)
+        needed, as_written, offered = sorted([*os.listdir(draft), MANIFEST]), _as_written(folder), {}
         for name, content in extras.items():
-            (draft / name).write_bytes(content)
-        checksums = {name: crc32(draft / name) for name in extras}
+            is_free = not os.path.lexists(folder / name) or as_written.get(name) or _holds(folder / name, content)
+            path = draft / (name if is_free else f"puretune.{name}")
+            path.write_bytes(content)
+            offered[path.name] = crc32(path)
         small = {name: crc32(draft / name) for name in files}
-        write_json(draft / MANIFEST, manifest | {"files": needed, "offered": checksums, "small": small})
+        write_json(draft / MANIFEST, manifest | {"files": needed, "offered": offered, "small": small})
         if folder.exists():
-            old_weights = fnmatch.filter(os.listdir(folder), "model*.safetensors*")
-            ours = [*read_manifest(folder).get("files", old_weights), *_unedited(folder), *os.listdir(draft)]
-
-            def not_copied(at: str, names: list[str]) -> list[str]:
-                return ours if Path(at) == folder else []
-
-            shutil.copytree(folder, draft, symlinks=True, ignore=not_copied, dirs_exist_ok=True)
-            _keep_edits(folder, draft)
+            _keep_users_files(folder, draft, as_written)
 
 
 def _manifest(source: Source) -> dict[str, Any]:
@@ -234,7 +262,7 @@ def export(
     that has its untrained weights, and the model at its `start`; otherwise they are opened as the checkpoint says.
     """
     source = from_checkpoint(checkpoint, base)
-    dtype = dtype or export_dtype(source, start or start_of(checkpoint))
+    dtype = dtype or _export_dtype(source, start or start_of(checkpoint))
     manifest = {**_manifest(source), "dtype": dtype, **notes}
     files = _files(source, dtype)
     if peft_folder.can_hold(checkpoint):
@@ -257,17 +285,12 @@ def copy_exactly(checkpoint: Source, out: Path, notes: dict[str, Any]) -> None:
         _write_source(checkpoint, draft, torch.float32)
 
 
-def merge_adapter(folder: Path, out: Path, dtype: str | None, ignore_history: bool = False) -> None:
+def merge_adapter(adapter: peft_folder.Adapter, out: Path, dtype: str | None, ignore_history: bool) -> None:
     """Export a PEFT adapter's base, with the adapter merged in."""
-    adapter = peft_folder.read(str(folder.resolve()), folder.resolve())
-    is_apart = out not in (adapter.folder, Path(adapter.base).expanduser().resolve())
-    require(is_apart, f"--out {out} would replace the adapter or its base")
-    recover(out)
-    check_replaceable(out)
     base = open_base(adapter, ModelConfig(ignore_history=ignore_history))
-    source = adapted.merged(base, adapter)
-    went_on_from_another = "--lora.adapter" in read_manifest(folder).get("identity", {})
-    dtype = dtype or export_dtype(source, None if went_on_from_another else base)
+    source = merged(base, adapter)
+    went_on_from_another = "--lora.adapter" in read_manifest(adapter.folder).get("identity", {})
+    dtype = dtype or _export_dtype(source, None if went_on_from_another else base)
     stops = open_chat(source, source.template, {}, date.today()).stops
     source = source._replace(files=small_files(source, source.template, stops))
     carried = [name for pattern in architecture(source).carried for name in fnmatch.filter(source.shapes, pattern)]

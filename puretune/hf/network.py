@@ -15,6 +15,7 @@ import ckpt
 import families
 import model
 import parallel
+from puretune import quantized
 from grad import Batch, Carry, Params, Stage, exact_names
 from layers.decoder import Arch
 from layers.experts import Experts
@@ -23,7 +24,6 @@ from layers.weight_names import SCORE, is_lora
 from parallel import World
 from puretune.hf import storage
 from puretune.hf.source import Read, Source
-from puretune.quantized import four_bits
 from safeio import require, say
 
 _RECOMPUTED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # old files store them, and nothing reads them
@@ -44,7 +44,7 @@ class Model(NamedTuple):
     logits: Callable[[Params, Carry, Batch], Tensor] | None = None  # a last stage's function that gives logits
     config: Mapping[str, Any] = {}  # what changes in the exported config.json
     tower: tuple[str, ...] = ()  # the image tower's weights: trained only if asked, and then under LoRA too
-    packed: Mapping[str, four_bits.Packable] = {}  # the weights that are loaded in four bits
+    packed: Mapping[str, quantized.Packable] = {}  # the weights that are loaded in four bits
     session: Any = None  # what the sampler keeps from call to call; see `decoding.session`
 
 
@@ -119,14 +119,14 @@ def _with_adapters_of(
     return [stage._replace(names=names) for stage, names in zip(stages, kept, strict=True)], shapes
 
 
-def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, four_bits.Packable]:
+def _packable(source: Source, shapes: model.Shapes, stored_as: storage.StoredAs) -> dict[str, quantized.Packable]:
     """The weights that can stay in four bits, because all their pieces are in four bits in the source."""
     found = {}
     for name, shape in shapes.items():
         stored = storage.pieces_of(name, stored_as)
         if all(piece in source.packed for piece in stored):
             pieces = [source.packed[piece] for piece in stored]
-            found[name] = pieces[0] if pieces[0].shape == shape else four_bits.joined(pieces, shape)
+            found[name] = pieces[0] if pieces[0].shape == shape else quantized.joined(pieces, shape)
     return {name: packable for name, packable in found.items() if packable}
 
 
@@ -234,7 +234,7 @@ def load_weights(net: Model, names: Iterable[str], world: World, dtype: torch.dt
     exact = exact_names(net.stages)  # these stay in float32, so that a reference model matches the trained one
     for name in names:
         if name in net.packed:
-            weights[name] = four_bits.load(net.packed[name], world.device)
+            weights[name] = quantized.load(net.packed[name], world.device)
             continue
         shape = net.shapes[name]
         require(shape or not world.mesh, f"--shard cannot split the scalar weight {name}")

@@ -15,16 +15,15 @@ from tyro.conf import DisallowNone
 import ckpt
 import families
 import model
+from puretune import quantized
 from families import MAX_LAYERS
 from layers.weight_names import adapted_modules, is_lora, is_routed, lora_names, weight_of
 from puretune.folder import read_manifest
-from puretune.hf import adapted, peft_folder, storage
-from puretune.hf.changes import Changes, quantized, reader, still_packed, with_tokens
+from puretune.hf import peft_folder, storage
+from puretune.hf.changes import Changes, continued, in_four_bits, merged, reader, still_packed, with_tokens
 from puretune.hf.downloading import download
-from puretune.hf.fingerprints import fingerprint_like
 from puretune.hf.peft_folder import LowRank, TokenRows
-from puretune.hf.source import Source, find_template, from_folder, read_small_files
-from puretune.quantized import formats
+from puretune.hf.source import Source, find_template, fingerprint_like, from_folder, read_small_files
 from safeio import UserError, read_json, require, say, warn
 
 
@@ -76,7 +75,10 @@ def _changes_in(folder: Path, info: dict[str, Any]) -> Changes:
             rows[name.removesuffix("rows") + "weight"] = own
         elif not is_lora(name):
             whole[name] = partial(ckpt.read, tensor)
-    return Changes(whole, low_rank, rows)
+    everything = info["shapes"] | info.get("carried", {})
+    merged_in = {name.removesuffix("weight") + "rows" for name in rows} | set(filter(is_lora, everything))
+    shapes = {name: tuple(shape) for name, shape in everything.items() if name not in merged_in}
+    return Changes(shapes, info.get("stored_as", {}), whole, low_rank, rows)
 
 
 def _as_in_its_run(address: str, info: ckpt.Info, download_weights: bool = True) -> Source:
@@ -104,21 +106,17 @@ def from_checkpoint(folder: Path, base: Source | None = None) -> Source:
         require(not is_gone, f"{folder} needs the model that it was trained from, {info['base']}, which is gone")
         base, expected = _as_in_its_run(info["base"], info), info["identity"]["model"]
         require(fingerprint_like(expected, base) == expected, f"{folder} needs {info['base']}, which has changed")
-    changes, stored_as = _changes_in(folder, info), info.get("stored_as", {})
-    everything = info["shapes"] | info.get("carried", {})
-    merged_in = {name.removesuffix("weight") + "rows" for name in changes.rows}
-    merged_in.update(name for name in everything if is_lora(name))
-    shapes = {name: tuple(shape) for name, shape in everything.items() if name not in merged_in}
+    changes = _changes_in(folder, info)
     return Source(
         str(folder.resolve()),
         folder,
         read_small_files(folder),
         find_template(folder),
-        storage.stored_shapes(shapes, stored_as),
-        reader(base, shapes, stored_as, changes),
+        storage.stored_shapes(changes.shapes, changes.stored_as),
+        reader(base, changes),
         info["dtype"],
         info.get("dtypes", {}),
-        still_packed(base, stored_as, changes) if base else {},
+        still_packed(base, changes) if base else {},
     )
 
 
@@ -191,7 +189,7 @@ def _as_trained_on(adapter: peft_folder.Adapter, base: Source, config: ModelConf
     if not identity.get("--model.quantize") or base.packed:
         return base
     say(f"{adapter.address} was trained over 4-bit weights, so its base is rounded to them.")
-    return quantized(base)._replace(rounded_for_adapter="nf4")
+    return in_four_bits(base)._replace(rounded_for_adapter="nf4")
 
 
 def open_base(adapter: peft_folder.Adapter, config: ModelConfig, download_weights: bool = True) -> Source:
@@ -203,9 +201,12 @@ def open_base(adapter: peft_folder.Adapter, config: ModelConfig, download_weight
 
 
 def _from_whole(address: str, folder: Path, config: ModelConfig, download_weights: bool) -> Source:
+    damage = ckpt.is_checkpoint(folder) and ckpt.damage(folder)
+    require(not damage, f"the checkpoint {folder} is damaged: {damage}")
+    require((folder / "config.json").exists(), f"{folder} has no config.json, so it is not a model or a checkpoint")
+    advice = "load it in transformers and call save_pretrained to make one"
+    require((folder / "tokenizer.json").exists(), f"{folder} has no tokenizer.json; {advice}")
     if ckpt.is_checkpoint(folder):
-        damage = ckpt.damage(folder)
-        require(not damage, f"the checkpoint {folder} is damaged: {damage}")
         source = from_checkpoint(folder.resolve())
     else:
         source = from_folder(address, folder, download_weights or Path(address).is_absolute())
@@ -217,8 +218,8 @@ def _from_whole(address: str, folder: Path, config: ModelConfig, download_weight
         "stay in 4 bits, give its run's adapter/ folder in its place, or to --lora.adapter to train on.",
     )
     # A dry run may have no weights yet, and then only the config shows that they are in 4 bits.
-    will_be_packed = not source.shapes and formats.method_of(read_json(folder / "config.json")) == "bitsandbytes"
-    return quantized(source) if config.quantize or will_be_packed else source
+    will_be_packed = not source.shapes and quantized.method_of(read_json(folder / "config.json")) == "bitsandbytes"
+    return in_four_bits(source) if config.quantize or will_be_packed else source
 
 
 def _continued(base: Source, adapter: peft_folder.Adapter, config: ModelConfig) -> Source:
@@ -226,7 +227,7 @@ def _continued(base: Source, adapter: peft_folder.Adapter, config: ModelConfig) 
     require(is_whole, "--lora.adapter needs a whole model as --model.source, not an adapter")
     if adapter.settings.get("lora_dropout"):
         say("The adapter's config asks for lora_dropout; puretune trains without it.")
-    source = adapted.continued(_as_trained_on(adapter, base, config), adapter)
+    source = continued(_as_trained_on(adapter, base, config), adapter)
     if source.adapter and source.adapter.whole:
         whole = source.adapter.whole
         say(f"The adapter has {len(whole)} whole weight(s), such as {whole[0]}. They go on training too.")
@@ -252,7 +253,7 @@ def open_source(
         address, folder = _find(config.source, download_weights, "--model.source")
         if peft_folder.is_adapter(folder):
             adapter = peft_folder.read(address, folder)
-            source = adapted.merged(open_base(adapter, config, download_weights), adapter)
+            source = merged(open_base(adapter, config, download_weights), adapter)
         else:
             source = _from_whole(address, folder, config, download_weights)
     if lora is None:

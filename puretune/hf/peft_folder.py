@@ -12,7 +12,7 @@ from torch import Tensor
 
 import ckpt
 from layers.weight_names import SCORE, adapted_modules, is_lora, is_routed, lora_names, weight_of
-from puretune.quantized.four_bits import Factors
+from puretune.quantized import Factors
 from safeio import UserError, read_json, require, say
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -1,10 +1,16 @@
-"""A `Source` is a model whose files are opened, but whose weights are not loaded. `from_folder` makes one."""
+"""A `Source` is a model whose files are opened, but whose weights are not loaded. It is known by its `fingerprint`."""
 
+import hashlib
 import json
 import math
+import os
 import re
+import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +20,10 @@ from torch import Tensor
 import ckpt
 import families
 import model
-from puretune import vocab
+from puretune import quantized, vocab
 from layers.decoder import Arch
-from puretune.quantized import formats, four_bits
 from puretune.template import Chat
-from safeio import UserError, read_json, read_text, require
+from safeio import UserError, lock, read_json, read_text, require, write_text
 
 Read = Callable[[str, slice], Tensor]  # (a weight's name, its rows) -> those rows, in float32
 
@@ -61,7 +66,7 @@ class Source(NamedTuple):
     read: Read
     dtype: str
     dtypes: Mapping[str, str] = {}  # the tensors that keep a dtype of their own in every export
-    packed: Mapping[str, four_bits.Packable] = {}  # the tensors that can stay in four bits; `read` unpacks them
+    packed: Mapping[str, quantized.Packable] = {}  # the tensors that can stay in four bits; `read` unpacks them
     trained_tokens: tuple[int, ...] = ()  # tokens whose rows are trained even in a frozen embedding or head
     adapter: Continued | None = None
     known_as: Callable[[], str] | None = None  # gives the fingerprint, for a model that is derived from another
@@ -104,6 +109,9 @@ def open_chat(source: Source, template: str | None, variables: dict[str, Any], d
     return vocab.open_chat(source.files, template, variables, day)
 
 
+# Reading a folder
+
+
 def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / INDEX
     if single.exists() or not index.exists():
@@ -138,9 +146,6 @@ def find_template(folder: Path) -> str | None:
 
 
 def read_small_files(folder: Path) -> dict[str, bytes]:
-    require((folder / "config.json").exists(), f"{folder} has no config.json, so it is not a model or a checkpoint")
-    advice = "load it in transformers and call save_pretrained to make one"
-    require((folder / "tokenizer.json").exists(), f"{folder} has no tokenizer.json; {advice}")
     files = {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).exists()}
     for name in files:
         if name.endswith(("config.json", "map.json", "tokenizer.json")):
@@ -162,14 +167,14 @@ def _with_usual_names(stored: dict[str, ckpt.Stored], config: dict[str, Any]) ->
     return stored
 
 
-def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Source:
+def from_folder(address: str, folder: Path, needs_weights: bool) -> Source:
     files, paths = read_small_files(folder), weight_files(folder)
     missing = [path.name for path in paths if not path.exists()]
     require(not (missing and needs_weights), f"{folder} lacks {', '.join(missing)}; only safetensors weights are read")
     config = read_json(folder / "config.json")
     stored = {} if missing else _with_usual_names(ckpt.index(paths), config)
-    stored, quantized = formats.split(folder, stored, config)
-    if formats.method_of(config):  # `read` unpacks the weights, so from here on the model counts as unquantized
+    stored, encoded = quantized.split(folder, stored, config)
+    if quantized.method_of(config):  # `read` unpacks the weights, so from here on the model counts as unquantized
         del config["quantization_config"]
         files["config.json"] = json.dumps(config).encode()
 
@@ -180,8 +185,73 @@ def from_folder(address: str, folder: Path, needs_weights: bool = True) -> Sourc
     dtypes = {name: _KEPT_DTYPES[kind] for name, kind in others.items() if kind in _KEPT_DTYPES}
 
     def read(name: str, rows: slice) -> Tensor:
-        return quantized[name].read(rows) if name in quantized else ckpt.read(stored[name], rows)
+        return encoded[name].read(rows) if name in encoded else ckpt.read(stored[name], rows)
 
-    shapes = {name: tensor.shape for name, tensor in (*stored.items(), *quantized.items())}
-    packed = {name: weight for name, weight in quantized.items() if isinstance(weight, four_bits.Packable)}
+    shapes = {name: tensor.shape for name, tensor in (*stored.items(), *encoded.items())}
+    packed = {name: weight for name, weight in encoded.items() if isinstance(weight, quantized.Packable)}
     return Source(address, folder, files, find_template(folder), shapes, read, _DTYPES[dtype], dtypes, packed)
+
+
+# Telling one model from another by its content, wherever it is stored and however it is sharded
+
+_PREFIX = "sha256:"  # fingerprints of format version 1 have no prefix
+_WORTH_REMEMBERING = 2**24  # bytes of weights; fewer are hashed in a moment
+
+
+def _tensor_digest(source: Source, name: str) -> bytes:
+    shape = source.shapes[name]
+    digest = hashlib.sha256(f"{name} {list(shape)}".encode())
+    for rows in in_pieces(shape):
+        digest.update(source.read(name, rows).contiguous().numpy().data)
+    return digest.digest()
+
+
+def _hash_weights(source: Source) -> str:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        digests = pool.map(partial(_tensor_digest, source), sorted(source.shapes))
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _cache_file(source: Source) -> Path | None:
+    """The file that caches these weights' digest. It is keyed by their ctime, which any write changes for good."""
+    stats = [path.stat() for path in sorted(source.folder.glob("*.safetensors"))] if source.folder else []
+    may_still_change = any(time.time() - stat.st_ctime < 2 for stat in stats)  # within the clock's resolution
+    if may_still_change or sum(stat.st_size for stat in stats) < _WORTH_REMEMBERING:
+        return None
+    facts = [sorted(source.shapes), [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return home / "puretune" / "weights" / hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+def _weights_digest(source: Source) -> str:
+    cached = _cache_file(source)
+    if cached:
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with lock(cached.with_suffix(".lock")):  # one process hashes, and the others read its result
+                if not cached.exists() or cached.stat().st_size != 64:
+                    write_text(cached, _hash_weights(source))
+                return cached.read_text()
+    return _hash_weights(source)
+
+
+def fingerprint(source: Source) -> str:
+    """A digest of the config and of every number in every weight."""
+    if source.known_as:
+        return source.known_as()
+    config = {key: value for key, value in source.json("config.json").items() if key not in ("dtype", "torch_dtype")}
+    content = json.dumps([config, _weights_digest(source)], sort_keys=True)
+    return _PREFIX + hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def _first_rows(source: Source) -> str:
+    """The fingerprint of format version 1: a digest of the config and of the first row of every weight."""
+    digest = hashlib.sha256(json.dumps(source.json("config.json"), sort_keys=True).encode())
+    for name in sorted(source.shapes):
+        digest.update(source.read(name, slice(0, 1)).bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def fingerprint_like(stored: str, source: Source) -> str:
+    """The source's fingerprint, of the same kind as one that was stored."""
+    return fingerprint(source) if str(stored).startswith(_PREFIX) else _first_rows(source)

@@ -64,16 +64,12 @@ def joined(read_stored: Read, shapes: Shapes, stored_as: StoredAs, name: str, ro
 
 def splitting(read: Read, shapes: Shapes, stored_as: StoredAs) -> Read:
     """The reverse of `joined`: extend a reader of weights so that it also takes the names of the stored tensors."""
-    renamed = {where: name for name, where in stored_as.items() if isinstance(where, str)}
-    pieces: dict[str, tuple[str, int]] = {}
-    for name, where in stored_as.items():
-        if not isinstance(where, str):
-            pieces.update({piece: (name, i) for i, piece in enumerate(where)})
+    places = {piece: (name, i) for name in stored_as for i, piece in enumerate(pieces_of(name, stored_as))}
 
     def read_stored(stored: str, rows: slice) -> Tensor:
-        if stored not in pieces:
-            return read(renamed.get(stored, stored), rows)
-        name, i = pieces[stored]
+        name, i = places.get(stored, (stored, 0))
+        if stored not in places or isinstance(stored_as[name], str):
+            return read(name, rows)
         each = len(stored_as[name]) // shapes[name][0]
         expert, part = divmod(i, each)
         return read(name, slice(expert, expert + 1))[0].chunk(each)[part][rows]

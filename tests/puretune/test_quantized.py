@@ -27,10 +27,9 @@ from safetensors.torch import load_file, save_file
 import export
 import hooks
 import train
-from puretune import hf, verifying
+from puretune import hf, quantized, verifying
 from puretune.capacity.counting import frozen_bytes, placeholders
 from puretune.folder import read_manifest
-from puretune.quantized import four_bits
 from safeio import UserError
 
 QLORA = ["--model.quantize", "nf4", "--lora.rank", 2]
@@ -50,15 +49,15 @@ def round_trip(weight):
 
 @pytest.mark.parametrize("shape", [(7, 50), (9, 128), (3, 5, 22)])
 def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch):
-    monkeypatch.setattr(four_bits, "_PIECE", 120)
+    monkeypatch.setattr(quantized, "_PIECE", 120)
     weight, sizes = torch.randn(shape), []
 
     def read(rows):
         sizes.append(len(weight[rows]))
         return weight[rows]
 
-    packable = four_bits.rounding(read, shape, transposed=False)
-    packed = four_bits.load(packable, WORLD.device)
+    packable = quantized.rounding(read, shape, transposed=False)
+    packed = quantized.load(packable, WORLD.device)
     assert torch.equal(packed.to(torch.float32), round_trip(weight)) and packed.nbytes == packable.nbytes
     assert min(sizes) < shape[0] and len(sizes) > 2
     for rows in (slice(1, 2), slice(2, None), slice(2, 2)):
@@ -175,7 +174,7 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
     assert [(w.shape, w.nbytes) for w in empty.values()] == [(w.shape, w.nbytes) for w in held.values()]
     assert empty[UP].to(torch.bfloat16).is_meta
 
-    storages, most, unpack = [], [], four_bits.Packed.to
+    storages, most, unpack = [], [], quantized.Packed.to
 
     def watched(packed, dtype):
         weight = unpack(packed, dtype)
@@ -184,7 +183,7 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
         most.append(sum(storage.size() > 0 for storage in alive))
         return weight
 
-    monkeypatch.setattr(four_bits.Packed, "to", watched)
+    monkeypatch.setattr(quantized.Packed, "to", watched)
     kit.run(*flags, *QLORA, "--model.source", source, "--max-steps", 1, "--val.generate", 1, "--val.max-new-tokens", 2)
     assert 7 <= max(most) <= 3 * 7  # of the 6 blocks: this one, the one that is fetched ahead, and the last
 

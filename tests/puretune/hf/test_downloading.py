@@ -62,6 +62,12 @@ def test_a_cache_that_another_program_half_filled_is_completed(hub, models, flag
     assert opened().template == kit.CHATML
 
 
+def test_a_single_file_of_weights_comes_before_a_leftover_index(hub, models):
+    index = json.dumps({"weight_map": {"model.norm.weight": "model-00001-of-00002.safetensors"}})
+    hub.push(NAME, files_of(models()) | {"model.safetensors.index.json": index})
+    assert_same_logits(kit.reference(models()), NAME)
+
+
 def test_an_adapter_and_its_base_come_by_name(hub, models):
     theirs = save_adapter(kit.reference(models()))
     files = files_of("theirs")

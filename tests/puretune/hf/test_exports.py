@@ -70,6 +70,31 @@ def test_a_float16_export_that_overflows_is_refused_and_can_be_made_again(flags,
     assert all(weight.isfinite().all() for weight in kit.weights("run").values())
 
 
+def test_export_py_spares_a_checkpoints_base_and_names_only_what_it_wrote(flags, capsys):
+    kit.run(*flags, "--max-steps", 1, "--out", "first")
+    kit.run(*flags, "--max-steps", 1, "--model.source", "first/export", "--lora.rank", 2)
+    before = kit.snapshot("first/export")
+    with pytest.raises(UserError, match=r"would replace .* or its base"):
+        export.run(CHECKPOINTS / "best", Path("first/export"))
+    with pytest.raises(UserError, match="--ignore-history is for an adapter"):
+        export.run(CHECKPOINTS / "best", Path("out"), ignore_history=True)
+    assert kit.snapshot("first/export") == before
+
+    export.run(CHECKPOINTS / "best", Path("out"))
+    assert "out-adapter" in capsys.readouterr().out
+    export.run(Path("first/checkpoints/best"), Path("out"))
+    assert "out-adapter" not in capsys.readouterr().out
+
+
+def test_an_edited_file_is_kept_although_the_new_export_has_none_of_its_name(flags, models):
+    (edited(models()) / "merges.txt").write_text("#version: 0.2")
+    kit.run(*flags, "--max-steps", 1, "--model.source", "edited", "--out", "first")
+    kit.run(*flags, "--max-steps", 1)
+    Path("first/export/merges.txt").write_text("mine")
+    export.run(CHECKPOINTS / "best", Path("first/export"))
+    assert [path.read_text() for path in Path("first/export").glob("merges.txt.edited-*")] == ["mine"]
+
+
 # Second stages, and tensors that are only carried
 
 

@@ -60,7 +60,7 @@ def test_dropout_is_off_with_a_notice(models, flags, capsys):
 
 
 def test_a_models_digest_is_remembered_until_its_files_change(models, monkeypatch):
-    monkeypatch.setattr(hf.fingerprints, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(hf.source, "_WORTH_REMEMBERING", 0)
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + 9)
     source = hf.open_source(hf.ModelConfig(str(edited(models()))))
     first, weights = hf.fingerprint(source), Path("edited/model.safetensors")

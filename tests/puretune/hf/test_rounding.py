@@ -128,3 +128,30 @@ def test_a_finished_run_keeps_its_export_even_one_that_an_earlier_release_rounde
     Path("old/export/puretune.json").write_text(json.dumps(manifest))
     kit.run(*flags, "--out", "old")  # later stages may have begun from that export
     assert dtype_of("old/export") == torch.bfloat16 and "--ckpt.export-dtype float32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("deleted", ["base", "first"])
+def test_what_a_run_began_from_may_be_deleted_while_it_trains(deleted, half, flags, capsys):
+    flags += ["--model.source", shutil.copytree(half, "base"), "--data.val"]
+    if deleted == "first":
+        kit.run(*flags, "--lora.rank", 2, "--out", "first", "--max-steps", 1)
+        flags += ["--lora.adapter", "first/adapter"]
+
+    def delete(event):
+        if event.name == "post_training_step":
+            shutil.rmtree(deleted, ignore_errors=True)
+
+    kit.run(*flags, hooks=[delete])
+    assert dtype_of("run/export") == torch.float32 and "not at hand" in capsys.readouterr().out
+
+
+def test_a_weight_that_the_start_holds_in_another_shape_is_not_compared(half, flags):
+    kit.run(*flags, "--model.source", half, "--optim.lr", 1e-5, "--data.val", "--max-steps", 1)
+    source, name = hf.open_source(hf.ModelConfig(str(half))), "model.layers.0.mlp.up_proj.weight"
+    turned = source.read(name, slice(None)).T  # as transformers turns the experts of some families on loading
+    start = source._replace(
+        shapes=source.shapes | {name: tuple(turned.shape)},
+        read=lambda asked, rows: turned[rows] if asked == name else source.read(asked, rows),
+    )
+    export.export(Path("run/checkpoints/best"), Path("again"), Path("no adapter"), start=start)
+    assert dtype_of("again") == torch.float32
