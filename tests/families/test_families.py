@@ -278,7 +278,7 @@ def test_fused_experts_extra_heads_and_float32_tensors_stay_as_they_were(models)
     held = kit.reference(models("qwen3_5_moe")).state_dict() | {"mtp.fc.weight": torch.randn(3, 4)}
     before = {name: weight if name.endswith("A_log") else weight.bfloat16() for name, weight in held.items()}
     kit.run(*one_step(variant(models("qwen3_5_moe"), before)))
-    kit.run(*one_step("run/checkpoints/step_1", "--out", "next", "--lora.rank", 2))
+    kit.run(*one_step("run/checkpoints/step_1", "--out", "next", "--lora.rank", 2, "--ckpt.export-dtype", "bfloat16"))
     for after in (kit.weights("run"), kit.weights("next")):
         assert {name: x.dtype for name, x in after.items()} == {name: x.dtype for name, x in before.items()}
         assert torch.equal(after["mtp.fc.weight"], before["mtp.fc.weight"])

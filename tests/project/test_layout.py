@@ -112,7 +112,7 @@ def test_imports_run_one_way_and_private_names_stay_at_home():
         ("puretune/rollout/new.py", "from puretune import evaluate", "second name"),
         ("grad.py", "import optim", "a circle"),
         ("train.py", "from ckpt import _named", "private"),
-        ("train.py", "x = ckpt._named", "uses ckpt._named"),
+        ("train.py", "import ckpt\nx = ckpt._named", "uses ckpt._named"),
         ("data.py", "import transformers", "the library"),
         ("puretune/hf/new.py", "from PIL import Image", "the library"),
         ("puretune/hf/deeper/new.py", "", "too deep"),
