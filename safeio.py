@@ -44,21 +44,16 @@ class _Console:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        found = getattr(self._stream, name)
+        return partial(self._call, found) if name in ("write", "writelines", "flush") else found
 
-    def _call(self, method: Callable[..., Any], *arguments: str) -> Any:
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return method(*arguments)
         except OSError:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             return method(*arguments)
-
-    def write(self, text: str) -> int:
-        return self._call(self._stream.write, text)
-
-    def flush(self) -> None:
-        self._call(self._stream.flush)
 
 
 @contextmanager

@@ -1,17 +1,22 @@
 """A feed turns a step's rows into the rows that are trained, with the help of the current weights.
 
 A feed may sample new rows, or add numbers to the rows that it is given. It runs on every rank, in validation too, and
-must return the same rows on each rank.
+must return the same rows on each rank. The functions here get it further rows, and the model's numbers for its rows.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
+import grad
 import pack
-from grad import Batch, Params
+import parallel
+from puretune import hf
+from grad import Batch, Carry, Params, Stage
 from pack import Row
 from puretune.job import Job
 
@@ -44,6 +49,44 @@ def prompt_ids(row: Row) -> list[int]:
     if not len(starts):
         return ids.tolist()
     return ids[: starts[-1] if starts[-1] > 1 else len(ids) // 2].tolist()
+
+
+def rows_at(job: Job, step: int, round: int = 0) -> list[Row]:
+    """The training rows of a step. A feed that wants more asks for round 1, 2 and so on.
+
+    The rows follow from the seed, the step and the round alone. Two rounds may have rows in common.
+    """
+    return job.rows_at(step, round)
+
+
+def reference(job: Job) -> Params:
+    """The trained weights as they were at step 0, after a resume too. `params | reference` is the starting model.
+
+    Under LoRA these are only the adapters, since both models share the frozen weights in `params`.
+    """
+    return hf.load_weights(job.net, job.trained, job.world, job.dtype)
+
+
+def _logprobs(logits: Stage, p: Params, carry: Carry, batch: Batch) -> Tensor:
+    labels_N = batch["labels"][batch.get("chunk", slice(None))]
+    return -F.cross_entropy(logits.fn(p, carry, batch), labels_N, reduction="none")
+
+
+def forward(job: Job, params: Params, rows: list[Row]) -> list[Tensor]:
+    """For each row, its targets' log-probabilities, on the CPU, even if the objective needs logits.
+
+    A reward model, or a last stage of your own, gives its own output for each target instead.
+    """
+    *body, last = job.net.stages
+    if job.objective.needs == "logits":
+        last = last._replace(fn=partial(_logprobs, last))
+    mine = {}
+    for batch in job.deal(rows) if rows else []:
+        by_row = pack.by_row(grad.forward([*body, last], params, batch, job.transport).cpu(), batch)
+        if batch["weight"]:  # copy the values, or the whole batch's storage would be sent with each row
+            mine.update({row.slot: values.clone() for row, values in zip(batch["rows"], by_row, strict=True)})
+    found = dict(parallel.join(job.world, mine.items()))
+    return [found[slot] for slot in range(len(rows))]
 
 
 def with_numbers(rows: list[Row], batches: list[Batch], name: str, compute: Callable[[Batch], Tensor]) -> list[Row]:

@@ -4,37 +4,36 @@
 
 In each step, the feed samples a group of episodes for each prompt, and scores them. An episode's advantage says how it
 compares with its group. The loss weights each sampled token by that advantage. In a tensor's name, N counts the tokens.
+
+A `Sample` is an episode with its score and its advantage. The `Monitor` makes the metrics, and watches for trouble.
 """
 
 import math
-import re
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import data
 import grad
 import model
 import train
 from puretune import feeds, hf, options, prepare, rollout
 from grad import Batch, Objective, Params, Sums
-from hooks import STEP_METRICS, Hook, Metrics
+from hooks import Hook, Metrics
 from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.decoding import SampleConfig
 from puretune.job import Job, as_before, decoder
-from puretune.rollout import Environment, Episode, Reward, Score
+from puretune.rollout import Environment, Episode, Group, Monitor, Reward, Sample, ties, totals
 from puretune.scores import beside
-from safeio import UserError, require, warn
+from safeio import require, warn
 
 
 @dataclass(frozen=True)
@@ -139,42 +138,21 @@ class Config(options.Config):
         return found
 
 
-class Sample(NamedTuple):
-    episode: Episode
-    score: Score  # its `total` is the reward, or None if no reward applies to the episode
-    advantage: float = 0.0
-
-
-Group = list[Sample]  # the samples for one prompt
-
-
 # Advantages
 
 
-def _rewards(samples: list[Sample]) -> list[float]:
-    return [sample.score.total for sample in samples if sample.score.total is not None]
-
-
-def _ties(group: Group) -> bool:
-    return len(set(_rewards(group))) < 2
-
-
 def _deviation(samples: list[Sample]) -> float:
-    return 1.0 if _ties(samples) else statistics.stdev(_rewards(samples)) + 1e-4
-
-
-def _flat(groups: list[Group]) -> list[Sample]:
-    return [sample for group in groups for sample in group]
+    return 1.0 if ties(samples) else statistics.stdev(totals(samples)) + 1e-4
 
 
 def with_advantages(scale: str, groups: list[Group]) -> list[Sample]:
     """(reward - the group's mean) / deviation. It is 0 in a group that ties, and for a sample with no reward."""
-    samples, of_batch = [], _deviation(_flat(groups))
+    samples, of_batch = [], _deviation([sample for group in groups for sample in group])
     for group in groups:
-        if _ties(group):
+        if ties(group):
             samples += group
             continue
-        mean = statistics.fmean(_rewards(group))
+        mean = statistics.fmean(totals(group))
         deviation = {"group": _deviation(group), "batch": of_batch, "none": 1.0}[scale]
         for sample in group:
             reward = sample.score.total
@@ -269,71 +247,6 @@ def loss(config: GrpoConfig, values: Tensor, batch: Batch) -> tuple[Tensor, int,
     return (weights_N * losses_N).sum() - bonus, len(logprobs_N), metrics
 
 
-# What is logged
-
-
-def _own(rewards: dict[str, Reward]) -> list[str]:
-    """The names of the user's own rewards. The penalty for length is none that a reply could pass."""
-    return [name for name, reward in rewards.items() if reward.address != "--grpo.overlong"]
-
-
-def _metrics(groups: list[Group], rewards: dict[str, Reward], has_environment: bool) -> dict[str, Any]:
-    """A reward's accuracy is its pass@1, with each sample taken alone."""
-    scores, episodes = [sample.score for sample in _flat(groups)], [sample.episode for sample in _flat(groups)]
-    figures = rollout.reward_figures(scores, _own(rewards), 1)
-    metrics: dict[str, Any] = {re.sub("^pass@1", "accuracy", name): values for name, values in figures.items()}
-    metrics |= {f"reward/{name}": [x.by_name[name] for x in scores] for name in rewards.keys() - _own(rewards)}
-    return metrics | rollout.figures(episodes, has_environment) | {"tied": list(map(_ties, groups))}
-
-
-def _table_entry(job: Job, sample: Sample) -> dict[str, Any]:
-    entry = rollout.shown(job.tokenizer, sample.episode) | {"reward": sample.score.total, "advantage": sample.advantage}
-    entry |= {f"reward/{name}": value for name, value in sample.score.by_name.items()}
-    return entry | beside({*entry, "step", "split"}, sample.score.columns)
-
-
-# Runs that cannot learn
-
-_PATIENCE = 5  # steps in a row with no reward
-_ADVICE = {
-    "tied": "every group's rewards tie, so there is no gradient. Look at the replies in conversations.jsonl; try a "
-    "larger --grpo.group-size, --grpo.refill, other prompts, or a reward with partial credit",
-    "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
-    "length": "episodes end because the next turn does not fit into --data.max-len, or the model's context",
-    "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
-}
-
-
-def _check_limits(config: Config, episodes: list[Episode]) -> None:
-    """An episode that a limit ends is scored as it stands. If most end so, that has to be the user's own choice."""
-    for limit, flag, given, share in [
-        ("reply", "--sample.max-new-tokens", config.sample.max_new_tokens, 1 / 2),
-        ("turns", "--grpo.max-turns", config.grpo.max_turns, 3 / 4),  # more, since all of such an episode's calls ran
-    ]:
-        cut = sum(episode.limit == limit for episode in episodes)
-        problem = f"{cut} of the first step's {len(episodes)} episodes were cut off by the default of {flag}"
-        advice = "Raise it to let them finish. Any limit that you give is taken as meant."
-        require(given or cut <= share * len(episodes), f"{problem}, and would be scored as they stand. {advice}")
-
-
-def _check_rewarded(step: int, names: list[str], metrics: dict[str, Any], was_rewarded: deque[bool]) -> None:
-    was_rewarded.append(any(metrics[f"reward/{name}"] for name in names))
-    problem = f"the reward {' and '.join(names)} gave only None for {len(was_rewarded)} step(s) in a row"
-    require(was_rewarded.count(False) != was_rewarded.maxlen, f"at step {step}, {problem}, so nothing is learned")
-
-
-def _warn_of_trouble(step: int, samples: list[Sample], metrics: dict[str, Any], warned: set[str]) -> None:
-    found = [f"{name} is None for every sample" for name, values in metrics.items() if "reward/" in name and not values]
-    limits = {sample.episode.limit for sample in samples}
-    found += [_ADVICE[limit] for limit in ("length", "turns") if limit in limits]
-    found += [_ADVICE["reply"]] if limits == {"reply"} else []
-    if 1 <= step <= 3 and metrics["reward"] and all(metrics["tied"]):  # later, the task may have been learned
-        found.append(_ADVICE["tied"])
-    for trouble in sorted(set(found) - warned):
-        warn(f"at step {step}, {trouble}")
-        warned.add(trouble)
-
-
 # The feed
 
 
@@ -345,34 +258,37 @@ def _sampling(config: Config, split: str) -> tuple[Sampling, int]:
     return sample, config.grpo.group_size
 
 
-def make_feed(config: Config, rewards: dict[str, Reward], environment: Environment | None, job: Job) -> feeds.Feed:
+def make_feed(
+    config: Config, rewards: dict[str, Reward], environment: Environment | None, monitor: Monitor, job: Job
+) -> feeds.Feed:
     grpo, initial = config.grpo, rollout.reference(job) if config.grpo.beta else {}
     score = rollout.scorer(job, rewards, grpo.reward_weights, limits=grpo.limits)
-    warned: set[str] = set()
-    was_rewarded = deque[bool](maxlen=min(_PATIENCE, job.schedule.total_steps))  # in each of the last steps
 
-    def draw(params: Params, rows: list[Row], step: int, split: str, round: int) -> tuple[list[Group], Metrics]:
-        """A scored group for each row, and the metrics that the rewards have logged."""
+    def draw(params: Params, rows: list[Row], step: int, split: str, refills: int) -> tuple[list[Group], list[Metrics]]:
+        """A scored group for each row, and what the rewards have logged. A refill is a further batch of rows."""
         how, size = _sampling(config, split)
-        seeds = rollout.seeds(config.seed, step, split, rows, round)
-        with environment.leaving() if environment else nullcontext():
-            episodes = rollout.play(job, params, rows, seeds, how, size, environment, grpo.turns)
-            if (step, split, round) == (1, "train", 0):
-                _check_limits(config, episodes)
-            scores, logged = score(episodes, step - 1 if split == "train" else step)
-        samples = list(map(Sample, episodes, scores))
-        return [samples[start : start + size] for start in range(0, len(samples), size)], logged
+        groups, logs = [], []
+        for round in range(1 + refills):
+            rows = rollout.rows_at(job, step, round) if round else rows
+            seeds = rollout.seeds(config.seed, step, split, rows, round)
+            with environment.leaving() if environment else nullcontext():
+                episodes = rollout.play(job, params, rows, seeds, how, size, environment, grpo.turns)
+                scores, logged = score(episodes, step - 1 if split == "train" else step)
+            samples = list(map(Sample, episodes, scores))
+            groups += [samples[start : start + size] for start in range(0, len(samples), size)]
+            logs.append(logged)
+            if sum(not ties(group) for group in groups) >= config.batch_size:
+                break
+        return groups, logs
 
     def feed(params: Params, rows: list[Row], step: int, split: str) -> feeds.Fed:
-        groups, logged = draw(params, rows, step, split, 0)
-        drawn, logs = groups, [logged]
-        if split == "train" and grpo.refill:  # DAPO's dynamic sampling
-            for round in range(1, grpo.refill + 1):
-                if sum(not _ties(group) for group in drawn) >= config.batch_size:
-                    break
-                more, logged = draw(params, rollout.rows_at(job, step, round), step, split, round)
-                drawn, logs = drawn + more, [*logs, logged]
-            groups = [group for group in drawn if not _ties(group)][: config.batch_size] or groups
+        refills = grpo.refill if split == "train" else 0
+        groups, logs = draw(params, rows, step, split, refills)
+        metrics = monitor.metrics(job, step, split, groups, logs)
+        if refills:  # DAPO's dynamic sampling trains only on groups that do not tie
+            groups = [group for group in groups if not ties(group)][: config.batch_size] or groups[: len(rows)]
+        if split == "train":
+            metrics["groups"] = sum(not ties(group) for group in groups)
 
         samples = with_advantages(grpo.scale, groups)
         has_a_loss = split == "train" or (grpo.beta and not config.val.draws)  # in validation, only to measure the KL
@@ -381,19 +297,9 @@ def make_feed(config: Config, rewards: dict[str, Reward], environment: Environme
             reference = partial(grad.forward, job.net.stages, params | initial, transport=job.transport)
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", lambda x: _logprobs(reference(x)))
 
-        metrics = _metrics(drawn, rewards, bool(environment))
-        if split == "train" or config.val.only:
-            _warn_of_trouble(step, _flat(drawn), metrics, warned)
-        if split == "train":
-            _check_rewarded(step, _own(rewards), metrics, was_rewarded)
-            for name, files in data.files_by_source(job.sets["train"]).items():
-                metrics[f"{name}/reward"] = _rewards([s for s in _flat(drawn) if s.episode.row.file in files])
-            metrics.update(groups=sum(not _ties(g) for g in groups), sampled_tokens=sum(metrics["reply_tokens"]))
-        else:
-            metrics |= rollout.reward_figures([sample.score for sample in _flat(drawn)], _own(rewards), len(drawn[0]))
-        metrics |= beside({*metrics, *STEP_METRICS, "accuracy", "kl", "logprob_gap"}, feeds.means(logs))
         shown = samples if config.val.only else samples[: config.conversations]
-        return feeds.Fed(trained, metrics, [_table_entry(job, sample) for sample in shown])
+        table = [rollout.table_entry(job.tokenizer, sample, advantage=sample.advantage) for sample in shown]
+        return feeds.Fed(trained, metrics, table)
 
     return feed
 
@@ -417,12 +323,9 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
     rewards |= beside(rewards, rollout.rewards_of(environment))
     advice = "or give the class of --grpo.env a get_reward; train.py trains on a file's own replies"
     require(rewards, f"name a reward with --grpo.reward FILE.py:NAME, {advice}")
-    if len(rewards) > 1 and re.search(r"[:/](accuracy|pass@\d+)$", config.ckpt.metric or ""):
-        choices = " or ".join(f"{config.ckpt.metric}/{name}" for name in rewards)
-        raise UserError(f"--ckpt.metric: each reward has its own, so name {choices}")
     if config.grpo.overlong:
         penalty = partial(overlong_penalty, config.reply_tokens, config.grpo.overlong)
-        rewards |= beside(rewards, {"overlong": Reward("--grpo.overlong", penalty)})
+        rewards |= beside(rewards, {"overlong": Reward("--grpo.overlong", penalty, is_penalty=True)})
     return rewards
 
 
@@ -432,8 +335,8 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     grpo, sampling = config.grpo, _sampling(config, "train")[0]
     environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)
     rewards = _all_rewards(config, environment)
-    metrics = [*_metrics([], rewards, bool(environment)), "groups", "sampled_tokens", "kl", "logprob_gap"]
-    metrics += rollout.reward_figures([], _own(rewards), _sampling(config, "val")[1])
+    limits = {"reply": config.sample.max_new_tokens, "turns": grpo.max_turns}
+    monitor = Monitor(rewards, bool(environment), limits, own_metrics=("groups", "kl", "logprob_gap"))
     # Runs of earlier releases stored neither of these two options, so each is listed only if it is set.
     newer = [f"grpo.{name}" for name in ("tools", "overlong") if getattr(grpo, name)]
     objective = Objective(
@@ -441,7 +344,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         partial(loss, grpo),
         is_sum=grpo.loss != "gspo",
         updates=grpo.updates,
-        metrics=None if any(reward.logs_metrics for reward in rewards.values()) else tuple(metrics),
+        metrics=monitor.metric_names(size=_sampling(config, "val")[1]),
         ranked_by="reward",
         replies=grpo.group_size,
         reply_tokens=config.reply_tokens,
@@ -458,7 +361,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         model=with_entropies if grpo.entropy else decoder,
         encode=environment.reading if environment else prepare.PROMPTS,
         loss=objective,
-        feed=partial(make_feed, config, rewards, environment),
+        feed=partial(make_feed, config, rewards, environment, monitor),
         held=Held(sampling, turns, reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards)),
         on_plan=partial(rollout.check, environment),
     )

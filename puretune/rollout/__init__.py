@@ -7,10 +7,11 @@ and examples/kto.py, examples/ppo.py and recipes/grpo.py are examples.
 To read this folder, begin with `play` in playing.py and `scorer` in rewards.py.
 """
 
+from puretune.feeds import forward, reference, rows_at
 from puretune.rollout.calls import Limits
 from puretune.rollout.environments import Environment, load_environment
-from puretune.rollout.episodes import Episode, figures, pass_rates, seeds, shown
+from puretune.rollout.episodes import Episode, seeds
 from puretune.rollout.forms import Reward
-from puretune.rollout.models import forward, reference, rows_at
+from puretune.rollout.logs import Monitor, figures, pass_rates, reward_figures, shown, table_entry
 from puretune.rollout.playing import check, play
-from puretune.rollout.rewards import Score, load_rewards, reward_figures, reward_models, rewards_of, scorer
+from puretune.rollout.rewards import Group, Sample, Score, load_rewards, reward_models, rewards_of, scorer, ties, totals

@@ -9,6 +9,7 @@ import inspect
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -60,8 +61,17 @@ class _Alarm:
         finally:
             self.deadline = math.inf
 
-    def _ring(self, *_: object) -> None:
-        if time.monotonic() > self.deadline:
+    def _is_in_a_call(self, frame: Any) -> bool:
+        """The event loop's own work is late only if a thread has held Python's lock, and an error would spoil it."""
+        while frame and frame.f_code is not self.limit.__code__:
+            module = frame.f_globals.get("__name__", "")
+            if module != __name__ and module.partition(".")[0] not in sys.stdlib_module_names:
+                return True
+            frame = frame.f_back
+        return False
+
+    def _ring(self, number: int, frame: Any) -> None:
+        if time.monotonic() > self.deadline and self._is_in_a_call(frame):
             self.deadline = time.monotonic() + self.seconds  # for a function that catches even this
             raise _TimedOut
 
@@ -196,8 +206,8 @@ def try_all(calls: Sequence[Call], limits: Limits, stop_at_failure: bool = False
     return [results[i] for i in sorted(results)]
 
 
-async def enter_in_a_task(manager: Any) -> Any:
-    """Enter an async context manager, and return the function that leaves it, or `Failed`.
+async def enter_in_a_task(manager: Any, exits: list[Callable[..., Any]]) -> Any:
+    """Enter an async context manager, and add the function that leaves it to `exits`. Returns the manager, or `Failed`.
 
     One task does both, and waits in between. anyio insists on that, and so every MCP client does.
     """
@@ -221,7 +231,10 @@ async def enter_in_a_task(manager: Any) -> Any:
     except asyncio.CancelledError:
         holder.cancel()
         raise
-    return leave if entered.done() else holder.result()
+    if not entered.done():
+        return holder.result()
+    exits.append(leave)
+    return manager
 
 
 @contextmanager

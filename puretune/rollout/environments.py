@@ -1,25 +1,23 @@
-"""The user's tools and environments: loading them, keeping their instances, and running the model's tool calls.
+"""The user's tools and environments: loading them, and keeping their instances.
 
 A class follows TRL's rules. Its public methods are tools, `reset` begins an episode, and `get_reward` scores one.
 """
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from puretune import launch, prepare
-from puretune.files.json_rows import json_text
-from puretune.rollout.calls import Call, Failed, Limits, alarm, call_all, enter_in_a_task, raise_first, takes, try_all
-from puretune.rollout.episodes import Episode
+from puretune.rollout.calls import Limits, alarm, call_all, enter_in_a_task, raise_first, takes, try_all
 from puretune.rollout.prompts import kind_for, mark_with_tools
 from puretune.rollout.replies import Tools, transformers_utils
 from puretune.template import Message
 from safeio import UserError, require, warn
 
+Make = Callable[[], Any]  # a class, or a function that makes an instance
 Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the row) -> the next turns
 
 
@@ -28,7 +26,7 @@ class Kind(NamedTuple):
 
     schemas: Tools = []  # noqa: RUF012
     respond: Respond | None = None  # if it is a function
-    make: Callable[[], Any] | None = None  # if it is a class: makes an instance
+    make: Make | None = None  # if it has instances
     cls: Any = None
     methods: tuple[str, ...] = ()  # the class's tools
 
@@ -41,14 +39,10 @@ class Environment:
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # the tools that all kinds share
     limits: Limits = Limits()
     column_names: list[str] = field(default_factory=list)  # of all the run's rows
-    idle: dict[Any, list[Any]] = field(default_factory=dict)  # instances to reuse, by the function that made them
-    in_use: list[tuple[Kind, Any]] = field(default_factory=list)  # those to reuse once `leaving` ends
+    idle: dict[Make, list[Any]] = field(default_factory=dict)  # instances to reuse, by the function that made them
+    in_use: list[tuple[Make, Any]] = field(default_factory=list)  # those to reuse once `leaving` ends
     exits: list[Callable[..., Any]] = field(default_factory=list)  # of those that are context managers
     warned_of: set[str] = field(default_factory=set)
-
-    @property
-    def has_tools(self) -> bool:
-        return any(kind.schemas for kind in self.kinds.values())
 
     @property
     def reading(self) -> prepare.Reading:
@@ -66,33 +60,24 @@ class Environment:
     def kind_of(self, record: Any) -> Kind:
         return kind_for(self.kinds, record)
 
-    def _made(self, kind: Kind) -> Any:
-        instance: Any = kind.make() if kind.make else None
+    def _ready(self, make: Make, reused: Any) -> Any:
+        instance = make() if reused is None else reused
         if hasattr(instance, "__enter__"):
             instance.__enter__()
             self.exits.append(instance.__exit__)
         elif hasattr(instance, "__aenter__"):
-            return self._entered_async(instance)
+            return enter_in_a_task(instance, self.exits)
         else:
-            self.in_use.append((kind, instance))
+            self.in_use.append((make, instance))
         return instance
 
-    async def _entered_async(self, instance: Any) -> Any:
-        leave = await enter_in_a_task(instance)
-        if isinstance(leave, Failed):
-            return leave
-        self.exits.append(leave)
-        return instance
-
-    def instances(self, kinds: Sequence[Kind]) -> list[Any]:
-        """An instance for each kind, or None if it has no class. The caller may use them until `leaving` ends."""
-        found = [self.idle[kind.make].pop(0) if self.idle.get(kind.make) else None for kind in kinds]
-        self.in_use += [(kind, one) for kind, one in zip(kinds, found, strict=True) if one is not None]
-        missing = [i for i, kind in enumerate(kinds) if kind.make and found[i] is None]
-        calls = [("--grpo.env failed to make an environment", partial(self._made, kinds[i])) for i in missing]
-        whole = self.limits._replace(ends_on_signal=False)  # one that is half entered could not be left
-        made = dict(zip(missing, call_all(calls, whole), strict=True))
-        return [made.get(i, one) for i, one in enumerate(found)]
+    def instances(self, makers: Sequence[Make]) -> list[Any]:
+        """An instance from each, new or reused. The caller may use them until `leaving` ends."""
+        calls = []
+        for make in makers:
+            reused = self.idle[make].pop(0) if self.idle.get(make) else None
+            calls.append(("--grpo.env failed to make an environment", partial(self._ready, make, reused)))
+        return call_all(calls, self.limits._replace(ends_on_signal=False))  # one that is half entered could not be left
 
     @contextmanager
     def leaving(self) -> Iterator[None]:
@@ -108,12 +93,30 @@ class Environment:
             cause = type(error), error, error.__traceback__
             raise
         finally:
-            for kind, instance in self.in_use if alarm.timeouts == timeouts else ():
-                self.idle.setdefault(kind.make, []).append(instance)
+            for make, instance in self.in_use if alarm.timeouts == timeouts else ():
+                self.idle.setdefault(make, []).append(instance)
             exits, self.exits, self.in_use = [partial(leave, *cause) for leave in self.exits], [], []
             results = try_all(exits, self.limits._replace(retries=0, ends_on_signal=False))
             if not cause[0]:
                 raise_first(["--grpo.env failed to leave an environment"] * len(exits), results)
+
+
+_busy: set[int] = set()  # the ids of the instances in which a method is running
+
+
+def is_busy(instance: Any) -> bool:
+    """Between calls, this means that a thread which ran out of time is still at work in the instance."""
+    return id(instance) in _busy
+
+
+def call_method(instance: Any, name: str, /, **arguments: Any) -> Any:
+    if is_busy(instance):
+        raise TimeoutError("an earlier call has run out of time, and is still running")
+    _busy.add(id(instance))
+    try:
+        return getattr(instance, name)(**arguments)
+    finally:
+        _busy.remove(id(instance))
 
 
 # Loading
@@ -141,13 +144,13 @@ def _is_factory(given: Any) -> bool:
 
 def _kind(given: Any, environment: Environment, schemas: Tools, where: str) -> Kind:
     forms = "a class, a function that makes an instance with no arguments, or a function of (messages, row)"
-    require(callable(given), f"{where} must be {forms}")
-    if not _is_factory(given):
-        require(takes(inspect.signature(given), 2), f"{where} must be {forms}")
+    if not callable(given) or not _is_factory(given):
+        require(callable(given) and takes(inspect.signature(given), 2), f"{where} must be {forms}")
         return Kind(schemas, respond=given)
     require(takes(inspect.signature(given), 0), f"{where} needs arguments; name a function that calls it with them")
+    require(not inspect.iscoroutinefunction(given), f"{where} cannot be async; await in `__aenter__` or in `reset`")
     with environment.leaving():
-        [instance] = environment.instances([Kind(make=given)])
+        [instance] = environment.instances([given])
         names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if name[0] != "_"]
         advice = "add `def reset(self, **row)`, which begins an episode"
         require("reset" in names, f"{where}: {type(instance).__name__} has no method reset; {advice}")
@@ -178,78 +181,3 @@ def load_environment(address: str | None, tools: Sequence[str] = (), limits: Lim
         for name in names:
             require(names.count(name) == 1, f"two tools are called {name}; rename one, or the model cannot choose")
     return environment
-
-
-# Running tool calls
-
-_busy: set[int] = set()  # the ids of the instances in which a method is running
-
-
-def is_busy(instance: Any) -> bool:
-    """Between calls, this means that a thread which ran out of time is still at work in the instance."""
-    return id(instance) in _busy
-
-
-def call_method(instance: Any, name: str, /, **arguments: Any) -> Any:
-    if is_busy(instance):
-        raise TimeoutError("an earlier call has run out of time, and is still running")
-    _busy.add(id(instance))
-    try:
-        return getattr(instance, name)(**arguments)
-    finally:
-        _busy.remove(id(instance))
-
-
-def _call_tool(name: str, tool: Callable[..., Any] | None, arguments: dict[str, Any]) -> Any:
-    if tool is None:
-        raise ValueError(f"Tool {name} not found.")  # in TRL's words
-    return tool(**copy.deepcopy(arguments))  # a tool that changes its arguments must not change the conversation
-
-
-def _content(result: Any) -> Any:
-    """What the model is shown of a tool's result. A list that has a JSON text stays a list, as it does in TRL."""
-    if isinstance(result, Failed):
-        error = result.error
-        result = {"error": str(error) if isinstance(error, Exception) else repr(error)}
-    if hasattr(result, "getpixel"):
-        return [{"type": "image", "image": result}]
-    if isinstance(result, list):
-        with suppress(UserError, TypeError, ValueError):
-            json_text({"content": result})
-            return result
-    return str(result).encode(errors="backslashreplace").decode()
-
-
-def run_calls(environment: Environment, episodes: Sequence[Episode]) -> list[tuple[list[Message], int]]:
-    """For each episode: a turn with the result of each call in its last reply, and how many of the calls failed.
-
-    The calls run concurrently, in waves. A wave has at most one call on each instance, so that an instance's state
-    does not depend on how fast its methods are.
-    """
-    called = [[call["function"] for call in episode.messages[-1]["tool_calls"]] for episode in episodes]
-    waves: dict[int, dict[tuple[int, int], Call]] = {}
-    for i, episode in enumerate(episodes):
-        methods, method_calls = environment.kind_of(episode.columns).methods, 0
-        for j, function in enumerate(called[i]):
-            name, tool, wave = function["name"], environment.functions.get(function["name"]), 0
-            if name in methods:
-                tool, wave = partial(call_method, episode.environment, name), method_calls
-                method_calls += 1
-            waves.setdefault(wave, {})[i, j] = partial(_call_tool, name, tool, function["arguments"])
-
-    results: dict[tuple[int, int], Any] = {}
-    for _, calls in sorted(waves.items()):
-        results.update(zip(calls, try_all(list(calls.values()), environment.limits), strict=True))
-    # A result's `__str__` is the user's code too.
-    texts = try_all([partial(_content, one) for one in results.values()], Limits(timeout=environment.limits.timeout))
-    contents = dict(zip(results, texts, strict=True))
-    for place, content in contents.items():
-        if isinstance(content, Failed):
-            results[place] = Failed(ValueError(f"the result cannot be written: {type(content.error).__name__}"))
-            contents[place] = _content(results[place])
-
-    answers = []
-    for i, functions in enumerate(called):
-        turns = [{"role": "tool", "name": one["name"], "content": contents[i, j]} for j, one in enumerate(functions)]
-        answers.append((turns, sum(isinstance(results[i, j], Failed) for j in range(len(turns)))))
-    return answers

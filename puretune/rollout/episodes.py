@@ -1,13 +1,12 @@
-"""An episode as plain data, the seeds that it is sampled from, and what is logged of it.
+"""An episode as plain data, and the seeds that it is sampled from.
 
 An episode is one reply to a prompt, or several replies with the turns of tools or of an environment between them.
 """
 
 import json
-import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,13 +15,8 @@ import data
 from layers.pictures import digests
 from pack import Row, Tokens
 from puretune.decoding import Reply
-from puretune.files.json_rows import json_text
-from puretune.rows import Conversation, question_of
-from puretune.rows.parts import are_result_parts
-from puretune.template import Chat, Message, decode
-from puretune.template.chat import REASONING_FIELDS
-
-_MOST_LOGGED = 4000  # characters of a tool's or an environment's turn
+from puretune.rows import Conversation
+from puretune.template import Message
 
 
 class Episode(NamedTuple):
@@ -103,66 +97,3 @@ def column_names(sets: Iterable[data.Dataset]) -> list[str]:
             record = json.loads(data.row(dataset, i).record)
             names.update(dict.fromkeys(record if isinstance(record, dict) else ()))
     return list(names)
-
-
-# What is logged
-
-
-def pass_rates(groups: Sequence[Sequence[float | None]], size: int) -> dict[str, list[float]]:
-    """pass@k for each group of `size` rewards: an unbiased estimate of the chance that one of k replies is above 0.
-
-    k is 1, `size`, and the powers of two between. None is left out, and so is a group with fewer than k rewards.
-    """
-    counts = [(sum(r is not None for r in group), sum(r is not None and r <= 0 for r in group)) for group in groups]
-    return {
-        f"pass@{k}": [1 - math.comb(failed, k) / math.comb(scored, k) for scored, failed in counts if scored >= k]
-        for k in sorted({size, *(2**power for power in range(size.bit_length()))})
-    }
-
-
-def figures(episodes: Sequence[Episode], has_environment: bool) -> dict[str, list[Any]]:
-    """The episodes' lengths and counts, as lists for a feed's metrics."""
-    found: dict[str, list[Any]] = {
-        "reply_tokens": [len(episode.sampled_ids) for episode in episodes],
-        "truncated": [episode.was_cut for episode in episodes],
-        "entropy": [x for episode in episodes for _, reply in episode.turns for x in reply.entropies],
-    }
-    if has_environment:
-        found["turns"] = [len(episode.turns) for episode in episodes]
-        found["tool_calls"] = [episode.tool_calls for episode in episodes]
-        found["tool_errors"] = [episode.tool_errors for episode in episodes]
-    return found
-
-
-def _as_text(content: Any, is_reply: bool) -> str:
-    if are_result_parts(content):
-        text = "".join(str(part.get("text", f"[{part['type']}]")) for part in content)
-    else:
-        text = json_text(content) if isinstance(content, list) else "" if content is None else str(content)
-    if len(text) > _MOST_LOGGED and not is_reply:
-        text = f"{text[:_MOST_LOGGED]}... ({len(text):,} characters in all)"
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _lines(message: Message) -> list[str]:
-    role, calls = message["role"], message.get("tool_calls")
-    lines = [f"{role} thinks: {message[name]}" for name in REASONING_FIELDS if message.get(name)][:1]
-    if message.get("content") or not calls:
-        lines.append(f"{message.get('name') or role}: {_as_text(message.get('content'), role == 'assistant')}")
-    for call in calls or []:
-        function = call.get("function", call)
-        lines.append(f"{role} calls {function.get('name')} {json.dumps(function.get('arguments'), ensure_ascii=False)}")
-    return lines
-
-
-def shown(chat: Chat, episode: Episode) -> dict[str, Any]:
-    """An entry for the conversation tables. `text` is the last context and reply, and `reply` lists every turn."""
-    context, reply = episode.turns[-1]
-    is_one_reply = len(episode.messages) == 1 and episode.messages[0].keys() == {"role", "content"}
-    return {
-        "file": episode.row.file,
-        "line": episode.row.line,
-        "text": decode(chat, [*context, *reply.ids]),
-        "prompt": question_of(episode.prompt),
-        "reply": episode.last_reply if is_one_reply else "\n".join(x for one in episode.messages for x in _lines(one)),
-    }

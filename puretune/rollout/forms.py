@@ -48,6 +48,7 @@ class Reward(NamedTuple):
     is_by_episode: bool = False  # the function gets one episode at a time, and returns a single value
     logs_metrics: bool = False  # it may log metrics of any name
     model: hf.Model | None = None  # if the reward is a reward model
+    is_penalty: bool = False  # no reply can pass it, so it has neither an accuracy nor pass@k
 
 
 def _reply_texts(chat: Chat, episode: Episode) -> list[str]:

@@ -4,9 +4,11 @@ An answer comes from the tools that the reply calls, or else from the environmen
 new context. An episode that gets no answer has ended.
 """
 
+import copy
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,16 +21,17 @@ from puretune import decoding, launch
 from grad import Params
 from pack import Row
 from puretune.decoding import SampleConfig
+from puretune.files.json_rows import json_text
 from puretune.job import Job
-from puretune.rollout.calls import Failed, blaming, call_all, call_by_name, raise_first, try_all
-from puretune.rollout.environments import Environment, Kind, Respond, is_busy, run_calls
+from puretune.rollout.calls import Call, Failed, Limits, blaming, call_all, call_by_name, raise_first, try_all
+from puretune.rollout.environments import Environment, Kind, Respond, call_method, is_busy
 from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.history import Renderer, with_answer, with_reply, with_results
 from puretune.rollout.prompts import NEEDS_TURNS, new_episode, with_observation
 from puretune.rollout.replies import find_reader
 from puretune.rows.shapes import followed_by
 from puretune.template import decode
-from safeio import require, say
+from safeio import UserError, require, say
 
 _Episodes = dict[int, Episode]  # some of this rank's episodes, by their index among all of this rank's
 _NO_REWARD = "its instance cannot be used while it runs on, so such an episode ends with no reward"
@@ -71,18 +74,29 @@ def play(
             episodes |= {i: with_reply(renderer, episodes[i], reply) for i, reply in zip(live, replies, strict=True)}
 
             complete = {i: episodes[i] for i in live if not episodes[i].limit}  # a cut-off reply gets no answer
-            is_last = turn + 1 == max_turns
-            episodes |= _answer_by_tools(renderer, environment, complete, is_last)
-            if not is_last:
-                episodes |= _answer_by_function(renderer, environment, complete)
+            episodes |= _answer(renderer, environment, complete, is_last=turn + 1 == max_turns)
     return _from_all_ranks(world, list(episodes.values()))
+
+
+def _from_all_ranks(world: parallel.World, mine: list[Episode]) -> list[Episode]:
+    """Other ranks get the turns as JSON values, and no instance, since the user's objects may not be picklable."""
+
+    def to_send(episode: Episode) -> Episode:
+        messages = json.loads(json.dumps(episode.messages, default=str, skipkeys=True))
+        return episode._replace(messages=tuple(messages), environment=None)
+
+    by_rank = parallel.collect(world, list(map(to_send, mine)) if world.size > 1 else [])
+    return [episode for rank, sent in enumerate(by_rank) for episode in (mine if rank == world.rank else sent)]
+
+
+# Beginning episodes
 
 
 def check(environment: Environment | None, job: Job) -> None:
     """For `train`'s `on_plan`: refuse a template that cannot carry the tools. A dry run shows what `reset` adds."""
     if environment is None:
         return
-    if environment.has_tools:
+    if any(kind.schemas for kind in environment.kinds.values()):
         find_reader(job.tokenizer, job.source)
     if job.config.dryrun and any(kind.make for kind in environment.kinds.values()):
         rows = [data.row(job.sets["train"], 0)]
@@ -105,19 +119,19 @@ def _begin(
     """`size` episodes for each row, each with its own instance of the environment, ready for the first reply."""
     if not environment.column_names and any(kind.make for kind in environment.kinds.values()):
         environment.column_names = column_names(job.sets.values())
-    new, kinds = [], []
+    new, makers = [], list[Any]()
     for row in rows:
         kind = environment.kind_of(json.loads(row.record))
         episode = new_episode(renderer, row, kind.schemas, has_reset=bool(kind.make))
         require(kind == Kind() or not isinstance(episode.prompt, str), f"{episode.place}: {NEEDS_TURNS}")
         new += [episode._replace(index_in_group=i) for i in range(size)]
-        kinds += [kind] * size
+        makers += [kind.make] * size
 
     launch.seed_random(hash(tuple(map(tuple, seeds))))  # so that each rank's tools draw other numbers
     episodes, limits = dict(enumerate(new)), environment.limits
-    to_reset, observations = [i for i in episodes if kinds[i].make], dict[int, Any]()
+    to_reset, observations = [i for i in episodes if makers[i]], dict[int, Any]()
     for retries_left in reversed(range(1 + limits.retries)):  # each on another instance: the last may still be at work
-        instances = environment.instances([kinds[i] for i in to_reset])
+        instances = environment.instances([makers[i] for i in to_reset])
         episodes |= {i: new[i]._replace(environment=one) for i, one in zip(to_reset, instances, strict=True)}
         calls = [partial(_reset, environment, episodes[i], seeds[i // size]) for i in to_reset]
         results = try_all(calls, limits._replace(retries=0), stop_at_failure=not retries_left)
@@ -131,55 +145,102 @@ def _begin(
     return episodes
 
 
-def _calls_tools(episode: Episode) -> bool:
-    return bool(episode.messages[-1].get("tool_calls"))
+# Answering replies
 
 
-def _answer_by_tools(renderer: Renderer, environment: Environment, episodes: _Episodes, is_last: bool) -> _Episodes:
-    """The calls of the last allowed reply are run too, since a reward may depend on what they do."""
-    calling = {i: episode for i, episode in episodes.items() if _calls_tools(episode)}
-    answered = {}
-    for i, (turns, errors) in zip(calling, run_calls(environment, list(calling.values())), strict=True):
-        episode = calling[i]
-        episode = episode._replace(tool_calls=episode.tool_calls + len(turns), tool_errors=episode.tool_errors + errors)
-        if is_busy(episode.environment):
-            environment.warn_once("timeout", f"a tool's thread has run out of time on {episode.place}; {_NO_REWARD}")
-            answered[i] = episode._replace(messages=(*episode.messages, *turns), limit="timeout")
-        elif is_last:
-            answered[i] = episode._replace(messages=(*episode.messages, *turns), limit="turns")
-        else:
-            with blaming(f"a tool's result cannot be shown on {episode.place}"):
-                answered[i] = with_results(renderer, environment.warn_once, episode, turns)
-    return answered
+def _calls(episode: Episode) -> list[dict[str, Any]]:
+    """The name and the arguments of each call in the last reply."""
+    return [call["function"] for call in episode.messages[-1].get("tool_calls", [])]
+
+
+def _answer(renderer: Renderer, environment: Environment, episodes: _Episodes, is_last: bool) -> _Episodes:
+    """The last allowed reply gets no answer. Its calls are still run, since a reward may depend on what they do."""
+    calling = {i: episode for i, episode in episodes.items() if _calls(episode)}
+    results = _run_calls(environment, calling)
+    answered = {i: _answer_by_tools(renderer, environment, calling[i], results[i], is_last) for i in calling}
+    others = {i: episode for i, episode in episodes.items() if i not in calling and not is_last}
+    return answered | _answer_by_function(renderer, environment, others)
+
+
+def _call_tool(name: str, tool: Callable[..., Any] | None, arguments: dict[str, Any]) -> Any:
+    if tool is None:
+        raise ValueError(f"Tool {name} not found.")  # in TRL's words
+    return tool(**copy.deepcopy(arguments))  # a tool that changes its arguments must not change the conversation
+
+
+def _content(result: Any) -> Any:
+    """What the model is shown of a tool's result. A list that has a JSON text stays a list, as it does in TRL."""
+    if isinstance(result, Failed):
+        error = result.error
+        result = {"error": str(error) if isinstance(error, Exception) else repr(error)}
+    if hasattr(result, "getpixel"):
+        return [{"type": "image", "image": result}]
+    if isinstance(result, list):
+        with suppress(UserError, TypeError, ValueError):
+            json_text({"content": result})
+            return result
+    return str(result).encode(errors="backslashreplace").decode()
+
+
+def _run_calls(environment: Environment, episodes: _Episodes) -> dict[int, list[Any]]:
+    """For each episode, the result of each call in its last reply, or `Failed`.
+
+    The calls run concurrently, in waves. A wave has at most one call on each instance, so that an instance's state
+    does not depend on how fast its methods are.
+    """
+    waves: dict[int, dict[tuple[int, int], Call]] = {}
+    for i, episode in episodes.items():
+        methods, method_calls = environment.kind_of(episode.columns).methods, 0
+        for j, call in enumerate(_calls(episode)):
+            name, tool, wave = call["name"], environment.functions.get(call["name"]), 0
+            if name in methods:
+                tool, wave = partial(call_method, episode.environment, name), method_calls
+                method_calls += 1
+            waves.setdefault(wave, {})[i, j] = partial(_call_tool, name, tool, call["arguments"])
+
+    results: dict[tuple[int, int], Any] = {}
+    for _, calls in sorted(waves.items()):
+        results.update(zip(calls, try_all(list(calls.values()), environment.limits), strict=True))
+    return {i: [results[i, j] for j in range(len(_calls(episode)))] for i, episode in episodes.items()}
+
+
+def _answer_by_tools(
+    renderer: Renderer, environment: Environment, episode: Episode, results: list[Any], is_last: bool
+) -> Episode:
+    # A result's `__str__` is the user's code too.
+    contents = try_all([partial(_content, result) for result in results], Limits(timeout=environment.limits.timeout))
+    turns, errors = [], episode.tool_errors
+    for call, result, content in zip(_calls(episode), results, contents, strict=True):
+        errors += isinstance(result, Failed) or isinstance(content, Failed)
+        if isinstance(content, Failed):
+            content = str({"error": f"the result cannot be written: {type(content.error).__name__}"})
+        turns.append({"role": "tool", "name": call["name"], "content": content})
+    episode = episode._replace(tool_calls=episode.tool_calls + len(turns), tool_errors=errors)
+
+    if is_busy(episode.environment):
+        environment.warn_once("timeout", f"a tool's thread has run out of time on {episode.place}; {_NO_REWARD}")
+        return episode._replace(messages=(*episode.messages, *turns), limit="timeout")
+    if is_last:
+        return episode._replace(messages=(*episode.messages, *turns), limit="turns")
+    with blaming(f"a tool's result cannot be shown on {episode.place}"):
+        return with_results(renderer, environment.warn_once, episode, turns)
 
 
 def _answer_by_function(renderer: Renderer, environment: Environment, episodes: _Episodes) -> _Episodes:
-    """For replies that call no tool, where the environment is a function of (messages, row)."""
-
-    def function_of(episode: Episode) -> Any:
-        return environment.kind_of(episode.columns).respond
-
-    def ask(episode: Episode) -> Any:
-        prompt: Any = episode.prompt
-        # The function gets a copy. `deepcopy` could fail, since its own earlier turns may hold any object.
-        messages = tree_map(lambda value: value, followed_by(prompt, episode.messages))
-        return function_of(episode)(messages, json.loads(episode.row.record))
-
-    asking = {i: episode for i, episode in episodes.items() if function_of(episode) and not _calls_tools(episode)}
-    calls = [(f"--grpo.env failed on {episode.place}", partial(ask, episode)) for episode in asking.values()]
+    """For the episodes whose environment is a function of (messages, row)."""
+    calls = {}
+    for i, episode in episodes.items():
+        if respond := environment.kind_of(episode.columns).respond:
+            calls[i] = f"--grpo.env failed on {episode.place}", partial(_ask, respond, episode)
     answered = {}
-    for i, (failure, _), turns in zip(asking, calls, call_all(calls, environment.limits), strict=True):
+    for (i, (failure, _)), turns in zip(calls.items(), call_all(list(calls.values()), environment.limits), strict=True):
         with blaming(failure):
-            answered[i] = with_answer(renderer, asking[i], turns) if turns else asking[i]
+            answered[i] = with_answer(renderer, episodes[i], turns) if turns else episodes[i]
     return answered
 
 
-def _from_all_ranks(world: parallel.World, mine: list[Episode]) -> list[Episode]:
-    """Other ranks get the turns as JSON values, and no instance, since the user's objects may not be picklable."""
-
-    def to_send(episode: Episode) -> Episode:
-        messages = json.loads(json.dumps(episode.messages, default=str, skipkeys=True))
-        return episode._replace(messages=tuple(messages), environment=None)
-
-    by_rank = parallel.collect(world, list(map(to_send, mine)) if world.size > 1 else [])
-    return [episode for rank, sent in enumerate(by_rank) for episode in (mine if rank == world.rank else sent)]
+def _ask(respond: Respond, episode: Episode) -> Any:
+    """The function gets a copy. `deepcopy` could fail, since its own earlier turns may hold any object."""
+    assert not isinstance(episode.prompt, str)
+    messages = tree_map(lambda value: value, followed_by(episode.prompt, episode.messages))
+    return respond(messages, json.loads(episode.row.record))

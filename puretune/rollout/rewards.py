@@ -1,4 +1,4 @@
-"""Loading rewards, scoring episodes, and the figures of those scores. A reward is a function or a reward model."""
+"""Loading rewards, and scoring episodes. A reward is a function or a reward model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ from puretune.images.tower import with_tower
 from puretune.job import Job
 from puretune.rollout.calls import Call, Limits, call_all
 from puretune.rollout.environments import Environment, call_method
-from puretune.rollout.episodes import Episode, column_names, pass_rates
+from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.forms import Context, Reward, as_reward
 from puretune.rollout.history import whole_chat
 from safeio import UserError, require, warn
@@ -36,6 +36,24 @@ class Score(NamedTuple):
     total: float | None  # the weighted sum of the rewards that apply
     by_name: dict[str, float | None]
     columns: dict[str, str]  # what the rewards have logged about the episode
+
+
+class Sample(NamedTuple):
+    episode: Episode
+    score: Score  # its `total` is the reward, or None if no reward applies to the episode
+    advantage: float = 0.0
+
+
+Group = list[Sample]  # the samples for one prompt
+
+
+def totals(samples: Sequence[Sample]) -> list[float]:
+    """The rewards of the samples that have one."""
+    return [sample.score.total for sample in samples if sample.score.total is not None]
+
+
+def ties(group: Group) -> bool:
+    return len(set(totals(group))) < 2
 
 
 # Loading
@@ -79,21 +97,17 @@ def _from_model(address: str, flag: str) -> Reward:
     return Reward(address, reward, model=net)
 
 
-def _load(address: str, flag: str) -> tuple[str, Reward]:
-    if ":" not in address and not address.endswith(".py"):
-        folder = Path(address).expanduser().resolve()
-        require(
-            folder.is_dir(), f"{flag} takes FILE.py:NAME, MODULE:NAME or a reward model's folder; there is no {address}"
-        )
-        return folder.parent.name if folder.name in ("export", "adapter") else folder.name, _from_model(address, flag)
-    return address.rpartition(":")[2], as_reward(address, launch.load_function(address, flag), flag)
-
-
 def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
     """The rewards, by the names that they are logged under. Errors name the `flag`. No weights are loaded yet."""
     rewards: dict[str, Reward] = {}
     for number, address in enumerate(addresses, 1):
-        name, reward = _load(address, flag)
+        if ":" in address or address.endswith(".py"):
+            name, reward = address.rpartition(":")[2], as_reward(address, launch.load_function(address, flag), flag)
+        else:
+            folder, forms = Path(address).expanduser().resolve(), "FILE.py:NAME, MODULE:NAME or a reward model's folder"
+            require(folder.is_dir(), f"{flag} takes {forms}; there is no {address}")
+            name = folder.parent.name if folder.name in ("export", "adapter") else folder.name
+            reward = _from_model(address, flag)
         rewards[f"{name}_{number}" if name in rewards else name] = reward
     return rewards
 
@@ -167,19 +181,15 @@ def _values(reward: Reward, episodes: list[Episode], results: list[Any], context
 
 
 def _all_values(
-    rewards: dict[str, Reward], episodes: list[Episode], context: Context, limits: Limits
+    rewards: dict[str, Reward], episodes: list[Episode], contexts: dict[str, Context], limits: Limits
 ) -> dict[str, list[float | None]]:
     """The functions run concurrently. Each logs into its own context, so the order in which they end does not count."""
-    contexts = {name: context._replace(columns={}, metrics={}) for name in rewards}
     calls = {name: _calls(reward, episodes, contexts[name]) for name, reward in rewards.items()}
     results = iter(call_all([call for name in rewards if not rewards[name].model for call in calls[name]], limits))
     values = {}
     for name, reward in rewards.items():
         own = call_all(calls[name], Limits()) if reward.model else list(islice(results, len(calls[name])))
         values[name] = _values(reward, episodes, own, contexts[name])
-        context.columns.update(contexts[name].columns)
-        for metric, numbers in contexts[name].metrics.items():
-            context.metrics.setdefault(metric, []).extend(numbers)
     return values
 
 
@@ -217,32 +227,17 @@ def scorer(
 
     def score(episodes: list[Episode], steps_done: int) -> tuple[list[Score], dict[str, float]]:
         mine = (episodes if world.rank == 0 else []) if for_validation else _whole_groups(world, episodes)
-        context = Context(job, steps_done, columns_of_all, columns={}, metrics={})
+        contexts = {name: Context(job, steps_done, columns_of_all, columns={}, metrics={}) for name in rewards}
         places = [i for i, episode in enumerate(mine) if episode.limit != "timeout"]  # a thread still runs in others
-        values = _all_values(rewards, [mine[place] for place in places], context, limits)
+        values = _all_values(rewards, [mine[place] for place in places], contexts, limits)
+        logged = {name: column for context in contexts.values() for name, column in context.columns.items()}
         scores = [Score(None, dict.fromkeys(rewards), {})] * len(mine)
         for i, place in enumerate(places):
             by_name = {name: values[name][i] for name in rewards}
             terms = [weight * x for weight, x in zip(weights, by_name.values(), strict=True) if x is not None]
-            columns = {_text(name): _text(column[i]) for name, column in context.columns.items() if i < len(column)}
+            columns = {_text(name): _text(column[i]) for name, column in logged.items() if i < len(column)}
             scores[place] = Score(sum(terms) if terms else None, by_name, columns)
-        return parallel.join(world, scores), feeds.means(parallel.collect(world, _logged(context.metrics)))
+        metrics = [_logged(context.metrics) for context in contexts.values()]
+        return parallel.join(world, scores), feeds.means(parallel.join(world, metrics))
 
     return score
-
-
-# What is logged
-
-
-def reward_figures(scores: Sequence[Score], names: Sequence[str], size: int) -> dict[str, list[float]]:
-    """`reward`, which is the weighted sum; and for each of these names `reward/NAME`, and pass@k in groups of `size`.
-
-    With several names that is `pass@K/NAME`. The sum has none, since a reward for the format alone lifts it above 0.
-    """
-    found = {"reward": [score.total for score in scores if score.total is not None]}
-    for name in names:
-        values = [score.by_name[name] for score in scores]
-        found[f"reward/{name}"] = [value for value in values if value is not None]
-        rates = pass_rates([values[start : start + size] for start in range(0, len(values), size)], size)
-        found |= {f"{metric}/{name}" if len(names) > 1 else metric: rate for metric, rate in rates.items()}
-    return found

@@ -9,6 +9,7 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 import ckpt
 import data
@@ -18,7 +19,7 @@ from grad import Params
 from hooks import STEP_METRICS, Dispatcher, Metrics
 from puretune.decoding import SampleConfig
 from puretune.job import Job
-from puretune.rows import Conversation, question_of
+from puretune.rollout import Reward, Sample
 from puretune.scores import beside, under
 from puretune.validation import breakdown
 from puretune.validation.breakdown import Shown
@@ -67,7 +68,7 @@ def _in_turn(lists: list[list[Any]], count: int) -> list[Any]:
     return [item for item in chain.from_iterable(zip_longest(*lists)) if item is not None][:count]
 
 
-def first_places(sets: dict[str, data.Dataset], count: int) -> list[tuple[str, int]]:
+def _first_places(sets: dict[str, data.Dataset], count: int) -> list[tuple[str, int]]:
     """(a set's name, a row's index) for the first `count` rows, which are taken from the sets in turn."""
     by_set = [[(name, i) for i in range(min(len(dataset.members), count))] for name, dataset in sets.items()]
     return _in_turn(by_set, count)
@@ -85,7 +86,8 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     tables: dict[str, list[Shown]] = {name: [] for name in sets}
     losses: dict[str, list[Shown]] = {name: [] for name in sets}
     added_first = emit("pre_validation", batch_count=len(work))
-    for index, (name, number) in enumerate(work, 1):
+    is_hidden = None if val.only and job.world.rank == 0 else True
+    for index, (name, number) in enumerate(tqdm(work, "evaluating", delay=2, leave=False, disable=is_hidden), 1):
         progress = {"batch_index": index, "batch_count": len(work)}
         added = emit("pre_validation_step", None, **progress)
         launch.seed_all(hash((seed, 0, index)))  # each validation draws the same numbers
@@ -104,12 +106,13 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     shown = _in_turn(list(tables.values()), to_show)
     rewards = rollout.load_rewards(val.reward, "--val.reward")
     replies, logged = _generate(job, params, rewards, step) if val.generate else ([], {})
-    shown = _with_replies(shown, replies, val.samples)
+    shown = _with_replies(shown, [rollout.table_entry(job.tokenizer, reply) for reply in replies], val.samples)
 
     metrics: Metrics = {}
     for prefix, names in groups(list(sets), val.only).items():
         of_rows = _means([result for result in results if result.set_name in names])
-        of_replies = feeds.means([_figures([x for x in replies if x.set_name in names], list(rewards), val.samples)])
+        theirs = [reply for reply, name in zip(replies, sets_of_replies(job), strict=True) if name in names]
+        of_replies = feeds.means([_figures(theirs, rewards, val.samples)])
         # A feed may have sampled too. Then `truncated` is of the replies that were scored.
         metrics |= under(prefix, of_rows | of_replies if val.reward else of_replies | of_rows)
     has_rewards = val.reward or any("reward" in result.observed for result in results)
@@ -126,47 +129,34 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
 # Replies, which are sampled and scored as GRPO's episodes are
 
 
-class _Reply(NamedTuple):
-    set_name: str
-    episode: rollout.Episode
-    score: rollout.Score
-
-
-def _generate(job: Job, params: Params, rewards: dict[str, rollout.Reward], step: int) -> tuple[list[_Reply], Metrics]:
+def _generate(job: Job, params: Params, rewards: dict[str, Reward], step: int) -> tuple[list[Sample], Metrics]:
     """--val.samples replies to each of --val.generate rows; and the metrics that the rewards have logged."""
-    val, places = job.config.val, first_places(job.held_out, job.config.val.generate)
-    rows = [data.row(job.held_out[name], i) for name, i in places]
+    val = job.config.val
+    rows = [data.row(job.held_out[name], i) for name, i in _first_places(job.held_out, val.generate)]
     config, seeds = SampleConfig(val.max_new_tokens, val.drawn_at), rollout.seeds(job.config.seed, step, "val", rows)
     episodes = rollout.play(job, params, rows, seeds, config, val.samples)
     scores, logged = rollout.scorer(job, rewards, for_validation=True)(episodes, step)
-    set_names = [name for name, _ in places for _ in range(val.samples)]
-    return list(map(_Reply, set_names, episodes, scores)), logged
+    return list(map(Sample, episodes, scores)), logged
 
 
-def _figures(replies: list[_Reply], names: list[str], samples: int) -> dict[str, Any]:
-    """`names` are those of the rewards. An only one is not reported twice."""
-    found = rollout.reward_figures([reply.score for reply in replies], names, samples) if names else {}
-    if len(names) == 1:
-        del found[f"reward/{names[0]}"]
+def sets_of_replies(job: Job) -> list[str]:
+    """For each reply that a validation generates, the name of its row's set."""
+    val = job.config.val
+    return [name for name, _ in _first_places(job.held_out, val.generate) for _ in range(val.samples)]
+
+
+def _figures(replies: list[Sample], rewards: dict[str, Reward], samples: int) -> dict[str, Any]:
+    found = rollout.reward_figures(replies, rewards, samples) if rewards else {}
+    if len(rewards) == 1:  # which is then `reward` itself
+        del found[f"reward/{next(iter(rewards))}"]
     return found | {"truncated": [reply.episode.was_cut for reply in replies]}
 
 
-def _entry(reply: _Reply) -> Shown:
-    prompt, (total, by_name, columns) = reply.episode.prompt, reply.score
-    asked = question_of(prompt)
-    if isinstance(prompt, Conversation):
-        asked = next((turn["content"] for turn in prompt.messages[::-1] if turn["role"] == "user"), asked)
-    entry: Shown = {"prompt": asked, "reply": reply.episode.last_reply} | ({"reward": total} if by_name else {})
-    entry |= {f"reward/{name}": value for name, value in by_name.items() if len(by_name) > 1}
-    return entry | beside({*entry, "step", "split", "file", "line", "text", "loss"}, columns)
-
-
-def _with_replies(shown: list[Shown], replies: list[_Reply], samples: int) -> list[Shown]:
+def _with_replies(shown: list[Shown], replies: list[Shown], samples: int) -> list[Shown]:
     """A row's only reply joins its entry. Several replies, or any beside a feed's samples, get their own entries."""
     if samples == 1 and not any("reply" in entry for entry in shown):
-        return [entry | _entry(reply) for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
-    places = [{"file": reply.episode.row.file, "line": reply.episode.row.line, "text": ""} for reply in replies]
-    return [place | _entry(reply) for place, reply in zip(places, replies, strict=True)] + shown
+        return [reply | entry for entry, reply in zip(shown, replies, strict=False)] + shown[len(replies) :]
+    return replies + shown
 
 
 # Checks at the start
@@ -200,11 +190,12 @@ def check(job: Job, has_hooks: bool) -> None:
     if not metric or val.only:
         return
 
-    known = _known_metrics(job, list(_figures([], list(rewards), val.samples)) if val.generate else [])
+    known = _known_metrics(job, list(_figures([], rewards, val.samples)) if val.generate else [])
     if metric not in known:
         of_each = [name for name in known if name.startswith(f"{metric}/")]
         require(not of_each, f"--ckpt.metric {metric} cannot appear; name one of {', '.join(of_each)}")
-        is_open_ended = has_hooks or objective.metrics is None or any(one.logs_metrics for one in rewards.values())
+        has_more = objective.metrics is None or "..." in objective.metrics
+        is_open_ended = has_hooks or has_more or any(reward.logs_metrics for reward in rewards.values())
         may_appear = is_open_ended and re.match("(train|val):." if sets else "train:.", metric)
         require(may_appear, f"--ckpt.metric {metric} cannot appear; this run has {', '.join(known)}")
     if ckpt.direction(job.config.ckpt) < ckpt.DIRECTIONS.get(ckpt.kind_of(ckpt.metric_name(metric)), -1):

@@ -11,25 +11,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 import ckpt
 import grad
 import hooks
 import parallel
 from puretune import feeds, hf, loggers, prepare
-from data import Dataset
 from hooks import Event, Hook, Metrics
 from optim import TrainState
 from puretune.folder import EVALUATION_KEY, read_manifest
 from puretune.hf import peft_folder
 from puretune.hf.opening import open_adapter
 from puretune.job import BuildModel, Job, decoder
-from puretune.options import Config, ValConfig
+from puretune.options import Config
 from puretune.redacting import redacted
 from puretune.runs.opening import opened
 from puretune.validation.breakdown import Shown
-from puretune.validation.sets import Validated, check, first_places, groups, validate
+from puretune.validation.sets import Validated, check, groups, sets_of_replies, validate
 from safeio import aligned, require, say, with_nulls, write_json
 
 
@@ -57,29 +55,11 @@ def _without_what_is_merged(config: Config) -> Config:
     return config
 
 
-def _progress(reply_count: int) -> Hook:
-    bar = tqdm(desc="evaluating", unit=" batches", delay=2, leave=False, disable=None)
-
-    def advance(event: Event) -> None:
-        bar.total = event.batch_count
-        bar.update()
-        if event.batch_index == event.batch_count:
-            bar.close()
-            if reply_count:
-                say(f"Generating replies to {reply_count:,} row(s)")
-
-    return hooks.on(post_validation_step=advance)
-
-
 def _evaluate(job: Job, own_hooks: list[Hook], build_feed: feeds.BuildFeed | None) -> Validated:
     config, objective = job.config, job.objective
     built_in = [hooks.on(post_validation=_perplexities)] if objective.is_cross_entropy else []
     if job.world.rank == 0:
-        built_in += [
-            _progress(config.val.generate),
-            loggers.jsonl(job.folder.root),
-            hooks.on(conversations=loggers.console()),
-        ]
+        built_in += [loggers.jsonl(job.folder.root), hooks.on(conversations=loggers.console())]
         built_in += [loggers.wandb(job.folder.root, config.log.wandb)] if config.log.wandb else []
     feed = build_feed(job) if build_feed else None
     params = hf.load_weights(job.net, job.net.shapes, job.world, job.dtype)
@@ -124,7 +104,7 @@ def alone(
         parallel.on_leader(job.world, partial(write, {}, {}))  # the empty report marks the folder as ours
         metrics, losses = _evaluate(job, own_hooks, feed)
         parallel.on_leader(job.world, partial(write, metrics, losses))
-    say(f"\n{_table(sets, val, metrics)}\n{_worst_rows(losses, val.worst)}")
+    say(f"\n{_table(job, metrics)}\n{_worst_rows(losses, val.worst)}")
     say(f"""The figures{", and each row's," if any(losses.values()) else ""} are in {job.folder.evaluation}""")
     return metrics
 
@@ -154,17 +134,17 @@ def _perplexities(event: Event) -> Metrics:
     return dict(zip([name.removesuffix("loss") + "perplexity" for name in names], losses.exp().tolist(), strict=True))
 
 
-def _table(sets: dict[str, Dataset], val: ValConfig, metrics: Metrics) -> str:
+def _table(job: Job, metrics: Metrics) -> str:
     """A column for each set and, if there are several, one for all together."""
-    by_prefix = groups(list(sets), is_alone=True)
+    sets, by_prefix = job.held_out, groups(list(job.held_out), is_alone=True)
     of_one_set = tuple(f"{prefix}/" for prefix in by_prefix if prefix != "val")
     names = [name.removeprefix("val/") for name in metrics if not name.startswith(of_one_set)]
     names.sort(key=lambda name: name not in ("loss", "perplexity"))
     titles = {f"val/{name}": name for name in sets} | {"val": "all"} if len(sets) > 1 else {"val": next(iter(sets))}
 
     counts = {"rows": {name: len(dataset.members) for name, dataset in sets.items()}}
-    if val.generate:
-        counts["replies"] = Counter(name for name, _ in first_places(sets, val.generate) * val.samples)
+    if job.config.val.generate:
+        counts["replies"] = Counter(sets_of_replies(job))
     cells = [["", *titles.values()]]
     for unit, by_set in counts.items():
         cells.append([unit, *(f"{sum(by_set[name] for name in by_prefix[prefix]):,}" for prefix in titles)])

@@ -324,10 +324,20 @@ def test_each_of_several_rewards_has_its_own_accuracy_and_pass_at_k(setups, monk
         **{f"val/pass@{k}/right": k / 4 for k in (1, 2, 4)},
         **{f"val/pass@{k}/tidy": 1 for k in (1, 2, 4)},
     }
-    with pytest.raises(UserError, match="name val:pass@2/right or val:pass@2/tidy"):
+    with pytest.raises(UserError, match="name one of val:pass@2/right, val:pass@2/tidy"):
         run("grpo", *flags, "mine.py:tidy", "--ckpt.metric", "val:pass@2")
     run("grpo", *flags, "--grpo.overlong", 6, "--out", "one")  # the penalty is no second reward to pass
     assert kit.curve("one", "val/accuracy") == kit.curve("one", "val/pass@1") == {1: 0.25}
+
+
+def test_one_of_several_rewards_may_be_called_accuracy_and_rank_the_run(setups):
+    write(RIGHT_AND_TIDY + "accuracy = right")
+    flags = [*setups["grpo"], "--dryrun", "--grpo.reward", "mine.py:accuracy", "mine.py:tidy"]
+    for metric in ("val:reward/accuracy", "val:accuracy/accuracy", "val:logged_by_tidy"):
+        run("grpo", *flags, "--ckpt.metric", metric)
+        assert options.parse(grpo.Config, ["--config", "run/config.toml"]).ckpt.metric == metric
+    with pytest.raises(UserError, match="name one of val:accuracy/accuracy, val:accuracy/tidy"):
+        run("grpo", *flags, "--ckpt.metric", "val:accuracy")
 
 
 def test_rows_with_tools_are_cached_by_those_tools(unlimited, monkeypatch, capsys):
@@ -360,6 +370,12 @@ def test_grpo_without_training_writes_every_samples_figures(setups, capsys):
     assert [row["line"] for row in rows] == [line for line in (1, 2, 3) for _ in range(4)]
     assert sum(row["reward"] for row in rows) / 12 == pytest.approx(found["metrics"]["val/reward"])
     assert "and each row's" in capsys.readouterr().out
+
+
+def test_an_evaluation_keeps_a_rewards_own_column_called_loss(setups):
+    write("def reward(reply, row): return {'score': 1, 'loss': 0.5}")
+    run("grpo", *setups["grpo"], "--val.only", "--grpo.reward", "mine.py:reward")
+    assert {row["logged_loss"] for row in json.loads(Path("run/evaluation.json").read_text())["rows"]["val"]} == {"0.5"}
 
 
 @pytest.mark.slow

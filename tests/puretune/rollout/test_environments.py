@@ -17,8 +17,9 @@ from kit_peers import EXACT, assert_same_as, our_gradients, peer_options
 from kit_recipes import run
 
 import ckpt
-from puretune import decoding, launch
+from puretune import decoding, launch, rollout
 from hooks import Request
+from puretune.rollout.calls import try_all
 from safeio import UserError
 
 ASKED = [{"role": "user", "content": "count"}]
@@ -176,6 +177,7 @@ class Open:
     def helper(self): pass
 class Picky:
     def reset(self, level): pass
+async def later(): return Picky()
 half, lonely, named = partial(fine), lambda messages: None, {"a": Picky}
 def one(reply, row): return 1
 """
@@ -190,6 +192,7 @@ def one(reply, row): return 1
         (["--grpo.tools", "mine.py:fine", "mine.py:fine"], "two tools are called fine"),
         (["--grpo.env", "mine.py:NoReset"], "NoReset has no method reset; add"),
         (["--grpo.env", "mine.py:Needs"], "needs arguments"),
+        (["--grpo.env", "mine.py:later"], "cannot be async"),
         (["--grpo.env", "mine.py:Open"], "Open.helper.*underscore"),
         (["--grpo.env", "mine.py:lonely"], r"function of \(messages, row\)"),
         (["--grpo.env", "mine.py:named"], "rows.jsonl:1.*`environment` is None, and --grpo.env has a"),
@@ -371,6 +374,12 @@ def test_the_timeout_ends_what_an_alarm_ends(kind, body, agent, monkeypatch):
     assert "tool: {'error': 'no answer within 0.1 s'}" in replies()[0]
 
 
+def test_a_thread_that_holds_pythons_lock_past_the_timeout_fails_no_more_than_calls():
+    count = 10**7
+    for result in try_all([lambda: sum(range(count))] * 3, rollout.Limits(workers=2, timeout=0.02)):
+        assert result == count * (count - 1) // 2 or isinstance(result.error, TimeoutError)
+
+
 LATE = """
 import threading
 seen, released = [], threading.Event()
@@ -400,6 +409,16 @@ def test_an_instance_with_a_call_still_running_is_never_used_again(slow, agent, 
     assert [deed for deed, instance in seen("mine.py") if instance is late] == list(dict.fromkeys(["reset", slow]))
     rewards = [row["reward"] for row in kit.lines("run/conversations.jsonl")]
     assert rewards == [None if slow == "wait" else 1, 1, 1, 1] * 2
+
+
+def test_an_episode_that_a_thread_has_spoiled_gets_no_penalty_for_length_either(agent, monkeypatch):
+    flags = [*agent(), "--grpo.env", "mine.py:Late", "--grpo.workers", 4, "--grpo.timeout", 0.5, "--grpo.overlong", 2]
+    write(LATE.format(slow="wait"))
+    script(monkeypatch, [call("wait")], *[["a"]] * 3)
+    run("grpo", *flags)
+    launch.load_named("mine.py:released", "test").set()
+    assert [row["reward/overlong"] for row in kit.lines("run/conversations.jsonl")] == [None, 0, 0, 0]
+    assert kit.curve("run", "train/reward/overlong") == {1: 0}
 
 
 CLIENT = """
