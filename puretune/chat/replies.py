@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from puretune.chat.prompts import rendered_question
 from puretune.chat.reading_back import check_reply, context_notes, shows
 from puretune.chat.tokens import Apart, Marked
-from puretune.rows import Conversation
+from puretune.rows import Conversation, hidden
 from puretune.template import MARK, Chat, Message, Render, decode, encode, with_reasoning, with_variables
 from puretune.template.chat import QUESTION, common_start, reasoning_and_answer, without_stop
 from puretune.template.formats import Thought
@@ -191,6 +191,8 @@ def mark(
         notes.add("have an empty user turn")
     if train_on == "all":
         whole = marked[0].text
+        if reasoning and has_reasoning and not shows(whole, reasoning_and_answer(messages[places[-1]])[0]):
+            notes.add(hidden("reasoning in the last reply", "train the replies alone, or give another --data.template"))
         return [Marked(whole, [(0, len(whole))])], notes
     if empty:
         notes.add("have an empty reply, which is not trained")

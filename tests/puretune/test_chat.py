@@ -113,6 +113,13 @@ def test_reasoning_is_trained_once_although_the_template_hides_it_later(name, in
         assert (prompt + reply).endswith(f"<think>\nThought {i}\n</think>\n\n{PLAIN[i]['content']}{tokenizer.ending}")
 
 
+def test_a_whole_conversation_that_would_lose_its_last_reasoning_stops_the_run():
+    row = {"messages": [PLAIN[0], PLAIN[1] | {"reasoning_content": "A thought"}]}
+    with pytest.raises(UserError, match=r"rows.jsonl:1: .*reasoning in the last reply.*--data.allow-hidden"):
+        load(make("deepseek_r1_distill")[0], [row], train_on="all")
+    assert len(load(make("qwen3")[0], [row], train_on="all").members) == 1
+
+
 def test_what_a_template_drops_is_an_error():
     tokenizer, _ = make("smollm2")
     thinking = [PLAIN[0], PLAIN[1] | {"reasoning_content": "Hmm"}]
