@@ -5,7 +5,7 @@ import sys
 import textwrap
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -136,42 +136,39 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _write_options(folder: Path, config: dict[str, Any]) -> None:
-    """TensorBoard keeps the first options that it reads, so each launch writes them to the file that sorts first.
-
-    We write no list of columns, so that TensorBoard shows the columns of all runs together.
-    """
+def _append(path: Path, step: int, contents: Iterable[dict[str, Any]]) -> None:
+    """Write TensorBoard's events at once. torch's writer has a thread, in which a failed write prints a traceback."""
     from tensorboard.compat.proto import event_pb2
     from tensorboard.summary.writer.record_writer import RecordWriter
-    from torch.utils.tensorboard.summary import hparams
 
-    _, options, _ = hparams(_flattened(config), {})
-    with open(folder / "events.out.tfevents.0.options", "wb") as file:
-        RecordWriter(file).write(event_pb2.Event(wall_time=time.time(), summary=options).SerializeToString())
+    with open(path, "ab") as file:
+        for content in contents:
+            RecordWriter(file).write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
 def tensorboard(folder: Path, summary: Callable[[], Metrics]) -> Hook:
     """`summary` gives more metrics for the HParams table, when the run ends."""
-    writer: Any = None
+    events, options_file = folder / f"events.out.tfevents.{time.time():.6f}", folder / "events.out.tfevents.0.options"
 
     def hook(event: Event) -> None:
-        nonlocal writer
-        if event.name == "pre_training":
-            from torch.utils.tensorboard import SummaryWriter
+        from torch.utils.tensorboard.summary import hparams, scalar, text
 
-            writer = SummaryWriter(str(folder), purge_step=event.resumed_from and event.resumed_from + 1)
-            _write_options(folder, redacted(asdict(event.config)) if event.config else {})
-        elif event.name == "metrics":
-            for name, value in event.metrics.items():
-                writer.add_scalar(name, value, event.step)
-            writer.flush()  # so that a step's metrics are on disk before its checkpoint is
+        if event.name == "pre_training":
+            folder.mkdir(exist_ok=True)
+            start = {"status": "START"}  # it hides earlier launches' later steps
+            first = event.resumed_from and event.resumed_from + 1
+            _append(events, first, [{"file_version": "brain.Event:2"}, {"session_log": start}])
+            # TensorBoard keeps the first options that it reads, so each launch puts them in the file that sorts first.
+            # We write no list of columns, so that it shows the columns of all runs together.
+            _, options, _ = hparams(_flattened(redacted(asdict(event.config)) if event.config else {}), {})
+            options_file.unlink(missing_ok=True)
+            _append(options_file, 0, [{"summary": options}])
+        elif event.name in ("metrics", "post_training"):
+            metrics = event.metrics if event.name == "metrics" else summary()
+            _append(events, event.step, [{"summary": scalar(name, value)} for name, value in metrics.items()])
         elif event.name == "conversations":
-            for i, row in enumerate(event.rows, 1):
-                writer.add_text(f"{row['split']}/conversations/{i}", _as_markdown(row), event.step)
-        elif event.name == "post_training":
-            for name, value in summary().items():
-                writer.add_scalar(name, value, event.step)
-            writer.close()
+            by_tag = {f"{row['split']}/conversations/{i}": row for i, row in enumerate(event.rows, 1)}
+            _append(events, event.step, [{"summary": text(tag, _as_markdown(row))} for tag, row in by_tag.items()])
 
     return forgiving(hook, "TensorBoard")
 

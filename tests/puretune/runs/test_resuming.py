@@ -238,9 +238,10 @@ def test_a_finished_run_that_is_asked_for_another_result_is_refused_untouched(ch
     assert kit.snapshot("run") == before
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_run_whose_folder_is_deleted_says_so(flags):
     with pytest.raises(RunError, match="run was deleted or moved while the run was using it"):
-        kit.run(*flags, hooks=[kit.at(2, lambda: shutil.rmtree("run"))])
+        kit.run(*flags, "--log.tensorboard", hooks=[kit.at(2, lambda: shutil.rmtree("run"))])
 
 
 def without_a_rate(flags):
