@@ -73,7 +73,9 @@ class _Watcher:
                 _commit(self.job, state.step, metrics, draft)
 
     def run(self, signals: int) -> None:
-        while os.read(signals, 1)[0] != signal.SIGTERM:
+        # torchrun passes these on, and then kills as it does after SIGTERM.
+        passed_on = (signal.SIGINT, signal.SIGHUP) if "TORCHELASTIC_RUN_ID" in os.environ else ()
+        while os.read(signals, 1)[0] not in (signal.SIGTERM, *passed_on):
             continue
         pause = _GRACE_SECONDS
         while not self.ended.wait(pause):

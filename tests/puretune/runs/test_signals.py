@@ -210,6 +210,20 @@ def test_a_terminal_that_hangs_up_saves(flags):
     assert run.returncode == 0 and saved() == [max(kit.curve("run"))]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_any_signal_that_torchrun_passes_on_saves_the_step_before_a_long_one(number, flags, monkeypatch):
+    def long_step():
+        os.kill(os.getpid(), number)
+        for _ in range(200):
+            time.sleep(0 if saved() else 0.1)
+        assert saved() == [1]
+
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "any")
+    monkeypatch.setattr("puretune.runs.sigterm._GRACE_SECONDS", 0)
+    kit.run(*flags, hooks=[kit.at(2, long_step, "pre_training_step")])
+    assert saved() == [1, 2]
+
+
 def test_terminating_a_forked_child_ends_the_child_alone(flags, monkeypatch):
     def with_a_time_limit():
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
