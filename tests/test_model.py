@@ -86,14 +86,14 @@ def test_freezing_by_pattern(models, flags):
         kit.run(*flags, "--model.freeze", "nothing*")
 
 
-def test_lora_warns_of_a_stop_token_that_was_never_learned(models, flags, capsys):
+def test_lora_trains_the_row_of_a_stop_token_that_was_never_learned(models, flags, capsys):
     kit.run(*flags, "--lora.rank", 2, "--dryrun")
-    assert "stop token" not in capsys.readouterr().err
+    assert "--model.add-tokens" not in capsys.readouterr().out
     weights = load_file(edited(models()) / "model.safetensors")
     weights["model.embed_tokens.weight"][2] = 0
     save_file(weights, "edited/model.safetensors")
     kit.run(*flags, "--lora.rank", 2, "--dryrun", "--model.source", "edited")
-    assert "stop token <|im_end|>" in capsys.readouterr().err
+    assert "takes --model.add-tokens '<|im_end|>'" in capsys.readouterr().out
 
 
 def test_bfloat16_computes_low_and_keeps_float32(flags):

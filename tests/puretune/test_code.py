@@ -11,9 +11,9 @@ from puretune import importing, prepare
 
 def test_the_cache_key_covers_the_code_of_the_whole_data_path():
     covered = set(prepare.sets._code_files(prepare.PAIRS))
-    for name in ("files", "rows", "template", "vocab", "chat", "prepare", "images"):
+    for name in ("files", "rows", "template", "chat", "prepare", "images"):
         assert covered > set((kit.ROOT / "puretune" / name).rglob("*.py")) != set()
-    assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio.py"}
+    assert covered > {kit.ROOT / "data.py", kit.ROOT / "safeio.py", kit.ROOT / "puretune/vocab.py"}
 
 
 def test_an_edit_to_the_training_code_does_not_tokenize_again():

@@ -82,7 +82,7 @@ def test_scores_from_before_a_change_of_the_scoring_are_not_ranked(
 ):
     Path("constants.py").write_text(CONSTANTS)
     start = partial(run, recipe, *setups[recipe]) if recipe else partial(kit.run, *flags)
-    common = ["--max-steps", 2, "--val.every-steps", 1, "--ckpt.every-steps", 1, *before, "constants.py:high"]
+    common = ["--max-steps", 2, "--ckpt.every-steps", 1, *before, "constants.py:high"]
     start(*common, hooks=[kit.at(1, Request.SUSPEND)])
     start(*common, *change)
     assert f"The scoring has changed: {change[0]}." in capsys.readouterr().out
