@@ -40,19 +40,20 @@ def _is_same_call(found: dict[str, Any], given: dict[str, Any]) -> bool:
 
 
 def _pieces(value: Any) -> Iterator[str]:
-    """The keys, texts and whole numbers in a value, which every format spells alike."""
+    """The keys, texts, numbers and truth values in a value, as every format spells them."""
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _pieces(item)
-    elif isinstance(value, str | int) and not isinstance(value, bool):
-        yield str(value)
+    elif value is not None:
+        yield str(value)[1:] if isinstance(value, bool) else str(value)  # either True or true
 
 
-def _words_beside(chat: Chat, text: str, calls: list[dict[str, Any]]) -> str:
+def _words_beside(chat: Chat, text: str, calls: list[dict[str, Any]], answer: str) -> str:
     """The words in a reply, if its calls read back. In a format that is not known, all their pieces must be there."""
     if chat.calls is None:
         pieces = Counter(_pieces([[call["name"], call["arguments"]] for call in calls]))
-        words, are_whole = text, all(shows(text, piece, times) for piece, times in pieces.items())
+        rest = text.replace(answer.strip(), "", 1)  # the words often repeat a call's values
+        words, are_whole = text, all(shows(rest, piece, times) for piece, times in pieces.items())
     else:
         words, found = split_calls(chat.calls, text) or ("", [])
         are_whole = len(found) == len(calls) and all(map(_is_same_call, found, calls))
@@ -69,7 +70,7 @@ def check_reply(chat: Chat, prompt: str, reply: str, said: Message) -> None:
     reasoning = reasoning or own or ""
     thought, words = split_thought(chat.thought, prompt, reply)
     if calls := [call["function"] for call in said.get("tool_calls", [])]:
-        words = _words_beside(chat, words, calls)
+        words = _words_beside(chat, words, calls, answer)
     elif chat.calls:
         words = chat.calls.words(words)
     if thought is None and (chat.thought.closer not in chat.template or "reasoning_content" not in said):

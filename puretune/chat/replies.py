@@ -189,6 +189,8 @@ def mark(
     notes |= context_notes(chat, said)
     if any(message["role"] == "user" and _is_empty(message) for message in messages):
         notes.add("have an empty user turn")
+    if chat.calls is None and any("tool_calls" in message for message in messages):
+        notes.add("have calls in a format that is not known here; each name, key and value is checked to be written")
     if train_on == "all":
         whole = marked[0].text
         if reasoning and has_reasoning and not shows(whole, reasoning_and_answer(messages[places[-1]])[0]):

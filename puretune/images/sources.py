@@ -15,6 +15,7 @@ import numpy as np
 from torch.utils._pytree import tree_map
 
 from puretune.files.json_rows import MAX_NESTING
+from puretune.rows.hiding import IN_BASE64
 from puretune.rows.parts import are_result_parts, kind_of
 from puretune.rows.turns import ROLES, speaker_of
 from puretune.rows.values import Keys, decoded, has_value, plain
@@ -24,8 +25,7 @@ MARK = "<image>"  # as LLaVA's files have it
 _STORED = "(a picture)"  # replaces a picture's bytes in a stored record
 _SPACED_MARK = re.compile(rf"\s*{MARK}\s*")
 _COLUMN = re.compile(r"(decoded_)?image(s|_urls?|_paths?|_files?)?")
-_PART_TYPES = ("image", "image_url", "input_image")
-_PART_KEYS = ("image_url", "image", "url", "path", "value")
+_PART_KEYS = ("image_url", "image", "url", "path", "value", "source", "data", "inlineData", "inline_data")
 
 EXTRA = "pictures need transformers and Pillow: pip install 'transformers>=5.27' pillow"
 SCALED = "+scaled"  # a key in the `info` of a picture that was scaled down from 16 bits
@@ -45,15 +45,25 @@ def _listed(value: Any, column: str) -> list[Given]:
 
 
 def _is_a_result(value: dict[str, Any]) -> bool:
-    return ROLES.get(speaker_of(Keys(value))) == "tool" or kind_of(value) == "result"
+    is_bedrocks = "toolResult" in value  # it holds only parts, with any data under the key `json`
+    return ROLES.get(speaker_of(Keys(value))) == "tool" or (kind_of(value) == "result" and not is_bedrocks)
+
+
+def _is_a_picture(part: Any) -> bool:
+    match part:
+        case {"type": "image" | "image_url" | "input_image"} | {"image": {"source": {"bytes": _}}}:
+            return True
+        case {"inlineData": {"mimeType": str(kind)}} | {"inline_data": {"mime_type": str(kind)}}:
+            return kind.startswith("image/")
+    return False
 
 
 def _without_parts(value: Any, mark: str, found: list[Given], in_result: bool, levels: int = MAX_NESTING) -> Any:
     """Replace each image part by a text part with the mark, and append its picture, or None, to `found`."""
     require(levels > 0, f"the row is nested more than {MAX_NESTING} levels deep")
-    is_gemmas_result = isinstance(value, dict) and value.keys() == {"name", "response"}
+    holds_data = isinstance(value, dict) and value.keys() in ({"name", "response"}, {"json"})  # Gemma's and Bedrock's
     is_a_call = kind_of(value) in ("call", "call with result", "unknown")
-    if is_a_call or is_gemmas_result or (in_result and not are_result_parts(value)):
+    if is_a_call or holds_data or (in_result and not are_result_parts(value)):
         return value  # a call's arguments and a tool's own data only look like parts
     if isinstance(value, dict):
         is_result = _is_a_result(value)
@@ -62,7 +72,7 @@ def _without_parts(value: Any, mark: str, found: list[Given], in_result: bool, l
         return value
     items = []
     for item in value:
-        if isinstance(item, dict) and item.get("type") in _PART_TYPES:
+        if _is_a_picture(item):
             found.append(next((item[key] for key in _PART_KEYS if has_value(item.get(key))), None))
             others = {key: x for key, x in item.items() if key not in _PART_KEYS}  # rows/ reports them as unused
             items.append(dict({} if in_result else others, type="text", text=mark))
@@ -80,11 +90,12 @@ def unwrapped(given: Given) -> Given:
     """The picture inside an object. OpenAI uses the key `url`, verl `image`, and `datasets` both `bytes` and `path`."""
     while isinstance(given, dict):
         given = next(filter(None, map(given.get, ("bytes", *_PART_KEYS))), None)
-    return given
+    return f"data:;base64,{given}" if isinstance(given, str) and given.startswith(IN_BASE64) else given
 
 
 def _is_content(value: Any) -> bool:
-    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith(("data:image/", _STORED)))
+    starts = ("data:image/", "data:;base64,", _STORED, *IN_BASE64)
+    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith(starts))
 
 
 def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:

@@ -40,7 +40,7 @@ _ADVICE = {
 }
 _ONE_WORD = re.compile(r"[\w./:#@-]*", re.ASCII)  # a label or a file's name, and not a text to read
 _PICTURE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
-_PICTURE_TEXT = ("data:image/", "iVBORw0KGgo", "/9j/")  # a data URL, or a PNG or JPEG in base64
+IN_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
 _PICTURE_FILE = re.compile(r"\S{1,500}\.(png|jpe?g|webp|gif|bmp|tiff?)(\?\S*)?", re.IGNORECASE)
 
 
@@ -79,7 +79,7 @@ def _is_answered_by_a_letter(row: Keys, messages: list[Message]) -> bool:
 def _picture_kind(value: Any, column: str) -> str | None:
     for leaf in _leaves(value):
         is_bytes = isinstance(leaf, bytes)
-        if leaf.startswith(_PICTURE_BYTES) if is_bytes else str(leaf).startswith(_PICTURE_TEXT):
+        if leaf.startswith(_PICTURE_BYTES) if is_bytes else str(leaf).startswith(("data:image/", *IN_BASE64)):
             return "a picture"
         if not is_bytes and _PICTURE_FILE.fullmatch(str(leaf)) and plain(column) not in RESPONSES:
             return PICTURE_NAME

@@ -18,7 +18,7 @@ _TYPES = {
     "redacted": ("redacted_thinking", "redacted_reasoning", "redacted_content"),
     "call": ("tool_call", "function_call", "function", "tool_use", "mcp_tool_use"),
     "result": ("tool_result", "function_response", "function_call_output", "mcp_tool_result"),
-    "call with result": ("dynamic_tool", "mcp_call"),
+    "call with result": ("dynamic_tool", "mcp_call", "tool_invocation"),
     "nothing": ("step_start", "cache_point", "for_the_screen"),
 }
 _KINDS = {name: kind for kind, names in _TYPES.items() for name in names}
@@ -114,7 +114,7 @@ def _type_of(part: Keys) -> str:
     given = part.get("type")
     if given is None:
         return next(filter(_is_known, part.present()), "")
-    if str(given).startswith(("source-", "data-")):  # Vercel keeps these from the model
+    if re.match("source$|source-|data-", str(given)):  # Vercel keeps these from the model
         return "for_the_screen"
     is_named_for_its_tool = str(given).startswith("tool-") and "state" in part.names  # Vercel's `tool-NAME`
     return "dynamic_tool" if is_named_for_its_tool else snake(str(given))
@@ -215,9 +215,10 @@ def _result(result: Keys, has_blocks: bool, notes: Notes) -> Part:
 
 
 def _call_with_result(part: Keys, notes: Notes) -> list[Part]:
-    outcome = part.take("output", "error_text", "error")
+    outcome = part.take("output", "result", "error_text", "error")
+    part.ignore("step")
     call = _tool_call(part, notes, name=(part.get("type") or "").removeprefix("tool-"))
-    if outcome is None and not str(part.get("state")).startswith("output"):
+    if outcome is None and not str(part.get("state")).startswith(("output", "result")):
         return [Part("call", call)]
     result = {"role": "tool", "content": data_text(outcome), "tool_call_id": call.get("id")}
     return [Part("call", call), Part("result", result)]
@@ -232,6 +233,7 @@ def _labelled(given: Any) -> Keys:
 def _reasoning(part: Keys, name: str, notes: Notes) -> Part:
     """Where OpenAI hides the reasoning itself, the paragraphs of its summary take its place."""
     whole, summary = part.take_filled("text", "value", name, "content"), part.take_filled("summary") or []
+    part.ignore("details")  # Vercel 4 has the same text there
     paragraphs = summary if not whole and isinstance(summary, list) else [whole or summary]
     if not any(paragraphs) and (part.get("encrypted_content") or part.get("signature")):
         notes.add(_ENCRYPTED)
@@ -247,6 +249,7 @@ def _calls(part: Keys, name: str, notes: Notes) -> list[Part]:
 
 def _read_part(part: Keys, notes: Notes) -> list[Part]:
     name = _type_of(part)
+    is_nested = isinstance(part.get(name), dict)
     match _KINDS.get(name):
         case "text":
             is_thought = isinstance(part.get("thought"), bool) and part.take("thought")  # Gemini's
@@ -261,10 +264,9 @@ def _read_part(part: Keys, notes: Notes) -> list[Part]:
         case "call":
             return _calls(part, name, notes)
         case "result":
-            is_nested = isinstance(part.get(name), dict)
             return [_result(_labelled(part.take(name)) if is_nested else part, is_nested, notes)]
         case "call with result":
-            return _call_with_result(part, notes)
+            return _call_with_result(_labelled(part.take(name)) if is_nested else part, notes)
         case "nothing":
             part.ignore(*part.names)
             return []

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from puretune.rows.parts import Part, content_parts, data_text, kind_of, labels, listed_parts, tool_calls
+from puretune.rows.parts import Part, are_parts, content_parts, data_text, kind_of, labels, listed_parts, tool_calls
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, hidden, refuse_media, snake
 from puretune.template import Message
 from puretune.template.formats import calls_as_json
@@ -83,6 +83,10 @@ def _gemma_results(turn: Keys, notes: Notes) -> list[Part]:
     return [Part("result", x.value | {"response": one.get("response")}) for x, one in zip(results, given, strict=True)]
 
 
+def _all_of(kind: str, parts: list[Part]) -> str:
+    return "".join(part.value for part in parts if part.kind == kind)
+
+
 def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
     """All that a turn says, from its fields and from its content."""
     role = ROLES[speaker]
@@ -90,8 +94,11 @@ def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
     if turn.get("tool_responses"):
         parts += _gemma_results(turn, notes)
     content = turn.take(*CONTENT, "refusal")
-    if content in (None, "") and turn.get("parts") is not None:
-        return parts + listed_parts(turn.take("parts"), notes)
+    if turn.get("parts") is not None and (content in (None, "") or are_parts(turn.get("parts"))):
+        listed = listed_parts(turn.get("parts"), notes)
+        if str(content or "") in _all_of("text", listed):  # Vercel 4 repeats the words and the calls in other keys
+            turn.ignore("parts", "tool_invocations" if any(part.kind == "call" for part in listed) else "")
+            return parts + listed
     if content is None and not parts and (role != "assistant" or len(turn.present()) > 1):
         raise UserError(f"a {role} turn has no content; its keys are {', '.join(map(str, turn.given))}")
     if speaker in _CALLERS:
@@ -100,8 +107,9 @@ def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
 
 
 def _message(turn: Keys, role: str, parts: list[Part], notes: Notes) -> Message:
-    message = {"role": role, "content": "".join(value for kind, value in parts if kind == "text"), **labels(turn)}
-    thoughts = "".join(value for kind, value in parts if kind == "reasoning")
+    message = {"role": role, "content": _all_of("text", parts), **labels(turn)}
+    is_repeated = parts[0] == ("reasoning", _all_of("reasoning", parts[1:]))  # in a field, and again as parts
+    thoughts = _all_of("reasoning", parts[is_repeated:])
     calls = [value for kind, value in parts if kind == "call"]
     if thoughts:  # some templates read the one name, and some the other
         message["reasoning_content"] = message["thinking"] = thoughts

@@ -21,13 +21,15 @@ class Thought(NamedTuple):
 
     opener: str
     closer: str
-    form: str  # a whole thought with its white space, for `format`
+    form: str = ""  # a whole thought with its white space, for a template that may leave out the last one
 
 
 _THOUGHTS = {  # by a text that only such a template has
     "<channel|>": Thought("<|channel>thought", "<channel|>", "<|channel>thought\n{}<channel|>"),
     "[/THINK]": Thought("[THINK]", "[/THINK]", "[THINK]{}[/THINK]"),
-    "<|channel|>analysis": Thought("<|channel|>analysis<|message|>", "<|end|>", ""),  # it never hides a last thought
+    "<|channel|>analysis": Thought("<|channel|>analysis<|message|>", "<|end|>"),
+    "to=self<|message|>": Thought("to=self<|message|>", "<|eom|>"),
+    "<|content_thinking|>": Thought("<|content_thinking|>", "<|end_message|>"),
 }
 
 
@@ -90,6 +92,11 @@ def _tagged(pattern: str, text: str) -> dict[str, str]:
     return dict(re.findall(pattern, text, flags=re.DOTALL))
 
 
+def _tagged_with_types(text: str) -> dict[str, Any]:
+    found = re.findall(r'(?s)parameter name="([^"]*)" string="(true|false)">(.*?)</｜DSML｜ ?parameter>', text)
+    return {key: value if is_text == "true" else json.loads(value) for key, is_text, value in found}
+
+
 # Calls
 
 
@@ -131,6 +138,24 @@ FORMATS = {
         f"(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?{_NAME}(?:\n```json|<｜tool▁sep｜>)",
         r"(?:```)?<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>)?",
         json.loads,
+    ),
+    "DeepSeek-V4": Format(
+        rf'(?:<｜DSML｜ ?\w*calls>\s*)?<｜DSML｜ ?invoke name="{_NAME}">',
+        r"</｜DSML｜ ?invoke>\s*(?:</｜DSML｜ ?\w*calls>)?",
+        _tagged_with_types,
+    ),
+    "Muse": Format(
+        rf'(?:<atem:function_calls>\s*)?<atem:invoke name="{_NAME}">',
+        r"</atem:invoke>\s*(?:</atem:function_calls>)?",
+        partial(_tagged, r'<atem:parameter name="([^"]*)">(.*?)</atem:parameter>'),
+        words=lambda text: re.sub(r"(\A|<\|start\|>assistant) ?to=[^\s<]+<\|message\|>|<\|eom\|>", "", text).strip(),
+        has_types=False,
+    ),
+    "Inkling": Format(
+        rf'(?:\A|<\|message_model\|>)[^<]*<\|content_invoke_tool_json\|>\{{"name":\s*"{_NAME}",\s*"args":',
+        r"\}(?:<\|end_message\|>|\Z)",
+        json.loads,
+        words=lambda text: re.sub(r"<\|(message_model|content_text|end_message)\|>", "", text).strip(),
     ),
 }
 

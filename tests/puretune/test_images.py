@@ -191,11 +191,18 @@ def test_every_spelling_of_a_row_gives_the_same_tokens_and_picture(seeing):
         {"images": [url], "messages": [{"role": "user", "content": "why"}, reply]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, why]}, reply]},
     ]
+    encoded = url.partition(",")[2]
+    anthropics = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded}}
+    rows += [
+        [{"role": "user", "content": [anthropics, why]}, reply],
+        [{"role": "user", "content": [{"image": {"format": "png", "source": {"bytes": encoded}}}, why]}, reply],
+        [{"role": "user", "parts": [{"inlineData": {"mimeType": "image/png", "data": encoded}}, why]}, reply],
+    ]
     table = pyarrow.Table.from_pylist([{"image": {"bytes": content, "path": "gone.png"}, "conversations": llava}])
     pyarrow.parquet.write_table(table, "rows.parquet")
     Path("rows.csv").write_text("image,question,answer\na.png,why,red cat\n")
     read = [row for given in (rows, "rows.parquet", "rows.csv") for row in planned(seeing(), given)[1]]
-    assert len(read) == 7 and len(read[0].pictures) == 1
+    assert len(read) == 10 and len(read[0].pictures) == 1
     assert (
         len({(row.sequences[0].ids.tobytes(), row.sequences[0].trained.tobytes(), row.pictures) for row in read}) == 1
     )

@@ -19,7 +19,6 @@ from safeio import UserError
 
 NO_CALLS = r"cohere.*|gemma|gemma3|idefics.*|lfm2|lfm2_v3|llama3|llama3_1_v2|llava_next|mistral|mistral_v\d"
 NO_CALLS += "|olmo3_think.*|phi.*|qwen2|qwen2_base|qwen2_5_vl|smol.*"
-UNKNOWN = "deepseekv4.*|inkling|muse.*"  # no format reads their calls, and none is of a family that we load
 NAMES = sorted(path.stem for path in kit.TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 CALLING = [name for name in NAMES if not re.fullmatch(NO_CALLS, name)]
 
@@ -116,7 +115,7 @@ def read_by_trl(text, prompt, reply):
 def test_each_reply_follows_its_prompt_and_parses_back_or_the_row_is_refused(name):
     text, rng = (kit.TEMPLATES / f"{name}.jinja").read_text(), random.Random(name)
     tokenizer = chat_of(text)
-    reader = None if re.fullmatch(UNKNOWN, name) else find_reader(tokenizer, SimpleNamespace(json=lambda name: {}))
+    reader = find_reader(tokenizer, SimpleNamespace(json=lambda name: {}))
     for features in [[], ["reasoning"], ["words"], ["several"], ["awkward"], rng.sample(list(CANNOT), 3)]:
         messages, saved = conversation(rng, features)
         thinks = "reasoning" in features or rng.random() < 0.5
@@ -141,12 +140,6 @@ def test_each_reply_follows_its_prompt_and_parses_back_or_the_row_is_refused(nam
             reasoning, content, calls = expected = meaning(message)
             if name == "gptoss" and calls and content:  # it writes the words before a call as a thought
                 expected = content, "", calls
-            if reader is None:
-                functions = [call["function"] for call in message.get("tool_calls", [])]
-                assert all(
-                    piece in words for piece in [reasoning, content, *(k for f in functions for k in f["arguments"])]
-                )
-                continue
             assert meaning(read(reader, words, prompt, TOOLS)[0]) == expected
             # TRL reads fewer values, no thought after DeepSeek-V3.1's results, and not our tokenizer's stop for GLM.
             is_usual = "awkward" not in features and not (reasoning and name.startswith("deepseekv3"))
@@ -181,17 +174,32 @@ STRAY = (
         ("gptoss", calling({"port": "Oban"}, {"port": "Wick"}), "drops a tool call"),
         (FIRST_CALL, calling({"port": "Oban"}, {"port": "Oban"}), "drops a tool call"),
         (NO_VALUES, calling({"port": "Oban"}), "drops a tool call"),
+        (NO_VALUES, calling({"port": "Oban"}, content="I look up Oban."), "drops a tool call"),
+        (NO_VALUES, calling({"depth": 0.5}), "drops a tool call"),
+        (NO_VALUES, calling({"high": True}), "drops a tool call"),
+        ("deepseekv4_1_flash", calling({"port": "a</｜DSML｜ parameter>b"}), "cannot be read back"),
+        ("muse_spark", calling({"port": "a <| b"}), "cannot be read back"),
+        ("inkling", calling({}, reasoning_content="It ends at <|end_message|> here."), "reasoning"),
         ("lfm2_2_5", calling({"port": 'St Mary\'s "old" quay'}), "cannot be read back"),
         ("qwen3_coder", calling({"port": "a</parameter>b"}), "cannot be read back"),
         ("olmo3_instruct", calling({"home port": "Oban"}), "cannot be read back"),
         ("qwen3", calling({}, reasoning_content="It ends at </think> here."), "reasoning"),
         (STRAY, calling({}, content="So."), "<s> among a reply's words"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_reply_that_does_not_read_back_is_refused_by_file_and_line(template, said, cause):
     with pytest.raises(UserError, match=f"rows.jsonl:2: .*{cause}"):
         load(make(template)[0], [turns("Ask", "Reply"), [*turns("Ask"), said]])
+
+
+def test_calls_in_a_format_of_the_users_own_are_trained_and_counted():
+    arguments = {"port": "É\n", "high": True, "depth": 0.5, "days": [1, None]}
+    tokenizer, _ = make(FIRST_CALL.replace("| string", "| tojson"))
+    marked, [note] = chat.mark(tokenizer, rows.parse([*turns("Ask"), calling(arguments, content="At É.")]))
+    [(text, [(start, end)])] = marked
+    assert text[start:end] == f"At É.{json.dumps({'name': 'tide', 'arguments': arguments}, ensure_ascii=False)}{END}"
+    assert "format that is not known" in note
 
 
 def test_a_call_or_a_result_that_the_context_loses_stops_the_run():

@@ -34,8 +34,8 @@ def round_trip(reader, *arguments):
     return [call["function"]["arguments"] for call in found["tool_calls"]]
 
 
-@pytest.mark.parametrize("name", ["smollm2", "olmo3_think", "inkling"])
-def test_a_template_with_no_calls_or_unknown_ones_is_refused(name):
+@pytest.mark.parametrize("name", ["smollm2", "olmo3_think"])
+def test_a_template_with_no_calls_is_refused(name):
     with pytest.raises(UserError, match="chat template cannot carry"):
         reader_of((kit.TEMPLATES / f"{name}.jinja").read_text())
 

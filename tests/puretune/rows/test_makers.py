@@ -9,7 +9,7 @@ import pytest
 from kit_data import END, load, make, stored, targets, turns
 
 from puretune import prepare, rows
-from puretune.images.sources import take_pictures
+from puretune.images.sources import source_of, take_pictures
 from puretune.rows import prompt_of
 from puretune.rows.shapes import columns_of, read_row
 from safeio import UserError
@@ -99,6 +99,17 @@ def vercel_chat():
     return vercel() | {"messages": messages}
 
 
+def vercel_4_chat():
+    done = {"state": "result", "step": 0, "toolName": "tide"}
+    calls = [{"toolCallId": id, "args": given, "result": RESULTS[id], **done} for id, given in CALLS.items()]
+    parts = [{"type": "reasoning", "reasoning": "Look.", "details": [{"type": "text", "text": "Look."}]}]
+    parts += [{"type": "text", "text": "Wait."}, *({"type": "tool-invocation", "toolInvocation": x} for x in calls)]
+    parts += [{"type": "step-start"}, {"type": "source", "source": {"id": "a"}}, {"type": "text", "text": "Soon."}]
+    reply = {"role": "assistant", "content": "Wait.Soon.", "reasoning": "Look.", "toolInvocations": calls}
+    asked = ASKED | {"parts": [{"type": "text", "text": "When?"}]}
+    return vercel() | {"messages": [asked, reply | {"parts": parts}]}
+
+
 def plain_call(id, arguments):
     return {"id": id, "type": "function", "function": {"name": "tide", "arguments": arguments}}
 
@@ -112,7 +123,7 @@ PLAIN = [
     SAID,
 ]
 TOOLS = openai()["tools"]
-MAKERS = [openai, responses, anthropic, logged_by_block, bedrock, vercel, vercel_chat]
+MAKERS = [openai, responses, anthropic, logged_by_block, bedrock, vercel, vercel_chat, vercel_4_chat]
 
 
 def read(record):
@@ -166,7 +177,7 @@ def test_olmos_keys_are_tools_calls_and_results():
     ("turn", "cause"),
     [
         ({"role": "tool", "content": [{"Type": "image", "url": "a.png"}]}, "text model cannot take"),
-        ({"mcp_call": {"name": "tide"}}, "has no name"),
+        ({"mcp_call": {"output": "06:10"}}, "has no name"),
     ],
 )
 def test_a_part_with_no_key_called_type_is_refused_in_words(turn, cause):
@@ -214,7 +225,7 @@ def test_encrypted_reasoning_is_left_out_and_counted(part):
     [
         {"type": "server_tool_use", "id": "a", "name": "search", "input": {}},
         {"type": "web_search_call", "id": "a"},
-        {"type": "tool-invocation", "toolInvocation": {"toolName": "f"}},
+        {"type": "tool-approval-request", "toolCallId": "a"},
         {"type": "tool", "callID": "a"},
         {"builtinToolCall": {"name": "f"}},
         {"name": "f", "arguments": {}},
@@ -250,6 +261,18 @@ def test_a_tools_own_data_is_never_a_part(data):
     record = [ASKED, {"role": "assistant", "tool_calls": [plain_call("a", {"x": data})]}, *results]
     assert [message["content"] for message in rows.parse(record).messages[2:]] == [json.dumps(data)] * len(results)
     assert take_pictures(record) == (record, []) and take_pictures(results[0]) == (results[0], [])
+
+
+def test_a_picture_in_a_result_is_found():
+    encoded = "iVBORw0KGgoAAAA"
+    anthropics = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded}}
+    for result in (
+        {"type": "tool_result", "tool_use_id": "a", "content": [anthropics]},
+        {"type": "tool_result", "content": [{"type": "image", "data": encoded, "mimeType": "image/png"}]},
+        {"toolResult": {"toolUseId": "a", "content": [{"image": {"format": "png", "source": {"bytes": encoded}}}]}},
+    ):
+        text, [picture] = take_pictures([ASKED, {"role": "user", "content": [result]}])
+        assert rows.parse(text).messages[1]["content"] == "<image>" and source_of(picture, None).endswith(encoded)
 
 
 def test_a_rows_variables_are_read_for_replies_pairs_and_prompts():

@@ -132,4 +132,5 @@ def test_tool_calls_in_every_spelling(turn, tools):
 def test_reasoning_as_a_field_or_a_part():
     as_part = SAID | {"content": [{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}]}
     assert rows.parse([ASKED, as_part]) == rows.parse([ASKED, SAID | {"reasoning": "R"}])
+    assert rows.parse([ASKED, as_part]) == rows.parse([ASKED, as_part | {"reasoning": "R"}])
     assert rows.parse([ASKED, as_part]).messages[1]["reasoning_content"] == "R"
