@@ -51,13 +51,10 @@ SHAPES: dict[str, list[tuple[int, list[int]]]] = {
 }
 
 
-Shape = str | list[tuple[int, list[int]]]
-
-
-def rows(shape: Shape, vocab: int, shrink: int = 1) -> list[pack.Row]:
+def rows(shape: str, vocab: int, shrink: int = 1) -> list[pack.Row]:
     """Random tokens. The second half of a row is trained, or all that follows a shared prefix."""
     generator, made = np.random.default_rng(0), list[pack.Row]()
-    for shared, lengths in SHAPES[shape] if isinstance(shape, str) else shape:
+    for shared, lengths in SHAPES[shape]:
         prefix = generator.integers(vocab, size=shared // shrink)
         for length in lengths:
             own = generator.integers(vocab, size=max(length // shrink, 1) + 1)  # the last is only a target
