@@ -120,8 +120,14 @@ def _as_markdown(row: dict[str, Any]) -> str:
     """An indented block is the one Markdown form that nothing inside it can end."""
     facts = "  ".join(f"{name} {value:.4f}" for name, value in row.items() if isinstance(value, float))
     text = f"{row['file']}:{row['line']}  {facts}\n\n{row['text']}"
+    text += "".join(f"\n\n{name}: {row[name]}" for name in ("reward_by_turn", "advantage_by_turn") if name in row)
     text += f"\n\nReply:\n{row['reply']}" if "reply" in row else ""
     return "\n".join(f"    {line}" for line in printable(text).splitlines())
+
+
+def _as_cell(value: Any) -> Any:
+    """W&B refuses a column whose lists and objects differ in their form, as messages do."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
 def _flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -195,7 +201,8 @@ def wandb(out: Path, project: str) -> Hook:
             run.log(event.metrics, step=(open_step := event.step))
         elif event.name == "conversations" and event.step >= first_step and event.config.log.conversations:
             columns: list[Any] = list(dict.fromkeys(name for row in event.rows for name in row))
-            table = wandb.Table(columns=columns, data=[[row.get(name) for name in columns] for row in event.rows])
+            cells = [[_as_cell(row.get(name)) for name in columns] for row in event.rows]
+            table = wandb.Table(columns=columns, data=cells)
             run.log({f"{event.rows[0]['split']}/conversations": table}, step=(open_step := event.step))
         elif event.name in ("pre_training_step", "post_training") and open_step is not None:
             run.log({}, step=open_step, commit=True)

@@ -13,7 +13,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -141,23 +141,31 @@ class Config(options.Config):
 # Advantages
 
 
-def _deviation(samples: list[Sample]) -> float:
-    return 1.0 if ties(samples) else statistics.stdev(totals(samples)) + 1e-4
+def _deviation(rewards: Sequence[float]) -> float:
+    return statistics.stdev(rewards) + 1e-4 if len(set(rewards)) > 1 else 1.0
 
 
 def with_advantages(scale: str, groups: list[Group]) -> list[Sample]:
-    """(reward - the group's mean) / deviation. It is 0 in a group that ties, and for a sample with no reward."""
-    samples, of_batch = [], _deviation([sample for group in groups for sample in group])
-    for group in groups:
-        if ties(group):
-            samples += group
-            continue
-        mean = statistics.fmean(totals(group))
-        deviation = {"group": _deviation(group), "batch": of_batch, "none": 1.0}[scale]
-        for sample in group:
-            reward = sample.score.total
-            samples.append(sample if reward is None else sample._replace(advantage=(reward - mean) / deviation))
-    return samples
+    """A reply's advantage is (reward - the group's mean) / deviation, with each reward counted from that reply on.
+
+    Unless a reward is given `by_turn`, an episode's replies all have the same. It is 0 where the group ties.
+    """
+    everyone = [sample for group in groups for sample in group]
+    deviation_of = cache(_deviation)  # it is slow, and most turns have the same rewards
+    of_batch = cache(lambda turn: _deviation(totals(everyone, turn)))
+
+    def advantage(group: Group, sample: Sample, turn: int) -> float:
+        reward, rewards = sample.score.from_turn(turn), totals(group, turn)
+        if reward is None or len(set(rewards)) < 2:
+            return 0.0
+        deviation = {"group": deviation_of(tuple(rewards)), "batch": of_batch(turn), "none": 1.0}[scale]
+        return (reward - statistics.fmean(rewards)) / deviation
+
+    return [
+        sample._replace(advantages=tuple(advantage(group, sample, turn) for turn in range(len(sample.episode.turns))))
+        for group in groups
+        for sample in group
+    ]
 
 
 def overlong_penalty(most: int, soft: int, episodes: list[Episode], context: object) -> list[float]:
@@ -182,25 +190,33 @@ def divisors(config: Config, lengths: list[int]) -> list[int]:
     return [sum(lengths)] * episodes  # DAPO and CISPO: the mean over all the step's tokens
 
 
-def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
-    """A row for each sample that gives a gradient, with the numbers that `loss` needs.
+def _parts(sample: Sample) -> list[tuple[Episode, float]]:
+    """What becomes a row, with its advantage: the whole episode, or each reply if their advantages differ."""
+    if len(set(sample.advantages)) == 1:
+        return [(sample.episode, sample.advantages[0])]
+    return list(zip(sample.episode.apart(), sample.advantages, strict=True))
 
-    With no KL or entropy term, an advantage of 0 gives no gradient. Such a sample is left out, but counts in divisors.
+
+def rows_to_train(config: Config, samples: list[Sample]) -> list[Row]:
+    """The rows that give a gradient, with the numbers that `loss` needs.
+
+    With no KL or entropy term, an advantage of 0 gives no gradient. Such a row is left out, but counts in divisors.
     """
-    grpo = config.grpo
+    grpo, has_more = config.grpo, config.grpo.beta or config.grpo.entropy
     lengths = [0 if grpo.mask_truncated and s.episode.was_cut else len(s.episode.sampled_ids) for s in samples]
-    kept = [i for i, sample in enumerate(samples) if lengths[i] and (sample.advantage or grpo.beta or grpo.entropy)]
-    divisor, trained_tokens, rows = divisors(config, lengths), sum(lengths[i] for i in kept), []
-    for i in kept or [0]:  # a step needs a row; if none is kept, `trained_tokens` gives this one a weight of 0
+    parts = [(i, episode, advantage) for i, sample in enumerate(samples) for episode, advantage in _parts(sample)]
+    kept = [(i, part, advantage) for i, part, advantage in parts if lengths[i] and (advantage or has_more)]
+    divisor, trained_tokens, rows = divisors(config, lengths), sum(len(part.sampled_ids) for _, part, _ in kept), []
+    for i, part, advantage in kept or parts[:1]:  # a step needs a row; `trained_tokens` gives that one a weight of 0
         numbers: dict[str, Any] = {
-            "advantage": samples[i].advantage,
+            "advantage": advantage,
             "divisor": divisor[i] or 1,
             "trained_tokens": trained_tokens,
             "temperature": config.sample.temperature,
         }
-        if logprobs := [x for _, reply in samples[i].episode.turns for x in reply.logprobs]:
+        if logprobs := [x for _, reply in part.turns for x in reply.logprobs]:
             numbers["sampled"] = np.array(logprobs, np.float32)
-        rows.append(samples[i].episode.as_row()._replace(numbers=numbers))
+        rows.append(part.as_row()._replace(numbers=numbers))
     return rows
 
 
@@ -298,7 +314,7 @@ def make_feed(
             trained = feeds.with_numbers(trained, job.deal(trained), "reference", lambda x: _logprobs(reference(x)))
 
         shown = samples if config.val.only else samples[: config.conversations]
-        table = [rollout.table_entry(job.tokenizer, sample, advantage=sample.advantage) for sample in shown]
+        table = [rollout.table_entry(job.tokenizer, sample) for sample in shown]
         return feeds.Fed(trained, metrics, table)
 
     return feed

@@ -1,6 +1,9 @@
 """Scripted replies, and tools and environments as someone would write them for TRL."""
 
+import gc
 import json
+import signal
+import threading
 from pathlib import Path
 
 import kit
@@ -97,3 +100,15 @@ def script(monkeypatch, *episodes, source="source"):
 
 def write(text, name="mine.py"):
     Path(name).write_text(text)
+
+
+def held():
+    """This process's threads, sockets and signal handlers."""
+    sockets = {path.resolve().name for path in Path("/proc/self/fd").iterdir() if path.is_socket()}
+    handlers = {(number, signal.getsignal(number)) for number in signal.valid_signals()}
+    return {thread for thread in threading.enumerate() if "tqdm" not in type(thread).__module__} | sockets | handlers
+
+
+def assert_holds_only(before):
+    gc.collect()  # clients that the test's own functions did not close
+    assert held() - before == set()

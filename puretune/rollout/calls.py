@@ -1,20 +1,21 @@
-"""Calling the user's rewards, tools and environments: concurrently, with timeouts and retries, and losing no error.
+"""Calling the user's rewards, tools, environments and agents: side by side, with timeouts and retries.
 
 A plain function runs in the main thread unless there are several workers, because `signal.alarm`, which some checkers
-use, works only there. It also runs outside our event loop, so that it can start a loop of its own.
+use, works only there. It also runs outside any event loop, so that it can start a loop of its own.
 """
 
 import asyncio
 import inspect
 import math
 import os
+import selectors
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import chdir, contextmanager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from safeio import RunError, require
 
 Call = Callable[[], Any]
 _TICK = 0.02  # seconds between two looks at the clock
-_CLEANUP_SECONDS = 1  # for async calls that are cancelled because the run stops
+_CLEANUP_SECONDS = 3  # for async calls that are cancelled because the run stops
 
 
 class Limits(NamedTuple):
@@ -45,6 +46,10 @@ class _TimedOut(BaseException):
     """This is not an `Exception`, so that an `except Exception` in the user's function lets it through."""
 
 
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class _Alarm:
     """Interrupts the main thread as `signal.alarm` does, but by a signal and timers that the user's code leaves alone.
 
@@ -55,6 +60,8 @@ class _Alarm:
     timeouts = 0  # how many attempts have run out of time so far, here or in threads
 
     def limit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not _is_main_thread():
+            return function(*arguments)
         try:
             self.deadline = time.monotonic() + self.seconds
             return function(*arguments)
@@ -82,34 +89,66 @@ class _Alarm:
 
     @contextmanager
     def set_to(self, seconds: float) -> Iterator[None]:
-        """The handler stays afterwards, to ignore a signal that is already sent."""
         self.seconds, ended = seconds, threading.Event()
+        watcher = threading.Thread(target=self._watch, args=[ended, threading.get_ident()], daemon=True)
+        handler_before = signal.signal(signal.SIGVTALRM, self._ring)
+        watcher.start()
         try:
-            signal.signal(signal.SIGVTALRM, self._ring)
             signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _TICK)
-            threading.Thread(target=self._watch, args=[ended, threading.get_ident()], daemon=True).start()
             yield
         finally:
             self.seconds = math.inf
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             ended.set()
+            watcher.join()  # a signal that came after the handler had gone would kill the process
+            signal.signal(signal.SIGVTALRM, handler_before)
 
 
 alarm = _Alarm()
 
 
 class _EventLoop(asyncio.SelectorEventLoop):
-    """asyncio's own timeouts end only a task that awaits. Here the alarm ends one that blocks."""
+    """A loop that is never closed, and so holds its sockets and threads only while it runs."""
+
+    def __init__(self) -> None:
+        super().__init__(selectors.PollSelector())
+        self._close_self_pipe()  # type: ignore[attr-defined]
+
+    def __del__(self) -> None:
+        """There is nothing to close."""
+
+    def run_forever(self) -> None:
+        threads = ThreadPoolExecutor()
+        self.set_default_executor(threads)
+        self._make_self_pipe()  # type: ignore[attr-defined]
+        try:
+            super().run_forever()
+        finally:
+            self._close_self_pipe()  # type: ignore[attr-defined]
+            threads.shutdown(wait=False)
+
+    def add_signal_handler(self, *arguments: Any) -> None:  # type: ignore[override]
+        raise NotImplementedError("the run keeps its signals for itself")
 
     def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> Any:  # type: ignore[override]
+        """asyncio's own timeouts end only a task that awaits. Here the alarm ends one that blocks."""
         return super().call_soon(alarm.limit, callback, *arguments, context=context)
 
 
-_event_loop = cache(_EventLoop)  # one for all calls, since a reward may keep a client or a semaphore
+_users_loop = cache(_EventLoop)  # one for all calls and runs, since a reward may keep a client or a semaphore
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+@contextmanager
+def _outside_the_callers_loop() -> Iterator[None]:
+    """A notebook runs its cells inside an event loop, and asyncio would refuse to run another in this thread."""
+    with ExitStack() as back:
+        if loop := asyncio._get_running_loop():
+            if task := asyncio.current_task():
+                asyncio._leave_task(loop, task)
+                back.callback(asyncio._enter_task, loop, task)
+            asyncio._set_running_loop(None)
+            back.callback(asyncio._set_running_loop, loop)
+        yield
 
 
 def _needs_threads(limits: Limits) -> bool:
@@ -118,6 +157,8 @@ def _needs_threads(limits: Limits) -> bool:
 
 
 def _failure(error: BaseException, limits: Limits) -> Failed:
+    if isinstance(error, KeyboardInterrupt) and _is_main_thread():
+        raise error
     if not isinstance(error, _TimedOut):
         return Failed(error)
     alarm.timeouts += 1
@@ -128,8 +169,6 @@ def _attempt(call: Call, limits: Limits) -> Any:
     """Also catches `sys.exit()` and a cancelled task, which would end the run without a save or a message."""
     try:
         return call()
-    except KeyboardInterrupt:
-        raise
     except BaseException as error:
         return _failure(error, limits)
 
@@ -151,7 +190,7 @@ async def _awaited(result: Any, limits: Limits) -> Any:
             return await result
     except BaseException as error:
         task: Any = asyncio.current_task()
-        if isinstance(error, KeyboardInterrupt) or task.cancelling():
+        if task.cancelling():
             raise
         return _failure(_TimedOut() if deadline.expired() else error, limits)
 
@@ -172,7 +211,7 @@ async def _finish(call: Call, begun: Any, limits: Limits, workers: asyncio.Semap
 
 
 def _finish_all(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[int, Any]:
-    loop, workers = _event_loop(), asyncio.Semaphore(limits.workers)
+    loop, workers = _users_loop(), asyncio.Semaphore(limits.workers)
     tasks = [loop.create_task(_finish(call, begun, limits, workers)) for call, begun in waiting.values()]
     together = asyncio.gather(*tasks, return_exceptions=True)
     try:
@@ -189,6 +228,7 @@ def try_all(calls: Sequence[Call], limits: Limits, stop_at_failure: bool = False
     results: dict[int, Any] = {}
     waiting: dict[int, tuple[Call, Any]] = {i: (call, None) for i, call in enumerate(calls) if _needs_threads(limits)}
     with (
+        _outside_the_callers_loop(),
         chdir(os.getcwd()),  # a program that the model wrote may change directory, and the run has relative paths
         alarm.set_to(limits.timeout) if limits.timeout and _is_main_thread() else nullcontext(),
         interruptible() if limits.ends_on_signal else nullcontext(),

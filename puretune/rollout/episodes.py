@@ -74,6 +74,10 @@ class Episode(NamedTuple):
             sequences.append(Tokens(ids, np.arange(len(ids)) >= len(context)))
         return self.row._replace(sequences=sequences, numbers={})
 
+    def apart(self) -> list["Episode"]:
+        """Each reply as an episode of its own, for a loss that needs a row for each."""
+        return [self._replace(turns=(turn,)) for turn in self.turns]
+
 
 def seeds(seed: int, step: int, split: str, rows: list[Row], round: int = 0) -> list[list[int]]:
     """A seed for each row, from its content. Validation gets the same seeds at every step.

@@ -11,6 +11,7 @@ import data
 from puretune import feeds
 from hooks import STEP_METRICS, Metrics
 from puretune.files.json_rows import json_text
+from puretune.images.sources import without_content
 from puretune.job import Job
 from puretune.rollout.episodes import Episode
 from puretune.rollout.forms import Reward
@@ -108,6 +109,13 @@ def _lines(message: Message) -> list[str]:
     return lines
 
 
+def _as_sft_row(episode: Episode) -> dict[str, Any]:
+    """The columns that let a logged episode be trained on as it is."""
+    images = without_content([picture.source for picture in episode.row.pictures])
+    columns = {"tools": episode.tools, "chat_template_kwargs": episode.variables, "images": images}
+    return {"messages": list(episode.history)} | {name: value for name, value in columns.items() if value}
+
+
 def shown(chat: Chat, episode: Episode) -> dict[str, Any]:
     """An entry for the conversation tables. `text` is the last context and reply, and `reply` lists every turn."""
     context, reply = episode.turns[-1]
@@ -118,15 +126,20 @@ def shown(chat: Chat, episode: Episode) -> dict[str, Any]:
         "text": decode(chat, [*context, *reply.ids]),
         "prompt": question_of(episode.prompt),
         "reply": episode.last_reply if is_one_reply else "\n".join(x for one in episode.messages for x in _lines(one)),
+        **({} if isinstance(episode.prompt, str) else _as_sft_row(episode)),
     }
 
 
-def table_entry(chat: Chat, sample: Sample, **more: Any) -> dict[str, Any]:
-    """`shown`, with the sample's rewards, `more` columns, and those that the rewards have logged."""
-    total, by_name, columns = sample.score
-    entry = shown(chat, sample.episode) | ({"reward": total} if by_name else {}) | more
-    entry |= {f"reward/{name}": value for name, value in by_name.items()}
-    return entry | beside({*entry, "step", "split", "loss"}, columns)
+def table_entry(chat: Chat, sample: Sample) -> dict[str, Any]:
+    """`shown`, with the sample's rewards and advantages, and the columns that the rewards have logged."""
+    score, entry = sample.score, shown(chat, sample.episode)
+    entry |= {"reward": score.total} if score.by_name else {}
+    entry |= {"advantage": sample.advantages[0]} if sample.advantages else {}
+    entry |= {f"reward/{name}": value for name, value in score.by_name.items()}
+    entry |= {"reward_by_turn": list(score.by_turn)} if score.by_turn else {}
+    if sample.advantages and (score.by_turn or len(set(sample.advantages)) > 1):
+        entry["advantage_by_turn"] = list(sample.advantages)
+    return entry | beside({*entry, "step", "split", "loss"}, score.columns)
 
 
 # Watching a run

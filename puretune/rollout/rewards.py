@@ -28,6 +28,7 @@ from puretune.rollout.history import whole_chat
 from safeio import UserError, require, warn
 
 _LARGEST = 1e38  # float32 holds it, and its square fits a Python float
+_REWARD_KEYS = {"score", "by_turn"}  # of a dict that a reward returns
 
 
 class Score(NamedTuple):
@@ -36,24 +37,39 @@ class Score(NamedTuple):
     total: float | None  # the weighted sum of the rewards that apply
     by_name: dict[str, float | None]
     columns: dict[str, str]  # what the rewards have logged about the episode
+    by_turn: tuple[float, ...] = ()  # the part of the total that each reply has earned, if a reward has said so
+    at_the_end: float = 0.0  # and then the rest of the total
+
+    def from_turn(self, turn: int) -> float | None:
+        """The return from a reply on: the total, without what earlier replies have earned."""
+        return self.at_the_end + sum(self.by_turn[turn:]) if self.by_turn else self.total
 
 
 class Sample(NamedTuple):
     episode: Episode
-    score: Score  # its `total` is the reward, or None if no reward applies to the episode
-    advantage: float = 0.0
+    score: Score
+    advantages: tuple[float, ...] = ()  # one for each reply
+
+
+class _Value(NamedTuple):
+    """What one reward has given one episode."""
+
+    score: float
+    by_turn: list[float]
 
 
 Group = list[Sample]  # the samples for one prompt
 
 
-def totals(samples: Sequence[Sample]) -> list[float]:
-    """The rewards of the samples that have one."""
-    return [sample.score.total for sample in samples if sample.score.total is not None]
+def totals(samples: Sequence[Sample], turn: int = 0) -> list[float]:
+    """The rewards of the samples that have one, counted from the reply `turn` on."""
+    return [found for sample in samples if (found := sample.score.from_turn(turn)) is not None]
 
 
 def ties(group: Group) -> bool:
-    return len(set(totals(group))) < 2
+    """Whether no reply of the group has an advantage."""
+    turns = range(max(len(sample.episode.turns) for sample in group))
+    return all(len(set(totals(group, turn))) < 2 for turn in turns)
 
 
 # Loading
@@ -146,24 +162,36 @@ def _text(value: Any) -> str:
     return "a huge number"
 
 
-def _checked(name: str, value: Any, place: str) -> float | None:
+def _number(name: str, value: Any, place: str) -> float:
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if value is None or (not isinstance(value, str | bytes) and abs(float(value)) <= _LARGEST):
-            return None if value is None else float(value)
+        if not isinstance(value, str | bytes) and abs(float(value)) <= _LARGEST:
+            return float(value)
     advice = f"it must give a finite number, of at most {_LARGEST:g} in size, or None"
     if callable(value):
         advice = "it makes a reward, so call it in a file of your own, and name the result"
     raise UserError(f"{name} gave {repr(value) if isinstance(value, str) else _text(value):.80} for {place}; {advice}")
 
 
-def _without_extras(values: list[Any], context: Context) -> list[Any]:
-    """A reward may return a dict, as in verl. Its `score` counts, and the rest is logged."""
-    dicts = [value if isinstance(value, dict) and "score" in value else {} for value in values]
-    for name in dict.fromkeys(name for extras in dicts for name in extras if name != "score"):
+def _length(values: Any) -> int | str:
+    return len(values) if isinstance(values, Sequence) or np.ndim(values) else "no list of"
+
+
+def _value(name: str, given: dict[str, Any], episode: Episode) -> _Value | None:
+    score, by_turn, replies = given.get("score"), given.get("by_turn"), len(episode.turns)
+    if by_turn is None:
+        return None if score is None else _Value(_number(name, score, episode.place), [])
+    problem = f"{_length(by_turn)} numbers in by_turn for {episode.place}, whose episode has {replies} replies"
+    require(_length(by_turn) == replies, f"{name} gave {problem}")
+    score, *by_turn = (_number(name, x, episode.place) for x in [0 if score is None else score, *by_turn])
+    return _Value(score, by_turn)
+
+
+def _log_extras(dicts: list[dict[str, Any]], context: Context) -> None:
+    """A reward may return a dict, as in verl. What is not the reward itself is logged."""
+    for name in dict.fromkeys(name for extras in dicts for name in extras if name not in _REWARD_KEYS):
         context.columns[name] = [extras.get(name, "") for extras in dicts]
         numbers = [value for value in context.columns[name] if isinstance(value, int | float | np.number | np.bool_)]
         context.metrics.setdefault(name, []).extend(numbers)
-    return [extras.get("score", value) for extras, value in zip(dicts, values, strict=True)]
 
 
 def _calls(reward: Reward, episodes: list[Episode], context: Context) -> list[tuple[str, Call]]:
@@ -172,17 +200,27 @@ def _calls(reward: Reward, episodes: list[Episode], context: Context) -> list[tu
     return [(f"{failure} {_places(part)}", partial(reward.function, part, context)) for part in parts]
 
 
-def _values(reward: Reward, episodes: list[Episode], results: list[Any], context: Context) -> list[float | None]:
+def _values(reward: Reward, episodes: list[Episode], results: list[Any], context: Context) -> list[_Value | None]:
     name, values = f"the reward {reward.address}", results if reward.is_by_episode or not episodes else results[0]
-    count = len(values) if isinstance(values, Sequence) or np.ndim(values) else "no list of"
+    count = _length(values)
     require(count == len(episodes), f"{name} gave {count} values for {len(episodes)} replies to {_places(episodes)}")
-    values = _without_extras(list(values), context)
-    return [_checked(name, value, episode.place) for episode, value in zip(episodes, values, strict=True)]
+    dicts = [value if isinstance(value, dict) and _REWARD_KEYS & value.keys() else {"score": value} for value in values]
+    _log_extras(dicts, context)
+    return [_value(name, given, episode) for given, episode in zip(dicts, episodes, strict=True)]
+
+
+def _weighted(values: dict[str, _Value | None], weights: list[float], columns: dict[str, str]) -> Score:
+    by_name = {name: value.score + sum(value.by_turn) if value else None for name, value in values.items()}
+    given = [(weight, value) for weight, value in zip(weights, values.values(), strict=True) if value]
+    at_the_end = sum(weight * value.score for weight, value in given)
+    of_turns = [[weight * x for x in value.by_turn] for weight, value in given if value.by_turn]
+    by_turn = tuple(map(sum, zip(*of_turns, strict=True)))
+    return Score(at_the_end + sum(by_turn) if given else None, by_name, columns, by_turn, at_the_end)
 
 
 def _all_values(
     rewards: dict[str, Reward], episodes: list[Episode], contexts: dict[str, Context], limits: Limits
-) -> dict[str, list[float | None]]:
+) -> dict[str, list[_Value | None]]:
     """The functions run concurrently. Each logs into its own context, so the order in which they end does not count."""
     calls = {name: _calls(reward, episodes, contexts[name]) for name, reward in rewards.items()}
     results = iter(call_all([call for name in rewards if not rewards[name].model for call in calls[name]], limits))
@@ -233,10 +271,8 @@ def scorer(
         logged = {name: column for context in contexts.values() for name, column in context.columns.items()}
         scores = [Score(None, dict.fromkeys(rewards), {})] * len(mine)
         for i, place in enumerate(places):
-            by_name = {name: values[name][i] for name in rewards}
-            terms = [weight * x for weight, x in zip(weights, by_name.values(), strict=True) if x is not None]
             columns = {_text(name): _text(column[i]) for name, column in logged.items() if i < len(column)}
-            scores[place] = Score(sum(terms) if terms else None, by_name, columns)
+            scores[place] = _weighted({name: values[name][i] for name in rewards}, weights, columns)
         metrics = [_logged(context.metrics) for context in contexts.values()]
         return parallel.join(world, scores), feeds.means(parallel.join(world, metrics))
 

@@ -406,3 +406,66 @@ def test_copies_of_a_row_in_one_step_sample_differently(flags):
     row = planning.plan(train.parse(list(map(str, flags)))).rows_at(1)[0]
     seeds = rollout.seeds(0, 1, "train", [row] * 3)
     assert len(set(map(tuple, seeds))) == 3 and seeds[0] == rollout.seeds(0, 1, "train", [row])[0]
+
+
+BY_TURN = """
+def again(messages, row):
+    return [{"role": "user", "content": "why"}] if len(messages[-1]["content"]) % 3 else None
+def lengths(completions):
+    return [[len(turn["content"]) % 4 for turn in turns if turn["role"] == "assistant"] for turns in completions]
+def plain(completions): return [sum(x) % 3 for x in lengths(completions)]
+def zeros(completions): return [{"score": sum(x) % 3, "by_turn": [0] * len(x)} for x in lengths(completions)]
+def each(completions): return [{"by_turn": x, "note": 1} for x in lengths(completions)]
+def short(completions): return [{"by_turn": x[1:]} for x in lengths(completions)]
+def cancelling(completions): return [{"score": -sum(x), "by_turn": x} for x in lengths(completions)]
+"""
+
+
+@pytest.fixture
+def turns(setups):
+    write(BY_TURN)
+    return [*setups["grpo"], *EXACT, "--grpo.env", "mine.py:again", "--max-steps", 1, "--sample.max-new-tokens", 30]
+
+
+@pytest.mark.parametrize(("loss", "scale"), [("dapo", "group"), ("gspo", "batch")])
+def test_a_replys_advantage_is_that_of_the_groups_returns_from_it_on(loss, scale, turns, monkeypatch):
+    episodes, play, ours, theirs = [], rollout.play, [], kit.reference("source")
+    monkeypatch.setattr(rollout, "play", lambda *given: episodes.extend(play(*given)) or episodes)
+    rewards = ["--grpo.reward", "mine.py:plain", "mine.py:each", "--grpo.reward-weights", 1, 0.5]
+    run("grpo", *turns, *rewards, "--grpo.loss", loss, "--grpo.scale", scale, hooks=[our_gradients(ours)])
+    earned = torch.zeros(16, 4)
+    for i, episode in enumerate(episodes):
+        for turn, message in enumerate(episode.messages[::2]):
+            earned[i, turn] = len(message["content"]) % 4
+    returns = (earned.sum(1, keepdim=True) % 3 + 0.5 * earned.flip(1).cumsum(1).flip(1)).view(4, 4, 4)
+    deviations = returns.std(1 if scale == "group" else (0, 1), keepdim=True) + 1e-4
+    advantages, total = ((returns - returns.mean(1, keepdim=True)) / deviations).view(16, 4), 0
+    for i, (episode, row) in enumerate(zip(episodes, kit.lines("run/conversations.jsonl"), strict=True)):
+        divisor = 16 * len(episode.sampled_ids) if loss == "gspo" else sum(len(one.sampled_ids) for one in episodes)
+        for turn, (context, reply) in enumerate(episode.turns):
+            logprobs = theirs(torch.tensor([context + reply.ids])).logits[0, len(context) - 1 : -1].log_softmax(-1)
+            total -= advantages[i, turn] * logprobs[range(len(reply.ids)), reply.ids].sum() / divisor
+        assert row["reward_by_turn"] == (earned[i, : turn + 1] / 2).tolist() and row["reward/each"] == earned[i].sum()
+        assert row["advantage_by_turn"] == pytest.approx(advantages[i, : turn + 1].tolist(), abs=1e-5)
+    total.backward()
+    assert len({len(episode.turns) for episode in episodes}) > 2
+    torch.testing.assert_close(ours[0], {name: x.grad for name, x in theirs.named_parameters()}, rtol=1e-3, atol=1e-5)
+
+
+def test_turns_that_earn_nothing_change_no_bit_and_equal_totals_need_not_tie(turns):
+    for name in ("plain", "zeros", "cancelling"):
+        run("grpo", *turns, "--grpo.reward", f"mine.py:{name}", "--out", name)
+    kit.assert_identical("plain", "zeros")
+    assert kit.curve("cancelling", "train/reward") == {1: 0} and kit.curve("cancelling", "train/groups")[1] > 0
+    with pytest.raises(UserError, match=r"short gave \d numbers in by_turn for prompts.jsonl:1, whose episode has \d"):
+        run("grpo", *turns, "--grpo.reward", "mine.py:short")
+
+
+def test_logged_episodes_are_rows_for_sft_as_they_are(unlimited, monkeypatch):
+    script(monkeypatch, [call("add", a=41), "seven"])
+    run("grpo", *unlimited, "--grpo.tools", "mine.py:add")
+    ids = kit.make_tokenizer().encode(kit.lines("run/conversations.jsonl")[0]["text"] + "\n")
+    flags = ["--model.source", "source", "--data.train", "run/conversations.jsonl", "--out", "sft"]
+    [(found, trained)] = planning.plan(train.parse(flags)).rows_at(1)[0].sequences
+    assert found.tolist() in (ids, ids[:-1])
+    assert kit.make_tokenizer().decode(found[trained]).endswith("41}}</tool_call><|im_end|>seven<|im_end|>")

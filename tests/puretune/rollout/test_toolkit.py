@@ -1,6 +1,10 @@
 """The functions that rollout offers for writing a recipe of one's own."""
 
+import asyncio
+import threading
+
 import kit
+import kit_agents
 import pytest
 import torch
 
@@ -8,6 +12,7 @@ import grad
 import train
 from puretune import hf, prepare, rollout
 from puretune.job import planning
+from puretune.rollout.calls import try_all
 
 
 @pytest.mark.parametrize("needs", ["logprobs", "logits"])
@@ -31,3 +36,27 @@ def test_more_rows_follow_from_the_seed_the_step_and_the_round(setups):
     first = lines(round=1)
     assert first == lines(round=1) and sorted(first[0] + first[1]) == list(range(1, 9))
     assert first not in (lines(round=0), lines(round=2), lines("--seed", "1", round=1))
+
+
+def test_async_calls_work_inside_a_running_loop_again_and_again_and_leave_nothing_behind():
+    turnstile, limits = asyncio.Semaphore(1), rollout.Limits(timeout=60)
+
+    async def call():
+        async with turnstile:  # which binds it to the loop
+            await asyncio.to_thread(int)
+        return threading.current_thread().name
+
+    async def interrupted():
+        await asyncio.to_thread(int)
+        raise KeyboardInterrupt
+
+    async def cell():
+        before = kit_agents.held()
+        for _ in range(2):
+            assert try_all([call, call, lambda: asyncio.run(asyncio.sleep(0, 1))], limits) == [*["MainThread"] * 2, 1]
+            with pytest.raises(KeyboardInterrupt):
+                try_all([interrupted, lambda: asyncio.sleep(600)], limits)
+        await asyncio.sleep(0)
+        kit_agents.assert_holds_only(before)
+
+    asyncio.run(cell())
