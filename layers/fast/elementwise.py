@@ -8,24 +8,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers.fast.fusing import fused
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 
-def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pulled:
-    """Unlike the formula, this makes no rolled copy, and its pullback is a turn the other way."""
-
-    def turn(x: Tensor, direction: int) -> Tensor:
-        y = x * cos_T1K
-        for y_half, other_half, sin_half in zip(y.chunk(2, -1), x.chunk(2, -1)[::-1], sin_halves, strict=True):
+@fused
+def _turn(direction: int, cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> list[Tensor]:
+    """Unlike the formula, this makes no rolled copy."""
+    turned = [x * cos_T1K for x in heads_THK]
+    for x, y in zip(heads_THK, turned, strict=True):
+        halves = zip(y.chunk(2, -1), x.chunk(2, -1)[::-1], signed_sin_T1K.chunk(2, -1), strict=True)
+        for y_half, other_half, sin_half in halves:
             y_half.addcmul_(other_half, sin_half, value=direction)
-        return y
+    return turned
 
-    sin_halves = signed_sin_T1K.chunk(2, -1)
-    return [turn(x, 1) for x in heads_THK], lambda *dys: [turn(dy, -1) for dy in dys]
+
+def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pulled:
+    """The pullback of a turn is a turn the other way."""
+    waves = cos_T1K, signed_sin_T1K
+    return _turn(1, *waves, *heads_THK), lambda *dys: [None, None, *_turn(-1, *waves, *dys)]
 
 
 def rotate(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> list[Tensor]:
-    return by_rule(partial(_turned, cos_T1K, signed_sin_T1K), *heads_THK)
+    return by_rule(_turned, cos_T1K, signed_sin_T1K, *heads_THK)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.fast import packed_products
+from layers.fast.fusing import fused
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 _FEW_ROWS = 128
@@ -33,62 +34,91 @@ class Projection(NamedTuple):
     b: Any
 
 
-def _forward(x: Tensor, p: Projection, scale: float) -> tuple[Tensor, Tensor | None]:
-    """y, and the narrow x A^T."""
-    y = F.linear(x, p.weight, p.bias)
-    if p.a is None:
-        return y, None
-    narrow = F.linear(x, p.a)
-    return y.addmm_(narrow, p.b.T, alpha=scale), narrow
+# The next two give each projection's output, and a pullback in two steps. From the outputs' cotangents, the first makes
+# x's. The second is given x again, and makes the gradients of each adapter's A and B.
 
 
-def _backward(
-    x: Any, narrow: Any, p: Projection, scale: float, needs: Projection, dy: Tensor, dx: Tensor | None
-) -> tuple[Tensor, Projection]:
-    """x's cotangent, added into `dx` if there is one; and the gradients."""
-    dx = dy @ p.weight if dx is None else dx.addmm_(dy, p.weight)
-    da = db = None
-    if p.a is not None:
-        dnarrow = (dy @ p.b).mul_(scale)
-        dx.addmm_(dnarrow, p.a)
-        da = dnarrow.T @ x if needs.a else None
-        db = (dy.T @ narrow).mul_(scale) if needs.b else None
-    dweight = dy.T @ x if needs.weight else None
-    dbias = dy.sum(0) if needs.bias else None
-    return dx, Projection(dweight, dbias, da, db)
+def _in_turn(scale: float, projections: list[Projection], x: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+    ys = [F.linear(x, p.weight, p.bias) for p in projections]
+    narrows = {i: F.linear(x, p.a) for i, p in enumerate(projections) if p.a is not None}
+    for i, narrow in narrows.items():
+        ys[i].addmm_(narrow, projections[i].b.T, alpha=scale)
 
-
-def _several(scale: float, needs: list[Projection], x: Tensor, *tensors: Tensor | None) -> Pulled:
-    """Projections of one input."""
-    projections = [Projection(*tensors[start : start + 4]) for start in range(0, len(tensors), 4)]
-    ys, narrows = zip(*(_forward(x, p, scale) for p in projections), strict=True)
-    kept = x if any(need.weight or need.a for need in needs) else None
-
-    def pullback(*dys: Tensor) -> list[Tensor | None]:
-        dx, grads = None, list[Tensor | None]()
-        for narrow, p, need, dy in zip(narrows, projections, needs, dys, strict=True):
-            dx, its_grads = _backward(kept, narrow, p, scale, need, dy, dx)
-            grads += its_grads
-        return [dx, *grads]
+    def pullback(*dys: Tensor) -> tuple[Tensor | None, Callable[[Tensor], Any]]:
+        dx, dnarrows = None, {i: (dys[i] @ projections[i].b).mul_(scale) for i in narrows}
+        for i, p in enumerate(projections):
+            dx = dys[i] @ p.weight if dx is None else dx.addmm_(dys[i], p.weight)
+            if i in narrows:
+                dx.addmm_(dnarrows[i], p.a)
+        return dx, lambda x: {i: (dnarrows[i].T @ x, (dys[i].T @ narrows[i]).mul_(scale)) for i in narrows}
 
     return ys, pullback
 
 
+def _joined(scale: float, projections: list[Projection], x: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+    """On a GPU, an adapter's thin products take as long as their passes over memory. So all the As read x as one
+    matrix, and a thin product begins each sum: a wide one can add to that while it waits for its arithmetic."""
+    narrows = F.linear(x, torch.cat([p.a for p in projections])).mul_(scale).chunk(len(projections), 1)
+    ys = [F.linear(narrows[i], p.b, p.bias).addmm_(x, p.weight.T) for i, p in enumerate(projections)]
+
+    def pullback(*dys: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        dnarrow = torch.cat([dy @ p.b for dy, p in zip(dys, projections, strict=True)], 1).mul_(scale)
+        dx = dnarrow @ torch.cat([p.a for p in projections])
+        for dy, p in zip(dys, projections, strict=True):
+            dx.addmm_(dy, p.weight)
+        return dx, lambda x: {i: (da, dys[i].T @ narrows[i]) for i, da in enumerate((dnarrow.T @ x).chunk(len(dys)))}
+
+    return ys, pullback
+
+
+def _project(scale: float, tensors: Sequence[Any], x: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+    projections = [Projection(*tensors[start : start + 4]) for start in range(0, len(tensors), 4)]
+    joins = not x.is_cpu and all(p.a is not None for p in projections)
+    return (_joined if joins else _in_turn)(scale, projections, x)
+
+
+def _gradients(need: Projection, x: Any, dy: Tensor, of_adapter: Sequence[Any] | None) -> Projection:
+    dweight, dbias = dy.T @ x if need.weight else None, dy.sum(0) if need.bias else None
+    return Projection(dweight, dbias, *of_adapter or (None, None))
+
+
+def _several(scale: float, needs: list[Projection], x: Tensor, *tensors: Tensor | None) -> Pulled:
+    """Projections of one input."""
+    ys, pull = _project(scale, tensors, x)
+    kept = x if any(need.weight or need.a or need.b for need in needs) else None
+
+    def pullback(*dys: Tensor) -> list[Tensor | None]:
+        dx, to_adapters = pull(*dys)
+        adapters = {} if kept is None else to_adapters(kept)
+        return [dx, *(one for i, dy in enumerate(dys) for one in _gradients(needs[i], kept, dy, adapters.get(i)))]
+
+    return ys, pullback
+
+
+@fused
+def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate).mul_(up)
+
+
+@fused
+def _pull_gate(activation: Any, pull_activation: Any, again: bool, gate: Tensor, up: Tensor, dx: Tensor) -> list[Any]:
+    """The cotangents of `gate` and of `up`, which takes the place of dx; and perhaps x `again`."""
+    dgate, active = pull_activation(dx * up, gate), activation(gate)
+    return [dgate, dx.mul_(active), active.mul_(up) if again else None]
+
+
 def _gated(
-    activation: Callable[[Tensor], Tensor], scale: float, needs: Projection, gate: Tensor, up: Tensor, *tensors: Any
+    activation: Callable[[Tensor], Tensor], scale: float, need: Projection, gate: Tensor, up: Tensor, *tensors: Any
 ) -> Pulled:
     """A projection of activation(gate) * up. It keeps neither that nor the activation, which halves an MLP's memory."""
-    p = Projection(*tensors)
-    pull_activation = PULLBACKS[activation]
-    y, narrow = _forward(activation(gate).mul_(up), p, scale)
+    ys, pull = _project(scale, tensors, _gate(activation, gate, up))
 
     def pullback(dy: Tensor) -> list[Tensor | None]:
-        active = activation(gate)
-        dx, grads = _backward(active * up if needs.weight or needs.a else None, narrow, p, scale, needs, dy, None)
-        dup = active.mul_(dx)
-        return [pull_activation(dx.mul_(up), gate), dup, *grads]
+        dx, to_adapters = pull(dy)
+        dgate, dup, x = _pull_gate(activation, PULLBACKS[activation], any(need), gate, up, dx)
+        return [dgate, dup, *_gradients(need, x, dy, None if x is None else to_adapters(x).get(0))]
 
-    return [y], pullback
+    return ys, pullback
 
 
 def _needs(projection: Projection) -> Projection:

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from grad import Batch
+from layers.fast.fusing import agrees
 from layers.fast.pullbacks import Pulled, by_rule
 from layers.scoring import Scoring, spelled_out
-from safeio import warn
 
 _TILE = {"cpu": 64}  # queries at a time in the reference
 _LARGE_TILE = 512
@@ -213,18 +213,6 @@ def difference(
 
     pairs = zip(results(flash, *tensors), results(reference, *(x.float() for x in tensors)), strict=True)
     return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
-
-
-def agrees(difference: Callable[[], float], otherwise: str) -> bool:
-    """Try a GPU kernel before its first use. If it raises, or differs by more than rounding, warn with `otherwise`."""
-    try:
-        gap = difference()
-        problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
-    except (RuntimeError, TypeError) as error:
-        problem = str(error)
-    if problem:
-        warn(f"{otherwise}: {problem}", every_rank=True)
-    return not problem
 
 
 @cache

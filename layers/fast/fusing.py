@@ -1,0 +1,82 @@
+"""Fuse a function's elementwise work into one GPU kernel; and check any GPU kernel before its first use."""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from safeio import warn
+
+_ROWS = 32  # in the check
+_verdicts: dict[Any, bool] = {}  # by a function and the kinds of its arguments: may its kernel be used?
+
+
+def agrees(difference: Callable[[], float], otherwise: str) -> bool:
+    """Try a GPU kernel before its first use. If it raises, or differs by more than rounding, warn with `otherwise`."""
+    try:
+        gap = difference()
+        problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
+    except Exception as error:
+        if "out of memory" in str(error):  # that says nothing about the kernel
+            raise
+        torch.cuda.synchronize()  # after a sticky error this raises too, as would all that the fallback tried
+        problem = f"{type(error).__name__}: {error}".splitlines()[0]
+    if problem:
+        warn(f"{otherwise}: {problem}", every_rank=True)
+    return not problem
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
+
+
+def _difference(function: Callable[..., Any], kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+    """On a few random rows, at worst: in the results, and in the arguments, which may have been written to."""
+
+    def results(call: Callable[..., Any]) -> list[Tensor]:
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        drawn = tree_map_only(Tensor, lambda x: draw(_ROWS, *x.shape[1:]).to(x), arguments)
+        return [x.float() for x in _tensors(tree_leaves([call(*drawn), drawn]))]
+
+    pairs = zip(results(kernel), results(function), strict=True)
+    return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Past its usual limit of variants, the compiler would give up, and so change the rounding in mid-run."""
+    return torch._dynamo.config.patch(recompile_limit=256)(torch.compile(function, dynamic=False))
+
+
+def _for_any_rows(function: Callable[..., Any], *arguments: Any) -> Any:
+    for x in _tensors(arguments):
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    return _compiled(function)(*arguments)
+
+
+def fused(function: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """`function`, which a GPU runs as `kernel` if the two agree. By default, torch.compile makes the kernel.
+
+    Each argument is a constant, or a tensor whose first dimension is the rows. It has no gradient, so call it within a
+    rule or in decoding. The check waits for the device, so call it once before a graph is captured.
+    """
+    kernel = kernel or partial(_for_any_rows, function)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        can_fuse = all(x.is_cuda and not is_functorch_wrapped_tensor(x) for x in _tensors(arguments))
+        if not can_fuse or torch.are_deterministic_algorithms_enabled():
+            return function(*arguments)
+        key = function, *((x.shape[1:], x.dtype) if isinstance(x, Tensor) else x for x in arguments)
+        with temporarily_clear_interpreter_stack():  # under a transform, a compiled function runs as it is
+            if key not in _verdicts:  # once one has failed, as it does with no C compiler, no more are tried
+                check = partial(_difference, function, kernel, arguments)
+                _verdicts[key] = all(_verdicts.values()) and agrees(check, "kernels are not fused, which is slower")
+            return (kernel if _verdicts[key] else function)(*arguments)
+
+    return call
