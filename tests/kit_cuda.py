@@ -55,10 +55,11 @@ def distance(ours, exact):
     return float((flat[0] - flat[1]).norm() / flat[1].norm())
 
 
-def fresh(config, rank=0):
+def fresh(config, rank=0, targets=()):
     """A small model of these settings with new weights, on the CPU."""
     sizes = {"vocab_size": 301, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 16}
-    decoder, lora = families.from_config(sizes | {"num_key_value_heads": 2} | config), model.LoraConfig(rank)
+    decoder = families.from_config(sizes | {"num_key_value_heads": 2} | config)
+    lora = model.LoraConfig(rank, targets=targets)
     shapes = model.layout(decoder, lora)[1]
     params = {name: model.initial(name, shape, 0) for name, shape in shapes.items()}
     return hf.Model(model.stages(decoder, lora), shapes, lambda name, rows: params[name][rows], decoder), params

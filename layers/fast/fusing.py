@@ -22,10 +22,11 @@ def agrees(difference: Callable[[], float], otherwise: str) -> bool:
         gap = difference()
         problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
     except Exception as error:
-        if "out of memory" in str(error):  # that says nothing about the kernel
+        cause = error.__context__ or error  # a failed capture or compilation has its cause there
+        if "out of memory" in f"{error} {cause}":  # that says nothing about the kernel
             raise
         torch.cuda.synchronize()  # after a sticky error this raises too, as would all that the fallback tried
-        problem = f"{type(error).__name__}: {error}".splitlines()[0]
+        problem = f"{type(cause).__name__}: {cause}".splitlines()[0]
     if problem:
         warn(f"{otherwise}: {problem}", every_rank=True)
     return not problem

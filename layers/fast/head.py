@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from layers.fast.fusing import fused
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 _VOCABULARY_BLOCK = 2048
@@ -40,12 +41,17 @@ def _in_blocks(labels_N: Tensor, is_trained: bool, x_ND: Tensor, weight_VD: Tens
     return [(x_ND * weight_VD[labels_N]).sum(1) - log_total_N], pullback
 
 
+@fused
+def _exponentials(logits_NV: Tensor, peak_N1: Tensor) -> Tensor:
+    return logits_NV.sub_(peak_N1).exp_()
+
+
 def _in_half_precision(labels_N: Tensor, is_trained: bool, x_ND: Tensor, weight_VD: Tensor) -> Pulled:
     """The logits stay in their type, and only sums over them are float32. The pullback makes no pass over them."""
     logits_NV, labels_N1 = x_ND @ weight_VD.T, labels_N[:, None]
     peak_N1 = logits_NV.amax(1, keepdim=True)
     below_peak_N1 = logits_NV.gather(1, labels_N1).float() - peak_N1
-    exponentials_NV = logits_NV.sub_(peak_N1).exp_().scatter_(1, labels_N1, 0.0)
+    exponentials_NV = _exponentials(logits_NV, peak_N1).scatter_(1, labels_N1, 0.0)
     # The label's term is kept apart, so that 1 - p does not round to nothing where p is near 1.
     others_N1 = _row_sums(exponentials_NV)
     total_N1 = others_N1 + below_peak_N1.exp()

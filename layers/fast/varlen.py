@@ -33,8 +33,12 @@ def plan(paths: list[np.ndarray], shared: list[int]) -> Batch:
     """
     sizes = [(len(path) - count, len(path)) for path, count in zip(paths, shared, strict=True)]
     query_offsets, key_offsets = torch.from_numpy(np.cumsum([(0, 0), *sizes], axis=0).T.astype(np.int32, order="C"))
-    run_keys = torch.from_numpy(np.concatenate(paths).astype(np.int64))
-    return {"run_sizes": sizes, "run_keys": run_keys, "query_offsets": query_offsets, "key_offsets": key_offsets}
+    run_keys = np.concatenate(paths).astype(np.int64)
+    is_copy = np.concatenate([np.arange(keys) < keys - queries for queries, keys in sizes])
+    copied, copy_of = np.unique(run_keys[is_copy], return_inverse=True)  # the shared tokens, and which each copy is of
+    places = {"run_keys": run_keys, "own_keys": np.flatnonzero(~is_copy), "copy_keys": np.flatnonzero(is_copy)}
+    tensors = {key: torch.from_numpy(x) for key, x in (places | {"copied": copied, "copy_of": copy_of}).items()}
+    return {"run_sizes": sizes, "query_offsets": query_offsets, "key_offsets": key_offsets, **tensors}
 
 
 def attend(kernel: Kernel, scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Pulled:
@@ -48,8 +52,10 @@ def attend(kernel: Kernel, scoring: Scoring, batch: Batch, q: Tensor, k: Tensor,
     def scatter(dx_LGK: Tensor) -> Tensor:
         if not is_shared:
             return dx_LGK.to(k.dtype)
-        total_TGK = torch.zeros(k.shape, device=k.device)  # in float32, as a prefix may have hundreds of terms
-        return total_TGK.index_add_(0, places_L, dx_LGK.float()).to(k.dtype)
+        dx_TGK = dx_LGK.index_select(0, batch["own_keys"])
+        shared = dx_TGK.index_select(0, batch["copied"]).float()  # in float32, as a prefix may have hundreds of terms
+        shared.index_add_(0, batch["copy_of"], dx_LGK.index_select(0, batch["copy_keys"]).float())
+        return dx_TGK.to(k.dtype).index_copy_(0, batch["copied"], shared.to(k.dtype))
 
     out, pull_kernel = kernel(scoring, batch, q, gather(k), gather(v), *sinks)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from layers.attention import Attention
-from layers.fast import varlen
+from layers.fast import fusing, varlen
 from layers.scoring import Scoring
 from puretune.decoding.cache import Layout, on_device, shared_layout, write
 
@@ -236,4 +236,4 @@ def choose(mixer: Attention, device: torch.device, dtype: torch.dtype) -> Kernel
     if mixer.kernel(device, dtype) != varlen.flash:
         return masked
     check = partial(difference, mixer.heads, mixer.kv_heads, mixer.head_size, device, dtype)
-    return flash if varlen.agrees(check, "flash decoding is not used, so sampling will be slower") else masked
+    return flash if fusing.agrees(check, "flash decoding is not used, so sampling will be slower") else masked

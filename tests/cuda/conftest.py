@@ -8,7 +8,7 @@ import torch
 from kit_cuda import ALIGNED, standin
 from kit_models import load
 
-from layers.fast import varlen
+from layers.fast import fusing, varlen
 from puretune.decoding import attention
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
@@ -18,6 +18,8 @@ collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 def _no_call_that_fails_on_some_gpu():
     varlen.choose.cache_clear()  # a test may play another card
     attention.choose.cache_clear()
+    fusing._verdicts.clear()
+    fusing._compiled.cache_clear()
     with standin.counting() if standin else nullcontext() as counts:
         yield
     torch.use_deterministic_algorithms(False)

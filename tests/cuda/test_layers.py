@@ -1,15 +1,18 @@
 """Each kind of layer on the device: the CPU's float32 gradient, with no more launches or waits than it needs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from kit_cuda import CUDA, KINDS, counted, distance, fresh, gradient, moved, standin
 from kit_models import random_rows
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import grad
 import pack
-from layers.fast import varlen
+from layers.fast import fusing, varlen
 from layers.scoring import Scoring
 from layers.weight_names import is_lora
 
@@ -67,6 +70,72 @@ def test_a_flash_kernel_that_is_wrong_is_not_used(aligned, monkeypatch, capsys):
     ours = gradient(net, moved(params), random_rows(3), torch.bfloat16)[1]
     assert capsys.readouterr().err.count("flash attention is not used") == 1
     assert distance(ours, gradient(net, params, random_rows(3))[1]) < 0.05
+
+
+@pytest.mark.parametrize("targets", [(), ("q_proj", "v_proj", "up_proj")])
+def test_joined_adapters_give_the_cpus_gradient(targets):
+    net, params = fresh({"model_type": "qwen2", "num_hidden_layers": 2}, rank=2, targets=targets)
+    params, rows = {name: 0.1 * torch.randn_like(x) + x for name, x in params.items()}, random_rows(3)
+    for trained in (list(filter(is_lora, params)), None):
+        exact = gradient(net, params, rows, trained=trained)[1]
+        ours = gradient(net, moved(params), rows, trained=trained)[1]
+        assert all(distance(ours, {name: exact[name]}) < 1e-4 for name in exact)
+
+
+def with_a_compiler(monkeypatch, compiled):
+    """The gradient in bfloat16, if `compiled(function, *arguments)` is what torch.compile makes."""
+    monkeypatch.setattr(torch, "compile", lambda function, **options: partial(compiled, function))
+    net, params = fresh({"model_type": "llama", "num_hidden_layers": 2})
+    ours = gradient(net, moved(params), random_rows(3), torch.bfloat16)[1]
+    return distance(ours, gradient(net, params, random_rows(3))[1])
+
+
+def raising(error):
+    def call(*arguments):
+        raise error
+
+    return call
+
+
+def test_the_gate_rope_and_the_head_are_fused_outside_every_transform(monkeypatch, capsys):
+    used = set()
+
+    def watched(function, *arguments):
+        assert torch._C._functorch.peek_interpreter_stack() is None  # or a real compiler would do nothing
+        used.update([function.__name__] * (len(arguments[-1]) != fusing._ROWS))
+        return function(*arguments)
+
+    assert with_a_compiler(monkeypatch, watched) < 0.05 and not capsys.readouterr().err
+    assert used == {"_gate", "_pull_gate", "_turn", "_exponentials"}
+
+
+def doubling_its_last_argument(function, *arguments):
+    result = function(*arguments)
+    arguments[-1].mul_(2)
+    return result
+
+
+@pytest.mark.parametrize(
+    "compiled",
+    [
+        raising(RuntimeError("Failed to find C compiler")),
+        lambda function, *arguments: tree_map_only(torch.Tensor, lambda x: 1.1 * x, function(*arguments)),
+        doubling_its_last_argument,
+    ],
+)
+def test_a_compiler_that_is_missing_or_wrong_is_not_used(compiled, monkeypatch, capsys):
+    assert with_a_compiler(monkeypatch, compiled) < 0.05
+    assert capsys.readouterr().err.count("kernels are not fused") == 1
+
+
+def test_a_sticky_error_and_running_out_of_memory_are_no_reason_to_fall_back(monkeypatch, capsys):
+    with pytest.raises(torch.OutOfMemoryError):
+        fusing.agrees(raising(torch.OutOfMemoryError("CUDA out of memory")), "not used")
+    sticky = raising(RuntimeError("CUDA error: an illegal memory access was encountered"))
+    monkeypatch.setattr(torch.cuda, "synchronize", sticky)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        fusing.agrees(sticky, "not used")
+    assert not capsys.readouterr().err
 
 
 @counted

@@ -118,6 +118,7 @@ with contextlib.suppress(ImportError):
     import bitsandbytes  # noqa: F401  (imported while there is no GPU, it takes its kernels in plain torch)
 
 _become("H100")
+torch.compile = lambda function, **options: function  # there is no compiler for this device
 torch.UntypedStorage.resize_ = _resize
 for _name, _answer in _ANSWERS.items():
     setattr(torch.cuda, _name, lambda *arguments, _answer=_answer, **options: _answer())
