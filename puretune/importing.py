@@ -13,7 +13,7 @@ import io
 import re
 import sys
 import tokenize
-from collections.abc import Collection, MutableSequence, Sequence
+from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -39,6 +39,14 @@ TOP_LEVEL = (*CORE, *COMMANDS)
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE if (PACKAGE / "model.py").exists() else PACKAGE.parent  # it holds the core, the commands and examples/
 HAS_PLAIN_NAMES = ROOT != PACKAGE and any(Path(folder).resolve() == ROOT for folder in sys.path)
+
+
+def source_files(core: Iterable[str]) -> list[Path]:
+    """For a cache's key: all of puretune/, and these files and folders of the core, such as "layers/pictures"."""
+    homes = [path for path in PACKAGE.iterdir() if path.stem not in TOP_LEVEL]  # a wheel has the core in there too
+    homes += [ROOT / f"{name}.py" if (ROOT / f"{name}.py").exists() else ROOT / name for name in core]
+    found = [path for home in homes for path in [home, *home.rglob("*.py")]]
+    return sorted(path for path in found if path.suffix == ".py" and path.is_file())
 
 
 def _through_the_package(alias: ast.alias, names: Collection[str]) -> str:

@@ -28,9 +28,8 @@ from layers.pictures import digests
 from layers.traits import Traits, traits_of
 from model import edits
 from pack import Row
-from puretune.code import source_files
 from puretune.images.processing import settings_of
-from puretune.importing import CORE
+from puretune.importing import CORE, source_files
 from puretune.job import Job
 from puretune.scores import data_key
 from safeio import lock, say, warn, write_text

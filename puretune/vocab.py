@@ -91,11 +91,7 @@ def _has_type(value: Any, kind: Any) -> bool:
 
 def _settings(files: Files, name: str) -> _Values:
     """One file's values, exactly as it has them. A file that is missing counts as empty."""
-    try:
-        values = json.loads(files.get(name, b"{}"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"the model's {name} is not valid JSON: {error}") from None
-    require(isinstance(values, dict), f"the model's {name} should hold one JSON object")
+    values = json.loads(files.get(name, b"{}"))
     for pattern, kind, wanted in _RULES[name]:
         for key, value in values.items():
             if value is not None and re.fullmatch(pattern, key) and not _has_type(value, kind):

@@ -148,7 +148,7 @@ def find_template(folder: Path) -> str | None:
 def read_small_files(folder: Path) -> dict[str, bytes]:
     files = {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).exists()}
     for name in files:
-        if name.endswith(("config.json", "map.json", "tokenizer.json")):
+        if name.endswith(".json") and name != "vocab.json":
             read_json(folder / name)  # so that broken JSON is reported with its file's name
     return files
 

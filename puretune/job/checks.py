@@ -73,7 +73,7 @@ def has_chats(dataset: data.Dataset) -> bool:
 def _check_lora(job: Job) -> None:
     """Earlier releases let these options pass, so a run that has begun with them goes on."""
     lora = job.config.lora
-    given = {"alpha": lora.alpha, "targets": lora.targets, "experts": lora.experts}
+    given = {"alpha": lora.alpha, "targets": lora.targets, "experts": lora.experts, "also-train": lora.also_train}
     if not (lora.rank or has_weights(job.folder) or job.config.ckpt.branch_from):
         for name, value in given.items():
             require(not value, f"--lora.{name} needs --lora.rank; without it all weights are trained")

@@ -43,7 +43,6 @@ def _beside_adapters(net: Model, source: Source, lora: LoraConfig) -> set[str]:
 
 
 def learning(net: Model, source: Source, lora: LoraConfig, config: ModelConfig) -> list[str]:
-    require(lora.rank or not lora.also_train, "--lora.also-train needs --lora.rank; without it all weights are trained")
     require(lora.rank or not config.quantize, "--model.quantize is for frozen weights, so it needs --lora.rank")
     require(net.tower or not config.train_tower, "--model.train-tower needs rows with pictures")
     token_rows = {name for name in net.shapes if source.trained_tokens and name.endswith(".rows")}

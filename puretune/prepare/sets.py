@@ -17,8 +17,8 @@ import tokenizers
 import data
 from puretune import files
 from data import DataConfig, Dataset, Source
-from puretune.code import source_files
 from puretune.files import named, short_name, training_files
+from puretune.importing import source_files
 from puretune.prepare.held_out import split
 from puretune.prepare.producing import Reading, produce, report_lines
 from puretune.prepare.readings import REPLIES, Encode, own_reading

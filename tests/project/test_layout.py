@@ -12,7 +12,7 @@ import kit_installs
 import pytest
 
 import ckpt
-from puretune import code
+from puretune import importing
 from puretune.importing import COMMANDS, CORE, TOP_LEVEL
 
 BESIDE_THE_SOURCE = {"tests", "docs", "examples", "bench", "README.md", "CHANGELOG.md", "LICENSE", "Makefile"}
@@ -161,9 +161,9 @@ assert "transformers" not in sys.modules and importers <= {"matplotlib", "PIL"},
 
 def test_a_caches_key_follows_the_code_in_a_checkout_and_in_a_wheel(installed):
     below_the_commands = {path for name, path in source_files().items() if home_of(name) not in COMMANDS}
-    assert set(code.source_files(CORE)) == below_the_commands
+    assert set(importing.source_files(CORE)) == below_the_commands
     Path("behind.py").write_text(
-        "from puretune.code import source_files\nfrom puretune.importing import CORE, ROOT\n"
+        "from puretune.importing import CORE, ROOT, source_files\n"
         "print([str(path.relative_to(ROOT)) for path in source_files(CORE)])"
     )
     found = {name for name in ast.literal_eval(installed("behind.py").stdout) if not name.startswith("examples/")}
