@@ -391,7 +391,7 @@ def value_and_grad(
     batches: Sequence[Batch],
     loss: Loss = token_loss,
     *,
-    remat: bool = False,
+    remat: bool | range = False,
     transport: Transport = ONE_PROCESS,
     span: Callable[[str], AbstractContextManager[Any]] = nullcontext,
     with_logprobs: bool = False,
@@ -399,6 +399,7 @@ def value_and_grad(
     """Return this process's sums, each micro-batch's last-stage values, and the gradient of the summed loss.
 
     The gradient covers the weights named in `trained`, and is summed over the processes; nothing is divided yet.
+    `remat` recomputes every stage in the backward pass, or those of a range.
     If the loss needs logits, a target's value is minus its loss, and `with_logprobs` adds its log-probability as a
     second column.
     """
@@ -406,8 +407,9 @@ def value_and_grad(
     lowest = min(i for i, bucket in enumerate(buckets) if bucket)  # no gradient is needed below this stage
     last = len(stages) - 1
     copies = [_copies(stage, params, transport) for stage in stages]
-    gathers_again = remat or any(copies)
-    visits = [*stages, *reversed(stages[lowest:last])] if gathers_again else stages
+    recomputed = range(last) if remat is True else remat or range(0)
+    gathered_again = [i for i in reversed(range(lowest, last)) if i in recomputed or copies[i]]
+    visits = [*stages, *(stages[i] for i in gathered_again)]
 
     totals: Sums = {}
     outputs: list[Tensor] = []
@@ -421,7 +423,7 @@ def value_and_grad(
             for stage in stages[:lowest]:
                 carry = stage.fn(next(supply), carry, batch)
             for i in range(lowest, last):
-                carry, tape[i] = _tape(stages[i], next(supply), trained, carry, batch, remat, copies[i])
+                carry, tape[i] = _tape(stages[i], next(supply), trained, carry, batch, i in recomputed, copies[i])
 
         with span("backward"):
             values, sums, cotangent = _pull_last(
@@ -431,7 +433,7 @@ def value_and_grad(
             outputs.append(values)
             for i in range(last, lowest - 1, -1):
                 if i < last:
-                    pullback = tape.pop(i)(next(supply) if gathers_again else {})
+                    pullback = tape.pop(i)(next(supply) if i in gathered_again else {})
                     to_weights, cotangent = pullback(cotangent)
                     _add(unsent, to_weights)
                 if buckets[i] and (transport.sharded or number == len(batches)):

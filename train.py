@@ -54,7 +54,7 @@ def make_step(
     def gradient(params: Params, batches: list[Batch]) -> tuple[Metrics, list[Tensor], Params]:
         """The loss and its gradient, both summed over all targets on all ranks; and each target's value."""
         weights = frozen | job.cast(params, len(batches))
-        how: dict[str, Any] = {"remat": config.remat, "transport": job.transport, "with_logprobs": with_logprobs}
+        how: dict[str, Any] = {"remat": job.remat(), "transport": job.transport, "with_logprobs": with_logprobs}
         sums, values, grads = grad.value_and_grad(job.net.stages, weights, params, batches, objective, span=span, **how)
         parallel.add_up(world, [0])  # before any wait on a GPU, so that a dead peer is noticed at once
         return parallel.add_up_named(world, sums), values, grads
@@ -179,14 +179,14 @@ def train(
         if on_plan:
             on_plan(job)
         may_hold_more = held is None and (feed is not None or job.objective.holds_a_model)  # than the estimate sees
+        plan_again = partial(plan, build=model, encode=encode, loss=loss, world=job.world)
         if config.dryrun:
             beginning.dry_run(job)
-            plan_again = partial(plan, build=model, encode=encode, loss=loss, world=job.world)
             capacity.describe(job, optimizer, may_hold_more, plan_again, held)
             return None
 
         job, resume = stack.enter_context(claim(job))
-        job = capacity.fitted(job, optimizer, may_hold_more, held)
+        job = capacity.fitted(job, optimizer, may_hold_more, plan_again, held)
         if not beginning.begin(job, resume):
             return None
         its_feed = unless_signalled(job.world, feed(job)) if feed else None

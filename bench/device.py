@@ -274,7 +274,7 @@ def our_step(config: dict[str, Any], lora: bool, shape: str) -> tuple[Callable[[
         optim.scaled_update(optimizer, 1 / norm, grads, moments, params, 1e-5)
 
     assert net.arch
-    return step, flops.counter(net.arch, model.layout(net.arch, model.LoraConfig(16 * lora)), trained, remat=False)(
+    return step, flops.counter(net.arch, model.layout(net.arch, model.LoraConfig(16 * lora)), trained, remat_blocks=0)(
         batch
     )
 

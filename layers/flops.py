@@ -11,22 +11,22 @@ def counter(
     arch: Arch,
     layout: tuple[list[dict[str, str]], dict[str, tuple[int, ...]]],
     trained: Collection[str],
-    remat: bool,
+    remat_blocks: int,
     head_rows: int | None = None,
 ) -> Callable[[Batch], float]:
-    """`layout` is what `model.layout` gives, and `head_rows` is 1 for a reward model."""
+    """`layout` is `model.layout`'s. The first `remat_blocks` are recomputed. `head_rows` is 1 for a reward model."""
     (names, shapes), learning = layout, set(trained)
     lowest = min((i for i, stage in enumerate(names) if learning & set(stage.values())), default=0)
 
     per_token, per_target, mixers = 0, 0, []
     if arch.blocks[0].layer_inputs:  # the first stage projects the embeddings
         projection, embedding = names[0]["layer_project.weight"], names[0]["embed.weight"]
-        passes = 2 if remat and lowest == 0 else 1
+        passes = 2 if remat_blocks and lowest == 0 else 1
         gradients = len(learning & {projection, embedding})
         per_token += 2 * math.prod(shapes[projection]) * (passes + gradients)
     for i, parts in enumerate(arch.blocks, 1):
         is_pulled_back = i >= lowest
-        passes = 2 + remat if is_pulled_back else 1  # forward, perhaps again, and for the gradient of the input
+        passes = 2 + (i <= remat_blocks) if is_pulled_back else 1  # forward, perhaps again, and backward to its input
         after_mixing = {"o", *parts.later_modules(arch.width)}
         for local, name in names[i].items():
             cost = 2 * parts.products(local, shapes[name]) * (passes + (name in learning))

@@ -57,7 +57,7 @@ def _cache_key(job: Job, reduce: Callable[..., Any]) -> list[Any] | None:
         [[stage.names, stage.exact, stage.chunk] for stage in stages],
         [str(job.dtype), sorted(job.trained), sorted(job.net.packed), config.lora.rank, config.lora.scale],
         # These decide the shapes of the products, and the kernels, and so the order in which sums are taken.
-        [job.micro_tokens, job.config.remat, job.config.shard, job.world.size, config.deterministic, config.plain],
+        [job.micro_tokens, job.shared_cost(), job.config.shard, job.world.size, config.deterministic, config.plain],
         [torch.__version__, chip, torch.get_num_threads()],
         [zlib.crc32(path.read_bytes()) for path in code],
     ]

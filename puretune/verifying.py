@@ -106,7 +106,7 @@ def _our_gradient(job: Job, chosen: list[Row]) -> tuple[float, Params, Params]:
     adapters = {name: weight for name, weight in params.items() if is_lora(name)}
     for _, up in map(lora_names, adapted_modules(adapters)):
         adapters[up].normal_(std=0.01)  # B starts at 0, which would leave A no gradient to compare
-    batches, remat = job.deal(chosen), job.config.remat
+    batches, remat = job.deal(chosen), job.remat()
     sums, _, grads = grad.value_and_grad(net.stages, params, job.trained, batches, remat=remat, transport=job.transport)
     return float(sums["loss"] / sums["count"]), {name: g.cpu() / sums["count"] for name, g in grads.items()}, adapters
 

@@ -1,4 +1,4 @@
-"""Fit a job to the machine: choose its precision and its micro-batch, and in a dry run advise flags that save memory.
+"""Fit a job to the machine: choose its precision, its micro-batch and what it recomputes, or say what would help.
 
 The memory is estimated by taking a step on the meta device, before any weight is loaded. `held` is what a feed or a
 loss declares that it keeps in memory. `holds_more` says that it may also keep things that it has not declared.
@@ -6,9 +6,10 @@ loss declares that it keeps in memory. `holds_more` says that it may also keep t
 
 import bisect
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -18,12 +19,14 @@ from optim import Optimizer
 from puretune.capacity.counting import Need
 from puretune.capacity.estimator import Estimator, Held, fits, runs_on_meta
 from puretune.decoding.sessions import Session
+from puretune.folder import read_manifest
 from puretune.job import Job
 from puretune.options import Config
 from safeio import UserError, say
 
 _MICRO_TOKENS = (16384, 8192, 4096, 2048, 1024, 512)
 
+_Plan = Callable[[Config], Job]
 _Candidates = Iterator[tuple[str, Job]]  # variants of a job, each after the flags that give it
 
 
@@ -45,121 +48,120 @@ def _in_the_runs_precision(job: Job, began_in: str | None) -> Job:
     return job._replace(dtype=dtype, transport=parallel.transport(job.world, dtype), micro_tokens=tokens)
 
 
-def _largest_that_fits(job: Job, estimate: Estimator, most: int) -> int:
-    """The largest micro-batch of up to `most` tokens that fits, or the smallest if none does."""
-    choices = [tokens for tokens in _MICRO_TOKENS if tokens <= most] or [most]
-
-    def does_fit(tokens: int) -> bool:
-        return fits(estimate(job._replace(micro_tokens=tokens)), job)
-
-    return choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=does_fit)]
+def _first_that_fits(jobs: Sequence[Job], estimate: Estimator) -> Job:
+    """Of jobs that need less and less. It is the last if none fits."""
+    return jobs[bisect.bisect_left(jobs, True, hi=len(jobs) - 1, key=lambda job: fits(estimate(job), job))]
 
 
-def _micro_tokens(job: Job, estimate: Estimator, holds_more: bool) -> int | None:
-    """The user's choice, or else the largest size that fits a GPU or --memory-gb. None stands for the usual size."""
-    is_gpu = job.world.device.type == "cuda"
-    if job.config.micro_tokens or not (is_gpu or job.config.memory_gb) or not job.net.arch or not runs_on_meta(job):
-        return job.config.micro_tokens
-    may_exceed_the_usual = is_gpu and not holds_more and not job.net.tower  # only if the estimate counts everything
+def _chosen(job: Job, estimate: Estimator, holds_more: bool) -> Job | None:
+    """Where the user has left them open: the fewest recomputed blocks, and then the largest micro-batch, that fit.
+
+    None if nothing is chosen: on a CPU without --memory-gb, or if the job cannot be estimated.
+    """
+    config, is_gpu = job.config, job.world.device.type == "cuda"
+    if not (is_gpu or config.memory_gb) or not job.net.arch or not runs_on_meta(job):
+        return None
+    is_all_counted = is_gpu and not holds_more and not job.net.tower
+    sizes = [tokens for tokens in _MICRO_TOKENS if is_all_counted or tokens <= job.micro_tokens]
+    sizes, blocks = [config.micro_tokens] if config.micro_tokens else sizes, len(job.net.arch.blocks)
+    job = job._replace(micro_tokens=sizes[-1])
     try:
-        return _largest_that_fits(job, estimate, _MICRO_TOKENS[0] if may_exceed_the_usual else job.micro_tokens)
+        if not fits(estimate(job), job) and config.remat is None:
+            job = _first_that_fits([job._replace(remat_blocks=count + 1) for count in range(blocks)], estimate)
+        return _first_that_fits([job._replace(micro_tokens=tokens) for tokens in sizes], estimate)
     except Exception:  # a part of the user's own may need real numbers
         return None
 
 
-def fitted(job: Job, optimizer: Optimizer, holds_more: bool, held: Held | None = None) -> Job:
-    """Settle what depends on the machine: the precision, the micro-batch and the sampler's memory."""
-    world, here = job.world, parallel.dtype_name(job.dtype)
-    began_in = parallel.on_leader(world, lambda: _first_dtype(job) or here)
-    job = _in_the_runs_precision(job, began_in)
-    estimate = Estimator(job, optimizer, held or Held())
-    tokens = min(filter(None, parallel.collect(world, _micro_tokens(job, estimate, holds_more))), default=None)
-    if tokens != job.config.micro_tokens:
-        say(f"By the memory estimate, a micro-batch has up to {tokens:,} tokens; --micro-tokens sets another.")
-    job = job.with_options(micro_tokens=tokens)._replace(micro_tokens=tokens or job.micro_tokens)
-    session = Session(spare_bytes=0) if holds_more else estimate.session(job)
-    return job._replace(net=job.net._replace(session=session))
+# What a job needs, and what would help
 
 
-# The dry run's report
-
-
-def _exact_savings(job: Job, flags: str = "") -> _Candidates:
-    """The job, and then the job with more and more flags that save memory without changing the result."""
-    yield flags, job
-    if job.world.size > 1 and not job.config.shard:
-        flags, job = f"{flags} --shard", job.with_options(shard=True)
-        yield flags, job
-    if not job.config.remat:
-        yield f"{flags} --remat", job.with_options(remat=True)
-
-
-def _on_more_devices(job: Job) -> _Candidates:
-    for size in (size for size in (2, 4, 8, 16, 32, 64, 128) if size > job.world.size):
-        spread = job._replace(world=job.world._replace(size=size)).with_options(shard=True, shard_over=None, remat=True)
+def _with_the_same_result(job: Job) -> _Candidates:
+    yield "", job
+    job = job.with_options(remat=True)
+    yield " --remat", job
+    for size in (size for size in (2, 4, 8, 16, 32, 64, 128) if size >= job.world.size):
+        spread = job._replace(world=job.world._replace(size=size)).with_options(shard=True, shard_over=None)
         yield f" --shard --remat on {size} devices", spread
 
 
-def _with_fewer_weights(config: Config, plan: Callable[[Config], Job]) -> _Candidates:
+def _with_fewer_weights(config: Config, plan: _Plan) -> _Candidates:
     def quietly(config: Config) -> Job:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # planning would repeat its messages
             return plan(config)
 
-    flags = ""
-    with suppress(UserError):  # not every model can take LoRA or four bits
-        if not config.lora.rank:
-            flags, config = " --lora.rank 16", replace(config, lora=replace(config.lora, rank=16))
-            yield from _exact_savings(quietly(config), flags)
-        if not config.model.quantize:
-            config = replace(config, model=replace(config.model, quantize="nf4"))
-            yield from _exact_savings(quietly(config), f"{flags} --model.quantize nf4")
+    flags, config = " --remat", replace(config, remat=True)
+    if not config.lora.rank:
+        flags, config = f"{flags} --lora.rank 16", replace(config, lora=replace(config.lora, rank=16))
+        yield flags, quietly(config)
+    if not config.model.quantize:
+        yield f"{flags} --model.quantize nf4", quietly(replace(config, model=replace(config.model, quantize="nf4")))
 
 
-def _first_that_fits(candidates: _Candidates, estimate: Estimator) -> str | None:
-    for flags, job in candidates:
-        most = job.micro_tokens
-        if fits(estimate(job._replace(micro_tokens=min(most, _MICRO_TOKENS[-1]))), job):
-            tokens = _largest_that_fits(job, estimate, most)
-            total = estimate(job._replace(micro_tokens=tokens)).total
-            return f"{f' --micro-tokens {tokens}' if tokens < most else ''}{flags} needs {total / 1e9:.2f} GB"
-    return None
+def _remedies(job: Job, estimate: Estimator, plan: _Plan) -> str:
+    tokens = min(job.micro_tokens, _MICRO_TOKENS[-1])
+
+    def that_fit(kind: str, candidates: _Candidates) -> Iterator[str]:
+        smaller = f" --micro-tokens {tokens}" if tokens < job.micro_tokens else ""
+        with suppress(UserError):  # not every model can take LoRA or four bits
+            for flags, candidate in candidates:
+                needed = estimate(candidate._replace(micro_tokens=tokens))
+                if fits(needed, job):
+                    yield f"  With {kind} result:{smaller}{flags} needs {needed.total / 1e9:.2f} GB."
+
+    same = islice(that_fit("the same", _with_the_same_result(job)), 1)
+    lines = [*same, *that_fit("another", _with_fewer_weights(job.config, plan))]
+    lines.append("  A lower --data.max-len needs less too, and so do 4 bits under LoRA (--model.quantize nf4).")
+    limit = f"  It does not fit in {job.memory / 1e9:.2f} GB, a tenth of which is left to the libraries."
+    return "\n".join([limit, *lines])
 
 
 def _summary(needed: Need, job: Job) -> str:
     weights, optimizer, step = (size / 1e9 for size in needed)
     setting = f"{job.micro_tokens:,} tokens at a time, in {parallel.dtype_name(job.dtype)}"
+    setting += f", recomputing {job.remat_blocks} blocks" if job.remat_blocks else ""
     parts = f"weights {weights:.2f}, optimizer {optimizer:.2f}, gradients and activations {step:.2f}"
     return f"Memory: {needed.total / 1e9:.2f} GB on each device ({parts}; {setting})"
 
 
-def _say_remedies(job: Job, estimate: Estimator, plan: Callable[[Config], Job]) -> None:
-    say(f"  It does not fit in {job.memory / 1e9:.2f} GB, a tenth of which is left to the libraries.")
-    same = _first_that_fits(_exact_savings(job), estimate)
-    if same:
-        say(f"  With the same result:{same}.")
-        return
-    remedies = {
-        "With the same result": _first_that_fits(_on_more_devices(job), estimate),
-        "With another result": _first_that_fits(_with_fewer_weights(job.config, plan), estimate),
-    }
-    lines = [f"  {kind}:{remedy}." for kind, remedy in remedies.items() if remedy]
-    say("\n".join(lines) or "  No flag makes it fit, unless a lower --data.max-len does.")
+def _has_finished(job: Job) -> bool:
+    steps = [read_manifest(job.folder.export).get("step", 0), *ckpt.find(job.folder.checkpoints)]
+    return max(steps) >= job.schedule.total_steps
 
 
-def describe(
-    job: Job, optimizer: Optimizer, holds_more: bool, plan: Callable[[Config], Job], held: Held | None = None
-) -> None:
-    """Say how much memory the job needs, and what would help if that is too much. `plan` makes a job of a config."""
+def fitted(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: Held | None = None) -> Job:
+    """Settle what depends on the machine, or refuse a job that cannot fit. `plan` makes a job of a config."""
+    world, here = job.world, parallel.dtype_name(job.dtype)
+    job = _in_the_runs_precision(job, parallel.on_leader(world, lambda: _first_dtype(job) or here))
+    job = job._replace(memory=min(parallel.collect(world, job.memory)))  # so that all ranks choose alike
+    estimate = Estimator(job, optimizer, held or Held())
+    if chosen := _chosen(job, estimate, holds_more):
+        if not fits(estimate(chosen), chosen) and not parallel.on_leader(world, lambda: _has_finished(job)):
+            problem = "by the estimate for its hardest step, this job cannot run; a higher --memory-gb tries it anyway."
+            raise UserError(f"{problem}\n{_summary(estimate(chosen), chosen)}\n{_remedies(chosen, estimate, plan)}")
+        if chosen.remat_blocks:
+            say(f"By the memory estimate, the first {chosen.remat_blocks} blocks are recomputed, as under --remat.")
+        if not job.config.micro_tokens:
+            say(f"By the memory estimate, a micro-batch has up to {chosen.micro_tokens:,} tokens.")
+        job = chosen.with_options(micro_tokens=chosen.micro_tokens)
+    if not job.remat():
+        job = job.with_options(remat=False)
+    session = Session(spare_bytes=0) if holds_more else estimate.session(job)
+    return job._replace(net=job.net._replace(session=session))
+
+
+def describe(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: Held | None = None) -> None:
+    """For a dry run: say how much memory the job needs, and what would help if that is too much."""
     job = _in_the_runs_precision(job, _first_dtype(job))
     estimate = Estimator(job, optimizer, held or Held())
-    as_run = job._replace(micro_tokens=_micro_tokens(job, estimate, holds_more) or job.micro_tokens)
+    job = _chosen(job, estimate, holds_more) or job
     try:
-        needed = estimate(as_run)
+        needed = estimate(job)
     except Exception as error:  # a stage of the user's own may need real numbers
         say(f"Memory: not counted, because this model does not run on the meta device: {error!r:.200}")
         return
-    say(_summary(needed, as_run))
-    parts = estimate.parts(as_run)
+    say(_summary(needed, job))
+    parts = estimate.parts(job)
     sizes = parts.others | {"the sampler": sum(parts.sampler)}
     if counted := [f"{name} {size / 1e9:.2f}" for name, size in sizes.items() if size]:
         say(f"  That allows for: {', '.join(counted)}.")
@@ -169,7 +171,4 @@ def describe(
         say(f"  An episode is taken to reach {estimate.episode_tokens:,} tokens; --data.max-len sets a limit.")
     if job.net.tower:
         say("  Not counted: a tower's activations, and the tower of a teacher or a reward model.")
-    if fits(needed, job):
-        say(f"  It fits in {job.memory / 1e9:.2f} GB.")
-    else:
-        _say_remedies(job, estimate, plan)
+    say(f"  It fits in {job.memory / 1e9:.2f} GB." if fits(needed, job) else _remedies(job, estimate, plan))

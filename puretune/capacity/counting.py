@@ -14,7 +14,7 @@ import grad
 import pack
 import parallel
 from puretune import hf
-from grad import Batch, Params, Stage
+from grad import Batch, Params
 from optim import Optimizer
 from puretune.job import Job
 
@@ -146,23 +146,13 @@ def weight_bytes(net: hf.Model, names: set[str], dtype: torch.dtype, shards: int
     return sum(sizes[name] for name in names - net.packed.keys()) // shards + packed
 
 
-def frozen_bytes(job: Job) -> int:
-    return weight_bytes(job.net, job.net.shapes.keys() - job.trained, job.dtype, job.shards())
-
-
-def count(
-    stages: list[Stage],
-    weights: Params,
-    trained: list[str],
-    batches: list[Batch],
-    counter: LiveBytes,
-    *,
-    dtype: torch.dtype,
-    needs: Any = "logprobs",
-    remat: bool = False,
-    shards: int = 1,
-) -> Params:
-    """Take the gradient under a counter that the caller has entered. The meta weights are whole, even with `shards`."""
+def of_step(job: Job, optimizer: Optimizer, batches: list[Batch]) -> Need:
+    """The meta weights are whole, even under --shard."""
+    net, shards, needs = job.net, job.shards(), job.objective.needs
+    params = placeholders(net, job.trained, torch.float32)
+    frozen = placeholders(net, net.shapes.keys() - params.keys(), job.dtype)
+    batches = [pack.to_device(batch, META) for batch in batches]
+    casts, transport = job.cast(params, len(batches)), _meta_transport(job.dtype, shards)
 
     def any_loss(values: Tensor, batch: Batch) -> tuple[Tensor, int, dict[str, Any]]:
         return values.log_softmax(-1).square().sum(-1) if needs == "logits" else -values, len(values), {}
@@ -171,26 +161,15 @@ def count(
         counter.look_again()
         return transport.gather(weights)
 
-    transport = _meta_transport(dtype, shards)
-    objective = grad.Objective("estimate", any_loss, needs, is_sum=True)
-    plain = [stage._replace(compiled=None) for stage in stages]
-    watched = transport._replace(gather=gather)
-    return grad.value_and_grad(plain, weights, trained, batches, objective, remat=remat, transport=watched)[2]
-
-
-def of_step(job: Job, optimizer: Optimizer, batches: list[Batch]) -> Need:
-    net, shards = job.net, job.shards()
-    params = placeholders(net, job.trained, torch.float32)
-    frozen = placeholders(net, net.shapes.keys() - params.keys(), job.dtype)
-    batches = [pack.to_device(batch, META) for batch in batches]
-    casts = job.cast(params, len(batches))
+    stages = [stage._replace(compiled=None) for stage in net.stages]
+    objective, watched = grad.Objective("estimate", any_loss, needs, is_sum=True), transport._replace(gather=gather)
     with LiveBytes() as counter:
-        how: dict[str, Any] = {"dtype": job.dtype, "needs": job.objective.needs, "remat": job.config.remat}
-        count(net.stages, frozen | casts, job.trained, batches, counter, shards=shards, **how)
+        grad.value_and_grad(stages, frozen | casts, params, batches, objective, remat=job.remat(), transport=watched)
 
     def share(tensors: Params) -> int:
         return sum(tensor.nbytes for tensor in tensors.values()) // shards
 
     peak = int(counter.peak * (_COMPILED if job.config.compile and not job.config.remat else 1))
     cast_bytes = share({name: cast for name, cast in casts.items() if cast is not params[name]})
-    return Need(share(params) + frozen_bytes(job), share(optimizer.init(params)), peak + cast_bytes)
+    weights = share(params) + weight_bytes(net, set(frozen), job.dtype, shards)
+    return Need(weights, share(optimizer.init(params)), peak + cast_bytes)

@@ -103,6 +103,8 @@ def _with_other_models(need: Need, job: Job, held: Held, batch: Batch, step_toke
     """`batch` is the hardest micro-batch, and `step_tokens` the most tokens that a rank has in one step."""
     dtype, shards, teacher, longest = job.dtype, job.shards(), held.teacher, max(batch["lengths"])
     weights, peaks = {}, [need.step]
+    if job.held_out and (longest_held_out := _longest_row(job.held_out.values())) > len(batch["tokens"]):
+        peaks.append(forward_bytes(job.net, _rows_to_score(longest_held_out, longest_held_out), dtype, shards))
     if held.reference:
         weights["reference"] = weight_bytes(job.net, set(job.trained), dtype, shards)
     if teacher and teacher.arch:
@@ -124,7 +126,7 @@ class Estimator:
 
     def __init__(self, job: Job, optimizer: Optimizer, held: Held) -> None:
         self.job, self.optimizer, self.held = job, optimizer, held
-        self._known: dict[tuple[int, ...], tuple[Job, _Parts]] = {}
+        self._known: dict[tuple[object, ...], tuple[Job, _Parts]] = {}
 
     @cached_property
     def episode_tokens(self) -> int:
@@ -168,7 +170,7 @@ class Estimator:
         return max(uses, key=sum)
 
     def parts(self, job: Job) -> _Parts:
-        key = id(job.net), job.micro_tokens, job.config.remat, job.shards(), job.world.size
+        key = id(job.net), job.micro_tokens, job.remat(), job.shards(), job.world.size
         if key not in self._known:
             batches = hardest.batches(self._extremes, job)
             held = self.held._replace(reward_models=self.held.reward_models + self._judges)

@@ -84,6 +84,7 @@ class Job(NamedTuple):
     transport: grad.Transport  # it casts to that type, and gathers and reduces over the processes
     micro_tokens: int
     memory: float  # a device's, in bytes
+    remat_blocks: int = 0  # where --remat is left open: how many blocks, from the first on, have to be recomputed
 
     def with_options(self, **options: Any) -> "Job":
         """For options on which none of the other fields depends, such as `remat`."""
@@ -97,9 +98,15 @@ class Job(NamedTuple):
         """Into how many parts --shard splits each weight. A dry run knows this without starting the processes."""
         return min(self.config.shard_over or self.world.size, self.world.size) if self.config.shard else 1
 
+    def remat(self) -> bool | range:
+        """The stages to recompute, as `grad.value_and_grad` takes them. Those before the first block go with it."""
+        if self.config.remat or not self.remat_blocks or not self.net.arch:
+            return bool(self.config.remat)
+        return range(len(self.net.stages) - 1 - len(self.net.arch.blocks) + self.remat_blocks)
+
     def shared_cost(self) -> float:
         """The memory of a shared prefix's token, in each sequence that shares it, over a computed token's."""
-        return self.net.arch.shared_cost_with_remat() if self.net.arch and self.config.remat else 0.0
+        return self.net.arch.shared_cost_with_remat() if self.net.arch and self.remat() else 0.0
 
     def rows_at(self, step: int, round: int = 0) -> list[pack.Row]:
         """The training rows of a step, on all ranks together. Each further round has an order of its own."""
@@ -118,7 +125,7 @@ class Job(NamedTuple):
 
     def cast(self, params: Params, micro_batches: int) -> Params:
         """The trained weights in the compute type, if memory allows. Otherwise each stage casts its own, each time."""
-        if self.config.remat or self.config.shard:  # only a few stages' casts would be held at a time
+        if self.remat() or self.config.shard:  # only a few stages' casts would be held at a time
             is_worth_it = self.dtype.itemsize * self.size(self.trained) / self.shards() < 0.03 * self.memory
         else:  # a micro-batch holds them all anyway
             is_worth_it = micro_batches > 1
@@ -132,6 +139,6 @@ class Job(NamedTuple):
         if not self.net.arch:
             return lambda batch: 0
         head_rows = 1 if self.objective.needs == "scores" else None
-        return flops.counter(
-            self.net.arch, model.layout(self.net.arch, self.config.lora), self.trained, self.config.remat, head_rows
-        )
+        blocks = len(self.net.arch.blocks) if self.config.remat else self.remat_blocks
+        layout = model.layout(self.net.arch, self.config.lora)
+        return flops.counter(self.net.arch, layout, self.trained, blocks, head_rows)

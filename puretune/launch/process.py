@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +28,8 @@ def _tune_allocator(save_memory: bool) -> None:
 
 def _tune_gpu_allocator() -> None:
     """No two micro-batches have the same size, so blocks of fixed sizes would leave ever more gaps."""
-    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:
+    is_set = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}
+    if not is_set and "microsoft" not in platform.release().lower():  # under WSL2, expanding segments fails
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
@@ -66,7 +68,7 @@ def seed_all(seed: int) -> None:
 
 def configure_process(config: Config) -> None:
     """Call this before CUDA starts."""
-    _tune_allocator(save_memory=config.shard or config.remat)
+    _tune_allocator(save_memory=config.shard or bool(config.remat))
     _tune_gpu_allocator()
     seed_all(config.seed)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and our shapes rarely repeat

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from torch.utils._pytree import tree_map_only
-from tyro.conf import Suppress
+from tyro.conf import DisallowNone, Suppress
 
 from ckpt import CkptConfig, read_info
 from data import DataConfig
@@ -96,8 +96,8 @@ class Config:
     """Tokens in a micro-batch. This changes the memory used, never the result. None: on a GPU, the most that fit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU or AMX."""
-    remat: bool = False
-    """Recompute each block in the backward pass: far less memory, about a third more time."""
+    remat: DisallowNone[bool | None] = None
+    """Recompute each block in the backward pass: far less memory, a third more time. None: only as many as need it."""
     compile: bool = False
     """Compile the model's blocks with torch.compile."""
     shard: bool = False
@@ -112,7 +112,7 @@ class Config:
     """Make rank 0 wait for debugpy on 127.0.0.1:3002."""
     custom: Suppress[dict[str, Any]] = field(default_factory=dict)
     memory_gb: float | None = field(default=None, kw_only=True)
-    """The memory of each device, for --dryrun and the choice of --micro-tokens. None: this machine's."""
+    """The memory of each device, which the job is fitted into, on a CPU too. None: this machine's."""
     shard_over: int | None = field(default=None, kw_only=True)
     """With --shard, each group of N processes, such as one machine's, holds a copy of the model. None: one group."""
     plain: bool = field(default=False, kw_only=True)

@@ -134,6 +134,13 @@ def test_segments_expand_unless_the_user_has_set_the_allocator(own, flags, monke
     assert found == (own or {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
 
 
+def test_segments_do_not_expand_under_wsl2(flags, monkeypatch):
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "ALLOC_CONF" not in name})
+    monkeypatch.setattr("platform.release", lambda: "5.15.167.4-microsoft-standard-WSL2")
+    kit.run(*flags, "--dryrun")
+    assert not any("ALLOC_CONF" in name for name in os.environ)
+
+
 @counted
 @pytest.mark.parametrize(
     ("ranks", "options"), [(2, []), (2, ["--shard"]), (4, ["--shard", "--shard-over", 2])], ids=str

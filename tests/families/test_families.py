@@ -131,11 +131,10 @@ def test_the_flop_count_is_that_of_the_products_done(family, lora, remat, models
     with FlopCounterMode(
         display=False, custom_mapping={aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     ) as mode:
-        grad.value_and_grad(net.stages, params, trained, [batch], remat=remat)
+        grad.value_and_grad(net.stages, params, trained, [batch], remat=remat and range(2))
     counted = sum(mode.get_flop_counts()["Global"].get(operator, 0) for operator in (aten.mm, aten.addmm, aten.addmm_))
-    assert (
-        flops.counter(net.arch, model.layout(net.arch, model.LoraConfig(lora)), trained, remat, None)(batch) == counted
-    )
+    layout = model.layout(net.arch, model.LoraConfig(lora))
+    assert flops.counter(net.arch, layout, trained, remat_blocks=int(remat))(batch) == counted
 
 
 def run_recipe(name, source, rows, *more):

@@ -15,6 +15,7 @@ import torch
 from kit_models import edited
 
 import ckpt
+import grad
 import hooks
 import optim
 import pack
@@ -25,6 +26,7 @@ from puretune.capacity.counting import of_step
 from puretune.capacity.estimator import Estimator
 from puretune.job import planning
 from puretune.runs import checkpoints
+from safeio import UserError
 
 
 def need(job, optimizer, batches=None):
@@ -159,6 +161,60 @@ def test_a_dry_run_names_flags_that_then_fit(long_rows, capsys):
     said = dry_run(tighter, capsys)
     assert re.search(r"--shard --remat on \d+ devices", said)
     assert "It fits in" in dry_run([*tighter, *shlex.split(re.search("another result: (.*) needs", said)[1])], capsys)
+
+
+@pytest.fixture
+def deep(long_rows, tmp_path):
+    """A job whose activations outweigh its weights; and what it needs, in GB of a device, by its recomputed blocks."""
+    source = kit.save_model("llama", tmp_path / "deep", num_hidden_layers=4, max_position_embeddings=1024)
+    rows = [{"text": f"{i} " + "red cat runs " * (75 if i == 3 else 3)} for i in range(4)]
+    flags = [*long_rows, "--model.source", source, "--data.train", kit.write_rows("rows.jsonl", rows)]
+    flags += ["--batch-size", 2, "--data.no-shuffle", "--dtype", "bfloat16"]
+    job = planning.plan(train.parse(list(map(str, flags))))._replace(micro_tokens=512)
+    estimate = Estimator(job, optim.adamw(job.config.optim), capacity.Held())
+    return flags, lambda blocks: estimate(job._replace(remat_blocks=blocks)).total / 0.9e9
+
+
+@pytest.mark.slow
+def test_only_as_many_blocks_are_recomputed_as_need_it_and_a_resume_is_exact(deep, monkeypatch, capsys):
+    flags, needed = deep
+    kit.run(*flags, "--out", "all", "--remat", "--micro-tokens", 512)
+    flags += ["--memory-gb", (needed(1) + needed(2)) / 2]
+    recomputed, tape = [], grad._tape
+    monkeypatch.setattr(grad, "_tape", lambda *given: recomputed.append(given[5]) or tape(*given))
+    kit.run(*flags, "--out", "whole")
+    assert "the first 2 blocks are recomputed" in capsys.readouterr().out
+    assert recomputed[-5:] == [True] * 3 + [False] * 2  # the embedding goes with the first block
+    assert kit.curve("whole") == pytest.approx(kit.curve("all"), rel=1e-3)
+    kit.run(*flags, hooks=[kit.at(1, hooks.Request.SUSPEND)])
+    kit.run("--config", "run/config.toml")
+    kit.assert_identical("run", "whole")
+    assert "Changed since" not in capsys.readouterr().out
+    kit.run(*flags, "--memory-gb", 1e-4)  # a finished run needs no memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["nothing fits", "--no-remat", "a long row to validate"])
+def test_a_job_that_cannot_fit_stops_before_any_weight_is_loaded(case, deep, monkeypatch):
+    flags, needed = deep
+    longer = kit.write_rows("longer.jsonl", [{"text": "red cat runs " * 1500}])
+    flags += {
+        "nothing fits": ["--memory-gb", 0.97 * needed(4)],
+        "--no-remat": ["--memory-gb", 0.97 * needed(0), "--no-remat"],
+        "a long row to validate": ["--memory-gb", 1.1 * needed(4), "--data.val", longer, "--data.max-len", 20000],
+    }[case]
+    monkeypatch.setattr(checkpoints, "load", lambda *given: pytest.fail("the weights were loaded"))
+    with pytest.raises(UserError, match=r"(?s)It does not fit in .*--model.quantize nf4") as caught:
+        kit.run(*flags)
+    assert ("With the same result: --remat needs" in str(caught.value)) == (case == "--no-remat")
+
+
+@pytest.mark.parametrize("recipe", ["dpo", "reward", "grpo", "distill"])
+def test_every_recipe_stops_if_it_cannot_fit(recipe, setups, monkeypatch):
+    monkeypatch.setattr(capacity, "_with_the_same_result", lambda job: iter(()))  # to spare its ten estimates
+    with pytest.raises(UserError, match="It does not fit in"):
+        kit_recipes.run(recipe, *setups[recipe], "--memory-gb", 1e-4)
+    assert not Path("run/config.toml").exists()
 
 
 def test_the_micro_batch_follows_the_memory(long_rows):

@@ -28,7 +28,7 @@ import export
 import hooks
 import train
 from puretune import hf, quantized, verifying
-from puretune.capacity.counting import frozen_bytes, placeholders
+from puretune.capacity.counting import placeholders, weight_bytes
 from puretune.folder import read_manifest
 from safeio import UserError
 
@@ -190,6 +190,10 @@ def test_blocks_take_under_three_tenths_of_their_bfloat16_bytes_and_one_is_unpac
 
 def test_a_dry_run_knows_what_is_packed_before_the_weights_are_there(flags, models, monkeypatch):
     folder = save_in_four_bits(models())
+
+    def frozen_bytes(job):
+        return weight_bytes(job.net, job.net.shapes.keys() - job.trained, job.dtype, 1)
+
     expected = frozen_bytes(plan(*flags, "--model.source", folder, "--lora.rank", 2))
     (folder / "model.safetensors").unlink()
     monkeypatch.setattr("puretune.hf.opening.download", lambda *given: folder)
