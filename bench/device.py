@@ -164,7 +164,7 @@ def the_sampler(config: dict[str, Any], lora: bool = False) -> float:
     It is infinite if a graph was refused.
     """
     net, weights, trained = random_model(config, lora)
-    net, ours, exact = net._replace(session=Session(lasts=True)), [], []
+    net, ours, exact = net._replace(session=Session(lasting_bytes=math.inf)), [], []
     for _ in range(2):
         prompts = [[*range(1, 100), *range(own, 2 * own)] for own in (3, 80, 80, 80)]
         with decoding.session(net, has_turns=True) as within:
@@ -177,7 +177,7 @@ def the_sampler(config: dict[str, Any], lora: bool = False) -> float:
                 exact += grad.forward(net.stages, weights, batch, casting(torch.float32)).tolist()
                 ours += [logprob for reply in replies for logprob in reply.logprobs]
         torch._foreach_mul_([weights[name] for name in trained], 1.1)
-    return math.inf if net.session.warned_of else float(np.abs(np.subtract(ours, exact)).mean())
+    return math.inf if net.session.graphs_failed else float(np.abs(np.subtract(ours, exact)).mean())
 
 
 def profiler_windows() -> float:
@@ -336,7 +336,7 @@ def compare(name: str, config: dict[str, Any], lora: bool, shape: str) -> harnes
 def sampling(rows: int, lora: bool) -> harness.Result:
     """Groups of up to 8 on prompts of 256 tokens, as in GRPO. The first call, which captures, is not timed."""
     net, weights, _ = random_model(workloads.QWEN3_1_7B if IS_FULL else workloads.SMALL, lora)
-    net, config = net._replace(session=Session(lasts=True)), decoding.SampleConfig(1024 // SHRINK)
+    net, config = net._replace(session=Session(lasting_bytes=math.inf)), decoding.SampleConfig(1024 // SHRINK)
     prompts, seeds = [[1 + i // 8] * (256 // SHRINK) for i in range(rows)], [[i] for i in range(rows)]
     decoding.sample(net, weights, prompts, seeds, [], config, casting(DTYPE))
     began = time.perf_counter()

@@ -17,9 +17,9 @@ from grad import Batch
 from layers.traits import traits_of
 from optim import Optimizer
 from puretune.capacity import hardest
-from puretune.capacity.counting import META, Need, forward_bytes, of_step, weight_bytes
+from puretune.capacity.counting import Need, forward_bytes, of_step, weight_bytes
 from puretune.decoding import SampleConfig
-from puretune.decoding.cache import STATE, Cache, batch_size, budget, least_saving
+from puretune.decoding.cache import Cache
 from puretune.decoding.prefill import TOKENS_IN_A_PASS
 from puretune.decoding.sessions import Session
 from puretune.job import Job
@@ -40,7 +40,7 @@ class Held(NamedTuple):
 
 
 class _SamplerBytes(NamedTuple):
-    cache: int = 0
+    cache: int = 0  # that it cannot do without
     copies: int = 0  # of the weights, cast or gathered
     work: int = 0  # activations and logits
 
@@ -49,6 +49,7 @@ class _Parts(NamedTuple):
     need: Need  # without the sampler
     others: dict[str, int]  # the bytes of `need.weights` that other models have, by a name such as "teacher"
     sampler: _SamplerBytes
+    whole_cache: int  # the bytes that hold all replies at their limits
 
 
 def runs_on_meta(job: Job) -> bool:
@@ -71,32 +72,26 @@ def _rows_to_score(tokens: int, longest: int) -> Batch:
 
 def _sampler_bytes(
     job: Job, config: SampleConfig, all_prompts: int, replies: int, prompt_tokens: int, has_turns: bool
-) -> _SamplerBytes:
-    """What a rank needs to sample this many replies to each prompt, for its share of the prompts."""
+) -> tuple[_SamplerBytes, int]:
+    """What a rank needs to sample this many replies to each of its prompts; and the cache that would hold them all."""
     net, prompts = job.net, math.ceil(all_prompts / job.world.size)
     assert net.arch
     reply = min(config.max_new_tokens, net.arch.context)
     rows, longest = min(prompts * replies, net.stages[-1].chunk or 2**30), prompt_tokens + reply
-    unshared = prompt_tokens
-    if replies > 1 and not has_turns:
-        unshared = min(unshared, least_saving(job.world.device) // (replies - 1))
-    all_places = prompts * (prompt_tokens - unshared) + rows * (unshared + reply)
-    wanted = for_one_row = states = 0
-    rows = batch_size(job.world.device, rows)
-    for store in Cache(net.stages, longest, job.dtype, META).stores.values():
-        is_ring = store.window is not None and store.window < longest
-        in_a_row = (store.window or 1) if is_ring else longest
-        wanted += store.bytes_for_a_place * (in_a_row * rows * (1 + has_turns) if is_ring else all_places)
-        for_one_row += store.bytes_for_a_place * in_a_row
-        states += store.bytes_for_a_place * rows * (store.window == STATE)
-    cache = max(min(wanted, int(budget(job.world.device, config.cache_gb))), for_one_row)
+    cache = Cache(net.stages, longest, job.dtype, job.world.device)
+    cache.clear(has_turns)
+    group = 1 if has_turns else replies  # episodes soon part ways
+    whole = cache.bytes_for(cache.at_most([(prompt_tokens, group, reply)] * math.ceil(rows / group)))
+    needed = cache.bytes_for(cache.at_most([(prompt_tokens, 1, reply)]))
+    if config.cache_gb or job.world.device.type != "cuda":  # otherwise, the cache takes only what is left
+        whole = needed = max(min(whole, int(Session().budget(job.world.device, config))), needed)
 
     copied = net.shapes.keys() - net.packed.keys() if job.shards() > 1 else job.trained
     copies = job.dtype.itemsize * job.size(copied) * (job.shards() > 1 or job.dtype != torch.float32)
     tokens = min(prompts * longest, TOKENS_IN_A_PASS + longest)
     work = forward_bytes(net, _rows_to_score(tokens, longest), job.dtype, 1)
-    logits = 4 * _LOGIT_COPIES * rows * net.arch.vocab
-    return _SamplerBytes(cache, copies, max(work, min(states, cache)) + logits)  # a capture copies the states
+    logits = 4 * _LOGIT_COPIES * cache.batch_size(rows) * net.arch.vocab
+    return _SamplerBytes(needed, copies, work + logits), whole
 
 
 def _with_other_models(need: Need, job: Job, held: Held, batch: Batch, step_tokens: int) -> tuple[Need, dict[str, int]]:
@@ -156,9 +151,9 @@ class Estimator:
         is_used = val.generate and self.job.net.arch
         return rollout.reward_models(rollout.load_rewards(val.reward, "--val.reward")) if is_used else ()
 
-    def _sampler(self, job: Job) -> _SamplerBytes:
+    def _sampler(self, job: Job) -> tuple[_SamplerBytes, int]:
         """What the feed samples with, or --val.generate if that is more."""
-        val, objective, uses = job.config.val, job.objective, [_SamplerBytes()]
+        val, objective, uses = job.config.val, job.objective, [(_SamplerBytes(), 0)]
         if self.held.sampling:
             has_turns = self.held.turns > 1
             longest = self.episode_tokens if has_turns else self._extremes.longest_sequence - objective.reply_tokens
@@ -167,7 +162,7 @@ class Estimator:
         if val.generate and job.net.arch:
             config, longest = SampleConfig(val.max_new_tokens), _longest_row(job.held_out.values())
             uses.append(_sampler_bytes(job, config, val.generate, val.samples, longest, has_turns=False))
-        return max(uses, key=sum)
+        return max(uses, key=lambda use: sum(use[0]))
 
     def parts(self, job: Job) -> _Parts:
         key = id(job.net), job.micro_tokens, job.remat(), job.shards(), job.world.size
@@ -176,13 +171,13 @@ class Estimator:
             held = self.held._replace(reward_models=self.held.reward_models + self._judges)
             step_tokens, alone = self._extremes.tokens_on_a_rank(job.world.size), of_step(job, self.optimizer, batches)
             need, others = _with_other_models(alone, job, held, batches[0], step_tokens)
-            self._known[key] = job, _Parts(need, others, self._sampler(job))  # keeping the job keeps the id unique
+            self._known[key] = job, _Parts(need, others, *self._sampler(job))  # keeping the job keeps the id unique
         return self._known[key][1]
 
     def _total(self, job: Job, sampler_lasts: bool) -> Need:
-        (weights, optimizer, step), _, (cache, copies, work) = self.parts(job)
-        if sampler_lasts:  # through the step, it holds a cache with room to grow, and up to a copy of every weight
-            step += int(1.5 * cache) + job.dtype.itemsize * job.size(job.net.shapes) + work
+        (weights, optimizer, step), _, (cache, copies, work), whole_cache = self.parts(job)
+        if sampler_lasts:  # through the step, it holds its cache, and up to a copy of every weight
+            step += whole_cache + job.dtype.itemsize * job.size(job.net.shapes) + work
         else:  # it runs while there are no gradients or activations, and does without copies if it must
             has_copies = weights + optimizer + 2 * copies < _USABLE_SHARE * job.memory
             step = max(step, cache + copies * has_copies + work)
@@ -198,12 +193,22 @@ class Estimator:
     def __call__(self, job: Job) -> Need:
         return self._total(job, self._sampler_lasts(job))
 
+    def _session_on_a_gpu(self, job: Job) -> Session:
+        """While no step is trained, all is free but the weights and the optimizer's state.
+
+        The cache leaves room for a copy of the weights, made ready, unless it would then get under a fifth of all.
+        """
+        (weights, optimizer, _), _, (least, copies, work), whole_cache = self.parts(job)
+        usable, one_copy = _USABLE_SHARE * job.memory, job.dtype.itemsize * job.size(job.net.shapes)
+        free = usable - weights - optimizer - work
+        cache = max(free - one_copy, min(whole_cache, job.memory / 5, free - copies), least)
+        beside_a_step = usable - self._total(job, sampler_lasts=True).total + whole_cache
+        return Session(free - copies - cache, cache, lasting_bytes=beside_a_step if self.held.sampling else 0)
+
     def session(self, job: Job) -> Session:
         """The sampler's session. On a GPU it may use all free memory, and on a CPU only as much as a step takes."""
         on_gpu = job.world.device.type == "cuda"
         with suppress(Exception):  # a part of the user's own may need real numbers
             if runs_on_meta(job) and (self.held.sampling or (on_gpu and job.config.val.generate)):
-                needed, sampler = self(job), self.parts(job).sampler
-                room = _USABLE_SHARE * job.memory - needed.weights - needed.optimizer if on_gpu else needed.step
-                return Session(spare_bytes=room - sum(sampler), lasts=self._sampler_lasts(job))
+                return self._session_on_a_gpu(job) if on_gpu else Session(self(job).step - sum(self.parts(job).sampler))
         return Session(spare_bytes=0)

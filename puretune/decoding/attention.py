@@ -1,239 +1,234 @@
-"""Attention to a layer's pool of keys and values, for one new token in each row.
+"""Attention to a layer's pages of keys and values, for one new token in each row.
 
-A new token attends separately to each part of its path: its row's own tokens, and each span that the row shares. All
-rows that share a span read it together. The parts are then weighed by their log-sum-exps.
+Each run of a row's path is a part. All shapes follow from the numbers of rows and parts, so a graph can hold them.
+There are two kernels: flash attention, and one that runs anywhere.
 
-Shapes: S rows, P parts of a path, H heads, G key heads, g = H / G, K a head's size, Q queries, L keys.
+Shapes: S rows, P parts, Z tokens in a page, H heads, G key heads, g = H / G, K a head's size, N = S * P.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from layers.attention import Attention
-from layers.fast import fusing, varlen
-from layers.scoring import Scoring
-from puretune.decoding.cache import Layout, on_device, shared_layout, write
+from layers.fast import varlen
+from layers.fast.fusing import agrees
+from puretune.decoding.cache import on_device, write
+from puretune.decoding.pages import SPARE, Path, Run
 
-_HIDDEN = -1e30  # not infinite, since a query that only pads a batch may see no key at all
+_HIDDEN = -1e30  # not infinite, since a query that only pads a batch sees no key at all
+_QUERIES_IN_A_BLOCK = 128  # of flash attention, which gives every sequence as many blocks as the longest needs
 
-Attend = Callable[..., Tensor]  # (pools, q, k, v, *sinks): a layer calls it to store its keys and values, and to attend
-
-
-def _dense(
-    scoring: Scoring, q_BHQK: Tensor, k_BGLK: Tensor, v_BGLK: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Attention's outputs and log-sum-exps. The mask is added to the scores."""
-    if q_BHQK.is_cpu and not scoring.cap:
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        return fused(q_BHQK, k_BGLK, v_BGLK, attn_mask=mask, scale=scoring.scale)
-    scores = ((scoring.scale * q_BHQK).reshape(*k_BGLK.shape[:2], -1, q_BHQK.shape[3]) @ k_BGLK.mT).float()
-    scores = scoring.cap * torch.tanh(scores / scoring.cap) if scoring.cap else scores
-    scores = scores if mask is None else scores + mask
-    out = scores.softmax(-1).to(v_BGLK.dtype) @ v_BGLK
-    return out.view(q_BHQK.shape), scores.logsumexp(-1).view(q_BHQK.shape[:3])
+Attend = Callable[..., Tensor]  # (keys and values, q, *sinks) -> the output for each row and head
 
 
-# On a CPU: a call for all rows' own tokens, and one for each span
+# The plan for a burst of steps, on the host
 
 
-def _by_head(pool_LGK: Tensor, first: int, rows: int, apart: int, length: int) -> Tensor:
-    """A view (rows, G, length, K), by one operator, since each operator costs as much as a short row's attention."""
-    (_, heads, size), token = pool_LGK.shape, pool_LGK.stride(0)
-    return pool_LGK.as_strided((rows, heads, length, size), (apart * token, size, token, 1), first * token)
+class Sequences(NamedTuple):
+    """For flash. A pair of a row and a part has the number row * P + part. Pairs with the same keys form a sequence."""
+
+    row_of_pair_N: Any  # in the order of the sequences
+    place_SP: Any  # of each pair, in that order
+    query_offsets: Any  # of each sequence; and then the end
+    first_pairs: Any  # likewise
+    is_shared_N: Any
 
 
-def _as_index(rows: list[int]) -> slice | Tensor:
-    """Neighbours are a slice, which saves copying them."""
-    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else torch.tensor(rows)
+class Plan(NamedTuple):
+    runs_3SP: Any  # each part's start, stop and page
+    sequences: Sequences | tuple[()] = ()
 
 
-def on_a_cpu(mixer: Attention, layout: Layout, positions_S: Tensor) -> Attend:
-    """Attention for the layout's first S rows, whose new tokens have these positions."""
-    rows, size, scoring = len(positions_S), layout.size, mixer.scoring
-    own_S = positions_S - torch.tensor([layout.first_own(row) for row in range(rows)])
-    places_S, longest = torch.arange(rows) * size + own_S % size, min(int(own_S.max()) + 1, size)
-    mask_S11L = torch.where(torch.arange(longest) <= own_S[:, None, None, None], 0.0, _HIDDEN)
-    spans = {key: _as_index(readers) for key, readers in layout.readers(rows).items()}
-    parts = 1 + max((part for _, part in spans), default=0)
-
-    def attend(pools: list[Tensor], q_SHK: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
-        write(pools, places_S, [k, v])
-        keys, values = (_by_head(x, 0, rows, size, longest) for x in pools)
-        q_SGgK = q_SHK.reshape(rows, mixer.kv_heads, -1, mixer.head_size)
-        out_SGgK, logsumexp_SGg = _dense(scoring, q_SGgK, keys, values, mask_S11L)
-        if parts == 1 and not sinks:
-            return out_SGgK
-
-        out_PHSK = q_SHK.new_zeros(parts, mixer.heads, rows, mixer.head_size)
-        logsumexp_PHS = torch.full((parts + len(sinks), mixer.heads, rows), -torch.inf)
-        out_PHSK[0], logsumexp_PHS[0] = out_SGgK.flatten(1, 2).transpose(0, 1), logsumexp_SGg.flatten(1).T
-        q_1HSK = q_SHK.transpose(0, 1)[None]
-        for ((start, stop, place), part), readers in spans.items():
-            keys, values = (_by_head(x, place, 1, 0, stop - start) for x in pools)
-            where = slice(part, part + 1), slice(None), readers
-            out_PHSK[where], logsumexp_PHS[where] = _dense(scoring, q_1HSK[:, :, readers], keys, values, None)
-        for sink_H in sinks:
-            logsumexp_PHS[-1] = sink_H[:, None]
-        return (logsumexp_PHS.softmax(0)[:parts, :, :, None] * out_PHSK).sum(0).transpose(0, 1).to(q_SHK.dtype)
-
-    return attend
-
-
-# On a GPU: one call of flash attention for all S * P pairs of a row and a part. The kernel gets each pair as g queries
-# of one key head, so that it reads that head only once. The plan's shapes follow from S and P alone, so a graph can
-# hold it.
-
-
-class Tables(NamedTuple):
-    """The kernel gets these sequences: each row's own part, each span, and one more for the pairs that are padding."""
-
-    rows_3S: Any  # for each row: the place and the size of its own part, and the position of the first token there
-    spare_place: Any
-    row_of_pair: Any
-    query_offsets: Any  # for each sequence
-    key_starts: Any
-    key_counts: Any
-    outputs_SHP: Any  # where the kernel puts each pair's output for each head
-    logsumexps_SHP: Any
-    absent_S1P: Any  # minus infinity where a row has no such part, and otherwise 0
-
-
-class Bounds(NamedTuple):
-    """What `masked` needs to know on the host. The sizes are rounded up, so that few graphs are needed."""
-
-    own: int = 0  # the size of a row's own part
-    shared: int = 0  # the size of all spans
-
-
-def plan(layout: Layout, count: int, rows: int, heads: int, kv_heads: int) -> tuple[Tables, Bounds]:
-    """The plan for the layout's first `count` rows, in a batch of `rows`. The tables are still NumPy arrays."""
-    parts, group, spare = 1 + max(map(len, layout.spans)), heads // kv_heads, layout.spare_place
-    rows_3S = np.tile([[spare], [1], [0]], rows)
-    for row in range(count):
-        rows_3S[:, row] = row * layout.size, layout.size, layout.first_own(row)
-    readers = layout.readers(count)
-    pairs = [(row, 0) for row in range(rows)] + [(row, part) for (_, part), some in readers.items() for row in some]
-    pair_SP, is_there_SP = np.zeros((rows, parts), np.int64), np.zeros((rows, parts), bool)
-    pair_SP[*np.transpose(pairs)], is_there_SP[*np.transpose(pairs)] = np.arange(len(pairs)), True
-    sequences = [(1, start, 1) for start in rows_3S[0]]
-    sequences += [(len(some), span.place, span.stop - span.start) for (span, _), some in readers.items()]
-    sequences += [(rows * parts - len(pairs), spare, 1)] + [(0, spare, 1)] * (rows * parts - len(sequences))
-    pair_counts, starts, key_counts = np.transpose(sequences)
-
-    key_head_H1, in_group_H1 = np.divmod(np.arange(heads)[:, None], group)
-    query_SHP = pair_SP[:, None] * group + in_group_H1
-    tables = Tables(
-        rows_3S,
-        spare_place=np.array(spare),
-        row_of_pair=np.pad([row for row, _ in pairs], (0, rows * parts - len(pairs))),
-        query_offsets=np.cumsum([0, *(group * pair_counts)], dtype=np.int32),
-        key_starts=np.append(starts, spare + 1).astype(np.int32),
-        key_counts=key_counts.astype(np.int32),
-        outputs_SHP=query_SHP * kv_heads + key_head_H1,
-        logsumexps_SHP=key_head_H1 * rows * parts * group + query_SHP,
-        absent_S1P=np.where(is_there_SP, 0, -np.inf)[:, None].astype(np.float32),
+def _sequences(runs_3SP: np.ndarray, is_whole_SP: np.ndarray, group: int) -> Sequences:
+    """The rows that see the whole of a run, in each step of the burst, read it together."""
+    start_SP, stop_SP, page_SP = runs_3SP
+    numbers_N = np.arange(page_SP.size)
+    keys_N = np.where(is_whole_SP.ravel(), (page_SP << 16 | stop_SP - start_SP).ravel(), -1 - numbers_N)
+    pairs_N = np.argsort(keys_N, kind="stable")
+    among_equals_N = numbers_N - np.searchsorted(keys_N[pairs_N], keys_N[pairs_N])
+    firsts = np.flatnonzero(among_equals_N % max(_QUERIES_IN_A_BLOCK // group, 1) == 0)
+    firsts = np.pad(firsts, (0, len(pairs_N) + 1 - len(firsts)), constant_values=len(pairs_N))  # with empty ones
+    return Sequences(
+        row_of_pair_N=pairs_N // page_SP.shape[1],
+        place_SP=np.argsort(pairs_N).reshape(page_SP.shape),
+        query_offsets=(group * firsts).astype(np.int32),
+        first_pairs=pairs_N.take(firsts, mode="clip"),
+        is_shared_N=np.diff(firsts) > 1,
     )
-    sizes = layout.size, spare - layout.size * len(layout.spans)
-    return tables, Bounds(*(1 << max(int(size) - 1, 1).bit_length() for size in sizes))
 
 
-def _advance(tables: Tables, positions_S: Tensor, alive_S: Tensor) -> Tensor:
-    """Count each row's new token among its keys, and return the token's place in the pool."""
-    start_S, size_S, first_S = tables.rows_3S
-    own_S = positions_S - first_S
-    tables.key_counts[: len(own_S)].copy_(torch.minimum(own_S + 1, size_S))
-    return torch.where(alive_S, start_S + own_S % size_S, tables.spare_place)
+def plan(
+    mixer: Attention, kernel: "Kernel", seen: Sequence[Path], positions_S: np.ndarray, steps: int, parts: int
+) -> Plan:
+    """`seen` has the runs that the first rows attend to. The other rows only pad the batch."""
+    runs_SP3 = np.full((len(positions_S), parts, 3), Run(0, 0, SPARE))
+    for row, path in enumerate(seen):
+        runs_SP3[row, : len(path)] = path
+    start_SP, stop_SP, _ = runs_3SP = runs_SP3.transpose(2, 0, 1).copy()
+    if kernel != flash:
+        return Plan(runs_3SP)
+    stays_in_view_SP = start_SP > positions_S[:, None] + steps - (mixer.window or np.inf)
+    is_whole_SP = (stop_SP == 0) | ((stop_SP <= positions_S[:, None]) & stays_in_view_SP)
+    return Plan(runs_3SP, _sequences(runs_3SP, is_whole_SP, mixer.heads // mixer.kv_heads))
 
 
-# Two kernels. Each takes the queries (pairs * g, G, K), and gives their outputs and log-sum-exps (G, pairs * g).
-
-Kernel = Callable[[Scoring, Tables, Bounds, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# The kernels. Each does once what all layers have in common in a step, and returns what a layer calls.
 
 
-def flash(scoring: Scoring, tables: Tables, _: Bounds, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """With `seqused_k`, a sequence's keys may lie anywhere, and their number is read on the device."""
-    most_queries, dropout, is_causal = max(len(q), 2), 0.0, False  # a bound of 1 would select another layout
-    how = tables.query_offsets, tables.key_starts, most_queries, len(k), dropout, is_causal, False
-    return torch.ops.aten._flash_attention_forward(q, k, v, *how, scale=scoring.scale, seqused_k=tables.key_counts)[:2]
+class Visible(NamedTuple):
+    """What each row sees of each part, in this step: the page's tokens from `first` up to `stop`."""
+
+    page_SP: Tensor
+    first_SP: Tensor
+    stop_SP: Tensor
+    alive_S: Tensor
+    page_size: int
 
 
-def masked(scoring: Scoring, tables: Tables, bounds: Bounds, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The kernel for where flash cannot be used. To keep its shapes fixed, it scores every pair against all spans."""
-    rows, parts = len(tables.absent_S1P), tables.absent_S1P.shape[2]
-    own_queries, starts = len(q) // parts, tables.key_starts[:-1, None]
-    stops = starts + tables.key_counts[:, None]
-
-    def over(q_BQGK: Tensor, places_BL: Tensor, sees: Tensor) -> tuple[Tensor, Tensor]:
-        within_BL = places_BL.clamp(max=len(k) - 1)
-        q_BGQK, k_BGLK, v_BGLK = (x.transpose(1, 2) for x in (q_BQGK, k[within_BL], v[within_BL]))
-        out_BGQK, logsumexp_BGQ = _dense(scoring, q_BGQK, k_BGLK, v_BGLK, torch.where(sees, 0.0, _HIDDEN))
-        return out_BGQK.transpose(1, 2).flatten(0, 1), logsumexp_BGQ.transpose(0, 1).flatten(1)
-
-    own_SL = starts[:rows] + torch.arange(bounds.own, device=q.device)
-    results = [over(q[:own_queries].unflatten(0, (rows, -1)), own_SL, (own_SL < stops[:rows])[:, None, None])]
-    if parts > 1:
-        queries = torch.arange(own_queries, len(q), device=q.device, dtype=torch.int32)
-        sequence_Q = torch.searchsorted(tables.query_offsets, queries, right=True) - 1
-        shared_1L = starts[rows:].amin(0, keepdim=True) + torch.arange(bounds.shared, device=q.device)
-        sees_QL = (starts[sequence_Q] <= shared_1L) & (shared_1L < stops[sequence_Q])
-        results.append(over(q[None, own_queries:], shared_1L, sees_QL))
-    return torch.cat([out for out, _ in results]), torch.cat([logsumexp for _, logsumexp in results], 1)
+Kernel = Callable[[Attention, Any, Visible], Attend]
 
 
-def _attend(
-    kernel: Kernel, scoring: Scoring, tables: Tables, bounds: Bounds, pools: list[Tensor], q_SHK: Tensor, *sinks: Tensor
-) -> Tensor:
-    """Each row's query attends to the row's path, which already has the new token. A sink counts as one more part."""
-    k, v = pools
-    parts = tables.absent_S1P.shape[2]
-    queries = q_SHK.unflatten(1, (k.shape[1], -1)).transpose(1, 2).index_select(0, tables.row_of_pair)
-    out, logsumexp = kernel(scoring, tables, bounds, queries.flatten(0, 1), k, v)
-    out_SHPK = out.flatten(0, 1).index_select(0, tables.outputs_SHP.flatten()).unflatten(0, tables.outputs_SHP.shape)
-    if parts == 1 and not sinks:
-        return out_SHPK[:, :, 0]
-    scores_SHP = logsumexp.take(tables.logsumexps_SHP) + tables.absent_S1P
-    for sink_H in sinks:
-        scores_SHP = torch.cat([scores_SHP, sink_H[:, None].expand(len(q_SHK), -1, 1)], -1)
-    shares_SH1P = scores_SHP.softmax(-1)[:, :, None, :parts].to(out.dtype)
-    return (shares_SH1P * out_SHPK if parts == 1 else shares_SH1P @ out_SHPK)[:, :, 0]
+def _weighted_sums(rows: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of a table and of weights, which sums these rows over their last dimension. It copies none of them."""
+    indices = rows.int().flatten()
+    offsets = torch.arange(0, len(indices) + 1, rows.shape[-1], dtype=torch.int32, device=rows.device)
+
+    def sums(table: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.to(table.dtype).flatten()
+        return torch.embedding_bag(table, indices, offsets, per_sample_weights=weights, include_last_offset=True)[0]
+
+    return sums
 
 
-def on_a_gpu(mixer: Attention, tables: Tables, bounds: Bounds, positions_S: Tensor, alive_S: Tensor) -> Attend:
-    places_S = _advance(tables, positions_S, alive_S)
+def _shares(scores: Tensor, sinks: Sequence[Tensor]) -> Tensor:
+    """Softmax over the last dimension. A sink takes a share too, and has no value."""
+    if not sinks:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[0].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
-    def attend(pools: list[Tensor], q_SHK: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
-        write(pools, places_S, [k, v])
-        return _attend(choose(mixer, q_SHK.device, q_SHK.dtype), mixer.scoring, tables, bounds, pools, q_SHK, *sinks)
+
+def flash(mixer: Attention, sequences: Sequences, visible: Visible) -> Attend:
+    """One call attends to each part by itself, and the parts are then weighed by their log-sum-exps.
+
+    So a long row's keys are split over many blocks. A pair goes in as g queries of one key head, which is read once.
+    """
+    page_SP, first_SP, stop_SP, alive_S, page_size = visible
+    group, (rows, parts) = mixer.heads // mixer.kv_heads, page_SP.shape
+    key_starts = (page_SP * page_size + first_SP.clamp(max=page_size - 1)).take(sequences.first_pairs).int()
+    pair_N = sequences.first_pairs[:-1]
+    is_read_N = sequences.is_shared_N | alive_S.take(pair_N // parts)
+    key_counts = ((stop_SP - first_SP).take(pair_N) * is_read_N).clamp(min=1).int()
+    # With `seqused_k`, a sequence's keys may lie anywhere, and their number is read on the device.
+    most_queries, dropout, is_causal = max(_QUERIES_IN_A_BLOCK, group), 0.0, False
+    how = sequences.query_offsets, key_starts, most_queries, page_size, dropout, is_causal, False
+    options = {"scale": mixer.scoring.scale, "seqused_k": key_counts}
+
+    heads_H1 = torch.arange(mixer.heads, device=page_SP.device)[:, None]
+    query_SHP = sequences.place_SP[:, None] * group + heads_H1 % group
+    logsumexp_places_SHP = heads_H1 // group * (rows * parts * group) + query_SHP
+    joined = _weighted_sums(query_SHP * mixer.kv_heads + heads_H1 // group)
+    absent_S1P = torch.where(stop_SP > first_SP, 0.0, _HIDDEN)[:, None]
+
+    def attend(pages: list[Tensor], q_SHK: Tensor, *sinks: Tensor) -> Tensor:
+        q_NgGK = q_SHK.unflatten(1, (-1, group)).transpose(1, 2).index_select(0, sequences.row_of_pair_N)
+        inputs = (x.flatten(0, 1) for x in (q_NgGK, *pages))
+        out, logsumexp = torch.ops.aten._flash_attention_forward(*inputs, *how, **options)[:2]
+        shares_SHP = _shares(logsumexp.take(logsumexp_places_SHP) + absent_S1P, [x[:, None] for x in sinks])
+        return joined(out.flatten(0, 1), shares_SHP).view(rows, -1)
 
     return attend
+
+
+def anywhere(mixer: Attention, _: Any, visible: Visible) -> Attend:
+    """Both of attention's products as weighted sums of rows, which read the pages where they lie.
+
+    A page's keys are stored as (G, K, Z). Its scores are then a sum of K rows, with the query as their weights.
+    The key head comes first in the order of work, so that a CPU still has a shared page at hand for the next row.
+    """
+    page_SP, first_SP, stop_SP, _, page_size = visible
+    (rows, parts), key_heads, size, scoring = page_SP.shape, mixer.kv_heads, mixer.head_size, mixer.scoring
+    up_to = partial(torch.arange, dtype=torch.int32, device=page_SP.device)
+    page_GSgP1 = page_SP.int()[:, None, :, None].expand(key_heads, rows, mixer.heads // key_heads, parts, 1)
+    head_G1111, tokens_Z = up_to(key_heads).view(-1, 1, 1, 1, 1), up_to(page_size)
+    scored = _weighted_sums((page_GSgP1 * key_heads + head_G1111) * size + up_to(size))
+    mixed = _weighted_sums((page_GSgP1 * page_size * key_heads + head_G1111) + tokens_Z * key_heads)
+    is_seen_SPZ = (first_SP[..., None] <= tokens_Z) & (tokens_Z < stop_SP[..., None])
+    mask_S1L = torch.where(is_seen_SPZ, 0.0, _HIDDEN).view(rows, 1, -1)
+
+    def attend(pages: list[Tensor], q_SHK: Tensor, *sinks: Tensor) -> Tensor:
+        q_GSgPK = q_SHK.view(rows, key_heads, -1, 1, size).transpose(0, 1).expand(-1, -1, -1, parts, -1)
+        scores_GSgL = scored(pages[0].view(-1, page_size), q_GSgPK).view(key_heads, rows, -1, parts * page_size)
+        if scoring.cap:
+            scores_GSgL = torch.tanh(scores_GSgL.float() * (scoring.scale / scoring.cap))
+        scores_GSgL = torch.add(mask_S1L, scores_GSgL, alpha=scoring.cap or scoring.scale)
+        shares_GSgL = _shares(scores_GSgL, [x.view(key_heads, 1, -1, 1) for x in sinks])
+        return mixed(pages[1].view(-1, size), shares_GSgL).view(q_GSgPK.shape).transpose(0, 1).sum(3)
+
+    return attend
+
+
+def by_token(kernel: Kernel, pages: list[Tensor]) -> list[Tensor]:
+    """The keys and the values as (pages, Z, G, K), however this kernel stores them."""
+    keys, values = pages
+    count, page_size, *others = keys.shape
+    return pages if kernel == flash else [keys.view(count, *others, page_size).permute(0, 3, 1, 2), values]
+
+
+def for_a_step(
+    mixer: Attention, kernel: Kernel, plan: Plan, page_size: int, positions_S: Tensor, alive_S: Tensor
+) -> Callable[..., Tensor]:
+    """What each layer calls with its pages, q, k, v and any sinks. It stores the new keys and values, and attends."""
+    start_SP, stop_SP, page_SP = plan.runs_3SP
+    own_SP, size_SP = positions_S[:, None] - start_SP, stop_SP - start_SP
+    is_here_SP = (own_SP >= 0) & (own_SP < size_SP) & alive_S[:, None]
+    places = [(page_SP * is_here_SP).sum(1), (own_SP * is_here_SP).sum(1)]  # nowhere gives page 0, the spare one
+    first_SP = (own_SP + 1 - mixer.window).clamp(min=0) if mixer.window else torch.zeros_like(own_SP)
+    attend = kernel(mixer, plan.sequences, Visible(page_SP, first_SP, size_SP.minimum(own_SP + 1), alive_S, page_size))
+
+    def store_and_attend(pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+        write(by_token(kernel, pages), places, [k, v])
+        return attend(pages, q, *sinks)
+
+    return store_and_attend
 
 
 # Choosing a kernel
 
 
 def difference(heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> float:
-    """The relative error of flash against `masked` in float32, on rows with 0, 1 and 2 spans in a padded batch."""
-    prompts = [np.arange(400), np.arange(400), np.r_[np.arange(150), 0, 0], np.arange(5, 40)]
-    layout = shared_layout(prompts, [3] * 4, least_saving=1)
-    arrays, bounds = plan(layout, 4, 6, heads, kv_heads)
-    tables = Tables(*(on_device(array, device) for array in arrays))
-    _advance(tables, on_device([401, 400, 152, 37, 0, 0], device), on_device([True] * 6, device))
+    """The relative error of flash against `anywhere` in float32, on rows that share some pages, in a padded batch."""
+    mixer, positions_S, shared = Attention(heads, kv_heads, size), np.array([400, 310, 150, 37, 0, 0]), Run(0, 256, 4)
+    seen = [
+        (shared, Run(256, 512, 2)),
+        (shared, Run(256, 300, 2), Run(300, 556, 1)),
+        (Run(0, 150, 4), Run(150, 406, 5)),
+    ]
+    seen.append((Run(0, 256, 3),))
     generator = torch.Generator().manual_seed(0)
-    shapes = [(6, heads, size), *[(layout.spare_place + 1, kv_heads, size)] * 2]
-    q, k, v = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
-    exact = _attend(masked, Scoring(size**-0.5), tables, bounds, [k.float(), v.float()], q.float())
-    return float((_attend(flash, Scoring(size**-0.5), tables, bounds, [k, v], q) - exact)[:4].norm() / exact[:4].norm())
+    shapes = [(6, heads, size), *[(6, kv_heads, size)] * 2, *[(6, 256, kv_heads, size)] * 2]
+    tensors = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+
+    def result(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, *cached: Tensor) -> Tensor:
+        pages = [torch.empty_like(x) for x in cached]
+        torch._foreach_copy_(by_token(kernel, pages), cached)
+        arrays = plan(mixer, kernel, seen, positions_S, 1, 4), positions_S, positions_S > 0
+        its_plan, *rows = tree_map(partial(on_device, device=device), arrays)
+        return for_a_step(mixer, kernel, its_plan, 256, *rows)(pages, q, k, v).flatten(1)[: len(seen)]
+
+    exact = result(anywhere, *(x.float() for x in tensors))
+    return float((result(flash, *tensors) - exact).norm() / exact.norm())
 
 
 @cache
 def choose(mixer: Attention, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Flash, if training can use it and it decodes correctly on this device. Otherwise `masked`."""
+    """Flash, if training can use it and it decodes correctly on this device."""
     if mixer.kernel(device, dtype) != varlen.flash:
-        return masked
+        return anywhere
     check = partial(difference, mixer.heads, mixer.kv_heads, mixer.head_size, device, dtype)
-    return flash if fusing.agrees(check, "flash decoding is not used, so sampling will be slower") else masked
+    return flash if agrees(check, "flash decoding is not used, so sampling will be slower") else anywhere

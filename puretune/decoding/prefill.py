@@ -1,4 +1,4 @@
-"""Compute the prompts' tokens that the cache lacks, in a packed batch whose rows go on from their cached pasts."""
+"""Compute the requests' tokens that the cache lacks, in a packed batch whose rows go on from their cached pasts."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,8 +15,10 @@ from layers.attention import Attention
 from layers.pictures import FirstIds, coordinates, in_batch
 from layers.weights import Weights
 from pack import common_length, sort_key
-from puretune.decoding.cache import STATE, Cache, Layout, Store, on_device, write
+from puretune.decoding import attention
+from puretune.decoding.cache import STATE, Cache, Store, on_device, write
 from puretune.decoding.network import Network
+from puretune.decoding.pages import Pool
 from puretune.decoding.requests import ID_BITS, Request
 
 TOKENS_IN_A_PASS = 2048
@@ -33,15 +35,15 @@ class Work(NamedTuple):
     @property
     def past(self) -> bytes:
         """Two works can share tokens only if this is equal: the same past, and the same reach of RoPE."""
-        keys = self.request.prompt_keys
+        keys = self.request.keys
         return np.append(keys[: self.start], keys[self.start] >> ID_BITS).tobytes()
 
 
 def passes(works: Sequence[Work]) -> Iterator[list[Work]]:
     """Split the works into batches of similar prompts. As in training, even a shared token has a cost in memory."""
     run, cost = list[Work](), 0.0
-    for work in sorted(works, key=lambda work: sort_key(work.request.prompt_keys)):
-        shared = common_length(run[-1].request.prompt_keys, work.request.prompt_keys) if run else 0
+    for work in sorted(works, key=lambda work: sort_key(work.request.keys)):
+        shared = common_length(run[-1].request.keys, work.request.keys) if run else 0
         if run and shared < work.stop and cost >= TOKENS_IN_A_PASS:
             yield run
             run, cost, shared = [], 0.0, 0
@@ -60,14 +62,14 @@ def _packed(works: list[Work], firsts: FirstIds) -> tuple[Batch, list[int], list
     sequence_of = []
     for work in works:
         number, _ = pasts.setdefault(work.past, (len(pasts), work))
-        ids = work.request.prompt_keys[work.start : work.stop] % 2**ID_BITS + (number << ID_BITS)
+        ids = work.request.keys[work.start : work.stop] % 2**ID_BITS + (number << ID_BITS)
         sequence_of.append(distinct.setdefault(ids.tobytes(), (len(distinct), work, ids))[0])
     batch = pack.pack([pack.Row([pack.marked_at_the_end(ids)]) for _, _, ids in distinct.values()], lag=0)
 
     columns_T6 = np.empty((len(batch["tokens"]), 6), np.int64)
     for (_, (_, request, start, stop), ids), path in zip(distinct.values(), _paths(batch), strict=True):
-        columns = [np.arange(start, stop), ids >> ID_BITS, request.prompt_keys[start:stop] >> ID_BITS]
-        columns_T6[path] = np.column_stack([*columns, coordinates(request.prompt, request.pictures)[start:stop]])
+        columns = [np.arange(start, stop), ids >> ID_BITS, request.keys[start:stop] >> ID_BITS]
+        columns_T6[path] = np.column_stack([*columns, coordinates(request.ids, request.pictures)[start:stop]])
     positions_T, pasts_T, reach_T = torch.from_numpy(columns_T6[:, :3].T.copy())
     batch |= {"offsets": batch["positions"], "positions": positions_T, "pasts": pasts_T, "reach": reach_T}
     if firsts:
@@ -79,54 +81,54 @@ def _paths(batch: Batch) -> list[np.ndarray]:
     return np.split(batch["paths"].numpy(), np.cumsum(batch["lengths"])[:-1])
 
 
-def _attention_plan(layout: Layout, batch: Batch, pasts: list[Work], paths: dict[Work, np.ndarray]) -> Batch:
+def _attention_plan(pool: Pool, batch: Batch, pasts: list[Work], paths: dict[Work, np.ndarray]) -> Batch:
     """The batch's plan for attention, with each run's past before its keys, and the places for the new keys."""
-    past_places = [layout.places(work.row, layout.kept(work.start)) for work in pasts]
+    past_places = [pool.places(work.request, np.arange(pool.first_seen(work.start), work.start)) for work in pasts]
     ends = np.cumsum([0, *map(len, past_places)])
     own_keys = np.split(batch["run_keys"].numpy() + ends[-1], batch["key_offsets"][1:-1].numpy())
     of_runs = batch["pasts"].numpy()[[start for start, _, _ in batch["runs"]]]
     keys = [np.r_[ends[i] : ends[i + 1], own] for i, own in zip(of_runs, own_keys, strict=True)]
 
     to_places, from_tokens = [], []
-    for (row, _, start, stop), path in paths.items():
-        if row < len(layout.spans):
-            positions = layout.kept(stop)[start - stop :]
-            to_places.append(layout.places(row, positions))
-            from_tokens.append(path[positions - start])
+    for (_, request, start, stop), path in paths.items():
+        positions = np.arange(max(start, pool.first_kept(request)), stop)
+        to_places.append(pool.places(request, positions))
+        from_tokens.append(path[positions - start])
     places, firsts = np.unique(np.concatenate(to_places), return_index=True)
     return {
-        "past": np.concatenate(past_places),
+        "past": np.stack(np.divmod(np.concatenate(past_places), pool.page_size)),
         "run_keys": np.concatenate(keys),
         "run_sizes": [(queries, len(run)) for (queries, _), run in zip(batch["run_sizes"], keys, strict=True)],
         "query_offsets": batch["query_offsets"].numpy(),
         "key_offsets": np.cumsum([0, *map(len, keys)], dtype=np.int32),
-        "to_places": places,
+        "to_places": np.stack(np.divmod(places, pool.page_size)),
         "from_tokens": np.concatenate(from_tokens)[firsts],
     }
 
 
 def _attend(
-    mixer: Attention, plan: Batch, pools: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor
+    mixer: Attention, plan: Batch, pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor
 ) -> Tensor:
     """Attend as in training, to the cached keys and then the batch's own, and store these."""
-    pasts = [pool.index_select(0, plan["past"]) for pool in pools]
+    pages = attention.by_token(attention.choose(mixer, q.device, pages[1].dtype), pages)
+    pasts = [x[*plan["past"]].to(k.dtype) for x in pages]
     paths = [torch.cat(both).index_select(0, plan["run_keys"]) for both in zip(pasts, (k, v), strict=True)]
-    write(pools, plan["to_places"], [x.index_select(0, plan["from_tokens"]) for x in (k, v)])
+    write(pages, plan["to_places"], [x.index_select(0, plan["from_tokens"]) for x in (k, v)])
     return mixer.kernel(q.device, q.dtype)(mixer.scoring, plan, q, *paths, *sinks)[0]
 
 
 def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds) -> Tensor:
     """Put the works' tokens into the cache, and return the logits after each work's last token."""
     count, device = len(works), network.device
-    if cache.has_bookmarks and any(layout.is_ring for layout in cache.layouts.values()):
+    if cache.has_bookmarks and STATE in cache.sizes:
         marks = [work._replace(row=len(cache.rows) + work.row, stop=work.request.bookmark) for work in works]
         works = works + [mark for mark in marks if mark.stop > mark.start]
     batch, sequence_of, pasts = _packed(works, firsts)
     by_sequence = _paths(batch)
     paths = {work: by_sequence[i] for work, i in zip(works, sequence_of, strict=True)}
     plans = {}
-    for window in cache.layouts.keys() - {STATE}:
-        plan = _attention_plan(cache.layouts[window], batch, pasts, paths)
+    for window, pool in cache.pools.items():
+        plan = _attention_plan(pool, batch, pasts, paths)
         plans[window] = {name: x if name == "run_sizes" else on_device(x, device) for name, x in plan.items()}
     batch["pasts"] = torch.tensor([work.row for work in pasts])[batch["pasts"]]  # now the cache's row for each past
     batch = pack.to_device(batch, device) | {"staged": True}
@@ -140,7 +142,7 @@ def compute(network: Network, cache: Cache, works: list[Work], firsts: FirstIds)
             mixed, state = mixer.extend(w, projected, batch, store.tensors)
         else:
             state, mixed = mixer.remember(w, projected, batch, cache.capacity), mixer.packed(w, projected, batch)
-        write(tree_leaves(store.tensors), rows, [x[sequences] for x in tree_leaves(state)])
+        write(tree_leaves(store.tensors), [rows], [x[sequences] for x in tree_leaves(state)])
         return mixed
 
     return network.run(batch, {i: (partial(mix, store),) for i, store in cache.stores.items()})[sequences[:count]]

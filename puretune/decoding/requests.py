@@ -31,7 +31,7 @@ class SampleConfig:
     top_k: int = 0
     """Draw only from this many of the likeliest tokens; 0 for all."""
     cache_gb: float | None = None
-    """GB of cache for the replies that are sampled at once. None: 2 on a CPU, or a fifth of a GPU's memory."""
+    """GB of cache for the replies that are sampled at once. None: 2 on a CPU, and on a GPU what the job leaves free."""
     stop: tuple[str, ...] = ()
     """A reply also ends with the token that completes one of these texts."""
 
@@ -46,7 +46,7 @@ class SampleConfig:
 
 
 class Reply(NamedTuple):
-    """Entropies and log-probabilities are taken at the sampling temperature, before top-k and top-p."""
+    """Entropies and log-probabilities are taken at the sampling temperature, or at 1 for 0, before top-k and top-p."""
 
     ids: list[int]  # with the stop token, if the reply ends on one
     entropies: list[float]  # of the distribution that each token was drawn from
@@ -64,37 +64,59 @@ class Request:
     """A reply while it is being sampled."""
 
     def __init__(
-        self, ids: Ids, pictures: Pictures, seed: Seed, room: int, reach: Reach | None, firsts: FirstIds
+        self,
+        ids: Ids,
+        pictures: Pictures,
+        seed: Seed,
+        config: SampleConfig,
+        context: int,
+        reach: Reach | None,
+        firsts: FirstIds,
     ) -> None:
         """`firsts` has the first id of each picture that is known so far. This prompt's pictures are added to it."""
-        self.prompt, self.reach = np.asarray(ids, np.int64), reach
+        self.prompt, self.config, self.reach = np.asarray(ids, np.int64), config, reach
         self.pictures = tuple(picture for picture, _ in placed(self.prompt, pictures))  # a row may have more, later on
         for picture in self.pictures:
             firsts.setdefault(picture, _FIRST_PICTURE_ID + sum(known.count for known in firsts))
-        # The cache matches tokens by these keys, which are equal only for tokens that are computed alike. The low bits
-        # are the token's id, where each picture has ids of its own, as in pack.py. The high bits are RoPE's reach.
-        high_bits = (reach(len(ids)) if reach else 0) << ID_BITS
-        self.prompt_keys = with_own_ids(self.prompt, self.pictures, firsts) + high_bits
+        self.size = len(ids)  # of the prompt and the reply so far. The cache holds all of those tokens but the newest.
+        self.limit = max(min(config.max_new_tokens, context - len(ids)), 1)  # the most tokens that the reply may have
+        self._keys = np.pad(with_own_ids(self.prompt, self.pictures, firsts) + self._high_bits(), (0, self.limit))
         # A token's position minus its RoPE coordinate. It is 0 except after a picture with grid coordinates.
         self.lead = lead(ids, self.pictures)
         # A template may rewrite the end of a prompt once the reply is there, and a recurrent state cannot be rewound.
         # So the cache also keeps a bookmark: a copy of the state after this many tokens of the prompt.
         self.bookmark = self.outside_pictures(max(len(ids) - _REPLY_OPENING, 0))
 
-        self.limit = max(room, 1)  # the most tokens that the reply may have
         # A number in (0, 1] for each token. NumPy promises never to change RandomState's, and no device affects them.
         self.uniforms = (1 - np.random.RandomState(seed).random_sample(self.limit)).astype(np.float32)
         self.drawn: list[tuple[int, float, float]] = []  # (id, entropy, log-probability)
         self.length: int | None = None  # set when the reply ends. A GPU may have drawn a few tokens beyond that.
         self.ending: Literal["token", "text"] | None = None  # the kind of stop; None if the reply was cut off
 
+    def _high_bits(self) -> int:
+        return self.reach(self.size) << ID_BITS if self.reach else 0
+
     @property
     def keys(self) -> np.ndarray:
-        """The keys of the tokens that the cache holds, or is about to hold: all but the newest."""
-        ids = np.array([token for token, _, _ in self.drawn[:-1]], np.int64)
-        if self.reach:
-            ids += np.array([self.reach(len(self.prompt) + i + 1) for i in range(len(ids))], np.int64) << ID_BITS
-        return np.concatenate([self.prompt_keys, ids])
+        """The cache matches tokens by these, which are equal only for tokens that are computed alike.
+
+        The low bits are the token's id, where each picture has ids of its own, as in pack.py. The high bits are RoPE's
+        reach when the token was first computed.
+        """
+        return self._keys[: self.size]
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([self.prompt, self.keys[len(self.prompt) :] % 2**ID_BITS])
+
+    def append(self, token: int, entropy: float, logprob: float) -> None:
+        self.drawn.append((token, entropy, logprob))
+        self.size += 1
+        self._keys[self.size - 1] = token + self._high_bits()
+
+    def cancel(self) -> None:
+        """End the reply where it is."""
+        self.length = self.length or len(self.drawn)
 
     @property
     def left(self) -> int:
@@ -102,10 +124,10 @@ class Request:
 
     def outside_pictures(self, length: int) -> int:
         """The longest start of the prompt, up to `length` tokens, that does not end inside a picture."""
-        while length and (self.prompt_keys[length - 1 : length + 1] % 2**ID_BITS >= _FIRST_PICTURE_ID).all():
+        while length and (self.keys[length - 1 : length + 1] % 2**ID_BITS >= _FIRST_PICTURE_ID).all():
             length -= 1
         return length
 
     def reply(self) -> Reply:
-        ids, entropies, logprobs = map(list, zip(*self.drawn[: self.length], strict=True))
+        ids, entropies, logprobs = ([one[i] for one in self.drawn[: self.length]] for i in range(3))
         return Reply(ids, entropies, self.ending is not None, logprobs, stopped_by_text=self.ending == "text")

@@ -13,7 +13,8 @@ from puretune import hf
 from grad import Params, Transport
 from layers.fast import packed_products
 from layers.pictures import FirstIds
-from puretune.decoding.cache import Cache, budget
+from puretune.decoding.cache import Cache
+from puretune.decoding.graphs import Graphs
 from puretune.decoding.network import Agree, Network, prepared
 from puretune.decoding.requests import SampleConfig
 from puretune.memory import device_bytes, give_back_freed_blocks
@@ -23,7 +24,9 @@ from safeio import warn
 @dataclass(eq=False)
 class Session:
     spare_bytes: float | None = None  # memory for joined, packed or dequantized weights. None: a share of the device.
-    lasts: bool = False  # keep the cache's memory, the weights' copies and the graphs through the training steps
+    cache_bytes: float | None = None  # None: 2 GB on a CPU, or a fifth of a GPU
+    # While the cache is no larger than this, it lasts through the training steps, with the weights' copies and graphs.
+    lasting_bytes: float = 0
 
     # These hold for one `with session(...)`.
     is_open: bool = False
@@ -37,26 +40,21 @@ class Session:
     network: Network | None = None
     made_for: list[Any] = field(default_factory=list)  # the edits and the functions of the network's model
     cache: Cache | None = None
-    graphs: dict[Any, Any] = field(default_factory=dict)  # each is a pair: a step's inputs, and its CUDA graph
-    graphs_read: list[int] = field(default_factory=list)  # the addresses of the weights and the cache
-    graph_pool: Any = None
-    warned_of: set[str] = field(default_factory=set)
-
-    def warn_once(self, topic: str, message: str, every_rank: bool = False) -> None:
-        if topic not in self.warned_of:
-            self.warned_of.add(topic)
-            warn(message, every_rank=every_rank)
+    graphs: Graphs | None = None
+    graphs_failed: bool = False
+    has_warned: bool = False
 
     def forget(self, memory_too: bool) -> None:
         """Empty the cache, because the weights that it was computed with may now change."""
         self.params, self.firsts = None, {}
         if self.cache:
-            self.cache.rows, self.cache.layouts = [], {}
-        if self.network and self.network.edits.functions:
-            self.graphs = {}  # an edited formula may be edited again, or read a number that changes with the step
+            self.cache.clear(has_turns=False)
+        # An edited formula may be edited again, or read a number that changes with the step.
+        if memory_too or (self.network and self.network.edits.functions):
+            self.graphs = None
         if memory_too:
             was_packed = self.network and any(".packed" in name for p in self.network.ready for name in p)
-            self.network, self.cache, self.graphs, self.graph_pool = None, None, {}, None
+            self.network, self.cache = None, None
             if was_packed:
                 give_back_freed_blocks()
 
@@ -64,8 +62,15 @@ class Session:
         """A mixer that cannot `extend` has room for a fixed number of tokens, so its cache serves only one call."""
         if not (self.cache and self.cache.can_extend):
             self.cache = Cache(network.stages, capacity, network.dtype, network.device)
-        self.cache.has_bookmarks = self.has_turns and self.cache.can_extend
+        if not self.cache.rows:
+            self.cache.clear(self.has_turns)
         return self.cache
+
+    def budget(self, device: torch.device, config: SampleConfig) -> float:
+        """The most bytes that the cache may take."""
+        if config.cache_gb:
+            return 1e9 * config.cache_gb
+        return self.cache_bytes or (device_bytes(device, None) / 5 if device.type == "cuda" else 2e9)
 
     def _spare_bytes(self, params: Params, config: SampleConfig, device: torch.device) -> float:
         if self.spare_bytes is not None:
@@ -74,13 +79,13 @@ class Session:
             return 0  # whoever keeps weights in four bits wants them to stay small
         held = sum(weight.numel() * weight.itemsize for weight in params.values())
         memory = device_bytes(device, None)
-        return min(memory / 8, 0.6 * memory - held - budget(device, config.cache_gb))
+        return min(memory / 8, 0.6 * memory - held - self.budget(device, config))
 
     def network_for(
         self, net: hf.Model, params: Params, config: SampleConfig, rows: int, transport: Transport, agree: Agree
     ) -> Network:
         """The network of the last call if the model and its weights are the same, and otherwise a new one."""
-        assert net.arch, "only model.py's decoder can generate"
+        assert net.arch
         edits = model.edits(net.arch)
         made_for = [edits, net.logits, *(stage.fn for stage in net.stages)]
         if self.made_for != made_for:
@@ -92,14 +97,14 @@ class Session:
             packing_pays = packed_products.is_faster(rows) and (self.has_turns or config.max_new_tokens >= 16)
             self.network = prepared(stages, edits, params, transport, agree, spare, packing_pays, self.network)
             self.params, self.made_for = params, made_for
-        if self.network.in_lockstep:
+        if self.network.in_lockstep and not self.has_warned:
+            self.has_warned = True
             size = sum(weight.numel() for weight in self.network.sources.values()) * self.network.dtype.itemsize
-            self.warn_once(
-                "lockstep",
+            warn(
                 "a whole copy of the model does not fit beside the run, so each sampled token gathers "
                 f"{size / 1e9:.3g} GB of weights from the other ranks, which is many times slower. To make room, use "
                 "more processes or a larger --shard-over; or leave --shard out, with --lora.rank 16 and "
-                "--model.quantize nf4.",
+                "--model.quantize nf4."
             )
         return self.network
 
@@ -125,4 +130,4 @@ def session(
         yield net._replace(session=kept)
     finally:
         kept.is_open = False
-        kept.forget(memory_too=not kept.lasts)
+        kept.forget(memory_too=not kept.cache or kept.cache.bytes_for(kept.cache.sizes) >= kept.lasting_bytes)

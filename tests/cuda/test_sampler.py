@@ -51,7 +51,7 @@ def test_many_rows_shrink_through_the_sizes_of_batch_as_they_end(aligned):
 
 def for_a_token(net, params):
     """The counts for 16 more tokens, over 16."""
-    net, params, totals = net._replace(session=Session(lasts=True)), moved(params), []
+    net, params, totals = net._replace(session=Session(lasting_bytes=torch.inf)), moved(params), []
     sampled(net, params, 18)
     for tokens in (2, 18):
         with standin.counting() as counts:
@@ -88,9 +88,10 @@ def test_under_deterministic_no_write_takes_the_kernel_that_sorts_and_copies():
                 modes.append(torch.are_deterministic_algorithms_enabled())
             return operator(*args, **kwargs or {})
 
+    sampled(net, moved(params), 2)  # the checks at first use also run training's kernels
     torch.use_deterministic_algorithms(True, warn_only=True)
     with Watching():
-        sampled(net._replace(session=Session(warned_of={"graphs"})), moved(params), 3)  # as a capture sees them
+        sampled(net._replace(session=Session(graphs_failed=True)), moved(params), 3)  # as a capture sees them
     assert modes and not any(modes) and torch.is_deterministic_algorithms_warn_only_enabled()
 
 
@@ -104,7 +105,11 @@ def captures(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_graph_sees_updated_weights_and_never_writes_into_the_callers(dtype, aligned, captures):
     net, params = aligned("llama")
-    lasting, on_device, transport = net._replace(session=Session(lasts=True)), moved(params), casting(dtype)
+    lasting, on_device, transport = (
+        net._replace(session=Session(lasting_bytes=torch.inf)),
+        moved(params),
+        casting(dtype),
+    )
     for _ in range(2):
         assert sampled(lasting, on_device, 5, transport) == sampled(net, on_device, 5, transport)
         torch._foreach_mul_(list(on_device.values()), 1.5)
@@ -129,7 +134,11 @@ def test_a_graph_that_goes_wrong_is_said_and_done_without(fault, aligned, monkey
 @counted
 def test_flash_decoding_that_is_wrong_is_not_used(monkeypatch, capsys):
     flash, (net, params) = attention.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
-    monkeypatch.setattr(attention, "flash", lambda *given: (flash(*given)[0], flash(*given)[1].flip(0)))
+
+    def with_other_pages(mixer, sequences, visible):
+        return flash(mixer, sequences, visible._replace(page_SP=visible.page_SP.flip(0)))
+
+    monkeypatch.setattr(attention, "flash", with_other_pages)
     assert gap(net, params, GROUPS, sampled(net, moved(params), 4)) < 0.01
     assert capsys.readouterr().err.count("flash decoding is not used") == 1
 
@@ -147,7 +156,7 @@ def test_grpo_captures_once_for_a_run_and_samples_from_what_it_trains(more, setu
 
 def test_a_graph_does_not_outlive_an_edit(aligned, captures, monkeypatch):
     net, params = aligned("llama")
-    net, on_device, angles = net._replace(session=Session(lasts=True)), moved(params), Attention.angles
+    net, on_device, angles = net._replace(session=Session(lasting_bytes=torch.inf)), moved(params), Attention.angles
     for factor in (None, 0.5, 0.25):
         if factor:
             monkeypatch.setattr(Attention, "angles", lambda *given, factor=factor: factor * angles(*given))
@@ -170,7 +179,7 @@ def test_plain_takes_no_graph_kernel_or_joined_weight(family, aligned, captures,
     net, params = aligned(family)
     arch = replace(net.arch, formulas=frozenset(FAST_PATHS))
     net = net._replace(arch=arch, stages=model.stages(arch, model.LoraConfig()))
-    monkeypatch.setattr(attention, "on_a_gpu", lambda *given: pytest.fail("our attention"))
+    monkeypatch.setattr(attention, "for_a_step", lambda *given: pytest.fail("our attention"))
     with decoding.session(net) as net:
         replies = sampled(net, moved(params), 4, casting(torch.float32))
         assert not captures and not any("+" in name for p in net.session.network.ready for name in p)

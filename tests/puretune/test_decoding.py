@@ -21,7 +21,7 @@ import parallel
 from puretune import decoding, hf
 from layers.attention import Attention
 from layers.weights import Linear
-from puretune.decoding import SampleConfig, cache, network, prefill
+from puretune.decoding import SampleConfig, cache, network, pages, prefill
 from puretune.decoding.sessions import Session
 from safeio import UserError
 
@@ -32,8 +32,10 @@ SEEDS = [[7, i] for i in range(len(PROMPTS))]
 
 
 @pytest.fixture(autouse=True)
-def _short_prefixes_are_shared_too(monkeypatch):
-    monkeypatch.setattr("puretune.decoding.cache.least_saving", lambda device: 20)
+def _small_pages(monkeypatch):
+    monkeypatch.setattr(cache, "page_size", lambda device: 4)
+    for module in (cache, pages):
+        monkeypatch.setattr(module, "LEAST_SHARED", 2)
 
 
 def ids_of(net, params, prompts=PROMPTS, seeds=SEEDS, **options):
@@ -67,16 +69,66 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_neighbours_the_budget_or_the
     assert together == ids_of(net._replace(stages=wrapped), params)
 
 
-def test_a_prompt_is_computed_once_and_finished_rows_make_room(models, monkeypatch):
-    (net, params), passes = load(models()), []
-    first = net.stages[0]
-    counting = first._replace(fn=lambda p, x, batch: passes.append(batch) or first.fn(p, x, batch))
-    net = net._replace(stages=[counting, *net.stages[1:]])
-    replies = ids_of(net, params, cache_gb=5e-5)
-    prefills = [len(batch["tokens"]) for batch in passes if "longest" not in batch]
-    decodes = [len(batch["tokens"]) for batch in passes if "longest" in batch]
-    assert sum(prefills) == 9 + 1 + 30 + 12 + 12 and len(prefills) > 1 and max(decodes) < len(PROMPTS)
-    assert sum(decodes) == sum(len(ids) - 1 for ids in replies)
+def test_a_prompt_is_computed_once_and_a_finished_row_no_further(models):
+    net, params = load(models())
+    net, passes = counting_tokens(net)
+    replies = ids_of(net, params)
+    assert sum(tokens for decodes, tokens in passes if not decodes) == 9 + 1 + 30 + 12 + 12
+    assert sum(tokens for decodes, tokens in passes if decodes) == sum(len(ids) - 1 for ids in replies)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_5_text", "phi3"])
+def test_replies_start_without_room_for_their_limit_and_are_computed_again_if_it_runs_out(family, models):
+    (net, params), prompts, config = load(models(family)), [[5, 6, 7]] * 8, SampleConfig(40)
+    (counting, passes), seeds = counting_tokens(net), SEEDS[:8]
+    with decoding.session(net) as within:
+        roomy = decoding.sample(within, params, prompts, seeds, [], config)
+        budget = 0.55 * within.session.cache.bytes_for(within.session.cache.sizes)
+    with decoding.session(counting) as within:
+        tight = decoding.sample(within, params, prompts, seeds, [], replace(config, cache_gb=budget / 1e9))
+        assert within.session.cache.bytes_for(within.session.cache.sizes) <= budget
+    for one, other in zip(tight, roomy, strict=True):
+        assert one.ids == other.ids and one.logprobs == pytest.approx(other.logprobs, abs=2e-4)
+    if family == "llama":  # the others also keep a window or a state, of which each row needs all at once
+        assert passes[1] == (True, 8) and max(tokens for decodes, tokens in passes if not decodes) > 40
+
+
+def test_the_size_that_an_earlier_step_left_the_cache_at_changes_no_bit(models):
+    (net, params), tight = load(models("qwen2")), SampleConfig(30, cache_gb=4e-5)
+    lasting = net._replace(session=Session(lasting_bytes=np.inf))
+    decoding.sample(lasting, params, PROMPTS, SEEDS, [], SampleConfig(30))
+    fresh, used = (decoding.sample(one, params, PROMPTS, SEEDS, STOPS[:9], tight) for one in (net, lasting))
+    assert fresh == used
+
+
+CONFIGS = [SampleConfig(9), SampleConfig(5, 0), SampleConfig(12, 0.7, top_k=4), SampleConfig(7, 1.5, top_p=0.6)]
+
+
+def test_each_prompt_may_have_its_own_settings(models):
+    (net, params), configs = load(models()), (CONFIGS * 3)[: len(PROMPTS)]
+    together = decoding.sample(net, params, PROMPTS, SEEDS, [], configs)
+    for prompt, seed, config, reply in zip(PROMPTS, SEEDS, configs, together, strict=True):
+        [alone] = decoding.sample(net, params, [prompt], [seed], [], config)
+        assert reply.ids == alone.ids and reply.logprobs == pytest.approx(alone.logprobs, abs=2e-4)
+
+
+@pytest.mark.parametrize(("family", "plain"), [("mistral", False), ("qwen3_5_text", False), ("llama", True)])
+def test_requests_join_and_leave_a_batch_that_is_under_way(family, plain, models):
+    (net, params), heard = load(models(family), plain=plain), {}
+    asked = list(zip(PROMPTS[1::2], SEEDS, CONFIGS * 2, strict=False))
+    with decoding.session(net, has_turns=True) as within:
+        sampler, later = decoding.Sampler(within, params, [], SampleConfig()), iter(asked)
+        sampler.add(*asked[0]).cancel()
+        while (one := next(later, None)) or sampler.is_busy:
+            heard |= {sampler.add(*one): []} if one else {}
+            for request, token, logprob in sampler.advance() + sampler.advance():
+                heard[request].append((token, logprob))
+            if len(next(iter(heard.values()))) >= 3:
+                next(iter(heard)).cancel()
+    for i, ((request, tokens), (prompt, seed, config)) in enumerate(zip(heard.items(), asked, strict=True)):
+        [alone], reply = decoding.sample(net, params, [prompt], [seed], [], config), request.reply()
+        assert tokens == list(zip(reply.ids, reply.logprobs, strict=True))
+        assert reply.ids == alone.ids[: None if i else len(tokens)] and (i or 3 <= len(tokens) <= 4)
 
 
 @pytest.mark.parametrize("has_room", [True, False])
@@ -175,31 +227,20 @@ def test_a_turn_computes_only_what_is_new(family, rewritten, models):
 
 def test_the_cache_is_not_used_after_an_update(models):
     net, params = load(models())
-    net, prompts = net._replace(session=Session(lasts=True)), tree_of_prompts(0)
+    net, prompts = net._replace(session=Session(lasting_bytes=np.inf)), tree_of_prompts(0)
     for _ in range(2):
         replies = decoding.sample(net, params, prompts, [[0]] * len(prompts), [], SampleConfig(16))
         assert_as_the_full_pass(net, params, prompts, replies)
         torch._foreach_mul_(list(params.values()), 1.1)
 
 
-def places_in_each_layer(net, params, prompts):
-    with decoding.session(net) as net:
-        decoding.sample(net, params, prompts, [[i] for i in range(len(prompts))], [], SampleConfig(3))
-        return [len(store.tensors[0]) for store in net.session.cache.stores.values()]
-
-
 def test_a_prefix_is_stored_once_and_a_window_layer_keeps_only_its_window(models):
     opening, own = RANDOM.randint(3, 200, 200).tolist(), [[3 + i] * 100 for i in range(4)]
-    prompts = [opening + one for one in own for _ in range(8)]
-    assert places_in_each_layer(*load(models("qwen2")), prompts) == [200 + 4 * 100 + 32 * 3 + 1, 32 * 5 + 1]
-
-
-def test_a_deep_tree_of_prefixes_keeps_those_that_save_most():
-    steps = [np.r_[np.arange(70 * depth), 1000] for depth in range(1, 7)]
-    made = cache.shared_layout([*steps, *[np.arange(2000)] * 8], [1] * 14, least_saving=64)
-    assert max(map(len, made.spans)) <= 3 and made.first_own(13) == 2000
-    for row, ids in enumerate(steps):
-        assert len(set(made.places(row, np.arange(len(ids) + 1)))) == len(ids) + 1
+    (net, params), prompts = load(models("qwen2")), [opening + one for one in own for _ in range(8)]
+    with decoding.session(net) as net:
+        decoding.sample(net, params, prompts, [[i] for i in range(32)], [], SampleConfig(21))
+        whole, in_windows = (len(pool.pages()) - 1 for pool in net.session.cache.pools.values())
+    assert whole == (200 + 4 * 100 + 32 * 20) / 4 and in_windows == 32 * 2
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "phi3"])

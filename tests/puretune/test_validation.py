@@ -131,7 +131,7 @@ def test_a_reward_that_is_none_for_all_of_a_validation_saves_and_fails(flags):
 
 
 def test_no_memory_for_generation_costs_no_step(flags, monkeypatch):
-    monkeypatch.setattr("puretune.decoding.cache.Cache._places_for", lambda *given: 2**50)
+    monkeypatch.setattr("puretune.decoding.cache.page_size", lambda device: 2**45)
     with pytest.raises(RuntimeError, match="Out of memory"):
         kit.run(*flags, "--val.generate", 1, "--val.every-steps", 2)
     assert saved() == [2]
