@@ -23,6 +23,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unflatten
 from tyro.conf import DisallowNone
 
 import parallel
@@ -34,6 +35,7 @@ from safeio import (
     WriteError,
     aside,
     atomic_folder,
+    check_types,
     crc32,
     recover,
     remove_folder,
@@ -44,7 +46,7 @@ from safeio import (
     write_json,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_BYTES = 2**29
 # 1 where higher is better, and -1 where lower is. Other metrics have no best value that we know of.
 DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1, "pass@k": 1}
@@ -101,7 +103,7 @@ class CkptConfig:
     accept_new_data: bool = False
     """Resume although the rows are not those that the run was trained on so far."""
     export: Literal["last", "best"] = "last"
-    """Export the last step, or the best checkpoint by --ckpt.metric. With best, each validated step is saved."""
+    """last exports the last step. best exports the best by --ckpt.metric, and so saves each validated step."""
     background: bool = True
     """Write checkpoints while training goes on, from a copy in the host's memory if there is room for one."""
     branch_from: str | None = None
@@ -109,6 +111,7 @@ class CkptConfig:
     others."""
 
     def __post_init__(self) -> None:
+        check_types(self, "ckpt.")
         require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")
         require((self.keep_top_k or 0) >= -1, "--ckpt.keep-top-k must be 0 or more, or -1 for all")
         is_duration = re.fullmatch(r"\d+:\d+:\d+:\d+", self.must_save_by or "0:0:0:0")
@@ -130,10 +133,47 @@ def _named(state: TrainState) -> dict[str, Tensor]:
     return weights | {f"opt_state/{name}": tensor for name, tensor in state.opt_state.items()}
 
 
+def _place(tensor: Tensor) -> str:
+    return "sharded" if hasattr(tensor, "to_local") else tensor.device.type
+
+
+def _of_the_feed(state: TrainState) -> dict[str, Tensor]:
+    """A feed's tensors, numbered by their places among its values; and all the rest of its state, as JSON's bytes."""
+    if state.feed_state is None:
+        return {}
+    found = {i: x for i, (_, x) in enumerate(tree_flatten_with_path(state.feed_state)[0]) if isinstance(x, Tensor)}
+    layout = {
+        "values": tree_map_only(Tensor, lambda _: None, state.feed_state),
+        "tensors": [[i, parallel.dtype_name(x.dtype), x.shape, _place(x)] for i, x in found.items()],
+        "weights": _place(next(iter(state.params.values()))),
+    }
+    text = torch.frombuffer(bytearray(json.dumps(layout).encode()), dtype=torch.uint8)
+    return {"feed/json": text} | {f"feed/{i}": tensor for i, tensor in found.items()}
+
+
+def _read_feed_state(world: World, stored: dict[str, "Stored"], shapes: dict[str, list[int]]) -> Any:
+    """A copy of a weight, under that weight's name, comes back where the weights now are, and split as they are."""
+    text = read_into(torch.empty(stored["json"].shape, dtype=torch.uint8), stored["json"])
+    layout = json.loads(text.numpy().tobytes())
+    leaves, structure = tree_flatten_with_path(layout["values"])
+    values = [value for _, value in leaves]
+    for i, dtype, shape, place in layout["tensors"]:
+        has_a_weights_name = any(shapes.get(getattr(step, "key", "")) == shape for step in leaves[i][0])
+        is_split = place == "sharded" or (has_a_weights_name and place == layout["weights"])
+        rows = parallel.own_rows(world, row_count(shape)) if is_split else slice(0, row_count(shape))
+        device = world.device if is_split or place != "cpu" else "cpu"
+        size = (rows.stop - rows.start, *shape[1:]) if shape else ()
+        part = torch.empty(size, dtype=getattr(torch, dtype), device=device)
+        if part.numel():
+            read_into(part, stored[str(i)], rows.start)
+        values[i] = parallel.from_rows(world, part, shape) if is_split else part
+    return tree_unflatten(values, structure)
+
+
 def own_parts(world: World, state: TrainState) -> Parts:
     """What this process writes: its rows of each sharded tensor, and on rank 0 every tensor that is not sharded."""
     parts = {}
-    for name, tensor in _named(state).items():
+    for name, tensor in (_named(state) | _of_the_feed(state)).items():
         rows = parallel.to_rows(world, tensor)
         if world.rank < (world.shards if rows else 1):  # with several copies of the weights, the first is written
             parts[name] = rows or (tensor, 0)
@@ -141,7 +181,8 @@ def own_parts(world: World, state: TrainState) -> Parts:
 
 
 def not_finite(parts: Parts) -> list[str]:
-    return [name for name, (part, _) in parts.items() if part.is_floating_point() and not is_finite(part)]
+    trained = {name: part for name, (part, _) in parts.items() if not name.startswith("feed/")}
+    return [name for name, part in trained.items() if part.is_floating_point() and not is_finite(part)]
 
 
 def save(world: World, root: Path, parts: Parts, info: Info, files: Mapping[str, bytes] = {}) -> Path:
@@ -176,12 +217,14 @@ def load(world: World, path: Path, state: TrainState) -> tuple[TrainState, dict[
     info, stored, named = read_info(path), tensors(path), _named(state)
     has_the_weights = {name for name in stored if name.startswith("params/")} == {f"params/{n}" for n in state.params}
     require(has_the_weights, f"{path} was saved by a model that trains other weights; choose another --out")
+    of_the_feed = {name.removeprefix("feed/"): stored.pop(name) for name in list(stored) if name.startswith("feed/")}
     require(stored.keys() == named.keys(), f"{path} was saved with another optimizer; choose another --out")
     for name, tensor in named.items():
         part, first = parallel.to_rows(world, tensor) or (tensor, 0)
         read_into(part, stored[name], first)
     metrics = {name: math.nan if value is None else value for name, value in info["metrics"].items()}
-    return state._replace(step=info["step"]), metrics
+    feed_state = _read_feed_state(world, of_the_feed, info["shapes"]) if of_the_feed else None
+    return state._replace(step=info["step"], feed_state=feed_state), metrics
 
 
 def _set_aside(path: Path, problem: str) -> None:

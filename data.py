@@ -13,7 +13,7 @@ import math
 import os
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field
@@ -27,20 +27,29 @@ from tyro.conf import DisallowNone, Suppress
 
 from layers.pictures import Picture, Pictures, digests
 from pack import Row, Tokens
-from safeio import UserError, atomic_folder, crc32, lock, require, warn
+from safeio import FROM_PYTHON, Passed, Rows, UserError, atomic_folder, check_types, crc32, lock, require, warn
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 2
+
+
+def _with_names(stem: str, entries: tuple[Any, ...]) -> tuple[str, ...]:
+    """Rows from Python get a name, which takes the place of a file's in errors, logs and config.toml."""
+    named = []
+    for number, entry in enumerate(entries, 1):
+        rows, name = getattr(entry, "value", entry), f"{stem}_{number}" if len(entries) > 1 else stem
+        named.append(entry if isinstance(rows, str) else Passed(f"{FROM_PYTHON}{name} ({len(rows)} rows)", rows))
+    return tuple(named)
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """What to train on. If you name your own training data, the demo and its settings are not used."""
 
-    train: tuple[str, ...] = ()
+    train: tuple[Rows, ...] = ()
     """Training data, each FILE or NAME=FILE: JSONL, JSON, CSV, TSV, Parquet, Arrow or text. A FILE may be a folder, a
     glob, or hf://datasets/OWNER/NAME[@REVISION][:SUBSET][:SPLIT]."""
-    val: tuple[str, ...] = ()
+    val: tuple[Rows, ...] = ()
     """Validation data, each FILE or NAME=FILE. A named set is also reported on its own."""
     val_fraction: float = 0.0
     """Hold out this share of the training rows for validation."""
@@ -60,7 +69,7 @@ class DataConfig:
     max_len: int | None = None
     """The most tokens in a sequence. None: the model's context."""
     overlong: Literal["cut", "drop"] = "cut"
-    """What to do with a row that is longer than --data.max-len."""
+    """cut shortens a row that is longer than --data.max-len, and drop leaves it out."""
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     skip_bad_rows: bool = False
@@ -84,13 +93,16 @@ class DataConfig:
     window: int | None = None
     """Cut a file of plain text into rows of this many tokens. None: --data.max-len if you give it, or else 2048."""
     split_by: Literal["prompt", "row"] | None = None
-    """Whether --data.val-fraction keeps rows with the same first prompt on one side, or draws each. None: prompt."""
+    """For --data.val-fraction: prompt (the default) keeps rows with one first prompt together, and row does not."""
     skip_test_files: DisallowNone[bool | None] = None
     """Leave the files of --data.val, and those named like test data, out of a training folder or glob (default)."""
     allow_hidden: DisallowNone[bool | None] = None
     """Go on though a column's name or the template hides a part of the task, such as its choices, from the model."""
 
     def __post_init__(self) -> None:
+        check_types(self, "data.")
+        object.__setattr__(self, "train", _with_names("rows", self.train))
+        object.__setattr__(self, "val", _with_names("val_rows", self.val))
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
         require(self.max_len is None or self.max_len >= 2, "--data.max-len must be at least 2")
         require(self.window is None or self.window >= 2, "--data.window must be at least 2")
@@ -339,7 +351,7 @@ def batch_at(dataset: Dataset, batch_size: int, seed: int | None, step: int) -> 
     return [row(dataset, i) for i in order[within * batch_size : (within + 1) * batch_size]]
 
 
-def prefetched(load: Callable[[int], _T], steps: range) -> Iterator[_T]:
+def prefetched(load: Callable[[int], _T], steps: range) -> Generator[_T, None, None]:
     """Like `map(load, steps)`, but a thread loads the next step while the caller works on this one."""
     with ThreadPoolExecutor(1) as pool:
         futures = (pool.submit(load, step) for step in steps)

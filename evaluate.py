@@ -14,6 +14,9 @@ from puretune.validation import alone
 from recipes import grpo
 from safeio import UserError, exit_on_user_error
 
+_FOR_GRPOS_LOSS = ("sample.temperature", "grpo.group_size", "grpo.beta", "grpo.loss", "grpo.updates", "grpo.clip")
+_FOR_GRPOS_LOSS += ("grpo.scale", "grpo.average", "grpo.cap", "grpo.entropy", "grpo.mask_truncated", "grpo.refill")
+
 
 def load(*arguments: object, **options: object) -> NoReturn:
     """In a checkout, a reward that imports Hugging Face's `evaluate` gets this file instead. Tell it what to write."""
@@ -32,10 +35,15 @@ class _Config(options.Config):
     build: str | None = None
     """FILE.py:NAME, a function that builds a model with weights or stages of your own, as `train`'s `model` does."""
 
+    first_flags = ("val.reward", "val.generate", "val.max_new_tokens", "val.samples", "val.worst")
+    unlisted = options.FOR_TRAINING
+
 
 @dataclass(frozen=True)
 class _EpisodesConfig(grpo.Config):
     """Evaluate --model.source by playing episodes on --data.val. A row gets one greedy episode by default."""
+
+    unlisted = (*options.FOR_TRAINING, *_FOR_GRPOS_LOSS, "data.train_on", "data.overlong", "data.window")
 
     def ignored(self) -> dict[str, str]:
         found = super().ignored()

@@ -29,7 +29,7 @@ from layers.inputs import look_up
 from layers.traits import BUILT_IN, declare, traits_of
 from layers.weight_names import adapted_modules, is_lora
 from layers.weights import Linear, Modules, Weights, constant
-from safeio import require
+from safeio import check_types, require
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -205,6 +205,7 @@ class LoraConfig:
     """Adapt the routed experts too: each gets an adapter of this rank for each of its two matrices."""
 
     def __post_init__(self) -> None:
+        check_types(self, "lora.")
         require(self.rank >= 0, "--lora.rank cannot be negative")
         require(self.alpha is None or self.alpha > 0, "--lora.alpha must be above 0")
 

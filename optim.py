@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as _torch_adamw
 
 from grad import Params
-from safeio import require
+from safeio import check_types, require
 
 USUAL_RATE = 5e-5
 
@@ -31,7 +31,8 @@ class OptimConfig:
     clip: float = 1.0
     """Largest global gradient norm; 0 turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    """After warm-up: hold, or fall to zero. wsd holds, then falls linearly over the last fifth."""
+    """After warm-up, constant holds the rate, and linear and cosine lower it to zero. wsd holds it, and lowers it
+    linearly over the last fifth."""
     warmup_steps: int | None = None
     """Warm up over this many steps."""
     warmup_epochs: float | None = None
@@ -40,6 +41,7 @@ class OptimConfig:
     """Warm up over this share of all steps."""
 
     def __post_init__(self) -> None:
+        check_types(self, "optim.")
         given = [name for name in ("steps", "epochs", "ratio") if getattr(self, f"warmup_{name}") is not None]
         require(len(given) < 2, f"give only one of {' and '.join(f'--optim.warmup-{name}' for name in given)}")
         for name in ("lr", "eps", "weight_decay", "clip", "warmup_steps", "warmup_epochs", "warmup_ratio"):
@@ -52,6 +54,7 @@ class TrainState(NamedTuple):
     step: int  # how many have been taken
     params: Params  # the trained weights, in float32; frozen ones stay outside
     opt_state: Params
+    feed_state: Any = None  # what the feed remembers: dicts and lists of JSON values and tensors
 
 
 class Optimizer(NamedTuple):

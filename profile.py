@@ -34,7 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hooks import Event, Hook, Metrics
-from safeio import require, warn
+from safeio import check_types, require, warn
 
 # Dense bfloat16 TFLOP/s. The first entry whose words are all in the device's name applies.
 PEAK_TFLOPS = {
@@ -61,6 +61,7 @@ class ProfileConfig:
     """One device's peak TFLOP/s, for MFU. None: known for common GPUs in bfloat16."""
 
     def __post_init__(self) -> None:
+        check_types(self, "profile.")
         for name in ("nvtx", "memory", "trace"):
             first, last = getattr(self, name) or (1, 1)
             require(1 <= first <= last, f"--profile.{name} takes steps FIRST LAST, with 1 <= FIRST <= LAST")

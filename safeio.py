@@ -1,5 +1,6 @@
-"""The edges of the program: printing, errors for the user, reading text, and writing that a crash cannot spoil."""
+"""The edges of the program: printing, errors and options of the user's, reading text, and crash-proof writing."""
 
+import datetime
 import fcntl
 import gzip
 import io
@@ -7,14 +8,18 @@ import json
 import math
 import os
 import re
+import reprlib
 import shutil
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from functools import partial
+from dataclasses import fields, is_dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Annotated, Any, Literal, TextIO, get_args, get_origin, get_type_hints
+
+import pydantic
 
 # Printing: once for all processes, and with users' text kept as text
 
@@ -123,6 +128,89 @@ def exit_on_user_error() -> Iterator[None]:
     except Exception:
         sys.excepthook = partial(_show_as_text, sys.excepthook)
         raise
+
+
+# The values of options, which come from TOML or from Python
+
+FROM_PYTHON = "<python>:"
+
+
+class Passed(str):
+    """A function or rows, in the place of an address or a path. Its text, which is stored and logged, says what."""
+
+    value: Any
+
+    def __new__(cls, text: str, value: Any = None) -> "Passed":
+        passed = super().__new__(cls, text)
+        passed.value = value
+        return passed
+
+    def __deepcopy__(self, memo: Any) -> "Passed":
+        return self
+
+
+def refuse_if_lost(text: str, flag: str) -> None:
+    """A stored config has only the text of what was passed."""
+    advice = f"run the Python program that passed it, or give {flag} in its place"
+    require(not text.startswith(FROM_PYTHON), f"a command line cannot rebuild {text}; {advice}")
+
+
+def _address(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if not all(map(callable, value.values() if isinstance(value, dict) else [value])):  # a dict has environments
+        raise ValueError("a function or a class, or its FILE.py:NAME")
+    function = value.func if isinstance(value, partial) else value
+    return Passed(FROM_PYTHON + getattr(function, "__name__", type(function).__name__), value)
+
+
+def _rows(value: Any) -> Any:
+    is_list = isinstance(value, list | tuple) and all(isinstance(row, Mapping) for row in value[:1])
+    is_dataset = any(cls.__module__ == "datasets.arrow_dataset" for cls in type(value).__mro__)
+    if not (isinstance(value, str) or is_list or is_dataset):
+        raise ValueError("a path, a list of dicts or a datasets.Dataset, or a tuple of those")
+    return value
+
+
+# On a command line, both are text.
+Address = Annotated[str, pydantic.PlainValidator(_address)]
+Rows = Annotated[str, pydantic.PlainValidator(_rows)]
+hints_of = cache(partial(get_type_hints, include_extras=True))
+
+
+@cache
+def _checker(kind: Any) -> Any:
+    return pydantic.TypeAdapter(kind, config=None if is_dataclass(kind) else {"arbitrary_types_allowed": True})
+
+
+def _as_in_a_config(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_in_a_config, value))
+    return str(value) if isinstance(value, os.PathLike | datetime.date) else value  # TOML reads an unquoted date
+
+
+def typed(value: Any, kind: Any, name: str) -> Any:
+    """The value as the type `kind`. One value may stand for a tuple of one; but "1" is no number, and 1 is no bool."""
+    readings = [None] if isinstance(value, str) and value == "None" else []  # TOML has no null
+    for reading in [*readings, value, _as_in_a_config(value), (_as_in_a_config(value),)]:
+        try:
+            return _checker(kind).validate_python(reading, strict=True)
+        except pydantic.ValidationError as error:
+            wanted = error.errors()[0].get("ctx", {}).get("error")
+    if get_origin(kind) is Literal:
+        wanted = " or ".join(map(repr, get_args(kind)))
+    wanted = wanted or (kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", ""))
+    raise UserError(f"{name} should be {wanted}, not {reprlib.repr(value)}")
+
+
+def check_types(options: Any, prefix: str) -> None:
+    """For the `__post_init__` of a dataclass of options: give each value its type, or name the option in an error."""
+    for option in fields(options):
+        value, kind = getattr(options, option.name), hints_of(type(options))[option.name]
+        # A group has checked itself. Where a recipe has a subclass of one, the plain group will do.
+        is_group = is_dataclass(value) and type(value) in getattr(kind, "__mro__", ())
+        if value is not option.default and not is_group:
+            object.__setattr__(options, option.name, typed(value, kind, prefix + option.name))
 
 
 # Reading text

@@ -19,7 +19,7 @@ import data
 import grad
 import pack
 import parallel
-from puretune import capacity, feeds, launch, options, validation
+from puretune import capacity, feeds, hf, launch, options, validation
 from grad import Batch, Params
 from hooks import Dispatcher, Hook, Metrics, Request
 from optim import Optimizer, TrainState, adamw, scaled_update
@@ -28,8 +28,8 @@ from puretune.job import BuildModel, Job, decoder, plan
 from puretune.options import Config
 from puretune.prepare import Encode, Reading
 from puretune.runs import beginning, checkpoints, exporting, summary
-from puretune.runs.opening import claim, opened
-from puretune.runs.saver import Saver, unless_signalled
+from puretune.runs.opening import claim, leaving_nothing_behind, opened
+from puretune.runs.saver import Saver
 from puretune.runs.watching import Agenda, hooks_running, report_step
 from puretune.scores import under
 from puretune.validation import breakdown
@@ -69,7 +69,7 @@ def make_step(
             if before_update:
                 before_update(grads)
             params, opt_state = scaled_update(optimizer, clipping / count, grads, state.opt_state, state.params, lr)
-            state = TrainState(state.step, params, opt_state)
+            state = state._replace(params=params, opt_state=opt_state)
         return state, grad.averages(sums) | {"grad_norm": norm}
 
     def step(state: TrainState, batches: list[Batch]) -> tuple[TrainState, Metrics, list[Tensor]]:
@@ -104,18 +104,13 @@ def loop(
         rows = job.rows_at(number)
         return rows, [] if feed else job.deal(rows)  # a feed's rows are dealt once it has made them
 
-    def validate() -> None:
-        with span("validation"), saver.saving_on_error():
-            scores = validation.validate(job, frozen | state.params, state.step, emit, feed).metrics
-        saver.add_scores(scores)
+    def validate_if_due() -> None:
+        if agenda.is_due(Request.VALIDATE):
+            with span("validation"), saver.saving_on_error():
+                scores = validation.validate(job, frozen | state.params, state.step, emit, feed).metrics
+            saver.add_scores(scores)
 
-    numbers = range(state.step + 1, schedule.total_steps + 1)
-    loaded = map(load, numbers) if config.deterministic else data.prefetched(load, numbers)
-    if agenda.is_due(Request.VALIDATE):
-        validate()
-
-    while not agenda.has_ended():
-        number = state.step + 1
+    def take_step(number: int) -> TrainState:
         emit.update(**schedule.place(number))
         from_hooks = emit("pre_training_step")
         with span(f"step {number}"):
@@ -126,24 +121,33 @@ def loop(
             if feed:
                 launch.seed_all(hash((config.seed, number)))  # alike on all ranks, which must get the same rows
                 with span("feed"), saver.saving_on_error():
-                    fed = feeds.Fed(*feed(frozen | state.params, rows, number, "train"))
+                    fed = feeds.call(job, feed, frozen | state.params, rows, number, "train", state.feed_state)
                     require(fed.rows, f"the feed has left no row to train on at step {number}")
                     batches = job.deal(fed.rows)
                 seconds["feed_seconds"] = time.perf_counter() - began - seconds["data_seconds"]
-            state, metrics, values = step(state, batches)
+            after, metrics, values = step(state._replace(feed_state=fed.state), batches)
         seconds["step_seconds"] = time.perf_counter() - began
 
         metrics |= under("train", feeds.means([fed.metrics]) | seconds) | from_hooks
         metrics |= under("train", breakdown.by_source(job, batches, values))
-        report_step(job, emit, saver, state, metrics, rows, partial(breakdown.table, job, fed, batches, values))
-        del fed, batches, values  # validation may need their memory
+        report_step(job, emit, saver, after, metrics, rows, partial(breakdown.table, job, fed, batches, values))
+        return after
 
-        if agenda.is_due(Request.VALIDATE):
-            validate()
-        if agenda.is_due(Request.SAVE):
-            saver.save(at_once=agenda.has_ended())
-            if agenda.is_due(Request.VALIDATE):  # a hook may ask for it on hearing of the save
-                validate()
+    numbers = range(state.step + 1, schedule.total_steps + 1)
+    loaded = (load(number) for number in numbers) if config.deterministic else data.prefetched(load, numbers)
+    try:
+        validate_if_due()
+        while not agenda.has_ended():
+            state = take_step(state.step + 1)
+            validate_if_due()
+            if agenda.is_due(Request.SAVE):
+                saver.save(at_once=agenda.has_ended())
+                validate_if_due()  # a hook may ask for it on hearing of the save
+    except Interrupted:  # by a signal, in the feed or in validation; the last finished step has been saved
+        emit.update(outcome="stopped")
+        return state
+    finally:
+        loaded.close()  # which ends its thread
 
     saver.finish()
     is_complete = state.step >= schedule.total_steps
@@ -153,6 +157,7 @@ def loop(
     return state
 
 
+@leaving_nothing_behind()
 def train(
     config: Config,
     hooks: Sequence[Hook] = (),
@@ -167,12 +172,14 @@ def train(
 ) -> TrainState | None:
     """Run, or resume, the job that `config` describes. docs/hacking.md shows how to pass your own parts.
 
-    Return the final state; None after a dry run or --val.only, or if the run had already finished.
+    Return the final state; that of a run which had finished already too. A dry run and --val.only return None.
     """
     if config.val.only:
         validation.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed, on_plan=on_plan)
         return None
     optimizer = optimizer or adamw(config.optim)
+    form = "init(params) -> state, and update(grads, state, params, lr) -> (params, state), as in examples/muon.py"
+    require(hasattr(optimizer, "init"), f"`optimizer` takes an optim.Optimizer of two functions: {form}")
 
     with opened(config, hooks, model, encode, loss) as (job, hooks), ExitStack() as stack:
         validation.check(job, has_hooks=bool(hooks) or (feed is not None and not job.objective.metrics))
@@ -188,19 +195,19 @@ def train(
         job, resume = stack.enter_context(claim(job))
         job = capacity.fitted(job, optimizer, may_hold_more, plan_again, held)
         if not beginning.begin(job, resume):
-            return None
-        its_feed = unless_signalled(job.world, feed(job)) if feed else None
-        state, frozen, metrics = checkpoints.load(job, optimizer, resume)
+            return checkpoints.load(job, optimizer, resume)[0] if resume else None
+        its_feed = feed(job) if feed else None
+        state, metrics = checkpoints.load(job, optimizer, resume)
+        keeps_it = state.feed_state is None or feeds.takes_state(its_feed) or config.ckpt.branch_from
+        require(keeps_it, f"{resume} holds the state of a feed; resume it with the program that has that feed")
+        untrained = [name for name in job.net.shapes if name not in state.params]
+        frozen = hf.load_weights(job.net, untrained, job.world, job.dtype)
 
         with hooks_running(job, hooks, state, metrics) as emit, Saver(job, emit, state, metrics) as saver:
             if resume:
                 emit("checkpoint_loaded", metrics, path=resume)
             step = make_step(job, optimizer, frozen, saver.before_update)
-            try:
-                state = loop(job, step, state, frozen, its_feed, emit, saver)
-            except Interrupted:  # by a signal, in the feed or in validation; the last finished step has been saved
-                state, _ = saver.last_finished()
-                emit.update(outcome="stopped")
+            state = loop(job, step, state, frozen, its_feed, emit, saver)
         parallel.on_leader(job.world, partial(summary.say_all, job, state.step, emit.now.outcome == "completed"))
         return state
 

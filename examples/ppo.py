@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from puretune.grad import Batch, Carry, Objective, Params, Sums
 from puretune.pack import Row
-from puretune.safeio import require
+from puretune.safeio import Address, require
 from torch import Tensor
 
 from puretune import feeds, hf, model, prepare, rollout, train
@@ -31,7 +31,7 @@ class Config(train.Config):
     """Train on the model's own replies, by their rewards and a learned value."""
 
     sample: SampleConfig = SampleConfig()
-    reward: tuple[str, ...] = ()
+    reward: tuple[Address, ...] = ()
     """Each is as --grpo.reward takes it."""
     beta: float = 0.05
     """Weight of the divergence from the starting model."""

@@ -4,6 +4,8 @@ A feed may sample new rows, or add numbers to the rows that it is given. It runs
 must return the same rows on each rank. The functions here get it further rows, and the model's numbers for its rows.
 """
 
+import inspect
+import reprlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,10 +17,15 @@ from torch import Tensor
 import grad
 import pack
 import parallel
-from puretune import hf
+from puretune import chat, hf
+from data import DataConfig
 from grad import Batch, Carry, Params, Stage
+from hooks import is_signalled
 from pack import Row
 from puretune.job import Job
+from puretune.prepare import PROMPTS
+from puretune.template import Message
+from safeio import Interrupted, UserError, require
 
 
 class Fed(NamedTuple):
@@ -27,10 +34,42 @@ class Fed(NamedTuple):
     rows: list[Row]  # in validation there may be none
     metrics: dict[str, float | Sequence[float]]  # a list is averaged; in validation, over all batches together
     shown: Sequence[dict[str, Any]] | None = None  # for the conversation tables, in place of the rows themselves
+    state: Any = None  # for a feed with a parameter `state`, which gets this at its next call, after a resume too
 
 
-Feed = Callable[[Params, list[Row], int, str], Fed | tuple[list[Row], dict[str, Any]]]  # (weights, rows, step, split)
+Feed = Callable[..., Fed | tuple[list[Row], dict[str, Any]]]  # (weights, rows, step, split), and perhaps `state`
 BuildFeed = Callable[[Job], Feed]  # called once, before the training state is loaded
+
+
+def _copied(state: Any) -> Any:
+    """A feed's state as a checkpoint would give it back, so that a resume changes nothing."""
+    if isinstance(state, Tensor):
+        return state.detach().clone()
+    if isinstance(state, dict) and all(isinstance(key, str) for key in state):
+        return {key: _copied(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return list(map(_copied, state))
+    if isinstance(state, np.generic):
+        return _copied(state.item())
+    if not isinstance(state, str | int | float | None):
+        allowed = "JSON values and tensors, in lists and in dicts with text for keys"
+        raise UserError(f"a feed's state can hold only {allowed}, and not {reprlib.repr(state)}")
+    return state
+
+
+def takes_state(feed: Feed | None) -> bool:
+    return feed is not None and "state" in inspect.signature(feed).parameters
+
+
+def call(job: Job, feed: Feed, params: Params, rows: list[Row], step: int, split: str, state: Any) -> Fed:
+    """The feed works on a copy of its state, since the last finished step may yet be saved with the state as it was."""
+    given = {"state": _copied(state)} if takes_state(feed) else {}
+    fed = Fed(*feed(params, rows, step, split, **given))
+    if not parallel.all_agree(job.world, not is_signalled()):  # it also reaches any program that a reward runs
+        raise Interrupted
+    require(given or fed.state is None, "the feed returns a state, so it needs a parameter `state` to get that back")
+    kept = given.get("state") if fed.state is None else fed.state
+    return fed._replace(state=_copied(kept) if split == "train" else None)  # it may hold weights, which are written to
 
 
 def means(observed: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -49,6 +88,13 @@ def prompt_ids(row: Row) -> list[int]:
     if not len(starts):
         return ids.tolist()
     return ids[: starts[-1] if starts[-1] > 1 else len(ids) // 2].tolist()
+
+
+def encode_prompt(job: Job, messages: list[Message], tools: Any = None) -> list[int]:
+    """The ids after which the model replies to these messages: those that a row with this prompt would get."""
+    marked = PROMPTS.mark(DataConfig(), job.tokenizer, {"prompt": messages, "tools": tools}).sequences
+    require(marked, "the messages of a prompt cannot all be empty")
+    return chat.tokenize(job.tokenizer, list(marked))[0].ids.tolist()
 
 
 def rows_at(job: Job, step: int, round: int = 0) -> list[Row]:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
 from puretune.redacting import redacted
-from safeio import aside, printable, read_json, require, with_nulls, write_json
+from safeio import aside, check_types, printable, read_json, require, with_nulls, write_json
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class LogConfig:
     """Log those training rows every N steps, and at the first and the last step."""
 
     def __post_init__(self) -> None:
+        check_types(self, "log.")
         require(self.every_steps > 0, "--log.every-steps must be at least 1")
         require(self.conversations_every_steps > 0, "--log.conversations-every-steps must be at least 1")
         require((self.conversations or 0) >= 0, "--log.conversations cannot be negative")
@@ -60,9 +61,9 @@ def console() -> Hook:
         nonlocal bar, began
         if event.name == "pre_training_step" and bar is None:
             layout = "step {n}/{total} {bar} {desc}  {remaining} left"
-            bar = tqdm(
-                total=event.total_steps, initial=event.resumed_from, bar_format=layout, file=sys.stdout, disable=None
-            )
+            is_hidden = False if "ipykernel" in sys.modules else None  # a notebook is no terminal, but shows a bar
+            steps = {"total": event.total_steps, "initial": event.resumed_from}
+            bar = tqdm(**steps, bar_format=layout, file=sys.stdout, disable=is_hidden)
             began = time.monotonic()
         elif event.name == "post_training_step":
             bar.set_description_str(printable(_step_summary(event.metrics)), refresh=False)

@@ -32,7 +32,7 @@ from puretune.images.processing import with_image_settings
 from puretune.images.tower import with_tower_like
 from puretune.job import Job, decoder
 from puretune.template import decode
-from safeio import UserError, require, warn
+from safeio import UserError, check_types, require, warn
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,14 @@ class DistillConfig:
     teacher: str | None = None
     """A model of any family with the student's tokenizer: a hub id, a folder, an adapter or a checkpoint."""
     divergence: Literal["forward", "reverse", "jsd"] = "reverse"
-    """KL(teacher || student), KL(student || teacher), or the Jensen-Shannon divergence, which is symmetric."""
+    """forward is KL(teacher || student), reverse is KL(student || teacher), and jsd is Jensen and Shannon's."""
     on_policy: float = 1.0
     """The share of rows on which the student's own sample takes the place of the file's reply."""
     quantize: Literal["nf4"] | None = None
     """Keep the teacher's blocks in 4 bits. --model.quantize does that for the student."""
 
     def __post_init__(self) -> None:
+        check_types(self, "distill.")
         require(0 <= self.on_policy <= 1, "--distill.on-policy must be from 0 to 1")
 
 
@@ -61,6 +62,7 @@ class Config(options.Config):
 
     recipe = "distill"
     rates = (1e-5, 1e-4)
+    first_flags = ("distill.teacher", "distill.on_policy", "sample.max_new_tokens")
 
     def ignored(self) -> dict[str, str]:
         found = super().ignored()

@@ -25,7 +25,7 @@ from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.job import Job, as_before
-from safeio import require
+from safeio import check_types, require
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,14 @@ class DpoConfig:
     """Scales the difference between the two replies. A higher value keeps the model nearer to where it began.
     None: 0.1, and 2 for SimPO."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
-    """DPO's own loss, IPO's or SimPO's. SimPO has no reference."""
+    """sigmoid is DPO's own loss, ipo aims at a fixed margin, and simpo averages over tokens and has no reference."""
     margin: float = 0.5
     """For SimPO: by how much the chosen reply should lead."""
     sft_weight: float = 0.0
     """Weight of the chosen replies' cross-entropy, which is added to the loss."""
 
     def __post_init__(self) -> None:
+        check_types(self, "dpo.")
         require(self.scale > 0, "--dpo.beta must be above 0")
         require(self.sft_weight >= 0 and self.margin >= 0, "--dpo.sft-weight and --dpo.margin cannot be negative")
 
@@ -60,6 +61,8 @@ class Config(options.Config):
 
     recipe = "dpo"
     rates = (1e-6, 1e-5)
+    first_flags = ("dpo.beta", "dpo.loss", "data.max_len")
+    unlisted = ("data.window",)
 
     def ignored(self) -> dict[str, str]:
         found = super().ignored()

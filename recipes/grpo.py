@@ -10,7 +10,7 @@ A `Sample` is an episode with its score and its advantage. The `Monitor` makes t
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -33,14 +33,14 @@ from puretune.decoding import SampleConfig
 from puretune.job import Job, as_before, decoder
 from puretune.rollout import Environment, Episode, Group, Monitor, Reward, Sample, ties, totals
 from puretune.scores import beside
-from safeio import require, warn
+from safeio import Address, check_types, require, warn
 
 
 @dataclass(frozen=True)
 class GrpoConfig:
     """Group relative policy optimisation. --batch-size counts prompts."""
 
-    reward: tuple[str, ...] = ()
+    reward: tuple[Address, ...] = ()
     """Each is a reward model's folder, or a function as FILE.py:NAME or MODULE:NAME. A function takes (reply, row),
     or is written for TRL or verl."""
     reward_weights: tuple[float, ...] = ()
@@ -56,12 +56,12 @@ class GrpoConfig:
     """Updates on each batch of samples."""
     clip: tuple[float, float] = (0.2, 0.2)
     """From the second update on: how far below and above 1 a probability ratio may go."""
-    env: str | None = None
+    env: Address | None = None
     """FILE.py:NAME or MODULE:NAME: a class as in TRL, whose methods are tools; a function (messages, row) that
     returns the turns after a reply; or a dict of those, from which a row's `environment` column chooses."""
     max_turns: int | None = None
     """The most replies in an episode with tools or an environment. None: 4, if most of the first step's fit in that."""
-    tools: tuple[str, ...] = ()
+    tools: tuple[Address, ...] = ()
     """Each is FILE.py:NAME or MODULE:NAME, a function that the model may call, or a list of them."""
     workers: int = 1
     """Threads for rewards and tools that are not async. Async ones always run concurrently."""
@@ -70,9 +70,9 @@ class GrpoConfig:
     retries: int = 0
     """How often to repeat a failed call. After that, a tool's error goes to the model, and a reward's ends the run."""
     scale: Literal["group", "batch", "none"] = "group"
-    """Divide the advantage by the standard deviation of the group's rewards, of the step's rewards, or by nothing."""
+    """group divides the advantage by the deviation of the group's rewards, batch by the step's, and none not at all."""
     average: Literal["step", "prompt"] = "step"
-    """For dapo and cispo: average over the step's tokens, or over each prompt's and then over the prompts."""
+    """For dapo and cispo: step averages over all tokens, and prompt over each prompt's and then over the prompts."""
     cap: float = 5.0
     """For cispo: the upper limit on the probability ratio."""
     entropy: float = 0.0
@@ -87,6 +87,7 @@ class GrpoConfig:
     """Compute the logits in float32, in the sampler and in the loss."""
 
     def __post_init__(self) -> None:
+        check_types(self, "grpo.")
         require(self.group_size >= 2, "--grpo.group-size must be at least 2")
         require(min(self.updates, self.turns, self.workers) >= 1, "--grpo.updates, .max-turns and .workers start at 1")
         require(self.beta >= 0 and min(self.clip) >= 0, "--grpo.beta and --grpo.clip cannot be negative")
@@ -123,6 +124,8 @@ class Config(options.Config):
     recipe = "grpo"
     rates = (1e-6, 1e-5)
     usual_conversations = 16
+    first_flags = ("grpo.reward", "grpo.group_size", "sample.max_new_tokens")
+    unlisted = ("data.train_on", "data.overlong", "data.window", "val.reward")
 
     @property
     def reply_tokens(self) -> int:
@@ -345,7 +348,10 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
     return rewards
 
 
-def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+def run(
+    config: Config, hooks: Sequence[Hook] = (), wrap: Callable[[Job, feeds.Feed], feeds.Feed] = lambda job, feed: feed
+) -> TrainState | None:
+    """`wrap` may put a feed of your own around GRPO's, as examples/greso.py does to choose the prompts."""
     config = as_before(config)  # a resumed run keeps its limits
     _check(config)
     grpo, sampling = config.grpo, _sampling(config, "train")[0]
@@ -377,7 +383,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
         model=with_entropies if grpo.entropy else decoder,
         encode=environment.reading if environment else prepare.PROMPTS,
         loss=objective,
-        feed=partial(make_feed, config, rewards, environment, monitor),
+        feed=lambda job: wrap(job, make_feed(config, rewards, environment, monitor, job)),
         held=Held(sampling, turns, reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards)),
         on_plan=partial(rollout.check, environment),
     )

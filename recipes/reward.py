@@ -18,7 +18,7 @@ from grad import Batch, Objective, Sums
 from hooks import Hook
 from optim import TrainState
 from puretune.job import decoder
-from safeio import require
+from safeio import check_types, require
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class RewardConfig:
     """Weight of (chosen + rejected)^2 in the loss, which keeps the scores around zero."""
 
     def __post_init__(self) -> None:
+        check_types(self, "reward.")
         require(self.center >= 0, "--reward.center cannot be negative")
 
 
@@ -40,6 +41,7 @@ class Config(options.Config):
 
     recipe = "reward"
     rates = (2e-5, 2e-4)
+    unlisted = ("data.train_on", "data.window", *options.FOR_REPLIES)
 
     def ignored(self) -> dict[str, str]:
         return super().ignored() | {"data.train_on": "a reward model scores each whole chat"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from layers.pictures import FirstIds, Pictures, lead, placed, with_own_ids
 from pack import Reach
-from safeio import require
+from safeio import check_types, require
 
 ID_BITS = 32
 _FIRST_PICTURE_ID = 2**31
@@ -36,6 +36,7 @@ class SampleConfig:
     """A reply also ends with the token that completes one of these texts."""
 
     def __post_init__(self) -> None:
+        check_types(self, "sample.")
         is_open = self.max_new_tokens is None  # only in a recipe's subclass
         require(is_open or self.max_new_tokens > 0, "--sample.max-new-tokens must be at least 1")
         require(0 <= self.temperature < float("inf"), "--sample.temperature must be 0 or more")

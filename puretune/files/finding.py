@@ -10,7 +10,7 @@ from pathlib import Path
 from puretune.files.formats import DATA_SUFFIXES, File, escaped, suffix
 from puretune.files.hub_data import download
 from puretune.folder import is_from_a_run
-from safeio import require, say
+from safeio import FROM_PYTHON, Passed, refuse_if_lost, require, say
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
 _TRAINING = re.compile(r"(?<![a-z])train")
@@ -26,6 +26,8 @@ def named(entry: str) -> tuple[str | None, str]:
 
 def short_name(entry: str) -> str:
     """The name that an entry was given, or else the name of its file, folder or hub dataset."""
+    if entry.startswith(FROM_PYTHON):
+        return entry.removeprefix(FROM_PYTHON).partition(" ")[0]
     name, pattern = named(entry)
     ending = "[.@:]" if pattern.startswith("hf://") else "[.]"
     return name or re.sub(r"[^\w-]", "", re.split(ending, Path(pattern).name)[0])
@@ -51,6 +53,9 @@ def _is_bookkeeping(path: Path) -> bool:
 
 
 def _find(pattern: str, for_validation: bool) -> list[File]:
+    if isinstance(pattern, Passed):
+        return [File(str(pattern), Path(), pattern.value)]
+    refuse_if_lost(pattern, "--data.val" if for_validation else "--data.train")
     if pattern.startswith("hf://"):
         return download(pattern, for_validation)
     path, top, name = Path(pattern).expanduser(), _searched_folder(pattern), escaped(pattern)
@@ -90,7 +95,7 @@ def _looks_held_out(file: File, pattern: str) -> bool:
 def training_files(pattern: str, validation: Iterable[File], skip_test_files: bool | None) -> list[File]:
     """As `find`, but a folder or a glob leaves out the `validation` files, and those that are named as held out."""
     found, held_out = find([pattern]), {file.path.resolve() for file in validation}
-    if skip_test_files is False or pattern.startswith("hf://") or Path(pattern).expanduser().is_file():
+    if skip_test_files is False or pattern.startswith(("hf://", FROM_PYTHON)) or Path(pattern).expanduser().is_file():
         return found
     left_out = {file.name: file for file in found if file.path.resolve() in held_out or _looks_held_out(file, pattern)}
     names, advice = ", ".join(list(left_out)[:5]), "--data.no-skip-test-files trains on them"

@@ -5,15 +5,18 @@ Parquet and Arrow are read through pyarrow, and JSON by json_rows.py.
 """
 
 import csv
+import datetime
+import hashlib
+import io
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from puretune.files.json_rows import MAX_ROW_CHARS, is_json_lines, json_lines, json_values, parse_json
+from puretune.files.json_rows import MAX_NESTING, MAX_ROW_CHARS, is_json_lines, json_lines, json_values, parse_json
 from safeio import UserError, open_text, read_text, require, warn
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -33,6 +36,7 @@ Known = Callable[[Iterable[str]], bool]  # do these column names make a shape th
 class File(NamedTuple):
     name: str  # as the user gave it
     path: Path
+    rows: Any = None  # a list or a datasets.Dataset, in the place of a file
 
 
 class NoRow(NamedTuple):
@@ -173,11 +177,17 @@ def _restored(value: Any, kind: Any) -> Any:
     return value
 
 
-def _arrow_row(row: dict[str, Any], schema: Any) -> Any:
+def _or_its_error(convert: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return _restored(row, schema)
+        return convert(*arguments)
     except UserError as error:
         return error
+
+
+def _rows_in(table: Any) -> Iterator[Any]:
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        for row in table.slice(start, _ROWS_AT_ONCE).to_pylist():
+            yield _or_its_error(_restored, row, table.schema)
 
 
 def _batches(stream: BinaryIO, kind: str) -> Iterator[Any]:
@@ -203,10 +213,36 @@ def _arrow_rows(file: File) -> Iterator[Any]:
         with open(file.path, "rb") as stream:
             for batch in _batches(stream, suffix(file.name)):
                 batch.validate(full=True)  # a damaged file's offsets could point anywhere in memory
-                for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    yield from (_arrow_row(row, batch.schema) for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist())
+                yield from _rows_in(batch)
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {file.name}: {error}") from error
+
+
+# Rows from Python
+
+
+def _as_in_a_file(value: Any, levels: int = MAX_NESTING) -> Any:
+    """Tuples and arrays become lists, numpy's numbers Python's, and a Pillow image its PNG file's bytes."""
+    require(levels > 0, f"the row is nested more than {MAX_NESTING} levels deep")
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _as_in_a_file(item, levels - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_in_a_file(item, levels - 1) for item in value]
+    if hasattr(value, "getpixel"):
+        stream = io.BytesIO()
+        value.save(stream, "PNG", exif=value.getexif())
+        return stream.getvalue()
+    is_plain = isinstance(value, str | int | float | bytes | datetime.date | None)
+    require(is_plain, f"the row has a value of the type {type(value).__name__}, which no data file could hold")
+    return value
+
+
+def _passed_rows(file: File) -> Iterator[Any]:
+    if isinstance(file.rows, list | tuple):
+        return (_or_its_error(_as_in_a_file, row) for row in file.rows)
+    require(file.rows.format["type"] != "custom", f"{file.name} has a transform, which is not run; apply it with `map`")
+    return chain.from_iterable(map(_rows_in, file.rows.with_format("arrow").iter(_ROWS_AT_ONCE)))
 
 
 # Any file
@@ -236,10 +272,24 @@ def _text_rows(file: File, known: Known) -> Iterator[tuple[int, Any]]:
 def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     """Like `read`, but a line that is not data comes as `NoRow`, and plain text, which may be huge, as its `Path`."""
     try:
-        is_arrow = suffix(file.name) in (".parquet", ".arrow")
-        yield from enumerate(_arrow_rows(file), 1) if is_arrow else _text_rows(file, known)
+        if file.rows is not None:
+            yield from enumerate(_passed_rows(file), 1)
+        elif suffix(file.name) in (".parquet", ".arrow"):
+            yield from enumerate(_arrow_rows(file), 1)
+        else:
+            yield from _text_rows(file, known)
     except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
         raise UserError(f"cannot read {file.name}: {error}") from error
+
+
+def digest(file: File) -> str:
+    if file.rows is None:
+        with open(file.path, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    found = hashlib.sha256()
+    for row in _passed_rows(file):
+        found.update(ascii(row).encode())
+    return found.hexdigest()
 
 
 def read(file: File, known: Known) -> Iterator[tuple[int, Any]]:

@@ -24,7 +24,7 @@ from puretune.hf.changes import Changes, continued, in_four_bits, merged, reader
 from puretune.hf.downloading import download
 from puretune.hf.peft_folder import LowRank, TokenRows
 from puretune.hf.source import Source, find_template, fingerprint_like, from_folder, read_small_files
-from safeio import UserError, read_json, require, say, warn
+from safeio import UserError, check_types, read_json, require, say, warn
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class ModelConfig:
     --model.quantize, and let a 4-bit run's export be rounded again. None: no."""
 
     def __post_init__(self) -> None:
+        check_types(self, "model.")
         require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")
         require(0 < self.scratch_layers <= MAX_LAYERS, f"--model.scratch-layers must be from 1 to {MAX_LAYERS}")
         require(self.scratch_width > 0 and self.scratch_width % 32 == 0, "--model.scratch-width takes a multiple of 32")

@@ -7,15 +7,17 @@ top-level files have taken names such as `data` and `model`. puretune/importing.
 import ast
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.scripts import PLAIN_NAMES
-from safeio import UserError, require
+from safeio import Address, Passed, UserError, refuse_if_lost, require, typed
 
 # The project folders that an import looks in, in order. The first is the checkout, or the folder of the user's program.
 _folders = [ROOT if HAS_PLAIN_NAMES else Path(sys.path[0]).resolve()]
@@ -112,6 +114,10 @@ def _name_the_main_module() -> None:
 
 def load_named(address: str, flag: str) -> Any:
     """NAME from FILE.py or from MODULE. A file is run once, however many of its names are asked for."""
+    address = typed(address, Address, flag)
+    if isinstance(address, Passed):
+        return address.value
+    refuse_if_lost(address, flag)
     where, _, name = address.rpartition(":")
     is_file, is_module = where.endswith(".py"), all(map(str.isidentifier, where.split(".")))
     require(name and (is_file or is_module), f"{flag} takes FILE.py:NAME or MODULE:NAME, not {address!r}")
@@ -132,8 +138,44 @@ def load_named(address: str, flag: str) -> Any:
     return getattr(module, name)
 
 
+def _parts(value: Any, scope: dict[str, Any]) -> list[Any]:
+    """What a function or a class is made of. `scope` has the globals of the function that `value` is in."""
+    if inspect.iscode(value):
+        used = [scope[name] for name in value.co_names if name in scope]
+        own = [one for one in used if getattr(one, "__module__", None) in (None, scope.get("__name__"))]
+        return [value.co_code, value.co_names, value.co_consts, *own]
+    if inspect.isfunction(value):
+        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *enclosed]
+    if inspect.isclass(value):
+        return [*value.__bases__, *(one for name, one in vars(value).items() if callable(one) or name[:2] != "__")]
+    if isinstance(value, partial):
+        return [value.func, value.args, *value.keywords.items()]
+    if isinstance(value, tuple | frozenset):
+        return sorted(value, key=repr) if isinstance(value, frozenset) else list(value)
+    return [getattr(value, "__func__", type(value))] if callable(value) else []
+
+
+def _code_of(passed: Any) -> list[str]:
+    """A notebook's function has no file. Its code and its constants count, and those of the helpers beside it.
+
+    Lists, dicts and other objects are left out, since a function may keep its notes in them.
+    """
+    found, seen = [], set()
+    waiting: list[Any] = [(one, {}) for one in (passed.items() if isinstance(passed, dict) else [passed])]
+    for value, scope in waiting:
+        if isinstance(value, str | bytes | int | float | re.Pattern | None):
+            found.append(repr(value))
+        elif isinstance(value, tuple) or id(value) not in seen:  # a function may call itself
+            seen.add(id(value))
+            waiting += [(part, getattr(value, "__globals__", scope)) for part in _parts(value, scope)]
+    return found
+
+
 def code_at(address: str, flag: str) -> list[str] | None:
     """The code in an address's file and in the neighbours that it imports, without comments. None for no address."""
+    if isinstance(address, Passed):
+        return _code_of(address.value)
     where = address.rpartition(":")[0]
     if not where:
         return None
@@ -149,6 +191,6 @@ def code_at(address: str, flag: str) -> list[str] | None:
 
 
 def load_function(address: str, flag: str) -> Any:
-    function, (where, _, name) = load_named(address, flag), address.rpartition(":")
+    function, (where, _, name) = load_named(address, flag), str(address).rpartition(":")
     require(callable(function), f"{flag}: {where} has no function {name}")
     return function

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from torch.utils._pytree import tree_map_only
 from tyro.conf import DisallowNone, Suppress
@@ -21,7 +21,13 @@ from puretune.hf import ModelConfig
 from puretune.importing import ROOT
 from puretune.loggers import LogConfig
 from puretune.options import parsing
-from safeio import UserError, require
+from safeio import Address, UserError, check_types, require
+
+Keys = tuple[str, ...]
+FOR_REPLIES: Keys = ("val.generate", "val.max_new_tokens", "val.reward", "val.samples", "val.temperature")
+FOR_TRAINING: Keys = ("epochs", "max_steps", "remat", "optim.*", "ckpt.*", "profile.*", "val.every_*", "val.at_start")
+FOR_TRAINING += ("val.only", "log.*every_steps", "log.tensorboard", "data.shuffle", "data.repeats", "model.freeze")
+FOR_TRAINING += ("model.train_tower", "model.learn_stop", "lora.rank", "lora.al*", "lora.targets", "lora.experts")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class ValConfig:
     """Generate replies to N validation rows."""
     max_new_tokens: int = 256
     """The longest reply to generate."""
-    reward: tuple[str, ...] = ()
+    reward: tuple[Address, ...] = ()
     """Rewards that score the generated replies; val/reward is their sum. Each is a reward model's folder, or the
     FILE.py:NAME or MODULE:NAME of a function that takes (reply, row) or was written for TRL or verl."""
     only: bool = False
@@ -48,13 +54,15 @@ class ValConfig:
     worst: int = 5
     """With --val.only, print the N rows of each set that have the highest loss."""
     samples: int = 1
-    """Generate N replies to each prompt, for pass@k. Without this or --val.temperature, GRPO samples whole groups."""
+    """Generate N replies to each prompt, for pass@k. By default, GRPO validates on groups as it trains on them."""
     temperature: float | None = None
     """The temperature of the generated replies. None: 1 if --val.samples is above 1, and otherwise 0 (greedy)."""
 
     def __post_init__(self) -> None:
+        check_types(self, "val.")
         # Configs of earlier releases say reward = "None" for no reward.
-        object.__setattr__(self, "reward", tuple(dict.fromkeys(one for one in self.reward if one != "None")))
+        distinct = {(one, id(getattr(one, "value", None))): one for one in self.reward if one != "None"}
+        object.__setattr__(self, "reward", tuple(distinct.values()))
         for name in ("every_steps", "every_epochs", "generate", "worst"):
             require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
         require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
@@ -76,11 +84,7 @@ class ValConfig:
 
 @dataclass(frozen=True)
 class Config:
-    """Fine-tune a language model. With no --data.train, run a small demo.
-
-    Options come from the defaults, then --config FILE.toml, then the flags, then any key.path=value after a bare --.
-    The [custom] table, or -- custom.key=value, is for your own hooks and functions.
-    """
+    """Fine-tune a language model. With no --data.train, run a small demo."""
 
     out: str | None = None
     """The run folder; the same command with the same folder resumes. None: runs/NAME_OF_THE_DATA."""
@@ -102,7 +106,7 @@ class Config:
     """Compile the model's blocks with torch.compile."""
     shard: bool = False
     """Under torchrun, split weights, gradients and optimizer state over the processes."""
-    hooks: tuple[str, ...] = ()
+    hooks: tuple[Address, ...] = ()
     """Your own hooks, each FILE.py:NAME or MODULE:NAME."""
     dryrun: bool = False
     """Check everything and show what would be trained, without loading weights."""
@@ -131,12 +135,15 @@ class Config:
     recipe = ""  # the name, for its demo and its run folder
     rates = (USUAL_RATE, 3e-4)  # what --optim.lr is if it is left open: in full, and with LoRA
     usual_conversations = 0  # what --log.conversations is if it is left open
+    first_flags = cast(Keys, ("data.max_len", "val.generate", "remat"))  # --help begins with these, after the usual
+    unlisted = cast(Keys, ())  # patterns for the options that never have an effect, which --help leaves out
 
     @property
     def conversations(self) -> int:
         return self.usual_conversations if self.log.conversations is None else self.log.conversations
 
     def __post_init__(self) -> None:
+        check_types(self, "")
         require(self.shard or self.shard_over is None, "--shard-over needs --shard")
         require(
             not (self.plain and self.compile), "--plain turns every fast path off, so it does not go with --compile"

@@ -2,22 +2,23 @@
 
 import argparse
 import dataclasses
+import datetime
 import difflib
 import tomllib
 import typing
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import reduce
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import tyro
 
 from puretune.folder import RunFolder, has_trained
 from puretune.options import trl_names
+from puretune.options.helping import help_for
 from puretune.options.kept import with_earlier_defaults
-from safeio import UserError, forgiving_console, read_text, require
+from safeio import UserError, forgiving_console, hints_of, read_text, require, say, typed
 
 _C = TypeVar("_C")
 Table = dict[str, Any]
@@ -69,36 +70,15 @@ def _check_flags(cls: Any, flags: Sequence[str]) -> None:
 # Tables of options
 
 
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
-
-
-def _typed(value: Any, kind: Any, name: str) -> Any:
-    """The value as the type `kind`. The check is strict: "1" is no number, and 1 is no bool."""
-    import pydantic  # here, since a command line of flags alone does not need it
-
-    # TOML has no null and no tuple, and it reads an unquoted date as a date. One value may stand for a tuple of one.
-    readings = [None] if value == "None" else [value.isoformat()] if hasattr(value, "isoformat") else []
-    readings += [value, _as_tuples(value), (value,)]
-    checker = pydantic.TypeAdapter(kind, config={"arbitrary_types_allowed": True})
-    for reading in readings:
-        with suppress(pydantic.ValidationError):
-            return checker.validate_python(reading, strict=True)
-    wanted = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
-    if typing.get_origin(kind) is Literal:
-        wanted = " or ".join(map(repr, typing.get_args(kind)))
-    raise UserError(f"{name} should be {wanted}, not {value!r}")
-
-
 def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
     """The table with its keys as the dataclass spells them, and its values of the right types.
 
     `cls` is the dataclass of one group of options, and `root` that of the whole config.
     """
-    hints, result = typing.get_type_hints(cls), {}
+    hints, result = hints_of(cls), {}
     for spelling, value in table.items():
         key = spelling.replace("-", "_")
-        is_negated = key.startswith("no_") and hints.get(key[3:]) in (bool, bool | None)  # as the flag is written
+        is_negated = key.startswith("no_") and key[3:] in hints  # as the flag is written
         if is_negated and isinstance(value, bool):
             key, value = key[3:], not value
         if key not in hints:
@@ -109,7 +89,7 @@ def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") ->
             require(isinstance(value, dict), f"{name} should be a table, not {value!r}")
             result[key] = _checked(hints[key], value, where, root, f"{prefix}{key}.")
         else:
-            result[key] = _typed(value, hints[key], name)
+            result[key] = typed(value, hints[key], name)
     return result
 
 
@@ -201,6 +181,10 @@ def refuse_ignored(config: Any, argv: Sequence[str]) -> None:
 def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] | None = None) -> _C:
     """`fallback` sees the options so far, and may return other defaults for those that the user did not give."""
     path, flags, overrides = _split(argv)
+    if {"-h", "--help"} & set(flags):
+        with forgiving_console():
+            say(help_for(cls))
+        raise SystemExit
     _check_flags(cls, flags)
     from_file = _checked(cls, read_toml(path), path, cls) if path else {}
 
@@ -220,7 +204,10 @@ def to_table(config: Any) -> Table:
     def spell(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: spell(item) for key, item in value.items()}
-        return "None" if value is None else list(value) if isinstance(value, tuple) else value
+        if isinstance(value, list | tuple):
+            return list(map(spell, value))
+        is_plain = isinstance(value, int | float | datetime.date | datetime.time)
+        return value if is_plain else str(value)  # None too; and `custom` may hold any object
 
     table = {key: value for key, value in dataclasses.asdict(config).items() if key != "dryrun"}
     return {"format_version": FORMAT_VERSION, **spell(table)}

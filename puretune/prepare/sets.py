@@ -1,7 +1,6 @@
 """Loads the training and validation sets that a config names, from the cache if nothing that decides them changed."""
 
 import bisect
-import hashlib
 import inspect
 import re
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from puretune.prepare.held_out import split
 from puretune.prepare.producing import Reading, produce, report_lines
 from puretune.prepare.readings import REPLIES, Encode, own_reading
 from puretune.template import Chat
-from safeio import UserError, require, warn
+from safeio import UserError, crc32, require, warn
 
 _MAX_UNNAMED = 10  # more unnamed entries than this are taken for the shards of one source, not for a mixture
 # The options that decide which rows are stored.
@@ -57,11 +56,6 @@ def _with_sources(dataset: Dataset, config: DataConfig, file_counts: list[int]) 
     return dataset._replace(sources=tuple(sources))
 
 
-def _digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _code_files(reading: Reading) -> list[Path] | None:
     """The source files that decide the rows, ours and the reading's. None if the rows cannot be cached."""
     paths = source_files(_CORE)
@@ -75,12 +69,12 @@ def _code_files(reading: Reading) -> list[Path] | None:
 
 def _key(config: DataConfig, tokenizer: Chat, reading: Reading, sources: list[files.File], code: list[Path]) -> Any:
     return [
-        [(files.suffix(file.name), _digest(file.path)) for file in sources],
+        [(files.suffix(file.name), files.digest(file)) for file in sources],
         [tokenizer.tokenizer.to_str(), tokenizer.template, tokenizer.bos, tokenizer.stops, tokenizer.variables],
         config.date if "strftime_now" in tokenizer.template else None,
         [reading.name, reading.key and reading.key(config, sources)],
         [getattr(config, option) for option in _OPTIONS],
-        [tokenizers.__version__, jinja2.__version__, *map(_digest, code)],
+        [tokenizers.__version__, jinja2.__version__, *map(crc32, code)],
     ]
 
 
@@ -111,7 +105,7 @@ def _load(
     except OSError as error:
         raise UserError(f"cannot use {error.filename or cache_dir}: {error.strerror} (see --data.cache-dir)") from error
     _warn_of_losses(dataset, config.max_len)
-    return dataset._replace(paths=tuple(file.path for file in sources))
+    return dataset._replace(paths=tuple(file.path for file in sources if file.rows is None))
 
 
 def _validation_patterns(config: DataConfig) -> dict[str, list[str]]:

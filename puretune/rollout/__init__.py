@@ -7,7 +7,7 @@ and examples/kto.py, examples/ppo.py and recipes/grpo.py are examples.
 To read this folder, begin with `play` in playing.py and `scorer` in rewards.py.
 """
 
-from puretune.feeds import forward, reference, rows_at
+from puretune.feeds import encode_prompt, forward, reference, rows_at
 from puretune.rollout.calls import Limits
 from puretune.rollout.environments import Environment, load_environment
 from puretune.rollout.episodes import Episode, seeds

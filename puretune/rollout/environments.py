@@ -15,7 +15,7 @@ from puretune.rollout.calls import Limits, alarm, call_all, enter_in_a_task, rai
 from puretune.rollout.prompts import kind_for, mark_with_tools
 from puretune.rollout.replies import Tools, transformers_utils
 from puretune.template import Message
-from safeio import UserError, require, warn
+from safeio import Address, UserError, require, typed, warn
 
 Make = Callable[[], Any]  # a class, or a function that makes an instance
 Respond = Callable[[list[Message], Any], list[Message] | None]  # (all turns so far, the row) -> the next turns
@@ -164,7 +164,7 @@ def load_environment(address: str | None, tools: Sequence[str] = (), limits: Lim
     """Takes the addresses that --grpo.env and --grpo.tools do. Returns None if neither is given."""
     if not address and not tools:
         return None
-    loaded = [launch.load_named(one, "--grpo.tools") for one in tools]
+    loaded = [launch.load_named(one, "--grpo.tools") for one in typed(tools, tuple[Address, ...], "tools")]
     functions = [tool for one in loaded for tool in (one if isinstance(one, list | tuple) else [one])]
     schemas = [_schema(tool, "--grpo.tools") for tool in functions]
     environment = Environment({None: Kind(schemas)}, {tool.__name__: tool for tool in functions}, limits)

@@ -25,7 +25,7 @@ from puretune.rollout.environments import Environment, call_method
 from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.forms import Context, Reward, as_reward
 from puretune.rollout.history import whole_chat
-from safeio import UserError, require, warn
+from safeio import Address, UserError, require, typed, warn
 
 _LARGEST = 1e38  # float32 holds it, and its square fits a Python float
 _REWARD_KEYS = {"score", "by_turn"}  # of a dict that a reward returns
@@ -116,7 +116,7 @@ def _from_model(address: str, flag: str) -> Reward:
 def load_rewards(addresses: Sequence[str], flag: str) -> dict[str, Reward]:
     """The rewards, by the names that they are logged under. Errors name the `flag`. No weights are loaded yet."""
     rewards: dict[str, Reward] = {}
-    for number, address in enumerate(addresses, 1):
+    for number, address in enumerate(typed(addresses, tuple[Address, ...], flag), 1):
         if ":" in address or address.endswith(".py"):
             name, reward = address.rpartition(":")[2], as_reward(address, launch.load_function(address, flag), flag)
         else:

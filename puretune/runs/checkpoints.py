@@ -8,7 +8,6 @@ import ckpt
 import model
 import parallel
 from puretune import hf
-from grad import Params
 from hooks import Metrics
 from layers.weight_names import SCORE
 from optim import Optimizer, TrainState
@@ -25,13 +24,11 @@ def size_in_bytes(job: Job) -> int:
     return 12 * job.size(job.trained)  # float32 weights and AdamW's two moments
 
 
-def load(job: Job, optimizer: Optimizer, resume: Path | None) -> tuple[TrainState, Params, Metrics]:
-    """The state at step 0 or at the checkpoint `resume`, the frozen weights, and the last step's metrics."""
+def load(job: Job, optimizer: Optimizer, resume: Path | None) -> tuple[TrainState, Metrics]:
+    """The state at step 0 or at the checkpoint `resume`, and the last step's metrics."""
     params = hf.load_weights(job.net, job.trained, job.world, torch.float32)
-    frozen = hf.load_weights(job.net, [name for name in job.net.shapes if name not in params], job.world, job.dtype)
     first = TrainState(0, params, optimizer.init(params))
-    state, metrics = ckpt.load(job.world, resume, first) if resume else (first, {})
-    return state, frozen, metrics
+    return ckpt.load(job.world, resume, first) if resume else (first, {})
 
 
 def _edited_formulas(job: Job, step: int) -> list[str]:

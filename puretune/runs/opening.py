@@ -3,12 +3,17 @@
 A claim refuses a folder that holds another run, locks it, and mends what a kill may have left in it.
 """
 
+import gc
 import os
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
+from tqdm import tqdm
 
 import ckpt
 import grad
@@ -32,7 +37,7 @@ from puretune.prepare import Encode, Reading
 from puretune.privacy import as_private_as
 from puretune.runs import branching
 from puretune.scores import SCORING, data_key, data_sets, validation_sets
-from safeio import UserError, forgiving_console, recover, require, say, write_json
+from safeio import Address, UserError, forgiving_console, recover, require, say, typed, write_json
 
 _NEW_DATA = (
     "\nIf the files are unchanged, this version of puretune may read some of their rows differently than the one that "
@@ -70,12 +75,32 @@ def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: b
 
 
 @contextmanager
+def leaving_nothing_behind() -> Iterator[None]:
+    """A notebook's process lives on after a run, and may begin another."""
+    had_monitor = tqdm.monitor is not None and tqdm.monitor.is_alive()
+    try:
+        yield
+    except BaseException as error:
+        while error and torch.cuda.is_initialized():  # a notebook keeps the last error, whose frames hold the weights
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        raise
+    finally:
+        if tqdm.monitor and not had_monitor:  # the thread that tqdm starts with its first bar
+            tqdm.monitor.exit()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+@contextmanager
 def opened(
     config: options.Config, hooks: Sequence[Hook], build: BuildModel, encode: Encode | Reading | None, loss: grad.Loss
 ) -> Iterator[tuple[Job, list[Hook]]]:
     """The job, and these hooks with those of --hooks. Within the block, running out of disk or memory is explained."""
     launch.configure_process(config)
-    own_hooks = [*hooks, *(launch.load_function(address, "--hooks") for address in config.hooks)]
+    addresses = typed(hooks, tuple[Address, ...], "hooks") + config.hooks
+    own_hooks = [launch.load_function(address, "--hooks") for address in addresses]
     folder, trains = RunFolder(options.run_folder(config)), not config.val.only
     if trains:
         check_source(config.model)

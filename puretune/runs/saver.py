@@ -9,22 +9,20 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any, NamedTuple, Self
 
 import ckpt
 import parallel
 from ckpt import Parts
 from grad import Params
-from hooks import Dispatcher, Metrics, dropping_on_signal, is_signalled
+from hooks import Dispatcher, Metrics, dropping_on_signal
 from optim import TrainState
 from profile import span
-from puretune.feeds import Feed
 from puretune.job import Job
 from puretune.memory import free_host_bytes
 from puretune.runs import checkpoints
 from puretune.runs.sigterm import saving_on_sigterm
-from safeio import Interrupted, say, warn
+from safeio import say, warn
 
 # A small checkpoint is waited for, unless the disk is slow, so that its event comes at its own step.
 _SMALL_BYTES = 2**25
@@ -51,19 +49,6 @@ def _write(job: Job, pending: _Pending, copies: Parts, began: float) -> None:
         pending.written.set_result({"path": path, "seconds": time.perf_counter() - began})
     except BaseException as error:
         pending.written.set_exception(error)
-
-
-def unless_signalled(world: parallel.World, feed: Feed) -> Feed:
-    """The feed, with its rows dropped after a signal, which also reaches any program that it runs for its rewards."""
-
-    @wraps(feed)
-    def guarded(*arguments: Any) -> Any:
-        fed = feed(*arguments)
-        if not parallel.all_agree(world, not is_signalled()):
-            raise Interrupted
-        return fed
-
-    return guarded
 
 
 class Saver:

@@ -85,14 +85,14 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     results: list[_Result] = []
     tables: dict[str, list[Shown]] = {name: [] for name in sets}
     losses: dict[str, list[Shown]] = {name: [] for name in sets}
-    added_first = emit("pre_validation", batch_count=len(work))
+    added_first, feed_state = emit("pre_validation", batch_count=len(work)), emit.now.state.feed_state
     is_hidden = None if val.only and job.world.rank == 0 else True
     for index, (name, number) in enumerate(tqdm(work, "evaluating", delay=2, leave=False, disable=is_hidden), 1):
         progress = {"batch_index": index, "batch_count": len(work)}
         added = emit("pre_validation_step", None, **progress)
         launch.seed_all(hash((seed, 0, index)))  # each validation draws the same numbers
         rows = data.batch_at(sets[name], size, None, number)
-        fed = feeds.Fed(*feed(params, rows, step, "val")) if feed else feeds.Fed(rows, {})
+        fed = feeds.call(job, feed, params, rows, step, "val", feed_state) if feed else feeds.Fed(rows, {})
         batches = job.deal(fed.rows) if fed.rows else []
         sums, values = breakdown.value_with_hits(job, params, batches)
         result = _Result(name, parallel.add_up_named(job.world, sums), fed.metrics, added)

@@ -1,5 +1,6 @@
 """Whole jobs on the device: each recipe trains, resumes, samples and evaluates, with the CPU's float32 numbers."""
 
+import gc
 import json
 import os
 import sys
@@ -171,3 +172,21 @@ def test_compile_and_the_profilers(flags):
     kit.run(*flags, "--compile", "--profile.memory", 2, 2, "--profile.trace", 2, 2)
     assert_alike("run", "cpu", ["train/loss"], 0.03)
     assert len(list(Path("run/profile").iterdir())) == 2
+
+
+@pytest.mark.parametrize("recipe", ["sft", "grpo", "distill"])
+def test_a_run_leaves_no_tensor_on_the_device_however_it_ends(recipe, run):
+    def on_the_device():
+        return {id(x): x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cuda}
+
+    def left_over():
+        return [tuple(x.shape) for key, x in on_the_device().items() if key not in before]
+
+    before, flags = on_the_device(), ["--max-steps", 2, "--lora.rank", 2]
+    with pytest.raises(ZeroDivisionError) as kept:  # as a notebook keeps the last error
+        run(recipe, *flags, hooks=[kit.at(1, lambda: 1 / 0)])
+    assert kept.tb and left_over() == []
+    state = run(recipe, *flags)
+    assert len(left_over()) == len(state.params) + len(state.opt_state)
+    del state
+    assert left_over() == []

@@ -22,7 +22,7 @@ FIXTURES = kit.ROOT / "tests/fixtures"
 SCRIPTS = FIXTURES / "be7157e/scripts"
 SIGNATURES = (FIXTURES / "be7157e/signatures.txt").read_text().splitlines()
 HANDED_OVER = ("job.Job", "template.Chat", "rollout.Environment")  # the manual shows only functions that make these
-UNPACKED = ("pack.Tokens", "feeds.Fed", "optim.Optimizer")  # a new field would break `a, b = x`
+UNPACKED = ("pack.Tokens", "optim.Optimizer")  # a new field would break `a, b = x`
 
 
 def in_fixtures(pattern):

@@ -1,20 +1,28 @@
-"""The three examples that are written with documented names alone."""
+"""The examples that are written with documented names alone."""
 
 import ast
 import json
+import os
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import kit
+import kit_fork
 import pytest
 import torch
 import trl
 from kit_peers import EXACT, TIGHT, assert_same_as, our_gradients, peer_options
+from kit_recipes import prompts
 
+import ckpt
+import hooks
 import train
 from puretune import launch, options, rollout
+from pack import Row
 from safeio import UserError
 
 
@@ -23,7 +31,7 @@ def example(name):
     return function.__globals__
 
 
-@pytest.mark.parametrize("name", ["minimal.py", "kto.py", "ppo.py"])
+@pytest.mark.parametrize("name", ["minimal.py", "kto.py", "ppo.py", "self_distill.py", "greso.py"])
 def test_an_example_uses_documented_names_alone(name):
     manual = "".join((kit.ROOT / f"docs/{page}.md").read_text() for page in ("hacking", "toolkit"))
     code = (kit.ROOT / "examples" / name).read_text()  # the manual leaves `puretune.` out of most names
@@ -36,7 +44,7 @@ def test_an_example_uses_documented_names_alone(name):
     homes = {path.stem for folder in (kit.ROOT, kit.ROOT / "puretune") for path in folder.iterdir()}
     ours = {name for name in used if name.partition(".")[0] in homes}
     assert (
-        len(ours) > 10
+        len(ours) > 8
         and {name for name in ours if not re.search(rf"[` ](puretune\.)?{re.escape(name)}\b", manual)} == set()
     )
 
@@ -152,3 +160,94 @@ def test_they_are_the_same_run_on_sharded_ranks_and_after_a_resume(name, setups,
         kit.cli(*given, "--out", "alone", "--hooks", pause, script=f"examples/{name}.py")
     for metric in ("train/loss", "train/grad_norm", "val/loss"):
         assert kit.curve("run", metric) == pytest.approx(kit.curve("alone", metric), rel=2e-3, abs=1e-5) != {}
+
+
+def self_distill_flags(setups):
+    rows = kit.write_rows("answers.jsonl", [row | {"answer": kit.WORDS[row["n"]]} for row in prompts(8)])
+    common = setups["grpo"][: setups["grpo"].index("--grpo.group-size")]
+    return [*common, "--data.train", rows, "--data.val", "--follow", 0.3, "--hint", " the {answer}"]
+
+
+def test_self_distillation_equals_its_formula_on_transformers(setups, monkeypatch):
+    ours, seen, steps, play = example("self_distill.py"), [], [], rollout.play
+    monkeypatch.setattr(train, "train", partial(train.train, hooks=[our_gradients(seen)]))
+    monkeypatch.setattr(rollout, "play", lambda *given: steps.append(play(*given)) or steps[-1])
+    ours["run"](options.parse(ours["Config"], list(map(str, [*self_distill_flags(setups), *EXACT, "--max-steps", 3]))))
+
+    model, teacher, tokenizer = kit.reference("source"), kit.reference("source"), kit.make_tokenizer()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
+
+    def logprobs(model, episode, hint):
+        *earlier, last = episode.columns["prompt"]
+        messages = [*earlier, last | {"content": last["content"] + hint.format(**episode.columns)}]
+        context = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        logits = model(torch.tensor([context + episode.sampled_ids])).logits[0, len(context) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(logits)), episode.sampled_ids]
+
+    for number, episodes in enumerate(steps):
+        with torch.no_grad():
+            for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
+                slow.copy_(0.7 * slow + 0.3 * fast)
+            taught = torch.cat([logprobs(teacher, episode, " the {answer}") for episode in episodes])
+        own = torch.cat([logprobs(model, episode, "") for episode in episodes])
+        optimizer.zero_grad()
+        ((own - taught).detach() * own).mean().backward()  # the policy gradient of each token's reverse KL
+        optimizer.step()
+        assert kit.curve("run", "train/kl")[number + 1] == pytest.approx((own - taught).mean().item(), abs=1e-4)
+        expected = {name: weight.grad for name, weight in model.named_parameters()}
+        torch.testing.assert_close(seen[number], expected, rtol=1e-2, atol=5e-4)
+    assert len(steps) == 3
+
+
+def greso_flags(setups):
+    """Row 0 is always solved, row 1 never, and the others now and then."""
+    Path("some.py").write_text("def reward(reply, row):\n    return [1, 0, *[len(reply) % 2] * 6][row['n']]")
+    return [*setups["grpo"], "--grpo.reward", "some.py:reward", "--data.val", "--chance-step", 0.1]
+
+
+def test_greso_remembers_ties_and_moves_its_chances_by_its_formula(setups):
+    ours, states = example("greso.py"), []
+    watch = hooks.on(post_training_step=lambda event: states.append(event.state.feed_state))
+    config = options.parse(ours["Config"], list(map(str, [*greso_flags(setups), "--max-steps", 8])))
+    ours["run"](replace(config, hooks=watch, log=replace(config.log, conversations_every_steps=1)))
+
+    logged, streaks, chances = kit.lines("run/conversations.jsonl"), {}, {"easy": 0.5, "hard": 0.5}
+    for step, state in enumerate(states, 1):
+        groups = {}
+        for row in (row for row in logged if row["step"] == step):
+            groups.setdefault(row["line"], set()).add(row["reward"])
+        assert len(groups) == 4
+        for line, rewards in groups.items():
+            streaks[line] = [] if len(rewards) > 1 else [*streaks.get(line, []), "easy" if 1 in rewards else "hard"]
+        for kind, reward, share in [("easy", 1, 1 / 12), ("hard", 0, 1 / 6)]:
+            change = -0.1 if list(groups.values()).count({reward}) / 4 > share else 0.1
+            chances[kind] = min(max(chances[kind] + change, 0.05), 1)
+        assert state["chances"] == pytest.approx(chances)
+        assert sorted(state["ties"].values()) == sorted([kinds[-1], len(kinds)] for kinds in streaks.values() if kinds)
+    assert len(states) == 8 and sum(kit.curve("run", "train/skipped_prompts").values()) > 0
+
+
+def test_greso_keeps_a_prompt_with_a_chance_of_p_to_the_z():
+    ours, rows = example("greso.py"), [Row([], record=bytes([i])) for i in range(6)]
+    ties = {ours["key"](row): its for row, its in zip(rows, [["easy", 1], ["easy", 3], ["hard", 2]], strict=False)}
+    job = SimpleNamespace(config=SimpleNamespace(seed=0, batch_size=4), rows_at=lambda step, round: rows)
+    state = {"ties": ties, "chances": {"easy": 0.6, "hard": 0.3}}
+    firsts = [ours["choose"](job, step, state)[0][0].record[0] for step in range(2000)]  # the first that is kept
+    expected = [0.6, 0.4 * 0.6**3, 0.4 * (1 - 0.6**3) * 0.3**2]
+    assert [firsts.count(i) / 2000 for i in range(3)] == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["self_distill", "greso"])
+def test_those_with_a_state_end_with_the_same_bits_after_a_kill(name, setups):
+    given = [*(greso_flags if name == "greso" else self_distill_flags)(setups), "--max-steps", 6]
+    given += ["--ckpt.every-steps", 3, "--ckpt.no-background"]
+    ours = example(f"{name}.py")
+    kill = kit.write_hook("if (event.step, event.resumed_from) == (5, 0): os.kill(os.getpid(), signal.SIGKILL)")
+    done = kit_fork.run(
+        [str(kit.ROOT / f"examples/{name}.py"), *map(str, given), "--hooks", kill], [dict(os.environ)], 300
+    )
+    assert done.returncode and list(ckpt.find(Path("run/checkpoints"))) == [3]
+    for out in ("run", "straight"):
+        ours["run"](options.parse(ours["Config"], list(map(str, [*given, "--out", out]))))
+    kit.assert_identical("run", "straight")

@@ -11,10 +11,11 @@ import pytest
 import tomli_w
 import trl
 
+import evaluate
 import train
 from puretune import options
 from puretune.options import parsing, trl_names
-from recipes import dpo, grpo
+from recipes import distill, dpo, grpo, reward
 from safeio import UserError
 
 TOML = 'batch-size = 3\nepochs = 2\n[data]\ntrain = "é.csv"\nno_shuffle = true\n'
@@ -73,11 +74,38 @@ def test_own_data_drops_the_demo_and_its_settings():
     assert (own.data.val, own.val, own.optim, own.out) == ((), options.Config().val, options.Config().optim, None)
 
 
-def test_help_explains_every_flag():
-    text = " ".join(re.sub("[│╭╮╰╯─]", " ", kit.cli("--help", env={"COLUMNS": "80"}).stdout).split())
-    for key in set(parsing._keys(options.Config)) - {"custom", "data.template_vars"}:
-        assert re.search(rf"--{key.replace('_', '-')}[ ,](.(?!default:))* [A-Z][a-zA-Z']* ?[a-zA-Z]", text), key
-    assert "optim options" in text and "--config" in text
+def help_of(cls, capsys):
+    """Each flag's text, in the order of the help."""
+    with pytest.raises(SystemExit):
+        options.parse(cls, ["--help"])
+    entries = re.findall(r"(?m)^  --([\w.-]+)(.*(?:\n {9}.*)*)", capsys.readouterr().out)
+    return {flag.replace("-", "_"): " ".join(text.split()) for flag, text in entries}
+
+
+@pytest.mark.parametrize("cls", [options.Config, dpo.Config, reward.Config, grpo.Config, distill.Config])
+def test_help_begins_with_a_first_run_and_explains_every_flag_and_choice_that_has_an_effect(cls, capsys):
+    listed, keys = help_of(cls, capsys), set(parsing._keys(cls)) - {"custom", "data.template_vars"}
+    assert listed.keys() == keys - set(cls.unlisted) and keys >= {*cls.unlisted, *cls.first_flags}
+    assert {"model.source", "data.train", "out", "optim.lr", "dryrun", *cls.first_flags} <= set(list(listed)[:12])
+    own = keys - set(parsing._keys(options.Config))
+    assert own <= set(list(listed)[: 12 + len(own)])
+    for key, text in listed.items():
+        assert re.search(r"[a-z].* .*\.", text), key
+        choices = re.match(r"\{(\S+,\S+)\}(.*?)(\(default: \w+\))?$", text)
+        if choices and "dtype" not in key:
+            assert set(choices[1].split(",")) <= set(re.findall(r"\w+", choices[2])), key
+
+    # An option that is listed, and that the defaults ignore, has an effect once other flags are given.
+    others = ["--data.val", "a", "--model.source", "scratch", "--val.only", "--val.generate", "1"]
+    others += {"dpo": ["--dpo.loss", "simpo"], "grpo": ["--grpo.loss", "cispo"]}.get(cls.recipe, [])
+    others += ["--distill.on-policy", "0.5"] * (cls.recipe == "distill")
+    assert not listed.keys() & cls().ignored().keys() & options.parse(cls, others).ignored().keys()
+
+
+def test_an_evaluations_help_has_no_flag_for_training(capsys):
+    for cls in (evaluate._Config, evaluate._EpisodesConfig):
+        listed = help_of(cls, capsys)
+        assert "data.val" in listed and not re.search(r"optim|ckpt|epochs|grpo\.(beta|group)", " ".join(listed))
 
 
 def test_trls_names_are_its_own_and_the_page_gives_ours():

@@ -37,7 +37,7 @@ def test_a_finished_run_exports_again_when_the_export_options_change(flags, caps
     assert exported_step() == 3 and "(step 3, the last)" in printed and "For step 2 in its place" in printed
     logged = Path("run/metrics.jsonl").read_bytes()
 
-    assert kit.run(*flags, "--ckpt.export", "best", "--optim.lr", 7, hooks=score) is None
+    assert kit.run(*flags, "--ckpt.export", "best", "--optim.lr", 7, hooks=score).step == 3
     assert exported_step() == 2 and "(step 2, the best)" in capsys.readouterr().out
     card = ModelCard.load("run/export/README.md")
     assert rows_of(card)["Step"] == ["2 of 3, the best checkpoint by val:score"] and "lr = 0.01" in card.text

@@ -96,7 +96,7 @@ def test_an_edit_to_a_rewards_code_counts_and_a_comment_does_not(setups, capsys)
     Path("its_neighbour.py").write_text("N = 9")
     run("grpo", *flags)
     Path("its_neighbour.py").write_text("N = 9  # nine")
-    assert run("grpo", *flags) is None
+    assert run("grpo", *flags).step == 1
     Path("its_neighbour.py").write_text("N = 1")
     sys.modules["its_neighbour"].N = 1  # as in a new process
     with pytest.raises(UserError, match=r"The scoring has changed: --grpo.reward \(its content\)"):

@@ -136,7 +136,7 @@ def test_a_resumed_run_ends_bit_identical(options, flags, capsys):
     assert kit.curve("run", "val/loss") == kit.curve("whole", "val/loss")
     assert [(e.step, e.resumed_from) for e in events if e.name == "checkpoint_loaded"] == [(2, 2), (3, 3), (7, 7)]
     before = kit.snapshot("run")
-    assert kit.run(*flags) is None and kit.snapshot("run") == before and "already finished" in capsys.readouterr().out
+    assert kit.run(*flags).step == 9 and kit.snapshot("run") == before and "already finished" in capsys.readouterr().out
     assert kit.run(*flags, "--epochs", 4).step == 12 and "new schedule" in capsys.readouterr().out
 
 
@@ -232,7 +232,7 @@ def test_a_folder_does_not_resume_under_another_loss(flags):
 def test_a_finished_run_that_is_asked_for_another_result_is_refused_untouched(change, cause, flags):
     kit.run(*flags)
     before = kit.snapshot("run")
-    assert kit.run(*flags, "--micro-tokens", 50, "--log.every-steps", 2, "--max-steps", 3) is None
+    assert kit.run(*flags, "--micro-tokens", 50, "--log.every-steps", 2, "--max-steps", 3).step == 3
     with pytest.raises(UserError, match=f"(?s)nothing was trained as you now ask.*{cause}"):
         kit.run(*flags, *change)
     assert kit.snapshot("run") == before
