@@ -41,6 +41,7 @@ class Config(options.Config):
 
     recipe = "reward"
     rates = (2e-5, 2e-4)
+    first_flags = ("reward.center", "data.max_len", "remat")
     unlisted = ("data.train_on", "data.window", *options.FOR_REPLIES)
 
     def ignored(self) -> dict[str, str]:

@@ -44,7 +44,7 @@ def test_an_example_uses_documented_names_alone(name):
     homes = {path.stem for folder in (kit.ROOT, kit.ROOT / "puretune") for path in folder.iterdir()}
     ours = {name for name in used if name.partition(".")[0] in homes}
     assert (
-        len(ours) > 8
+        len(ours) >= 9
         and {name for name in ours if not re.search(rf"[` ](puretune\.)?{re.escape(name)}\b", manual)} == set()
     )
 
