@@ -19,7 +19,7 @@ import data
 import grad
 import pack
 import parallel
-from puretune import capacity, feeds, hf, launch, options, validation
+from puretune import capacity, feeds, launch, options, validation
 from grad import Batch, Params
 from hooks import Dispatcher, Hook, Metrics, Request
 from optim import Optimizer, TrainState, adamw, scaled_update
@@ -107,8 +107,8 @@ def loop(
     def validate_if_due() -> None:
         if agenda.is_due(Request.VALIDATE):
             with span("validation"), saver.saving_on_error():
-                scores = validation.validate(job, frozen | state.params, state.step, emit, feed).metrics
-            saver.add_scores(scores)
+                done = validation.validate(job, frozen | state.params, state.step, emit, feed, state.feed_state)
+            saver.add_scores(done.metrics)
 
     def take_step(number: int) -> TrainState:
         emit.update(**schedule.place(number))
@@ -157,7 +157,7 @@ def loop(
     return state
 
 
-@leaving_nothing_behind()
+@leaving_nothing_behind
 def train(
     config: Config,
     hooks: Sequence[Hook] = (),
@@ -195,13 +195,11 @@ def train(
         job, resume = stack.enter_context(claim(job))
         job = capacity.fitted(job, optimizer, may_hold_more, plan_again, held)
         if not beginning.begin(job, resume):
-            return checkpoints.load(job, optimizer, resume)[0] if resume else None
+            return checkpoints.load_state(job, optimizer, resume)[0] if resume else None
         its_feed = feed(job) if feed else None
-        state, metrics = checkpoints.load(job, optimizer, resume)
+        state, frozen, metrics = checkpoints.load(job, optimizer, resume)
         keeps_it = state.feed_state is None or feeds.takes_state(its_feed) or config.ckpt.branch_from
         require(keeps_it, f"{resume} holds the state of a feed; resume it with the program that has that feed")
-        untrained = [name for name in job.net.shapes if name not in state.params]
-        frozen = hf.load_weights(job.net, untrained, job.world, job.dtype)
 
         with hooks_running(job, hooks, state, metrics) as emit, Saver(job, emit, state, metrics) as saver:
             if resume:

@@ -174,6 +174,7 @@ class Teacher:
         return divergence(self.config.distill.divergence, logits_NV, teacher_NV), len(logits_NV), {}
 
 
+@train.leaving_nothing_behind
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     teacher = Teacher(config)
     # The name is part of the run's identity, so a run resumes only with the same teacher.

@@ -348,6 +348,7 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
     return rewards
 
 
+@train.leaving_nothing_behind
 def run(
     config: Config, hooks: Sequence[Hook] = (), wrap: Callable[[Job, feeds.Feed], feeds.Feed] = lambda job, feed: feed
 ) -> TrainState | None:

@@ -8,6 +8,7 @@ import ckpt
 import model
 import parallel
 from puretune import hf
+from grad import Params
 from hooks import Metrics
 from layers.weight_names import SCORE
 from optim import Optimizer, TrainState
@@ -24,11 +25,18 @@ def size_in_bytes(job: Job) -> int:
     return 12 * job.size(job.trained)  # float32 weights and AdamW's two moments
 
 
-def load(job: Job, optimizer: Optimizer, resume: Path | None) -> tuple[TrainState, Metrics]:
+def load_state(job: Job, optimizer: Optimizer, resume: Path | None) -> tuple[TrainState, Metrics]:
     """The state at step 0 or at the checkpoint `resume`, and the last step's metrics."""
     params = hf.load_weights(job.net, job.trained, job.world, torch.float32)
     first = TrainState(0, params, optimizer.init(params))
     return ckpt.load(job.world, resume, first) if resume else (first, {})
+
+
+def load(job: Job, optimizer: Optimizer, resume: Path | None) -> tuple[TrainState, Params, Metrics]:
+    """`load_state`, with the frozen weights."""
+    state, metrics = load_state(job, optimizer, resume)
+    untrained = [name for name in job.net.shapes if name not in state.params]
+    return state, hf.load_weights(job.net, untrained, job.world, job.dtype), metrics
 
 
 def _edited_formulas(job: Job, step: int) -> list[str]:

@@ -5,12 +5,13 @@ A claim refuses a folder that holds another run, locks it, and mends what a kill
 
 import gc
 import os
+import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -39,6 +40,8 @@ from puretune.runs import branching
 from puretune.scores import SCORING, data_key, data_sets, validation_sets
 from safeio import Address, UserError, forgiving_console, recover, require, say, typed, write_json
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _NEW_DATA = (
     "\nIf the files are unchanged, this version of puretune may read some of their rows differently than the one that "
     "began the run. --ckpt.accept-new-data goes on with the rows as they are now."
@@ -74,23 +77,29 @@ def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: b
             copy_exactly(checkpoint, base, notes)
 
 
-@contextmanager
-def leaving_nothing_behind() -> Iterator[None]:
-    """A notebook's process lives on after a run, and may begin another."""
-    had_monitor = tqdm.monitor is not None and tqdm.monitor.is_alive()
-    try:
-        yield
-    except BaseException as error:
-        while error and torch.cuda.is_initialized():  # a notebook keeps the last error, whose frames hold the weights
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__
-        raise
-    finally:
-        if tqdm.monitor and not had_monitor:  # the thread that tqdm starts with its first bar
-            tqdm.monitor.exit()
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+def leaving_nothing_behind(run: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function that makes a run. A notebook's process lives on after that, and may begin another."""
+
+    @wraps(run)
+    def tidy(*arguments: _P.args, **named: _P.kwargs) -> _T:
+        had_monitor = tqdm.monitor and tqdm.monitor.is_alive()  # the thread that tqdm starts with its first bar
+        try:
+            return run(*arguments, **named)
+        except BaseException as last:
+            # A notebook keeps its last error, whose frames hold the weights. So those frames become text.
+            error = last if hasattr(sys, "ps1") and torch.cuda.is_available() else None
+            while error and error.__traceback__:
+                error.add_note("It was raised in:\n" + "".join(traceback.format_tb(error.__traceback__)))
+                error = error.with_traceback(None).__cause__ or error.__context__
+            raise
+        finally:
+            if tqdm.monitor and not had_monitor:
+                tqdm.monitor.exit()
+            if torch.cuda.is_available():
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    return tidy
 
 
 @contextmanager

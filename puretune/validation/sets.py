@@ -74,7 +74,9 @@ def _first_places(sets: dict[str, data.Dataset], count: int) -> list[tuple[str, 
     return _in_turn(by_set, count)
 
 
-def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.Feed | None) -> Validated:
+def validate(
+    job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.Feed | None, feed_state: Any = None
+) -> Validated:
     """The loss is the total loss over the total count, with each row once. The weights are those after `step`."""
     sets, val, size, seed = job.held_out, job.config.val, job.config.batch_size, job.config.seed
     to_show = max(job.config.conversations, val.generate)
@@ -85,7 +87,7 @@ def validate(job: Job, params: Params, step: int, emit: Dispatcher, feed: feeds.
     results: list[_Result] = []
     tables: dict[str, list[Shown]] = {name: [] for name in sets}
     losses: dict[str, list[Shown]] = {name: [] for name in sets}
-    added_first, feed_state = emit("pre_validation", batch_count=len(work)), emit.now.state.feed_state
+    added_first = emit("pre_validation", batch_count=len(work))
     is_hidden = None if val.only and job.world.rank == 0 else True
     for index, (name, number) in enumerate(tqdm(work, "evaluating", delay=2, leave=False, disable=is_hidden), 1):
         progress = {"batch_index": index, "batch_count": len(work)}

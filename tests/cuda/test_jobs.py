@@ -175,18 +175,19 @@ def test_compile_and_the_profilers(flags):
 
 
 @pytest.mark.parametrize("recipe", ["sft", "grpo", "distill"])
-def test_a_run_leaves_no_tensor_on_the_device_however_it_ends(recipe, run):
+def test_a_run_leaves_no_tensor_on_the_device_however_it_ends(recipe, run, monkeypatch):
     def on_the_device():
         return {id(x): x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cuda}
 
     def left_over():
-        return [tuple(x.shape) for key, x in on_the_device().items() if key not in before]
+        return sum(x.numel() for key, x in on_the_device().items() if key not in before)
 
-    before, flags = on_the_device(), ["--max-steps", 2, "--lora.rank", 2]
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    before, flags, frequencies = on_the_device(), ["--max-steps", 2, "--lora.rank", 2], 128  # RoPE's stay cached
     with pytest.raises(ZeroDivisionError) as kept:  # as a notebook keeps the last error
         run(recipe, *flags, hooks=[kit.at(1, lambda: 1 / 0)])
-    assert kept.tb and left_over() == []
+    assert "1 / 0" in kept.value.__notes__[0] and left_over() < frequencies
     state = run(recipe, *flags)
-    assert len(left_over()) == len(state.params) + len(state.opt_state)
+    assert 0 <= left_over() - sum(x.numel() for x in (state.params | state.opt_state).values()) < frequencies
     del state
-    assert left_over() == []
+    assert left_over() < frequencies

@@ -1,5 +1,6 @@
-"""puretune as a wheel, as an editable install and as a checkout. Only the tests marked `newest` use the network."""
+"""puretune as a wheel, as an editable install and as a checkout. Only the opt-in tests use the network."""
 
+import json
 import os
 import re
 import shlex
@@ -294,3 +295,38 @@ def test_the_newest_allowed_versions_train(wheel, job, tmp_path):
         file.write("print('An edit')\n")
     assert "An edit" in run(f"puretune {flags} --out editable")
     kit.assert_identical("run", "editable")
+
+
+@pytest.mark.notebook
+def test_the_notebook_runs_in_a_real_kernel(wheel):
+    """As it is written, on the real model. The last cells interrupt a run, resume it, and ask for it once more."""
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
+    packages = [f"torch=={torch.__version__.partition('+')[0]}", wheel, "ipykernel", "nbclient"]
+    subprocess.run(["venv/bin/pip", "install", "--quiet", "--no-compile", *packages], check=True)
+    subprocess.run(["venv/bin/puretune", "copy", "examples/notebook.ipynb", "mine.ipynb"], check=True)
+    notebook = json.loads(Path("mine.ipynb").read_text())
+    again = """
+import os, signal, threading
+async def slow(reply, row): return len(reply)
+def interrupt(event):
+    if (event.name, event.step) == ("post_training_step", 1): os.kill(os.getpid(), signal.SIGINT)
+config = grpo.Config(out="again", max_steps=2, model=hf.ModelConfig("scratch"), data=DataConfig(rows), hooks=interrupt,
+                     grpo=grpo.GrpoConfig(slow), sample=grpo.Sampling(4))
+before = set(threading.enumerate()), signal.getsignal(signal.SIGINT)
+assert [grpo.run(config).step for _ in range(3)] == [1, 2, 2]
+assert (set(threading.enumerate()), signal.getsignal(signal.SIGINT)) == before and "site-packages" in train.__file__
+"""
+    notebook["cells"].append(notebook["cells"][-1] | {"id": "again", "source": again})
+    Path("mine.ipynb").write_text(json.dumps(notebook))
+    path = f"{Path('venv/bin').resolve()}:{os.environ['PATH']}"
+    subprocess.run(["jupyter", "execute", "--inplace", "mine.ipynb"], check=True, env=os.environ | {"PATH": path})
+
+    *_, sft, grpo, reply, _ = (
+        x["outputs"] for x in json.loads(Path("mine.ipynb").read_text())["cells"] if "outputs" in x
+    )
+    for outputs in (sft, grpo):
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+        assert re.search(r"\rstep (\d+)/\1 █", "".join(text for output in outputs for text in output.get("text", [])))
+    assert "".join(reply[0]["text"]).startswith("Answer: ")
+    losses = kit.curve("runs/notebook/sft", "val/loss")
+    assert losses[max(losses)] < losses[0] / 2
