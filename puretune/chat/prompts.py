@@ -17,48 +17,29 @@ def _around_question(render: Render) -> tuple[str, str]:
     return before, after
 
 
-@lru_cache(4)
-def _tags(tokenizer: Any) -> tuple[str, ...]:
-    """The tokenizer's added tokens, but for those that are only white space."""
-    return tuple(token.content for token in tokenizer.get_added_tokens_decoder().values() if token.content.strip())
-
-
-def _with_template_bos(chat: Chat, text: str) -> str:
-    """The text with a BOS if the template writes one, and without if it does not."""
+def as_rendered(chat: Chat, text: str, may_begin_a_reply: bool) -> str | None:
+    """The text as a prompt, if the template has been applied to it already. Otherwise None."""
+    before, after = _around_question(chat.render)
     bos = chat.variables.get("bos_token", "")
-    return (bos if _around_question(chat.render)[0].startswith(bos) else "") + text.removeprefix(bos)
-
-
-def rendered_question(chat: Chat, text: str) -> str | None:
-    """The text as a prompt, if it already ends with the template's generation prompt. Otherwise None."""
-    before, after = _around_question(chat.render)
-    opener = after.strip()
-    if not opener or not text.rstrip().endswith(opener):
+    prompt = (bos if before.startswith(bos) else "") + text.removeprefix(bos)
+    opener, header = after.strip(), after.partition(_THINK)[0].strip()
+    # An opener in plain words, such as "Assistant:", could end any question, so then the start must match too.
+    if opener and text.rstrip().endswith(opener) and (prompt.startswith(before) or any(x in opener for x in chat.tags)):
+        return prompt.rstrip().removesuffix(opener) + after.lstrip()
+    if not may_begin_a_reply or not header or header not in text:
         return None
-    text = _with_template_bos(chat, text)
-    # An opener in plain words, such as "Assistant:", could end any question, so the start must match too.
-    if not any(tag in opener for tag in _tags(chat.tokenizer)) and not text.startswith(before):
-        return None
-    return text.rstrip().removesuffix(opener) + after.lstrip()
-
-
-def _rendered_with_a_reply_begun(chat: Chat, text: str) -> str | None:
-    """Like `rendered_question`, with part of a reply at the end. The start must match too, or it may be a quotation."""
-    before, after = _around_question(chat.render)
-    opener = after.partition(_THINK)[0].strip()
-    if not opener or opener not in text or any(stop in text.rpartition(opener)[2] for stop in chat.stop_texts):
-        return None
-    opens_with_a_tag = text.lstrip().startswith(_tags(chat.tokenizer))
-    text = _with_template_bos(chat, text)
-    return text if opens_with_a_tag or (before and text.startswith(before)) else None
+    is_finished = any(stop in text.rpartition(header)[2] for stop in chat.stop_texts)
+    starts_as_one = text.lstrip().startswith(chat.tags) or (
+        before and prompt.startswith(before)
+    )  # else it may quote one
+    return prompt if starts_as_one and not is_finished else None
 
 
 def already_rendered(chat: Chat, record: Any, fields: Fields, said: Conversation) -> str | None:
     """The record's prompt, if the template has been applied to it already. Otherwise None."""
-    chat = with_variables(chat, said.variables)
     is_one_turn = len(said.messages) == 1 and said.messages[0]["role"] == "user" and not said.tools
     text = prompt_as_text(record, fields) or (said.messages[0]["content"] if is_one_turn else "")
-    return rendered_question(chat, text) or _rendered_with_a_reply_begun(chat, text)
+    return as_rendered(with_variables(chat, said.variables), text, may_begin_a_reply=True)
 
 
 def prompt_text(chat: Chat, messages: list[Message], tools: Any) -> str:

@@ -3,18 +3,18 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from puretune.rows import Conversation, hidden
 from puretune.template import MARK, Chat, Message, Render
-from puretune.template.chat import CALL, TOOLS, reasoning_and_answer
+from puretune.template.chat import CALL, RESULT, TOOLS, reasoning_and_answer
 from puretune.template.formats import literal, split_calls, split_thought
 from safeio import UserError, require
 
-_TAG = re.compile(r"<[^<>\s]+>")
 _ANOTHER = "give a --data.template that writes"
 
 
@@ -26,32 +26,21 @@ def shows(text: str, part: str, times: int = 1) -> bool:
     return any("".join(text.split()).count("".join(spelling.split())) >= times for spelling in spellings)
 
 
-def _is_same(found: Any, given: Any) -> bool:
-    """Some formats write every value as bare text, and leave its type to the tool's schema."""
-    with suppress(ValueError):
-        return found == given or (isinstance(found, str) and not isinstance(given, str) and literal(found) == given)
-    return False
-
-
 def _is_same_call(found: dict[str, Any], given: dict[str, Any]) -> bool:
+    """Some formats write every value as bare text, and leave its type to the tool's schema."""
     read, said = found["arguments"], given["arguments"]
-    are_same_keys = found["name"] == given["name"] and read.keys() == said.keys()
-    return are_same_keys and all(_is_same(read[key], said[key]) for key in said)
-
-
-def _pieces(value: Any) -> Iterator[str]:
-    """The keys, texts, numbers and truth values in a value, as every format spells them."""
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _pieces(item)
-    elif value is not None:
-        yield str(value)[1:] if isinstance(value, bool) else str(value)  # either True or true
+    bare = [key for key in said if isinstance(read.get(key), str) and not isinstance(said[key], str)]
+    with suppress(ValueError):
+        return found["name"] == given["name"] and read | {key: literal(read[key]) for key in bare} == said
+    return False
 
 
 def _words_beside(chat: Chat, text: str, calls: list[dict[str, Any]], answer: str) -> str:
     """The words in a reply, if its calls read back. In a format that is not known, all their pieces must be there."""
     if chat.calls is None:
-        pieces = Counter(_pieces([[call["name"], call["arguments"]] for call in calls]))
+        as_json = json.dumps([[call["name"], call["arguments"]] for call in calls])
+        leaves = tree_leaves(json.loads(as_json, object_pairs_hook=list))  # the keys too
+        pieces = Counter(str(x)[1:] if isinstance(x, bool) else str(x) for x in leaves if x is not None)  # True or true
         rest = text.replace(answer.strip(), "", 1)  # the words often repeat a call's values
         words, are_whole = text, all(shows(rest, piece, times) for piece, times in pieces.items())
     else:
@@ -80,30 +69,25 @@ def check_reply(chat: Chat, prompt: str, reply: str, said: Message) -> None:
     is_a_preamble = calls and not reasoning and shows(thought or "", answer)  # gpt-oss has those in its thought
     require(shows(words, answer) or is_a_preamble, f"the chat template drops or changes a reply; {_ANOTHER} it whole")
     if chat.calls and words != answer:  # in a known format, no marker is left among the words
-        added = [tag for tag in _TAG.findall(words) if tag not in said["content"]]
+        added = [tag for tag in re.findall(r"<[^<>\s]+>", words) if tag not in said["content"]]
         stray = [tag for tag in added if chat.tokenizer.token_to_id(tag) is not None]
         require(not stray, f"the chat template writes {''.join(stray)} among a reply's words; see --data.template")
 
 
-def _stand_in(place: int, role: str, calls: int, has_words: bool) -> Message:
-    """A turn with marks where the model has to see something. Templates may hide the words beside an earlier call."""
-    if not calls:
-        return {"role": role, "content": f"{MARK}{place}x0x"} | ({"name": "probe"} if role == "tool" else {})
-    functions = [{"name": "probe", "arguments": {"code": f"{MARK}{place}x{i}x"}} for i in range(calls)]
-    return dict(CALL, content="a" * has_words, tool_calls=[{"type": "function", "function": f} for f in functions])
-
-
 @lru_cache(1024)
 def _unseen(render: Render, shape: tuple[tuple[str, int, bool], ...], ends: tuple[int, ...], tools: bool) -> set[str]:
-    """The roles of the turns that are in none of the prompts that stop at `ends`, and "tools" if those are in none."""
-    turns = [_stand_in(place, *turn) for place, turn in enumerate(shape)]
-    counts = [(role, calls or has_words) for role, calls, has_words in shape]
-    marks = {f"{MARK}{place}x{i}x": role for place, (role, count) in enumerate(counts) for i in range(count)}
-    marks |= {MARK + "Tool": "tools"} if tools else {}
+    """What is in none of the prompts that stop at `ends`. Templates may hide the words beside an earlier call."""
+    turns, marks = [], {MARK + "Tool": "a list of tool definitions"} if tools else {}
+    for place, (role, calls, has_words) in enumerate(shape):
+        own = [f"{MARK}{place}x{i}x" for i in range(calls or 1)]
+        what = "an assistant turn" if role == "assistant" else f"a {role} turn"
+        marks |= dict.fromkeys(own if calls or has_words else [], what)
+        made = [{"type": "function", "function": {"name": "probe", "arguments": {"code": mark}}} for mark in own]
+        plain = dict(RESULT if role == "tool" else {}, role=role, content=own[0])
+        turns.append(dict(CALL, content="a" * has_words, tool_calls=made) if calls else plain)
     for end in reversed(ends):
-        if marks:
-            prompt = render(turns[:end], TOOLS if tools else None, True)
-            marks = {mark: role for mark, role in marks.items() if mark not in prompt}
+        prompt = render(turns[:end], TOOLS if tools else None, True) if marks else ""
+        marks = {mark: what for mark, what in marks.items() if mark not in prompt}
     return set(marks.values())
 
 
@@ -118,10 +102,10 @@ def context_notes(chat: Chat, said: Conversation) -> set[str]:
     shape = tuple((turn["role"], len(turn.get("tool_calls", [])), bool(turn["content"])) for turn in turns)
     system = "".join(turn["content"] + turn.get("functions", "") for turn in turns if turn["role"] == "system")
     lacks_tools = not all(str(tool["function"].get("name")) in system for tool in said.tools or [])
-    names, notes = {"tools": "a list of tool definitions", "assistant": "an assistant turn"}, set[str]()
+    notes = set[str]()
     with suppress(UserError):  # the template takes the row, and insists on something that the marks lack
-        for role in _unseen(chat.render, shape, ends, lacks_tools):
-            notes.add(hidden(names.get(role, f"a {role} turn"), f"{_ANOTHER} it, as this one does not"))
+        unseen = _unseen(chat.render, shape, ends, lacks_tools)
+        notes.update(hidden(what, f"{_ANOTHER} it, as this one does not") for what in unseen)
     if any(stop in message["content"] for stop in chat.stop_texts for message in said.messages):
         notes.add("have a stop token inside a turn; if the text is rendered already, put it in a column `text`")
     return notes

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from puretune.chat.prompts import rendered_question
+from puretune.chat.prompts import as_rendered
 from puretune.chat.reading_back import check_reply, context_notes, shows
 from puretune.chat.tokens import Apart, Marked
 from puretune.rows import Conversation, hidden
@@ -34,42 +34,34 @@ def _before_a_reply(render: Render) -> tuple[str, str]:
     return given.removeprefix(render([QUESTION])), opening.removeprefix(given)
 
 
-def _last_turn(chat: Chat, earlier: list[Message], tools: Any, prompt: str, text: str) -> str:
-    """The last turn of `text`, from the place where the model would take over."""
+def _with_thought(chat: Chat, prompt: str, reply: str, reasoning: str) -> str:
+    """The reply, with its thought made to follow the prompt, which may have opened or closed one already."""
+    opener, closer, form = chat.thought
+    empty_thought = rf"\A\s*({re.escape(opener)}\s*)?{re.escape(closer)}\n*"
+    is_open, is_closed = prompt.rstrip().endswith(opener), prompt.rstrip().endswith(closer)
+    # Some templates hide reasoning even in the last turn, but the model has to write it.
+    is_hidden = reasoning and closer in chat.template and not shows(reply, reasoning)
+    if is_hidden or (is_open and closer not in reply):
+        reply = form.format(reasoning) + re.sub(empty_thought, "", reply).lstrip("\n")
+    if is_open and reply.lstrip().startswith(opener):
+        return reply.lstrip().removeprefix(opener).removeprefix("\n")
+    return re.sub(empty_thought, "", reply) if is_closed else reply
+
+
+def prompt_and_reply(chat: Chat, messages: list[Message], tools: Any, text: str) -> tuple[str, str]:
+    """The prompt for the last message, and its reply as far as the template writes it. `text` is all the messages."""
+    *earlier, last = messages
+    prompt = cue = chat.render(earlier, tools, True)
     header, added = _before_a_reply(chat.render)
-    cue = prompt
     for marker in (chat.thought.closer, chat.thought.opener):  # a finished turn may lack the prompt's thought
         cue = cue.rstrip().removesuffix(marker) if cue.rstrip().endswith(marker) else cue
     start = next(filter(text.startswith, (prompt, cue)), None)
     if start is None:  # the template writes the earlier turns, or this one's header, otherwise than in its prompt
         opening = chat.render([*earlier, _PLAIN_REPLY], tools).partition(MARK)[0]
         start = common_start(opening.removesuffix(added), text)
-    turn = text[len(start) :]
-    return turn.removeprefix(header) if earlier[-1]["role"] == "tool" else turn  # some give no header after a result
-
-
-def _without_empty_thought(thought: Thought, reply: str) -> str:
-    return re.sub(rf"\A\s*({re.escape(thought.opener)}\s*)?{re.escape(thought.closer)}\n*", "", reply)
-
-
-def _with_thought(chat: Chat, prompt: str, reply: str, reasoning: str) -> str:
-    """The reply, with its thought made to follow the prompt, which may have opened or closed one already."""
-    opener, closer, form = chat.thought
-    is_open, is_closed = prompt.rstrip().endswith(opener), prompt.rstrip().endswith(closer)
-    # Some templates hide reasoning even in the last turn, but the model has to write it.
-    is_hidden = reasoning and closer in chat.template and not shows(reply, reasoning)
-    if is_hidden or (is_open and closer not in reply):
-        reply = form.format(reasoning) + _without_empty_thought(chat.thought, reply).lstrip("\n")
-    if is_open and reply.lstrip().startswith(opener):
-        return reply.lstrip().removeprefix(opener).removeprefix("\n")
-    return _without_empty_thought(chat.thought, reply) if is_closed else reply
-
-
-def prompt_and_reply(chat: Chat, messages: list[Message], tools: Any, text: str) -> tuple[str, str]:
-    """The prompt for the last message, and its reply as far as the template writes it. `text` is all the messages."""
-    *earlier, last = messages
-    prompt = chat.render(earlier, tools, True)
-    reply = _last_turn(chat, earlier, tools, prompt, text).removesuffix(chat.trailer)
+    reply = text[len(start) :].removesuffix(chat.trailer)
+    if earlier[-1]["role"] == "tool":  # some prompts have no header after a result
+        reply = reply.removeprefix(header)
     reply = _with_thought(chat, prompt, reply, reasoning_and_answer(last)[0])
     return prompt, reply.rstrip() if chat.ending else reply
 
@@ -120,7 +112,7 @@ def _mark_replies(chat: Chat, said: Conversation) -> list[Marked]:
     messages, first, last = said.messages, said.messages[0], said.messages[-1]
     is_one_exchange = said.trained == [False, True] and last.keys() == {"role", "content"}
     is_lone_question = is_one_exchange and first["role"] == "user" and not said.tools
-    if is_lone_question and (prompt := rendered_question(chat, first["content"])):  # the file has applied the template
+    if is_lone_question and (prompt := as_rendered(chat, first["content"], may_begin_a_reply=False)):
         reply = _with_thought(chat, prompt, last["content"], "") + (chat.ending or decode(chat, chat.stops[:1]))
         marked = [Marked(prompt + reply + chat.trailer, [])]
         _add_reply(chat, marked, prompt, reply, None)
@@ -155,15 +147,8 @@ def _without_thoughts(chat: Chat, said: Conversation, wanted: bool, notes: set[s
     )
     if wanted:
         notes.add(_THINKING_IS_OFF)
-    messages = [with_reasoning(message, "") for message in said.messages]
-    for message in messages:
-        if message["role"] == "assistant":
-            message["content"] = reasoning_and_answer(message)[1]
-    return said._replace(messages=messages)
-
-
-def _is_empty(message: Message) -> bool:
-    return not message["content"].strip() and "tool_calls" not in message
+    messages = [dict(x, content=reasoning_and_answer(x)[1]) if x["role"] == "assistant" else x for x in said.messages]
+    return said._replace(messages=[with_reasoning(message, "") for message in messages])
 
 
 def mark(
@@ -177,7 +162,7 @@ def mark(
     for i in places:
         messages[i] = dict(messages[i], content=without_stop(chat, messages[i]["content"]))  # the template writes one
     # An empty reply would teach silence, and a reply in the first turn has no prompt. Neither is trained.
-    empty = {i for i in places if _is_empty(messages[i])}
+    empty = {i for i in places if not messages[i]["content"].strip() and "tool_calls" not in messages[i]}
     chosen = set(places[-1:] if train_on == "last" else places) - empty - {0}
     trained = [on and i in chosen for i, on in enumerate(said.trained)]
     said = said._replace(messages=messages, trained=trained)
@@ -187,7 +172,7 @@ def mark(
         said = _without_thoughts(chat, said, reasoning, notes)
     marked = _mark_replies(chat, said)
     notes |= context_notes(chat, said)
-    if any(message["role"] == "user" and _is_empty(message) for message in messages):
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         notes.add("have an empty user turn")
     if chat.calls is None and any("tool_calls" in message for message in messages):
         notes.add("have calls in a format that is not known here; each name, key and value is checked to be written")

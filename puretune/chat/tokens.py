@@ -17,7 +17,6 @@ _T = TypeVar("_T")
 _PIECE = 2**16  # characters of one text that are tokenized at once
 _BATCH = 2**18  # characters of short texts that are tokenized at once
 _MARGIN = 1000  # characters on both sides of a piece, so that cutting the text does not change its tokens
-_EDGE = 1000  # enough characters at either end of a document to see a BOS or a stop token there
 
 
 class Marked(NamedTuple):
@@ -31,17 +30,11 @@ class Apart(Marked):
     """A text that ends on a reply, which is tokenized apart from its prompt, as it is at inference."""
 
 
-class _Piece(NamedTuple):
-    """A stretch of a long text, and the tokens that start in it."""
+def _pieces(chat: Chat, texts: Iterable[str], size: int) -> Iterator[tuple[int, str, np.ndarray, np.ndarray]]:
+    """Tokenize one long text that arrives in parts, as if it were whole.
 
-    start: int
-    text: str
-    ids: np.ndarray
-    offsets: np.ndarray  # (tokens, 2): where each token starts and ends in the whole text
-
-
-def _pieces(chat: Chat, texts: Iterable[str], size: int) -> Iterator[_Piece]:
-    """Tokenize one long text that arrives in parts, as if it were whole."""
+    Each piece is its start, its text, the ids that start in it, and where each of those starts and ends in the whole.
+    """
     texts = iter(texts)
     before, ahead, start = "", "", 0  # `before` is tokenized already, and `ahead` begins at `start`
     while True:
@@ -54,7 +47,7 @@ def _pieces(chat: Chat, texts: Iterable[str], size: int) -> Iterator[_Piece]:
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2) + origin
         starts, end = offsets[:, 0], start + len(text)
         inside = (starts >= start) & (starts < end)
-        yield _Piece(start, text, np.array(encoding.ids, np.int32)[inside], offsets[inside])
+        yield start, text, np.array(encoding.ids, np.int32)[inside], offsets[inside]
         # The next margin begins where a token does, or a long run of digits or dashes would be split differently.
         margin_start = starts[starts >= end - _MARGIN].min(initial=end)
         before, ahead, start = context[margin_start - origin : end - origin], ahead[size:], end
@@ -72,12 +65,11 @@ def _with_targets(ids: np.ndarray, offsets: Any, spans: list[tuple[int, int]]) -
 
 def _tokenize_long(chat: Chat, marked: Marked, enough: int | None) -> Tokens:
     slices = (marked.text[start : start + _PIECE] for start in range(0, len(marked.text), _PIECE))
-    ids, offsets, count = [], [], 0
-    for piece in _pieces(chat, slices, _PIECE):
-        ids.append(piece.ids)
-        offsets.append(piece.offsets)
-        count += len(piece.ids)
-        if enough is not None and count >= enough:
+    ids, offsets = [], []
+    for _, _, new_ids, new_offsets in _pieces(chat, slices, _PIECE):
+        ids.append(new_ids)
+        offsets.append(new_offsets)
+        if enough is not None and sum(map(len, ids)) >= enough:
             break
     return _with_targets(np.concatenate(ids), np.concatenate(offsets), marked.spans)
 
@@ -133,25 +125,18 @@ def with_bos(chat: Chat, text: str) -> str:
 
 def _with_bos_and_eos(chat: Chat, texts: Iterable[str]) -> Iterator[str]:
     """Add BOS and EOS to a document that arrives in parts. Some text is held back, since it may prove to be the end."""
-    held, begun = "", False
+    texts = iter(texts)
+    held = with_bos(chat, next(texts, ""))
     for text in texts:
-        held += text
-        if len(held) > 2 * _EDGE:
-            ready, held = held[:-_EDGE], held[-_EDGE:]
-            yield ready if begun else with_bos(chat, ready)
-            begun = True
-    end = held if begun else with_bos(chat, held)
-    yield end.rstrip() if end.rstrip().endswith(chat.stop_texts) else end + chat.variables["eos_token"]
+        yield held[:-_MARGIN]
+        held = held[-_MARGIN:] + text
+    yield held.rstrip() if held.rstrip().endswith(chat.stop_texts) else held + chat.variables["eos_token"]
 
 
 def mark_text(chat: Chat, text: str) -> Marked:
     """Plain text between one BOS, if the tokenizer uses one, and one EOS; all of it is trained."""
     text = "".join(_with_bos_and_eos(chat, [text]))
     return Marked(text, [(0, len(text))])
-
-
-def _window(ids: np.ndarray) -> Tokens:
-    return Tokens(ids, np.arange(len(ids)) > 0)
 
 
 def windows(chat: Chat, texts: Iterable[str], length: int, piece: int = _PIECE) -> Iterator[tuple[int, Tokens]]:
@@ -166,7 +151,7 @@ def windows(chat: Chat, texts: Iterable[str], length: int, piece: int = _PIECE) 
         lines = np.concatenate([lines, line + np.searchsorted(breaks, offsets[:, 0])])
         line += len(breaks)
         while len(ids) >= length:
-            yield int(lines[0]), _window(ids[:length])
+            yield int(lines[0]), Tokens(ids[:length], np.arange(length) > 0)
             ids, lines = ids[length - 1 :], lines[length - 1 :]
     if len(ids) > 1:
-        yield int(lines[0]), _window(ids)
+        yield int(lines[0]), Tokens(ids, np.arange(len(ids)) > 0)

@@ -6,7 +6,8 @@ tokenizing, we replace that token by all of the picture's tokens. A row without 
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from layers.pictures import Pictures
 from pack import Row
 from puretune.images import sources
 from puretune.images.processing import MODEL_TYPES, Processor, expanded, model_type, settings_of
-from puretune.images.sources import MARK, take_pictures, without_content
+from puretune.images.sources import MARK, take_pictures
 from puretune.prepare import Draft, Reading
 from puretune.rows import Conversation, Fields, hidden, parse, prompt_of
 from puretune.rows.hiding import PICTURE_NAME
@@ -28,16 +29,6 @@ from safeio import UserError, require
 _NO_PICTURE = hidden(f"the mark {MARK} but no picture", "give the picture in a column `image` or `images`")
 
 
-def _as_parts(text: str, mark: str) -> list[dict[str, str]]:
-    parts = []
-    for i, piece in enumerate(text.split(mark)):
-        if i:
-            parts.append({"type": "image"})
-        if piece:
-            parts.append({"type": "text", "text": piece})
-    return parts
-
-
 def with_image_parts(messages: list[Message], mark: str, unmarked: int) -> list[Message]:
     """The messages with an image part for each mark, and one for each `unmarked` picture before the first question."""
     respelled = []
@@ -45,21 +36,17 @@ def with_image_parts(messages: list[Message], mark: str, unmarked: int) -> list[
         text = message["content"] or ""
         if message["role"] == "user":
             text, unmarked = mark * unmarked + text, 0
-        respelled.append(dict(message, content=_as_parts(text, mark)) if mark in text else message)
+        pieces = filter(None, re.split(f"({re.escape(mark)})", text))
+        parts = [{"type": "image"} if piece == mark else {"type": "text", "text": piece} for piece in pieces]
+        respelled.append(dict(message, content=parts) if mark in text else message)
     return respelled
 
 
-def _render_with_parts(render: Render, mark: str, unmarked: int, messages: list[Message], *rest: Any) -> str:
-    return render(with_image_parts(messages, mark, unmarked), *rest)
-
-
-def _count_marks(record: Any, mark: str, config: DataConfig) -> int:
-    said = prompt_of(record, config.fields)
-    if isinstance(said, str):
-        raise UserError("a picture needs a conversation, and this row is plain text")
-    replies = [message["content"] for message in said.messages if message["role"] == "assistant"]
-    require(not any(mark in reply for reply in replies), "a reply cannot hold a picture")
-    return sum(message["content"].count(mark) for message in said.messages)
+def _with_parts(render: Render, said: Conversation, mark: str, pictures: int) -> Render:
+    """A `render` that passes this row's turns to the template with image parts."""
+    marks = sum(message["content"].count(mark) for message in said.messages)
+    require(marks in (0, pictures), f"the row has {pictures} picture(s), but {marks} mark(s) or image part(s)")
+    return lambda messages, *rest: render(with_image_parts(messages, mark, pictures - marks), *rest)
 
 
 def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer: Chat, record: Any) -> Draft:
@@ -69,10 +56,11 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
         return draft._replace(notes={*draft.notes, _NO_PICTURE}) if has_mark else draft
 
     text, given = take_pictures(record, processor.mark)
-    marks = _count_marks(text, processor.mark, config)
-    require(marks in (0, len(given)), f"the row has {len(given)} picture(s), but {marks} mark(s) or image part(s)")
+    said = prompt_of(text, config.fields)
+    if isinstance(said, str) or any(processor.mark in x["content"] for x in said.messages if x["role"] == "assistant"):
+        raise UserError("a picture has to stand in a conversation, and not in plain text or in a reply")
+    render = _with_parts(tokenizer.render, said, processor.mark, len(given))
     pictures = tuple(processor.picture(sources.source_of(one, config.image_folder)) for one in given)
-    render = partial(_render_with_parts, tokenizer.render, processor.mark, len(given) - marks)
     draft = reading.mark(config, tokenizer._replace(render=render), text)
     written = max((one.text.count(processor.token_text) for one in draft.sequences), default=len(given))
     require(
@@ -81,7 +69,8 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
         "a picture has to stand in the prompt, and the template has to write image parts. "
         "Give a --data.template that does, or take the pictures out of the rows",
     )
-    asked = [processor.mark * (len(given) - marks) + prompt for prompt in draft.prompts]
+    is_marked = any(processor.mark in message["content"] for message in said.messages)
+    asked = [prompt if is_marked else processor.mark * len(given) + prompt for prompt in draft.prompts]
     for picture in pictures:  # the same question about another picture is another prompt
         asked = [prompt.replace(processor.mark, picture.digest, 1) for prompt in asked]
     notes = [note for note in draft.notes if PICTURE_NAME not in note]  # beside a picture, a name is only its label
@@ -100,25 +89,21 @@ def _fit(reading: Reading, processor: Processor, config: DataConfig, tokenizer: 
 
 
 def _stored(record: Any) -> bytes:
-    has_pictures = take_pictures(record)[1]
-    return files.to_json(without_content(record) if has_pictures else record)
-
-
-def _named_files(config: DataConfig, reading: Reading, data_files: list[files.File]) -> Iterator[str]:
-    for file in data_files:
-        for _, record in files.records(file, partial(reading.is_known, config.fields)):
-            with suppress(UserError):  # it is reported, with its line, when the row is read
-                found = [sources.source_of(one, config.image_folder) for one in take_pictures(record)[1]]
-                yield from (source for source in found if not source.startswith("data:"))
+    return files.to_json(sources.without_content(record) if take_pictures(record)[1] else record)
 
 
 def _key(reading: Reading, model: hf.Source, config: DataConfig, data_files: list[files.File]) -> list[Any]:
     """A missing picture's path is in the key too, so that a skipped row is read again once the picture exists."""
-    contents = hashlib.sha256()
-    for path in dict.fromkeys(_named_files(config, reading, data_files)):
+    paths, contents = [], hashlib.sha256()
+    for file in data_files:
+        for _, record in files.records(file, partial(reading.is_known, config.fields)):
+            with suppress(UserError):  # it is reported, with its line, when the row is read
+                found = [sources.source_of(one, config.image_folder) for one in take_pictures(record)[1]]
+                paths += [source for source in found if not source.startswith("data:")]
+    for path in dict.fromkeys(paths):
         contents.update(ascii(path).encode())
         with suppress(UserError):
-            contents.update(sources.digest(sources.read(path)).encode())
+            contents.update(hashlib.sha256(sources.read(path)).digest())
     of_the_text = reading.key and reading.key(config, data_files)
     return [of_the_text, contents.hexdigest(), model.json("config.json"), settings_of(model)]
 
@@ -150,5 +135,4 @@ def conversation(processor: Processor, row: Row, fields: Fields, render: Render)
     """For verify.py: a stored row's turns, and a `render` that passes them to the template with image parts."""
     said = parse(take_pictures(json.loads(row.record), processor.mark)[0], fields)
     assert not isinstance(said, str)
-    marks = sum(message["content"].count(processor.mark) for message in said.messages)
-    return said, partial(_render_with_parts, render, processor.mark, len(row.pictures) - marks)
+    return said, _with_parts(render, said, processor.mark, len(row.pictures))

@@ -3,9 +3,9 @@
 SmolVLM cuts a picture into square tiles, each with the same number of tokens. Qwen makes it one grid of tokens.
 """
 
-import json
-from functools import cached_property
-from typing import Any, NamedTuple
+import importlib.util
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,18 +23,8 @@ _GRIDDED = dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"], "
 MODEL_TYPES = (*_TILED, *_GRIDDED)
 
 
-class Layout(NamedTuple):
-    ids: list[int]  # they replace the one token that a template writes for the picture
-    columns: int  # as `Picture.columns`
-
-
-def import_transformers() -> Any:
-    try:
-        import PIL  # noqa: F401
-        import transformers
-    except ImportError:
-        raise UserError(sources.EXTRA) from None
-    return transformers
+def is_installed() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("transformers", "PIL"))
 
 
 def model_type(source: hf.Source) -> str:
@@ -73,19 +63,20 @@ class Processor:
     def __init__(self, source: hf.Source, chat: Chat) -> None:
         self.source, self.chat = source, chat
         self.is_tiled = model_type(source) in _TILED
-        self._layouts: dict[tuple[int, int], Layout] = {}
+        self.layout = cache(self._layout)
 
     @cached_property
     def config(self) -> Any:
         """The model's config, with transformers' defaults filled in."""
-        return import_transformers().AutoConfig.for_model(**json.loads(self.source.files["config.json"]))
+        require(is_installed(), sources.EXTRA)
+        return importlib.import_module("transformers").AutoConfig.for_model(**self.source.json("config.json"))
 
     @cached_property
     def _image_processor(self) -> Any:
         settings = settings_of(self.source)
         require(settings, f"{self.source.address} has no preprocessor_config.json, which pictures need")
         name = (_TILED if self.is_tiled else _GRIDDED)[self.config.model_type]
-        return getattr(import_transformers(), name).from_dict(settings)
+        return getattr(importlib.import_module("transformers"), name).from_dict(settings)
 
     def _text_of(self, token: int) -> str:
         added = self.chat.tokenizer.get_added_tokens_decoder()
@@ -107,55 +98,40 @@ class Processor:
     def _process(self, images: list[Any], **options: bool) -> Any:
         return self._image_processor(images, do_convert_rgb=True, return_tensors="pt", **options)
 
-    def _tiles(self, image: Any) -> Layout:
-        """The tiles row by row, each after a token that names it, and then the whole picture as one more tile."""
-        made = self._process([image], return_row_col_info=True)
-        patches = made["pixel_values"].shape[-1] // self.config.vision_config.patch_size
-        tile, edge = self.token_text * (patches // self.config.scale_factor) ** 2, "<fake_token_around_image>"
-        text = ""
-        for row in range(1, int(made["rows"][0][0]) + 1):
-            for column in range(1, int(made["cols"][0][0]) + 1):
-                text += f"{edge}<row_{row}_col_{column}>{tile}"
-            text += "\n"
-        if text:
-            text += "\n"
-        return Layout(encode(self.chat, f"{text}{edge}<global-img>{tile}{edge}"), columns=0)
-
-    def _grid(self, image: Any) -> Layout:
-        patches = self._process([image])["image_grid_thw"][0, 1:]
-        rows, columns = (patches // self.config.vision_config.spatial_merge_size).tolist()
-        return Layout([self.config.image_token_id] * (rows * columns), columns)
-
-    def layout(self, width: int, height: int) -> Layout:
-        """A layout depends on the picture's size alone, so we process one blank picture for each size."""
+    def _layout(self, width: int, height: int) -> tuple[list[int], int]:
+        """The ids that replace the template's one token for a picture of this size, and `Picture.columns`."""
         from PIL import Image
 
-        if (width, height) not in self._layouts:
-            blank = Image.new("RGB", (width, height))
-            self._layouts[width, height] = self._tiles(blank) if self.is_tiled else self._grid(blank)
-        return self._layouts[width, height]
+        blank, vision = Image.new("RGB", (width, height)), self.config.vision_config
+        if not self.is_tiled:
+            rows, columns = (self._process([blank])["image_grid_thw"][0, 1:] // vision.spatial_merge_size).tolist()
+            return [self.config.image_token_id] * (rows * columns), columns
+        # The tiles stand row by row, each after a token that names it, and then the whole picture as one more tile.
+        made = self._process([blank], return_row_col_info=True)
+        patches = made["pixel_values"].shape[-1] // vision.patch_size
+        tile, edge = self.token_text * (patches // self.config.scale_factor) ** 2, "<fake_token_around_image>"
+        rows, columns = range(1, int(made["rows"][0][0]) + 1), range(1, int(made["cols"][0][0]) + 1)
+        lines = ["".join(f"{edge}<row_{row}_col_{column}>{tile}" for column in columns) + "\n" for row in rows]
+        tiles = "".join(lines) + ("\n" if lines else "")
+        return encode(self.chat, f"{tiles}{edge}<global-img>{tile}{edge}"), 0
 
     def picture(self, source: str) -> Picture:
         """Decode the whole picture now, so that a bad one is reported before training starts."""
-        content, token = sources.read(source), self.config.image_token_id
-        image = sources.decode(content, source)
-        # Earlier releases made 16-bit pictures white. The suffix tells a run that began then that its data changed.
-        digest = sources.digest(content) + (sources.SCALED if sources.SCALED in image.info else "")
-        width, height = image.size
+        token = self.config.image_token_id
+        image, digest = sources.load(source)
         try:
-            ids, columns = self.layout(width, height)
+            ids, columns = self.layout(*image.size)
         except ValueError as error:
             raise UserError(f"the model's image processor refuses {sources.name_of(source)}: {error}") from None
-        return Picture(digest, width, height, token, ids.count(token), columns, source)
+        return Picture(digest, image.width, image.height, token, ids.count(token), columns, source)
 
     def pixels(self, *pictures: Picture) -> dict[str, Tensor]:
         """The image tower's inputs for these pictures."""
         images = []
         for picture in pictures:
-            content = sources.read(picture.source)
-            is_the_same = picture.digest.startswith(sources.digest(content))
-            require(is_the_same, f"{sources.name_of(picture.source)} has changed since the run began")
-            images.append(sources.decode(content, picture.source))
+            image, digest = sources.load(picture.source)
+            require(digest == picture.digest, f"{sources.name_of(picture.source)} has changed since the run began")
+            images.append(image)
         return dict(self._process(images))
 
 
@@ -163,7 +139,7 @@ def expanded(processor: Processor, sequence: Tokens, pictures: Pictures) -> tupl
     """Replace each picture's one token by all of its tokens, which are not trained. Also returns their spans."""
     ids, trained, spans, added = sequence.ids, sequence.trained, [], 0
     for picture, place in zip(pictures, np.flatnonzero(ids == pictures[0].token), strict=False):
-        run, start = np.array(processor.layout(picture.width, picture.height).ids, np.int32), int(place) + added
+        run, start = np.array(processor.layout(picture.width, picture.height)[0], np.int32), int(place) + added
         ids = np.concatenate([ids[:start], run, ids[start + 1 :]])
         trained = np.concatenate([trained[:start], np.zeros(len(run), bool), trained[start + 1 :]])
         spans.append(range(start, start + len(run)))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from puretune.files.json_rows import MAX_NESTING
 from puretune.rows.hiding import IN_BASE64
@@ -28,20 +28,11 @@ _COLUMN = re.compile(r"(decoded_)?image(s|_urls?|_paths?|_files?)?")
 _PART_KEYS = ("image_url", "image", "url", "path", "value", "source", "data", "inlineData", "inline_data")
 
 EXTRA = "pictures need transformers and Pillow: pip install 'transformers>=5.27' pillow"
-SCALED = "+scaled"  # a key in the `info` of a picture that was scaled down from 16 bits
 _MAX_BYTES = 2**27
 _MAX_PIXELS = 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # for some other formats, Pillow runs an outside program
 
 Given = Any  # a picture as a record gives it: a path, a data URL, bytes, or an object that holds one of those
-
-
-def _listed(value: Any, column: str) -> list[Given]:
-    if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell holds a list as text
-        value = decoded(value, column)
-    if not has_value(value):
-        return []
-    return value if isinstance(value, list) else [value]
 
 
 def _is_a_result(value: dict[str, Any]) -> bool:
@@ -81,11 +72,6 @@ def _without_parts(value: Any, mark: str, found: list[Given], in_result: bool, l
     return items
 
 
-def _with_marks(record: Any, mark: str) -> Any:
-    """Replace LLaVA's marks, and the whitespace around them. A model's template adds the spacing that it needs."""
-    return tree_map(lambda value: mark.join(_SPACED_MARK.split(value)) if isinstance(value, str) else value, record)
-
-
 def unwrapped(given: Given) -> Given:
     """The picture inside an object. OpenAI uses the key `url`, verl `image`, and `datasets` both `bytes` and `path`."""
     while isinstance(given, dict):
@@ -107,7 +93,10 @@ def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
     in_parts: list[list[Given]] = []  # for each of the other columns
     for name, value in columns.items():
         if _COLUMN.fullmatch(plain(name)):
-            in_columns.append(_listed(value, name))
+            if isinstance(value, str) and value.lstrip().startswith("["):  # a table's cell holds a list as text
+                value = decoded(value, name)
+            if has_value(value):
+                in_columns.append(value if isinstance(value, list) else [value])
         else:
             in_parts.append([])
             text[name] = _without_parts(value, mark, in_parts[-1], is_result)
@@ -121,7 +110,9 @@ def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
         lists = [pictures for pictures in lists if all(_is_content(unwrapped(one)) for one in pictures)] or lists
     require(all(pictures == lists[0] for pictures in lists), "the row has different pictures in two of its columns")
     require(all(lists[0]), "one of the row's pictures is null or empty")
-    return _with_marks(text, mark) if any(in_columns) else text, lists[0]
+    if any(in_columns):  # the white space around LLaVA's marks goes, since a template adds what it needs
+        text = tree_map_only(str, lambda value: mark.join(_SPACED_MARK.split(value)), text)
+    return text, lists[0]
 
 
 def without_content(record: Any) -> Any:
@@ -170,36 +161,27 @@ def read(source: str) -> bytes:
         raise UserError(f"cannot read {name_of(source)}: {error}") from None
 
 
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _with_8_bits(image: Any) -> Any:
-    """Scale 16-bit values down. Pillow's conversion to RGB would turn every value above 255 into white."""
-    from PIL import Image
-
-    if image.mode.startswith("I;16"):
-        scaled = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # as Pillow reads 16-bit colour
-        scaled.info[SCALED] = True
-        return scaled
-    if image.mode in ("I", "F"):
-        least, most = image.getextrema()
-        is_as_bytes = least >= 0 and most <= 255 and (image.mode == "I" or most > 1)
-        require(is_as_bytes, "its 32-bit values do not say what is black and what is white; save it with 8 or 16 bits")
-    return image
-
-
-def decode(content: bytes, source: str) -> Any:
-    """The picture as a Pillow image, fully decoded and turned upright."""
+def load(source: str) -> tuple[Any, str]:
+    """The picture as a Pillow image, fully decoded and turned upright, and a digest of its content."""
     from PIL import Image, ImageOps
 
+    content = read(source)
+    digest = hashlib.sha256(content).hexdigest()[:32]
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
         width, height = image.size
         require(width * height <= _MAX_PIXELS, f"{width} x {height} is over the limit of {_MAX_PIXELS:,} pixels")
         image.load()
-        return _with_8_bits(ImageOps.exif_transpose(image))
+        image = ImageOps.exif_transpose(image)
     except Image.UnidentifiedImageError:
         raise UserError(f"cannot read {name_of(source)}: it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise UserError(f"cannot read {name_of(source)}: {error}") from None
+    # Pillow's conversion to RGB makes every value above 255 white, and so did earlier releases.
+    if image.mode.startswith("I;16"):  # the other digest tells a run that began then that its data has changed
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)), digest + "+scaled"
+    if image.mode in ("I", "F"):
+        least, most = image.getextrema()
+        is_as_bytes = least >= 0 and most <= 255 and (image.mode == "I" or most > 1)
+        require(is_as_bytes, f"the 32-bit values of {name_of(source)} do not say what is white; save it with 8 or 16")
+    return image, digest

@@ -6,7 +6,6 @@ Shapes: F the tokens of a batch's distinct pictures, D width, L levels. The firs
 embeddings. Qwen3-VL has more levels, from inside its tower, which are added to the outputs of the first blocks.
 """
 
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from grad import Batch, Carry, Params, Stage
 from layers.pictures import Picture
 from layers.traits import BUILT_IN, declare, traits_of
 from puretune.hf import storage
-from puretune.images.processing import MODEL_TYPES, Processor, import_transformers, model_type
+from puretune.images.processing import MODEL_TYPES, Processor, is_installed, model_type
 from puretune.template import Chat
 from safeio import require
 
@@ -30,8 +29,10 @@ _Features = Callable[[Params, Picture], Tensor]
 
 def _skeleton(config: Any) -> Any:
     """transformers' model without its weights. Calling it gives a picture's features."""
+    from transformers import AutoModel
+
     with torch.device("meta"):
-        module = import_transformers().AutoModel.from_config(config).eval()
+        module = AutoModel.from_config(config).eval()
     if hasattr(module, "visual"):  # Qwen's tower has frequencies that no file stores
         module.visual.rotary_emb = type(module.visual.rotary_emb)(config.vision_config)
     module.forward = module.get_image_features
@@ -81,9 +82,8 @@ def _read(text: hf.Model, source: hf.Source, stored_as: storage.StoredAs, name: 
 
 def can_see(net: hf.Model) -> bool:
     """For a model of a type that takes pictures: do we have all that `with_tower` needs?"""
-    is_installed = all(importlib.util.find_spec(name) for name in ("transformers", "PIL"))
     has_its_weights = any("vis" in name for name in net.carried)  # "visual" or "vision_model"
-    return is_installed and has_its_weights and net.arch is not None and not net.arch.reach(2**31)
+    return is_installed() and has_its_weights and net.arch is not None and not net.arch.reach(2**31)
 
 
 def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = True) -> hf.Model:

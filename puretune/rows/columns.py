@@ -23,7 +23,6 @@ RawTurns = list[dict[str, Any]]  # turns as the file has them, before `read_turn
 _STARTS_LIKE_TURNS = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 _NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 _HAS_ITEMS = re.compile(r"""\s*\[\s*\{.*["']type["']:\s*["'](output_text|function_call)["']""", re.DOTALL)  # OpenAI's
-_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 class Conversation(NamedTuple):
@@ -42,10 +41,11 @@ def is_turn(item: Any) -> bool:
     return speaker_of(turn) in ROLES or ("role" in turn.names and has_content)
 
 
-def _unpacked(text: str, role: str, what: str) -> Any:
-    """A table's cell may hold turns as text. Any other text stays as it is."""
+def _unpacked(value: Any, role: str, what: str) -> Any:
+    """A table's cell may hold turns as text. Any other value stays as it is."""
+    text = value if isinstance(value, str) else ""
     if not (_HAS_ITEMS.match(text) or (_STARTS_LIKE_TURNS.match(text) and _NAMES_A_SPEAKER.search(text))):
-        return text
+        return value
     if text.lstrip().startswith("["):
         return as_objects(text, what)
     with suppress(UserError):
@@ -57,27 +57,20 @@ def _unpacked(text: str, role: str, what: str) -> Any:
 
 def holds_turns(value: Any, what: str) -> bool:
     """Is this prompt made of turns? If so it is complete, and no other column is added to it."""
-    value = _unpacked(value, "user", what) if isinstance(value, str) else value
+    value = _unpacked(value, "user", what)
     return any(map(is_turn, value)) if isinstance(value, list) else is_turn(value)
-
-
-def _reply_in(answer: dict[str, Any]) -> Any:
-    """The reply in an API's whole answer: OpenAI's two, Gemini's or Bedrock's. Any other object stays as it is."""
-    match answer:
-        case {"object": "response", "output": items}:
-            return items
-        case {"choices": [{"message": turn}, *_]} | {"candidates": [{"content": turn}, *_]} if is_turn(turn):
-            return turn
-        case {"output": {"message": turn}} if is_turn(turn):
-            return turn
-    return answer
 
 
 def column_turns(value: Any, role: str, what: str) -> RawTurns:
     """The turns in a prompt or a response. A value that is not made of turns becomes one turn by `role`."""
-    if isinstance(value, str):
-        value = _unpacked(value, role, what)
-    value = _reply_in(value) if isinstance(value, dict) else value
+    value = _unpacked(value, role, what)
+    match value:  # an API's whole answer: OpenAI's two, Gemini's or Bedrock's
+        case {"object": "response", "output": items}:
+            value = items
+        case {"choices": [{"message": turn}, *_]} | {"candidates": [{"content": turn}, *_]} if is_turn(turn):
+            value = turn
+        case {"output": {"message": turn}} if is_turn(turn):
+            value = turn
     items = value if isinstance(value, list) else [value]
     if not items or not all(isinstance(item, dict) for item in items):
         return [{"role": role, "content": as_text(value, what)}]
@@ -86,44 +79,28 @@ def column_turns(value: Any, role: str, what: str) -> RawTurns:
     return [{"role": role, "content": value if are_parts(value) else json_text(value)}]
 
 
-def _exchange(prompt: Any, response: Any) -> RawTurns:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-
-
-def _is_two_texts(item: Any) -> bool:
-    return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
-
-
-def _item_turns(item: dict[str, Any], notes: Notes) -> RawTurns:
-    """An item of a conversation is one turn, or an exchange such as {"human": ..., "assistant": ...}."""
+def _item_turns(item: Any, what: str, notes: Notes) -> RawTurns:
+    """An item of a conversation is one turn, or an exchange: [prompt, response] or {"human": ..., "bot": ...}."""
+    if isinstance(item, list | tuple) and len(item) == 2 and (what == "history" or isinstance(item[0], str)):
+        item = {"user": item[0], "assistant": item[1]}
+    require(isinstance(item, dict), f"{what} should be a list of turns, or of [prompt, response] pairs")
     if "role" in item or "from" in item:
         return [item]
     pair = Keys(item)
-    prompt, response = pair.take(*PROMPTS), pair.take(*RESPONSES)
-    if speaker_of(pair) or prompt is None or response is None:
+    prompt, response, system = pair.take(*PROMPTS), pair.take(*RESPONSES), pair.take_filled("system")
+    if speaker_of(pair) or prompt is None or (response is None and "assistant" not in item):
         return [item]
-    system = pair.take_filled("system")
     pair.report("turn key", notes)
     opening = [{"role": "system", "content": system}] if system else []
-    return opening + _exchange(prompt, response)
+    return [*opening, {"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
 
 
-def chat_turns(row: Keys, column: str, notes: Notes) -> RawTurns:
-    """The turns in a column that holds a whole conversation."""
-    value = decoded(row.take(column), column)
-    if isinstance(value, list) and value and all(map(_is_two_texts, value)):
-        return [turn for pair in value for turn in _exchange(*pair)]
-    turns = [turn for item in as_objects(value, column) for turn in _item_turns(item, notes)]
-    require(turns, f"{column} is empty")
-    return turns
-
-
-def history_turns(row: Keys) -> RawTurns:
-    """The earlier exchanges in Alpaca's `history` column."""
-    history = decoded(row.take_filled("history"), "history") or []
-    are_pairs = isinstance(history, list) and all(isinstance(x, list | tuple) and len(x) == 2 for x in history)
-    require(are_pairs, "history should be a list of [prompt, response] pairs")
-    return [turn for pair in history for turn in _exchange(*pair)]
+def chat_turns(row: Keys, column: str, notes: Notes) -> list[Turn]:
+    """The turns in a column that holds a whole conversation, or in Alpaca's `history`, which may be empty."""
+    value = decoded(decoded(row.take_filled(column), column), column) or []  # some files encode it twice
+    require(value or column == "history", f"{column} is empty")
+    items = [decoded(item, column) for item in value] if isinstance(value, list) else [value]
+    return read_turns([turn for item in items for turn in _item_turns(item, column, notes)], notes)
 
 
 def has_column(name: str, have: Collection[str]) -> bool:
@@ -138,7 +115,7 @@ def input_columns(row: Keys, prompt: str, response: str | None) -> list[str]:
     return [] if not names or holds_turns(row.get(prompt), prompt) else names
 
 
-def prompt_turns(row: Keys, prompt: str, response: str | None) -> RawTurns:
+def prompt_turns(row: Keys, prompt: str, response: str | None, notes: Notes) -> list[Turn]:
     first, *named = [prompt] if prompt in row.names else prompt.split("+")
     require(not named or not holds_turns(row.get(first), first), f"only text can be joined, and {first} holds turns")
     turns = column_turns(row.take(first), "user", first)
@@ -147,68 +124,56 @@ def prompt_turns(row: Keys, prompt: str, response: str | None) -> RawTurns:
     if extras:
         texts = [as_text(turns[-1].get("content"), "the prompt"), *extras]
         turns[-1] = dict(turns[-1], content="\n\n".join(filter(str.strip, texts)))
-    return turns
+    return read_turns(turns, notes)
 
 
 def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
 
 
-def transcript_turns(text: str) -> RawTurns:
+def transcript_turns(text: str, notes: Notes) -> list[Turn]:
     """Anthropic's HH format: one text, in which a blank line and "Human:" or "Assistant:" open each turn."""
-    _, *pieces = _TRANSCRIPT_TURN.split(text)
-    return [{"role": role, "content": said} for role, said in zip(pieces[::2], pieces[1::2], strict=True)]
+    turns = re.findall(r"(?s)(?:\A\s*|\n\n)(Human|Assistant): ?(.*?)(?=\n\n(?:Human|Assistant):|\Z)", text)
+    return read_turns([{"role": role, "content": said} for role, said in turns], notes)
 
 
 def is_chat(row: Keys, column: str) -> bool:
     """Does this column hold a conversation? One with such a name may also hold a prompt as plain text."""
     value = row.get(column)
-    is_plain_text = isinstance(value, str) and not re.match(r"\s*[\[{]", value)
-    return column in (*CHATS, "contents") and not is_plain_text
+    return column in (*CHATS, "contents") and not (isinstance(value, str) and not re.match(r"\s*[\[{]", value))
 
 
 def asked_turns(row: Keys, column: str, response: str | None, notes: Notes) -> list[Turn]:
     """The turns in the prompt's column, in any shape that a prompt comes in."""
-    value = row.get(column)
     if is_chat(row, column):
-        return read_turns(chat_turns(row, column, notes), notes)
-    if is_transcript(value):
-        return read_turns(transcript_turns(row.take(column)), notes)
-    return read_turns(history_turns(row) + prompt_turns(row, column, response), notes)
+        return chat_turns(row, column, notes)
+    if is_transcript(row.get(column)):
+        return transcript_turns(row.take(column), notes)
+    return chat_turns(row, "history", notes) + prompt_turns(row, column, response, notes)
 
 
-def _system_turns(row: Keys, first: Message, notes: Notes) -> list[Turn]:
-    """The system column as a turn. If the conversation has its own, a column that differs is left unused."""
+def _with_system(row: Keys, turns: list[Turn], notes: Notes) -> list[Turn]:
+    """The turns after the row's system prompt. If they have their own, a column that differs is left unused."""
+    names, first, system = ("system", "system_prompt"), turns[0].message, None
     if "input" in row.names and row.get("instructions"):  # OpenAI's Responses put them before any system turn
-        return read_turns([{"role": "system", "content": row.take("instructions")}], notes)
-    names = ("system", "system_prompt")
-    if first["role"] == "system":
+        system = row.take("instructions")
+    elif first["role"] == "system":
         row.take(*[name for name in names if row.get(name) == first["content"]])
-        return []
-    system = row.take_filled(*names)
-    if not system and "contents" in row.names:
+    elif not (system := row.take_filled(*names)) and "contents" in row.names:
         system = row.take_filled("systeminstruction", "system_instruction")
         if isinstance(system, dict):  # Gemini's is a turn, whose role it ignores
-            return [turn for turn in read_turns([system | {"role": "system"}], notes) if turn.message["content"]]
-    return read_turns([{"role": "system", "content": system}], notes) if system else []
+            return [one for one in read_turns([system | {"role": "system"}], notes) if one.message["content"]] + turns
+    return read_turns([{"role": "system", "content": system}], notes) + turns if system else turns
 
 
-def _tools(row: Keys, messages: list[Message], notes: Notes) -> list[dict[str, Any]] | None:
+def conversation(row: Keys, turns: list[Turn], notes: Notes, adds_system: bool = True) -> Conversation:
+    """The turns as a conversation, with the row's system prompt, its tools and its variables for the template."""
+    turns = with_results_in_order(_with_system(row, turns, notes) if adds_system else turns)
+    messages = [turn.message for turn in turns]
     is_bedrocks = "toolSpec" in str(row.get("toolconfig"))  # Gemini has settings under that name
     tools = tool_definitions(row.take("toolconfig") if is_bedrocks else row.take_filled("tools", "functions"), notes)
     in_turns = [tool for one in messages if "functions" in one for tool in tool_definitions(one["functions"], notes)]
-    return tools + [tool for tool in in_turns if tool not in tools] or None
-
-
-def with_tools(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
-    """The turns as a conversation, with the row's tools and its variables for the template."""
-    turns = with_results_in_order(turns)
+    tools += [tool for tool in in_turns if tool not in tools]
     variables = decoded(row.take_filled("chat_template_kwargs"), "chat_template_kwargs") or {}
     require(isinstance(variables, dict), "chat_template_kwargs should be an object")
-    messages = [turn.message for turn in turns]
-    return Conversation(messages, _tools(row, messages, notes), [turn.trained for turn in turns], variables)
-
-
-def conversation(row: Keys, turns: list[Turn], notes: Notes) -> Conversation:
-    """Like `with_tools`, and with the row's system prompt."""
-    return with_tools(row, _system_turns(row, turns[0].message, notes) + turns, notes)
+    return Conversation(messages, tools or None, [turn.trained for turn in turns], variables)

@@ -10,11 +10,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from puretune.rows.columns import RESPONSES, holds_turns, is_chat, is_turn
+from puretune.rows.columns import RESPONSES, Conversation, holds_turns, is_chat, is_turn
 from puretune.rows.parts import tool_definitions
 from puretune.rows.turns import CONTENT, ROLES, speaker_of
 from puretune.rows.values import Keys, Notes, decoded, hidden, plain, snake
-from puretune.template import Message
 from safeio import UserError
 
 PICTURE_NAME = "a picture's name"
@@ -41,6 +40,7 @@ _ADVICE = {
 _ONE_WORD = re.compile(r"[\w./:#@-]*", re.ASCII)  # a label or a file's name, and not a text to read
 _PICTURE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 IN_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
+_PICTURE_TEXT = ("data:image/", *IN_BASE64)
 _PICTURE_FILE = re.compile(r"\S{1,500}\.(png|jpe?g|webp|gif|bmp|tiff?)(\?\S*)?", re.IGNORECASE)
 
 
@@ -70,23 +70,7 @@ def _tool_names(value: Any) -> list[str]:
     return []
 
 
-def _is_answered_by_a_letter(row: Keys, messages: list[Message]) -> bool:
-    """Is the answer a letter, though the question offers none to choose from?"""
-    is_letter = any(re.fullmatch(r"\(?[A-J][.)]?", str(row.get(name))) for name in RESPONSES)
-    return is_letter and not any(re.search(r"\bB\b", one["content"]) for one in messages if one["role"] == "user")
-
-
-def _picture_kind(value: Any, column: str) -> str | None:
-    for leaf in _leaves(value):
-        is_bytes = isinstance(leaf, bytes)
-        if leaf.startswith(_PICTURE_BYTES) if is_bytes else str(leaf).startswith(("data:image/", *IN_BASE64)):
-            return "a picture"
-        if not is_bytes and _PICTURE_FILE.fullmatch(str(leaf)) and plain(column) not in RESPONSES:
-            return PICTURE_NAME
-    return None
-
-
-def _kind(row: Keys, column: str, value: Any, messages: list[Message]) -> str | None:
+def _kind(row: Keys, column: str, value: Any, said: Conversation) -> str | None:
     kind, is_list = _kind_by_name(column), isinstance(value, list)
     if kind == "label":
         return None
@@ -96,50 +80,49 @@ def _kind(row: Keys, column: str, value: Any, messages: list[Message]) -> str | 
         return "turns"
     if isinstance(value, list | dict) and _tool_names(value):
         return "tools"
-    is_choices = is_list and not kind and _is_answered_by_a_letter(row, messages)
-    return _picture_kind(value, column) or ("choices" if is_choices else kind)
+    for leaf in _leaves(value):
+        if leaf.startswith(_PICTURE_BYTES) if isinstance(leaf, bytes) else str(leaf).startswith(_PICTURE_TEXT):
+            return "a picture"
+        if isinstance(leaf, str) and _PICTURE_FILE.fullmatch(leaf) and plain(column) not in RESPONSES:
+            return PICTURE_NAME
+    # A list of any name has the choices if the answer is a letter, and the question offers none to choose from.
+    if is_list and not kind and any(re.fullmatch(r"\(?[A-J][.)]?", str(row.get(name))) for name in RESPONSES):
+        are_offered = any(re.search(r"\bB\b", one["content"]) for one in said.messages if one["role"] == "user")
+        return None if are_offered else "choices"
+    return kind
 
 
-def _in_one_line(texts: Iterable[Any]) -> str:
-    return " ".join(word for text in texts for word in str(text).split())
-
-
-def _is_hidden(kind: str, value: Any, messages: list[Message], tools: Any) -> bool:
-    texts = _tool_names(value) if kind == "tools" else [_in_one_line([leaf]) for leaf in _leaves(value)]
+def _is_hidden(kind: str, value: Any, said: Conversation) -> bool:
+    texts = _tool_names(value) if kind == "tools" else [" ".join(str(leaf).split()) for leaf in _leaves(value)]
     if kind in ("context", "prompt"):
         texts = [text for text in texts if not _ONE_WORD.fullmatch(text)]
-    questions = [message["content"].strip().partition("\n")[0] for message in messages if message["role"] == "user"]
+    questions = [one["content"].strip().partition("\n")[0] for one in said.messages if one["role"] == "user"]
     if kind == "prompt" and any(question and question in str(value) for question in questions):
         return False  # it is the same row in another form, as when Alpaca's template has been applied
     # A reply may quote the choices or name a tool, but then it is too late.
-    seen = [one for one in messages if one["role"] != "assistant" or kind not in ("choices", "tools")]
-    shown = _in_one_line([*(message["content"] for message in seen), *(tools or [])])
+    seen = [one["content"] for one in said.messages if one["role"] != "assistant" or kind not in ("choices", "tools")]
+    shown = " ".join(word for text in [*seen, *(said.tools or [])] for word in str(text).split())
     return any(text not in shown for text in texts)
 
 
-def _hidden_columns(row: Keys, messages: list[Message], tools: Any) -> Iterator[tuple[str, str]]:
+def report_hidden(row: Keys, said: Conversation, used: tuple[str, ...], notes: Notes, but: Iterable[str] = ()) -> None:
+    """`used` has the prompt's column and the response's, if any. The kinds and columns in `but` are not reported."""
+    of_the_question = []
     for column in row.left():
         value = row.given[column]
         if isinstance(value, str) and value.startswith(("[", "{")):  # a table's cell
             with suppress(UserError):
                 value = decoded(value, column)
-        kind = _kind(row, column, value, messages)
-        if kind and _is_hidden(kind, value, messages, tools):
-            yield column, kind
-
-
-def report_hidden(
-    row: Keys, messages: list[Message], tools: Any, used: tuple[str, ...], notes: Notes, but: Iterable[str] = ()
-) -> None:
-    """`used` has the prompt's column and the response's, if any. The kinds and columns in `but` are not reported."""
-    found = {name: kind for name, kind in _hidden_columns(row, messages, tools) if {kind, plain(name)}.isdisjoint(but)}
-    row.ignore(*map(plain, found))
-    for column, kind in found.items():
-        if kind in _ADVICE:
-            notes.add(hidden(f"{kind} in the column {column!r}", _ADVICE[kind]))
-    if more := [column for column, kind in found.items() if kind not in _ADVICE]:
+        kind = _kind(row, column, value, said)
+        if kind and {kind, plain(column)}.isdisjoint(but) and _is_hidden(kind, value, said):
+            row.ignore(plain(column))
+            if kind in _ADVICE:
+                notes.add(hidden(f"{kind} in the column {column!r}", _ADVICE[kind]))
+            else:
+                of_the_question.append(column)
+    if of_the_question:
         advice = "put it into a turn"
         if used and not is_chat(row, used[0]) and not holds_turns(row.get(used[0]), used[0]):
             response = f" --data.response-field {shlex.quote(used[1])}" if used[1:] else ""
-            advice = f"give --data.prompt-field {shlex.quote('+'.join([used[0], *more]))}{response}"
-        notes.add(hidden(f"a part of the question in the column(s) {', '.join(map(repr, more))}", advice))
+            advice = f"give --data.prompt-field {shlex.quote('+'.join([used[0], *of_the_question]))}{response}"
+        notes.add(hidden(f"a part of the question in the column(s) {', '.join(map(repr, of_the_question))}", advice))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from puretune.rows.parts import Part, are_parts, content_parts, data_text, kind_of, labels, listed_parts, tool_calls
 from puretune.rows.values import Keys, Notes, as_objects, as_text, decoded, hidden, refuse_media, snake
-from puretune.template import Message
-from puretune.template.formats import calls_as_json
+from puretune.template import Message, with_reasoning
+from puretune.template.formats import python_calls
 from safeio import UserError, require
 
 _CALLERS = ("function_call", "tool_call")  # speakers whose content is a tool call
@@ -54,66 +54,57 @@ def as_switch(value: Any) -> bool | None:
 
 
 def _is_trained(turn: Keys, role: str) -> bool:
-    trained = role == "assistant"
-    for name in _SWITCHES:
-        value = turn.get(name)
-        if value is None:
-            continue
-        if as_switch(value) is False:
-            turn.take(name)
-            trained = False
-        elif role == "assistant":  # only a reply can be trained, so in other turns the key is reported as unused
-            require(as_switch(turn.take(name)), f"a turn's {name} must be 0 or 1, not {value!r}")
-    return trained
-
-
-def _reply_fields(turn: Keys, notes: Notes) -> list[Part]:
-    reasoning = turn.take_filled("reasoning_content", "thinking", "reasoning")
-    thoughts = [Part("reasoning", as_text(reasoning, "reasoning"))] if reasoning else []
-    calls = turn.take_filled("tool_calls", "function_call", "function_calls")
-    if isinstance(calls, str) and calls == turn.get("function_calls"):  # OLMo's
-        calls = decoded(calls_as_json(calls), "function_calls should be calls such as name(key=1)")
-    return thoughts + [Part("call", call) for call in tool_calls(calls, "tool_calls", notes)]
-
-
-def _gemma_results(turn: Keys, notes: Notes) -> list[Part]:
-    """Gemma has the results in the turn that calls. Its template writes an object's keys, so the object is kept too."""
-    given = as_objects(turn.take("tool_responses"), "tool_responses")
-    results = listed_parts([{"function_response": result} for result in given], notes)
-    return [Part("result", x.value | {"response": one.get("response")}) for x, one in zip(results, given, strict=True)]
+    """Only a reply can be trained, so in another turn a switch that is on is left to be reported as unused."""
+    switches = {name: as_switch(turn.get(name)) for name in turn.present() if name in _SWITCHES}
+    turn.ignore(*(name for name, is_on in switches.items() if role == "assistant" or is_on is False))
+    require(role != "assistant" or None not in switches.values(), f"a turn's {' and '.join(switches)} must be 0 or 1")
+    return role == "assistant" and all(switches.values())
 
 
 def _all_of(kind: str, parts: list[Part]) -> str:
     return "".join(part.value for part in parts if part.kind == kind)
 
 
+def _fields(turn: Keys, role: str, notes: Notes) -> list[Part]:
+    """What a turn says beside its content: reasoning, calls, and Gemma's results."""
+    parts = []
+    if role == "assistant":
+        if reasoning := turn.take_filled("reasoning_content", "thinking", "reasoning"):
+            parts.append(Part("reasoning", as_text(reasoning, "reasoning")))
+        calls = turn.take_filled("tool_calls", "function_call", "function_calls")
+        if isinstance(calls, str) and calls == turn.get("function_calls"):  # OLMo's
+            calls = python_calls(
+                calls, lambda text: decoded(text, "function_calls should be calls such as name(key=1)")
+            )
+        parts += tool_calls(calls, "tool_calls", notes)
+    for given in as_objects(turn.take_filled("tool_responses"), "tool_responses"):
+        [result] = listed_parts({"function_response": given}, notes)
+        parts.append(Part("result", result.value | {"response": given.get("response")}))  # the template writes its keys
+    return parts
+
+
 def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
     """All that a turn says, from its fields and from its content."""
     role = ROLES[speaker]
-    parts = _reply_fields(turn, notes) if role == "assistant" else []
-    if turn.get("tool_responses"):
-        parts += _gemma_results(turn, notes)
-    content = turn.take(*CONTENT, "refusal")
+    parts, content = _fields(turn, role, notes), turn.take(*CONTENT, "refusal")
     if turn.get("parts") is not None and (content in (None, "") or are_parts(turn.get("parts"))):
         listed = listed_parts(turn.get("parts"), notes)
         if str(content or "") in _all_of("text", listed):  # Vercel 4 repeats the words and the calls in other keys
             turn.ignore("parts", "tool_invocations" if any(part.kind == "call" for part in listed) else "")
             return parts + listed
     if content is None and not parts and (role != "assistant" or len(turn.present()) > 1):
-        raise UserError(f"a {role} turn has no content; its keys are {', '.join(map(str, turn.given))}")
+        raise UserError(f"a {role} turn has no content; its keys are {turn}")
     if speaker in _CALLERS:
-        return parts + [Part("call", call) for call in tool_calls(content, "a tool call", notes)]
-    return parts + ([] if content == "" else content_parts(content, role, notes))
+        return parts + tool_calls(content, "a tool call", notes)
+    return parts + content_parts(content, role, notes)
 
 
 def _message(turn: Keys, role: str, parts: list[Part], notes: Notes) -> Message:
     message = {"role": role, "content": _all_of("text", parts), **labels(turn)}
     is_repeated = parts[0] == ("reasoning", _all_of("reasoning", parts[1:]))  # in a field, and again as parts
-    thoughts = _all_of("reasoning", parts[is_repeated:])
-    calls = [value for kind, value in parts if kind == "call"]
-    if thoughts:  # some templates read the one name, and some the other
-        message["reasoning_content"] = message["thinking"] = thoughts
-    if calls:
+    if thoughts := _all_of("reasoning", parts[is_repeated:]):
+        message = with_reasoning(message, thoughts)
+    if calls := [part.value for part in parts if part.kind == "call"]:
         message["tool_calls"] = calls
     # OLMo's template writes these two texts as they are.
     if calls and isinstance(turn.get("function_calls"), str):
@@ -125,25 +116,14 @@ def _message(turn: Keys, role: str, parts: list[Part], notes: Notes) -> Message:
     return message
 
 
-def _report_keys(turn: Keys, notes: Notes) -> None:
-    turn.ignore("type", "status")
-    for key in turn.left():
-        if _OF_THE_TASK.fullmatch(snake(key)):
-            notes.add(hidden(f"the turn key {key!r}", "put it into a turn's content, or a reply's `tool_calls`"))
-        else:
-            notes.add(f"have the turn key {key!r}, which is not used")
-
-
 def _read_turn(turn: Keys, notes: Notes) -> list[Turn]:
     """A turn usually gives one message, but each tool result among its parts becomes a message of its own."""
     speaker = speaker_of(turn)
     refuse_media(turn)
-    if not speaker:
-        raise UserError(f"a turn has no role; its keys are {', '.join(map(str, turn.given))}")
-    require(speaker in ROLES, f"unknown role {speaker!r}; the roles are system, user, assistant and tool")
+    if speaker not in ROLES:
+        raise UserError(f"unknown role {speaker!r} in a turn with {turn}; give system, user, assistant or tool")
     role = ROLES[speaker]
-    parts = _parts(turn, speaker, notes) or [Part("text", "")]
-    trained = _is_trained(turn, role)
+    parts, trained = _parts(turn, speaker, notes) or [Part("text", "")], _is_trained(turn, role)
     has_blocks = isinstance(turn.get("content"), list) and not turn.get("tool_calls")
     turns: list[Turn] = []
     for are_results, run in groupby(parts, key=lambda part: part.kind == "result"):
@@ -154,7 +134,10 @@ def _read_turn(turn: Keys, notes: Notes) -> list[Turn]:
         else:
             message = _message(turn, role, list(run), notes)
             turns.append(Turn(message, trained, turn.get("id"), is_a_piece=not message["content"]))
-    _report_keys(turn, notes)
+    turn.ignore("type", "status", "is_error")
+    for key in turn.left():
+        lost = hidden(f"the turn key {key!r}", "put it into a turn's content, or a reply's `tool_calls`")
+        notes.add(lost if _OF_THE_TASK.fullmatch(snake(key)) else f"have the turn key {key!r}, which is not used")
     return turns
 
 
@@ -214,10 +197,3 @@ def with_results_in_order(turns: list[Turn]) -> list[Turn]:
         results = list(run)
         ordered += _in_order_of(calls, results) if calls else results
     return ordered
-
-
-def without_final_reply(turns: list[Turn]) -> list[Turn]:
-    end = len(turns)
-    while end and turns[end - 1].message["role"] == "assistant":
-        end -= 1
-    return turns[:end]

@@ -43,9 +43,12 @@ class Keys:
     """An object's values, by names in any letter case. Keys that were never taken can be reported as unused."""
 
     def __init__(self, given: dict[str, Any], spelling: Callable[[str], str] = plain) -> None:
-        self.given = given
+        self.given, self._spelling = given, spelling
         self.names = {spelling(key): key for key in given}
         self._taken = {"id"}  # an id is only a label, so it is never reported
+
+    def __str__(self) -> str:
+        return ", ".join(map(repr, self.given))
 
     def get(self, name: str) -> Any:
         """Look at a value without taking it."""
@@ -72,6 +75,10 @@ class Keys:
         """These keys are not to be reported."""
         self._taken.update(names)
 
+    def replaced(self, name: str, more: dict[str, Any]) -> "Keys":
+        """These keys, with `more` in the place of this one."""
+        return Keys({key: value for key, value in self.given.items() if key != self.names[name]} | more, self._spelling)
+
     def left(self) -> list[str]:
         used = {self.names.get(name) for name in self._taken}
         return [key for key, value in self.given.items() if key not in used and has_value(value)]
@@ -83,8 +90,7 @@ class Keys:
 
 def refuse_media(keys: Keys, but: Iterable[str] = ()) -> None:
     media = [name for name in keys.names if _MEDIA.fullmatch(name) and keys.get(name) and name not in but]
-    if media:
-        raise UserError(f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
+    require(not media, f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
 
 
 def as_text(value: Any, what: str) -> str:
@@ -113,8 +119,7 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
-    if not (value := decoded(value, what)):
-        return []
+    value = decoded(value, what) or []
     items = [decoded(item, what) for item in value] if isinstance(value, list) else [value]
     require(all(isinstance(item, dict) for item in items), f"{what} should be a list of objects")
     return items

@@ -14,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from puretune.template.formats import FORMATS, Format, Thought, split_calls, thought_of
-from puretune.template.sandbox import Message, OverLimit, Render, compile_template, with_parts
+from puretune.template.sandbox import Message, Render, compile_template, with_parts
 from safeio import UserError, require
 
 # The template for a base model that has none. docs/data.md shows what it writes.
@@ -54,6 +54,7 @@ class Chat(NamedTuple):
     trailer: str  # what the template writes after `ending`, at the end of a conversation
     stops: list[int]  # the tokens that stop generation; the first is the one that ends a reply
     stop_texts: tuple[str, ...]  # as text, without the ordinary words among them, since files may use those
+    tags: tuple[str, ...]  # the tokenizer's added tokens, but for those that are only white space
     thought: Thought
     calls: Format | None  # None if the template writes no calls, or in a format that is not known here
 
@@ -119,12 +120,10 @@ def _respelled(dialect: _Dialect, message: Message) -> Message:
         message = with_reasoning(message, reasoning) | {"content": content}
     if not message.get("tool_calls"):
         return message
-    calls = []
-    for call in message["tool_calls"]:
-        function = dict(call["function"])
+    calls = [dict(call, function=dict(call["function"])) for call in message["tool_calls"]]
+    for function in (call["function"] for call in calls):
         if dialect.arguments_as_text and isinstance(function["arguments"], dict):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        calls.append(dict(call, function=function))
     return dict(message, tool_calls=calls, content=content or (None if dialect.content_as_null else ""))
 
 
@@ -176,21 +175,15 @@ def _try_calls(render: Render, ending: str) -> tuple[int, Format | None]:
     return 0, None
 
 
-def _moves_thoughts(render: Render) -> bool:
-    """Does the template write reasoning from its field, and leave a thought in the content as it stands?"""
-    with suppress(UserError):
-        apart = render([QUESTION, with_reasoning(CALL, MARK)])
-        inline = render([QUESTION, dict(CALL, content=f"<think>{MARK}</think>")])
-        return MARK in apart and inline.count("</think>") > apart.count("</think>")
-    return False
-
-
 def _in_its_dialect(render: Render, template: str, ending: str) -> tuple[Render, Format | None]:
     """A `render` that takes plain conversations, and the format of its calls, if that is a known one."""
     dialects = [_Dialect(*choices) for choices in product((False, True), repeat=3)]
     trials = {dialect: _try_calls(partial(_render_in, dialect, render), ending) for dialect in dialects}
-    best = max(trials, key=lambda dialect: trials[dialect][0])
-    moves_thoughts = _moves_thoughts(partial(_render_in, best, render))
+    best, moves_thoughts = max(trials, key=lambda dialect: trials[dialect][0]), False
+    with suppress(UserError):  # does it write reasoning from its field, and leave a thought in the content as it is?
+        apart = _render_in(best, render, [QUESTION, with_reasoning(CALL, MARK)])
+        inline = _render_in(best, render, [QUESTION, dict(CALL, content=f"<think>{MARK}</think>")])
+        moves_thoughts = MARK in apart and inline.count("</think>") > apart.count("</think>")
     dialect = best._replace(moves_thoughts=moves_thoughts, holds_results="tool_responses" in template)
     return partial(_render_in, dialect, render), trials[best][1]
 
@@ -217,9 +210,8 @@ def _try_template(render: Render) -> tuple[Render, str, str, str]:
     try:
         return render, *_after_reply(render)
     except UserError as error:
-        if not isinstance(error, OverLimit):
-            with suppress(UserError):
-                return partial(with_parts, render), *_after_reply(partial(with_parts, render))
+        with suppress(UserError):
+            return partial(with_parts, render), *_after_reply(partial(with_parts, render))
         raise UserError(f"even for a plain question and reply, {error} (see --data.template)") from None
 
 
@@ -230,30 +222,17 @@ def load_tokenizer(tokenizer_json: bytes) -> Tokenizer:
         raise UserError(f"cannot read the model's tokenizer.json: {error}") from None
 
 
-def _strip_extras(tokenizer: Tokenizer) -> list[int]:
-    """Stop the tokenizer from padding, cutting and adding tokens. Returns the BOS that it used to add, if any."""
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    first = tokenizer.encode("a").ids[:1]
-    tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that map spans to tokens
-    return [] if first == tokenizer.encode("a").ids[:1] else first
-
-
-def _template_stop(tokenizer: Tokenizer, ending: str, next_turn: str, stops: Sequence[int]) -> list[int]:
-    """The token with which the template ends a reply, if there is one."""
+def _stops(tokenizer: Tokenizer, render: Render, ending: str, next_turn: str, listed: list[int]) -> list[int]:
+    """The token with which the template ends a reply, those that the model lists, and the one that ends a call."""
+    own = [token for token in tokenizer.encode(ending).ids[-1:] if token in tokenizer.get_added_tokens_decoder()]
     if not ending:  # then generation may stop at the token that opens the next turn
-        opener = tokenizer.encode(next_turn).ids[:1]
-        return opener if set(opener) <= set(stops) else []
-    return [token for token in tokenizer.encode(ending).ids[-1:] if token in tokenizer.get_added_tokens_decoder()]
-
-
-def _call_stop(tokenizer: Tokenizer, render: Render, ending: str) -> list[int]:
-    """The token with which the template ends a reply that calls a tool. gpt-oss and Gemma 4 have a separate one."""
-    with suppress(UserError):
+        own = [token for token in tokenizer.encode(next_turn).ids[:1] if token in listed]
+    of_a_call = None
+    with suppress(UserError):  # gpt-oss and Gemma 4 have a separate one
         text = render([QUESTION, CALL])
         if ending and ending not in text.rpartition("probe")[2] and (tag := re.search(r"<\|\w+\|?>\Z", text)):
-            return [token for token in [tokenizer.token_to_id(tag[0])] if token is not None]
-    return []
+            of_a_call = tokenizer.token_to_id(tag[0])
+    return [token for token in dict.fromkeys([*own, *listed, of_a_call]) if token is not None]
 
 
 def make_chat(
@@ -268,7 +247,11 @@ def make_chat(
     eos = tokenizer.token_to_id(special_tokens.get("eos_token", ""))
     if eos is None:
         raise UserError("the model's tokenizer_config.json names no eos_token")
-    bos = _strip_extras(tokenizer)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    first = tokenizer.encode("a").ids[:1]
+    tokenizer.post_processor = None  # it would add a second BOS, and trim the offsets that map spans to tokens
+    bos = [] if first == tokenizer.encode("a").ids[:1] else first
     if not template:
         template = "{{ bos_token }}" + PLAIN_TEMPLATE if bos else PLAIN_TEMPLATE
     # Variables become defaults inside the template, so the cache key and the export carry them too.
@@ -276,8 +259,8 @@ def make_chat(
     template = "".join(defaults) + template
     render, ending, trailer, next_turn = _try_template(compile_template(template, special_tokens, day or date.today()))
     render, calls = _in_its_dialect(render, template, ending + trailer)
-    stops = [*_template_stop(tokenizer, ending, next_turn, stops), eos, *stops, *_call_stop(tokenizer, render, ending)]
-    stops, added = list(dict.fromkeys(stops)), tokenizer.get_added_tokens_decoder()
-    texts = (*filter(str.strip, [added[stop].content for stop in stops if stop in added]), special_tokens["eos_token"])
-    variables = (template_vars or {}) | special_tokens
-    return Chat(tokenizer, template, variables, render, bos, ending, trailer, stops, texts, thought_of(template), calls)
+    stops, added = _stops(tokenizer, render, ending, next_turn, [eos, *stops]), tokenizer.get_added_tokens_decoder()
+    tags = {token: one.content for token, one in added.items() if one.content.strip()}
+    texts = (*(tags[stop] for stop in stops if stop in tags), special_tokens["eos_token"])
+    learned = bos, ending, trailer, stops, texts, tuple(tags.values()), thought_of(template), calls
+    return Chat(tokenizer, template, (template_vars or {}) | special_tokens, render, *learned)

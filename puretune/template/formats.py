@@ -78,14 +78,10 @@ def literal(text: str, pattern: str = _PYTHON) -> Any:
     return json.loads(re.sub(pattern, _as_json, text, flags=re.DOTALL))
 
 
-def calls_as_json(text: str) -> str:
+def python_calls(text: str, loads: Callable[[str], Any] = json.loads) -> list[Call]:
     """Calls such as f(a=1), in a list or one on each line. Unlike in Python, `from` and `a-b` can be keys."""
     calls = re.sub(_PYTHON, _as_json, text.strip().removeprefix("[").removesuffix("]"), flags=re.DOTALL)
-    return f"[{calls.strip().removesuffix(',')}]"
-
-
-def _python_calls(text: str) -> list[Call]:
-    return json.loads(calls_as_json(text))
+    return loads(f"[{calls.strip().removesuffix(',')}]")
 
 
 def _tagged(pattern: str, text: str) -> dict[str, str]:
@@ -132,8 +128,8 @@ FORMATS = {
     ),
     "Ministral 3": Format(rf"\[TOOL_CALLS\]{_NAME}\[ARGS\]", r"(?=\[TOOL_CALLS\])", json.loads),
     "Mistral 0.3": Format(r"\[TOOL_CALLS\]", r"\Z", json.loads),
-    "LFM2": Format(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", _python_calls, reasoning_field="thinking"),
-    "OLMo 3": Format("<function_calls>", "</function_calls>", _python_calls),
+    "LFM2": Format(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", python_calls, reasoning_field="thinking"),
+    "OLMo 3": Format("<function_calls>", "</function_calls>", python_calls),
     "DeepSeek": Format(
         f"(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?{_NAME}(?:\n```json|<｜tool▁sep｜>)",
         r"(?:```)?<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>)?",

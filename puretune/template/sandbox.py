@@ -12,7 +12,6 @@ from datetime import date
 from functools import wraps
 from typing import Any
 
-import jinja2.ext
 import jinja2.sandbox
 from jinja2 import nodes
 
@@ -30,7 +29,7 @@ _BIT = 1024  # a bit of an integer counts as this many, since arithmetic on huge
 
 
 class OverLimit(UserError):
-    """A template went over a limit. Unlike after other errors, we do not try again with the row in another form."""
+    """A template, or the prompt that it has made, went over a limit."""
 
 
 def _size(value: Any) -> int:
@@ -41,30 +40,23 @@ def _size(value: Any) -> int:
     return _BIT * value.bit_length() if isinstance(value, int) else 0
 
 
-def _repeated(left: Any, right: Any) -> int:
-    value, times = (right, left) if isinstance(left, int) else (left, right)
-    if isinstance(value, (list, tuple)):
-        return (_size(value) + sum(map(_size, value))) * times
-    return len(value) * times if isinstance(value, str) else 0
-
-
 def _foreseen_size(operation: str, operands: Sequence[Any]) -> int:
     """The size of a result, for the operations that can turn small operands into a huge one in a single step."""
     widest = max((x for x in operands if isinstance(x, int)), default=0)
     match operation, operands:
-        case "*", [left, right] if isinstance(left, int) or isinstance(right, int):
-            return _repeated(left, right)
+        case "*", [str(text), int(times)] | [int(times), str(text)]:
+            return len(text) * times
+        case "*", [[*items], int(times)] | [int(times), [*items]]:
+            return (_size(items) + sum(map(_size, items))) * times
         case "**", [int(base), int(power)]:
             return _size(base) * power
         case "%" | "format", [str(form), *_]:
             widths = re.findall(r"[%:][-+<>^.# ]*(\d{1,18})", form)
             return max(map(int, widths), default=0)
-        case "join", [list(items)]:
-            return _foreseen_size("join", [items, ""])
         case "replace", [str(text), str(old), str(new), *_]:
             return text.count(old) * len(new)
-        case "join", [str(separator), list(items)] | [list(items), str(separator)]:
-            return len(items) * len(separator) + sum(len(item) for item in items if isinstance(item, str))
+        case "join", [list(items), *separators] | [*separators, list(items)]:
+            return len(items) * sum(map(_size, separators)) + sum(len(item) for item in items if isinstance(item, str))
         case "indent" | "expandtabs", [str(text), *_]:
             return (text.count("\n") + text.count("\t")) * widest
         case "center" | "ljust" | "rjust" | "zfill" | "tojson" | "batch" | "slice", _:
@@ -75,21 +67,16 @@ def _foreseen_size(operation: str, operands: Sequence[Any]) -> int:
 class _Meter(threading.local):
     """Counts what the rendering in this thread has used, and ends it at a limit."""
 
-    steps = 0
-    built = 0
-    deadline: float | None = None
-
     def reset(self) -> None:
-        self.steps, self.built, self.deadline = 0, 0, None
+        self.steps, self.built, self.deadline = 0, 0, 0.0
 
     def step(self) -> None:
         self.steps += 1
         if self.steps % _STEPS_BETWEEN_CHECKS:
             return
-        if self.deadline is None:
-            self.deadline = time.thread_time() + MAX_SECONDS
-        elif time.thread_time() > self.deadline:
-            raise OverLimit(f"the chat template runs for more than the limit of {MAX_SECONDS} seconds")
+        self.deadline = self.deadline or time.thread_time() + MAX_SECONDS
+        if time.thread_time() > self.deadline:
+            raise OverLimit(f"it runs for more than the limit of {MAX_SECONDS} seconds")
 
     def build(self, characters: int) -> None:
         """Count a text of this size. Call this before the text is built if its size is known, and otherwise after."""
@@ -97,21 +84,10 @@ class _Meter(threading.local):
             return
         self.built += characters
         if characters > MAX_TEXT or self.built > MAX_BUILT:
-            limits = f"{MAX_TEXT:,} characters in one, and {MAX_BUILT:,} in all"
-            raise OverLimit(f"the chat template builds texts beyond the limit of {limits}")
+            raise OverLimit(f"it goes over the limit of {MAX_TEXT:,} characters in one text, or {MAX_BUILT:,} in all")
 
 
 _meter = _Meter()
-
-
-class _Generation(jinja2.ext.Extension):
-    """Some templates mark replies with {% generation %}. We do not need the marks."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
@@ -174,16 +150,12 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     return metered
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
-
-
 def _metered(tree: nodes.Template) -> nodes.Template:
     """The sandbox sees neither loops nor the operator ~, so their operands are sent through filters that count."""
     for loop in list(tree.find_all(nodes.For)):
-        loop.iter = _through("_stepped", loop.iter)  # type: ignore[arg-type]
+        loop.iter = nodes.Filter(loop.iter, "_stepped", [], [], None, None)
     for joined in list(tree.find_all(nodes.Concat)):
-        joined.nodes = [_through("_counted", operand) for operand in joined.nodes]
+        joined.nodes = [nodes.Filter(operand, "_counted", [], [], None, None) for operand in joined.nodes]
     return tree
 
 
@@ -196,26 +168,22 @@ def _refuse(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _sandbox(day: date) -> _Sandbox:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+def compile_template(template: str, variables: dict[str, Any], day: date) -> Render:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = _to_json
     sandbox.filters = {name: _metered_filter(name, function) for name, function in sandbox.filters.items()}
     sandbox.filters.update(_stepped=_stepped, _counted=_counted)
     sandbox.globals.update(raise_exception=_refuse, strftime_now=day.strftime, documents=None)
     del sandbox.globals["lipsum"]  # it makes random text of any length
-    return sandbox
-
-
-def compile_template(template: str, variables: dict[str, Any], day: date) -> Render:
-    sandbox = _sandbox(day)
+    # Some templates mark replies with {% generation %}. We need only the scope that such a block has.
+    template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
     _meter.reset()  # Jinja works out constant expressions as it compiles
     try:
         compiled = sandbox.from_string(_metered(sandbox.parse(template)).set_environment(sandbox))  # type: ignore[arg-type]
     except jinja2.TemplateSyntaxError as error:
         raise UserError(f"the chat template has a mistake on line {error.lineno}: {error.message}") from None
-    except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits on nesting and on numbers
+    except Exception as error:  # such as Python's own limits on nesting and on numbers
         raise UserError(f"the chat template cannot be compiled: {error}") from None
-
     compiled.globals = dict(compiled.globals)  # Jinja copies them for each rendering, and its ChainMap is slow at that
 
     def render(messages: list[Message], tools: Any = None, prompt: bool = False, more: Any = None) -> str:
@@ -223,19 +191,17 @@ def compile_template(template: str, variables: dict[str, Any], day: date) -> Ren
         try:
             given = {**variables, "tools": tools, **(more or {})}
             return compiled.render(given, messages=messages, add_generation_prompt=prompt)
-        except OverLimit:
-            raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise UserError(f"the chat template refuses this row: {error}") from None
+            kind = OverLimit if isinstance(error, OverLimit) else UserError
+            raise kind(f"the chat template refuses this row: {error}") from None
 
     return render
 
 
 def with_parts(render: Render, messages: list[Message], *rest: Any) -> str:
     """Render with each content as a list of parts. Some templates, mostly of vision models, take no other form."""
-    respelled = []
-    for message in messages:
-        if isinstance(message["content"], str):
-            message = dict(message, content=[{"type": "text", "text": message["content"]}])
-        respelled.append(message)
+    respelled = [
+        dict(one, content=[{"type": "text", "text": one["content"]}]) if isinstance(one["content"], str) else one
+        for one in messages
+    ]
     return render(respelled, *rest)

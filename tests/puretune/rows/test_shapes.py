@@ -98,6 +98,8 @@ def test_alpaca_history_system_and_switches():
     assert rows.parse({"prompt": [ASKED, SAID, ASKED], "completion": "A"}).trained == [False, False, False, True]
     for switch in ({"weight": 0}, {"loss_weight": 0.0}, {"loss": False}):
         assert rows.parse({"messages": [ASKED, SAID | switch, SAID]}).trained == [False, False, True]
+    as_turns = rows.parse({"history": [ASKED, SAID], "instruction": "Q", "output": "A"})
+    assert as_turns.messages == [ASKED, SAID] * 2
     assert rows.parse({"TEXT": "plain"}) == "plain"
 
 
