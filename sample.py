@@ -1,8 +1,9 @@
-"""Talk to a model, ask it for one reply, or have it answer a file.
+"""Talk to a model, ask it for one reply, have it answer a file, or serve it.
 
 python sample.py --model runs/demo/export
 python sample.py --model runs/demo/export --prompt "Why is the sky blue?"
 python sample.py --model runs/demo/export --prompts questions.jsonl --out answers.jsonl
+python sample.py --model runs/demo/export --serve 8000
 """
 
 import signal
@@ -15,7 +16,7 @@ from puretune import decoding, files, hf
 from data import DataConfig
 from puretune.options import Config
 from puretune.options.parsing import cli
-from puretune.talk import answers, conversation, open_speaker
+from puretune.talk import answers, conversation, open_speaker, serving
 from safeio import exit_on_user_error, require
 
 
@@ -40,6 +41,8 @@ def run(
     samples: int = 1,
     plain: bool = False,
     allow_hidden: bool = False,
+    serve: int | None = None,
+    host: str = "127.0.0.1",
 ) -> None:
     """Hold a conversation with a model, or have it answer --prompt or --prompts.
 
@@ -64,12 +67,17 @@ def run(
         samples: Write this many replies to each row of --prompts, one after another, as for rejection sampling.
         plain: Use only the plain formulas: no fused kernel, joined weight or graph. It is slower.
         allow_hidden: Answer --prompts though the model is not shown a part of the task, such as a column of choices.
+        serve: Serve OpenAI's API on this port, or on any free one for 0. A request's settings overrule the flags.
+        host: The address to serve on. Any other than this machine's own needs a key in PURETUNE_API_KEY.
     """
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
     require(temperature or (top_p == 1 and not top_k), "--top-p and --top-k need a --temperature above 0")
     require(prompt is None or prompts is None, "give --prompt or --prompts, not both")
-    has_file_flags = out or prompt_field or image_folder or allow_hidden
+    has_own_turns = prompt is not None or prompts or system is not None or raw or image
+    require(serve is None or not has_own_turns, "with --serve, the requests bring all prompts, turns and pictures")
+    require(serve is not None or host == "127.0.0.1", "--host needs --serve")
+    has_file_flags = out or prompt_field or image_folder or (allow_hidden and serve is None)
     require(prompts or not has_file_flags, "--out, --prompt-field, --image-folder and --allow-hidden need --prompts")
     require(not (image and prompts), "--image does not go with --prompts; name a row's pictures in its `images` column")
     require(not (raw and image), "--image needs the chat template, so it does not go with --raw")
@@ -87,6 +95,8 @@ def run(
         if sources:
             reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder, allow_hidden=allow_hidden)
             answers.write(speaker, sources, reading, samples, Path(out) if out else None)
+        elif serve is not None:
+            serving.serve(speaker, host, serve, allow_hidden)
         elif prompt is not None:
             conversation.reply_to(speaker, prompt, image)
         else:

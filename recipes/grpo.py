@@ -10,6 +10,7 @@ A `Sample` is an episode with its score and its advantage. The `Monitor` makes t
 
 import math
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -59,14 +60,19 @@ class GrpoConfig:
     env: Address | None = None
     """FILE.py:NAME or MODULE:NAME: a class as in TRL, whose methods are tools; a function (messages, row) that
     returns the turns after a reply; or a dict of those, from which a row's `environment` column chooses."""
+    agent: Address | None = None
+    """FILE.py:NAME or MODULE:NAME: a function (row, base_url, api_key) that plays one episode through OpenAI's API,
+    and returns its reward."""
+    patience: float = 30.0
+    """How many seconds a wave of an agent's requests waits for an episode that neither asks nor ends."""
     max_turns: int | None = None
-    """The most replies in an episode with tools or an environment. None: 4, if most of the first step's fit in that."""
+    """The most replies in an episode. None: 4, if most of the first step's fit in that; an agent has no limit."""
     tools: tuple[Address, ...] = ()
     """Each is FILE.py:NAME or MODULE:NAME, a function that the model may call, or a list of them."""
     workers: int = 1
     """Threads for rewards and tools that are not async. Async ones always run concurrently."""
     timeout: float | None = None
-    """The time limit, in seconds, for one call of a reward or a tool."""
+    """The time limit, in seconds, for one call of a reward or a tool, and for an agent between two requests."""
     retries: int = 0
     """How often to repeat a failed call. After that, a tool's error goes to the model, and a reward's ends the run."""
     scale: Literal["group", "batch", "none"] = "group"
@@ -94,6 +100,8 @@ class GrpoConfig:
         counts = self.retries, self.refill, self.overlong
         require(min(counts) >= 0, "--grpo.retries, .refill and .overlong must be 0 or more")
         require(self.timeout is None or 0 < self.timeout < 1e9, "--grpo.timeout must be above 0")
+        require(self.patience > 0, "--grpo.patience must be above 0")
+        require(not (self.agent and (self.env or self.tools)), "--grpo.agent does not go with --grpo.env or .tools")
         require(self.cap > 0 and math.isfinite(self.entropy), "--grpo.cap must be above 0, and --grpo.entropy finite")
         require(self.average == "step" or self.loss in ("dapo", "cispo"), "--grpo.average is for dapo and cispo")
 
@@ -194,8 +202,11 @@ def divisors(config: Config, lengths: list[int]) -> list[int]:
 
 
 def _parts(sample: Sample) -> list[tuple[Episode, float]]:
-    """What becomes a row, with its advantage: the whole episode, or each reply if their advantages differ."""
-    if len(set(sample.advantages)) == 1:
+    """What becomes a row, with its advantage: the whole episode, or each reply if their advantages differ.
+
+    An agent's replies are apart too once it has rewritten its history: together they might not fit a micro-batch.
+    """
+    if len(set(sample.advantages)) == 1 and not sample.episode.is_rewritten:
         return [(sample.episode, sample.advantages[0])]
     return list(zip(sample.episode.apart(), sample.advantages, strict=True))
 
@@ -282,6 +293,7 @@ def make_feed(
 ) -> feeds.Feed:
     grpo, initial = config.grpo, rollout.reference(job) if config.grpo.beta else {}
     score = rollout.scorer(job, rewards, grpo.reward_weights, limits=grpo.limits)
+    max_turns = (grpo.max_turns or sys.maxsize) if grpo.agent else grpo.turns
 
     def draw(params: Params, rows: list[Row], step: int, split: str, refills: int) -> tuple[list[Group], list[Metrics]]:
         """A scored group for each row, and what the rewards have logged. A refill is a further batch of rows."""
@@ -291,7 +303,7 @@ def make_feed(
             rows = rollout.rows_at(job, step, round) if round else rows
             seeds = rollout.seeds(config.seed, step, split, rows, round)
             with environment.leaving() if environment else nullcontext():
-                episodes = rollout.play(job, params, rows, seeds, how, size, environment, grpo.turns)
+                episodes = rollout.play(job, params, rows, seeds, how, size, environment, max_turns)
                 scores, logged = score(episodes, step - 1 if split == "train" else step)
             samples = list(map(Sample, episodes, scores))
             groups += [samples[start : start + size] for start in range(0, len(samples), size)]
@@ -325,6 +337,8 @@ def make_feed(
 
 # The run
 
+Wrap = Callable[[Job, feeds.Feed], feeds.Feed]
+
 
 def _check(config: Config) -> None:
     grpo, sample = config.grpo, config.sample
@@ -348,20 +362,13 @@ def _all_rewards(config: Config, environment: Environment | None) -> dict[str, R
     return rewards
 
 
-@train.leaving_nothing_behind
-def run(
-    config: Config, hooks: Sequence[Hook] = (), wrap: Callable[[Job, feeds.Feed], feeds.Feed] = lambda job, feed: feed
-) -> TrainState | None:
-    """`wrap` may put a feed of your own around GRPO's, as examples/greso.py does to choose the prompts."""
-    config = as_before(config)  # a resumed run keeps its limits
-    _check(config)
+def _train(config: Config, hooks: Sequence[Hook], wrap: Wrap, environment: Environment | None) -> TrainState | None:
     grpo, sampling = config.grpo, _sampling(config, "train")[0]
-    environment = rollout.load_environment(grpo.env, grpo.tools, grpo.limits)
     rewards = _all_rewards(config, environment)
     limits = {"reply": config.sample.max_new_tokens, "turns": grpo.max_turns}
-    monitor = Monitor(rewards, bool(environment), limits, own_metrics=("groups", "kl", "logprob_gap"))
-    # Runs of earlier releases stored neither of these two options, so each is listed only if it is set.
-    newer = [f"grpo.{name}" for name in ("tools", "overlong") if getattr(grpo, name)]
+    monitor = Monitor(rewards, environment, limits, own_metrics=("groups", "kl", "logprob_gap"))
+    # Runs of earlier releases stored none of these options, so each is listed only if it is set.
+    newer = [f"grpo.{name}" for name in ("tools", "overlong", "agent") if getattr(grpo, name)]
     objective = Objective(
         f"grpo ({grpo.loss})",
         partial(loss, grpo),
@@ -377,7 +384,7 @@ def run(
     )
     turns = grpo.turns if environment else 1
     # A run stores its limits. A dry run leaves them open, or its config.toml would pass them off as the user's own.
-    with_limits = replace(config, sample=sampling, grpo=replace(grpo, max_turns=grpo.turns))
+    with_limits = replace(config, sample=sampling, grpo=grpo if grpo.agent else replace(grpo, max_turns=grpo.turns))
     return train.train(
         config if config.dryrun else with_limits,
         hooks,
@@ -388,6 +395,18 @@ def run(
         held=Held(sampling, turns, reference=grpo.beta > 0, reward_models=rollout.reward_models(rewards)),
         on_plan=partial(rollout.check, environment),
     )
+
+
+@train.leaving_nothing_behind
+def run(config: Config, hooks: Sequence[Hook] = (), wrap: Wrap = lambda job, feed: feed) -> TrainState | None:
+    """`wrap` may put a feed of your own around GRPO's, as examples/greso.py does to choose the prompts."""
+    config = as_before(config)  # a resumed run keeps its limits
+    _check(config)
+    grpo = config.grpo
+    if not grpo.agent:
+        return _train(config, hooks, wrap, rollout.load_environment(grpo.env, grpo.tools, grpo.limits))
+    with rollout.open_agent(grpo.agent, grpo.limits, grpo.patience) as agent:
+        return _train(config, hooks, wrap, agent)
 
 
 def main() -> None:

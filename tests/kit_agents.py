@@ -4,7 +4,10 @@ import gc
 import json
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import kit
 
@@ -112,3 +115,17 @@ def held():
 def assert_holds_only(before):
     gc.collect()  # clients that the test's own functions did not close
     assert held() - before == set()
+
+
+def while_serving(visit, model, **options):
+    """Call `visit(base_url)` in a thread while this one runs sample.py --serve, and then end that with Ctrl-C."""
+    import sample
+
+    def begin(notice):
+        visits.append(pool.submit(visit, notice.split()[-1]))
+        visits[0].add_done_callback(lambda _: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+
+    visits = []
+    with ThreadPoolExecutor(1) as pool, mock.patch("puretune.talk.serving.say", begin), suppress(KeyboardInterrupt):
+        sample.run(str(model), **{"serve": 0} | options)
+    return visits[0].result()

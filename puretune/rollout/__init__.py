@@ -8,6 +8,7 @@ To read this folder, begin with `play` in playing.py and `scorer` in rewards.py.
 """
 
 from puretune.feeds import encode_prompt, forward, reference, rows_at
+from puretune.rollout.agents import Agent, open_agent
 from puretune.rollout.calls import Limits
 from puretune.rollout.environments import Environment, load_environment
 from puretune.rollout.episodes import Episode, seeds

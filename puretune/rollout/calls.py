@@ -23,8 +23,9 @@ from hooks import interruptible
 from safeio import RunError, require
 
 Call = Callable[[], Any]
+Start = Callable[[Call], Future[Any]]
 _TICK = 0.02  # seconds between two looks at the clock
-_CLEANUP_SECONDS = 3  # for async calls that are cancelled because the run stops
+_CLEANUP_SECONDS = 2  # for async calls that are cancelled because the run stops
 
 
 class Limits(NamedTuple):
@@ -210,6 +211,12 @@ async def _finish(call: Call, begun: Any, limits: Limits, workers: asyncio.Semap
     return result
 
 
+async def _cancel(tasks: list["asyncio.Task[Any]"]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks, timeout=_CLEANUP_SECONDS)
+
+
 def _finish_all(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[int, Any]:
     loop, workers = _users_loop(), asyncio.Semaphore(limits.workers)
     tasks = [loop.create_task(_finish(call, begun, limits, workers)) for call, begun in waiting.values()]
@@ -217,8 +224,7 @@ def _finish_all(waiting: dict[int, tuple[Call, Any]], limits: Limits) -> dict[in
     try:
         loop.run_until_complete(asyncio.wait([together]))
     except KeyboardInterrupt:
-        together.cancel()
-        loop.run_until_complete(asyncio.wait([together], timeout=_CLEANUP_SECONDS))
+        loop.run_until_complete(_cancel(tasks))
         raise
     return {i: task.result() for i, task in zip(waiting, tasks, strict=True)}
 
@@ -244,6 +250,37 @@ def try_all(calls: Sequence[Call], limits: Limits, stop_at_failure: bool = False
                 break
         results |= _finish_all(waiting, limits) if waiting else {}
     return [results[i] for i in sorted(results)]
+
+
+@contextmanager
+def in_the_background(is_users: bool = True) -> Iterator[Start]:
+    """Yields `start(call)`, whose future gives the result or `Failed`. This thread is free meanwhile.
+
+    Calls that are left at the end get a moment to end by themselves, and then another once they are cancelled.
+    """
+    loop, ended, tasks = _users_loop() if is_users else _EventLoop(), Future[None](), list[Any]()
+
+    async def run(call: Call) -> Any:
+        tasks.append(asyncio.current_task())
+        begun = _attempt(call, Limits()) if inspect.iscoroutinefunction(call) else await _in_a_thread(call)
+        return await _awaited(begun, Limits())
+
+    async def wind_up() -> None:
+        await asyncio.wrap_future(ended)
+        if tasks:
+            await asyncio.wait(tasks, timeout=_CLEANUP_SECONDS)
+            await _cancel(tasks)
+
+    thread = threading.Thread(target=loop.run_until_complete, args=[wind_up()], daemon=True)
+    thread.start()
+    try:
+        with chdir(os.getcwd()):
+            yield lambda call: asyncio.run_coroutine_threadsafe(run(call), loop)
+    finally:
+        ended.set_result(None)
+        thread.join(3 * _CLEANUP_SECONDS)
+        if thread.is_alive():  # an async call blocks, and holds the loop
+            _users_loop.cache_clear()
 
 
 async def enter_in_a_task(manager: Any, exits: list[Callable[..., Any]]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from puretune import launch, prepare
 from puretune.rollout.calls import Limits, alarm, call_all, enter_in_a_task, raise_first, takes, try_all
-from puretune.rollout.prompts import kind_for, mark_with_tools
+from puretune.rollout.prompts import kind_for, reading_for
 from puretune.rollout.replies import Tools, transformers_utils
 from puretune.template import Message
 from safeio import Address, UserError, require, typed, warn
@@ -49,8 +49,7 @@ class Environment:
         """For `train`'s `encode`: prompts with their tools."""
         if not any(kind.schemas or kind.make or name for name, kind in self.kinds.items()):
             return prepare.PROMPTS
-        kinds = {name: (kind.schemas, bool(kind.make)) for name, kind in self.kinds.items()}
-        return prepare.PROMPTS._replace(mark=partial(mark_with_tools, kinds), key=lambda *_: ascii(kinds))
+        return reading_for({name: (kind.schemas, bool(kind.make)) for name, kind in self.kinds.items()})
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned_of:

@@ -6,15 +6,15 @@ An episode is one reply to a prompt, or several replies with the turns of tools 
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import data
-from layers.pictures import digests
+from layers.pictures import Pictures, digests
 from pack import Row, Tokens
-from puretune.decoding import Reply
+from puretune.decoding import Reply, SampleConfig
 from puretune.rows import Conversation
 from puretune.template import Message
 
@@ -27,13 +27,19 @@ class Episode(NamedTuple):
     messages: tuple[Message, ...] = ()  # the turns after the prompt, as rewards and environments see them
     history: tuple[Message, ...] = ()  # the whole conversation, in the form that the template takes
     context: list[int] | None = None  # the ids to sample the next reply after; None once the episode has ended
-    # The limit that ended it: on a reply's tokens, the conversation's tokens, the number of replies, or a tool's time
-    limit: Literal["reply", "length", "turns", "timeout"] | None = None
+    seed: tuple[int, ...] = ()  # with a reply's number after it, that reply's seed
+    # The limit that ended it: on a reply's tokens, the conversation's tokens, or the number of replies
+    limit: Literal["reply", "length", "turns"] | None = None
+    failure: str = ""  # why it gets no reward, if a call has failed in it
     has_own_prompt: bool = False  # the prompt differs from the row's `prompt` column
     has_tools: bool = False  # if so, its replies were parsed into reasoning, content and calls
     tool_calls: int = 0
     tool_errors: int = 0
     environment: Any = None  # its instance of the user's class, on the rank that played it
+    outcome: Any = None  # what the user's agent has returned, on that rank too
+    out_of_turn: int = 0  # the agent's requests that were not sampled in their wave
+    pictures_by_turn: tuple[Pictures, ...] = ()  # of each of the agent's requests
+    is_rewritten: bool = False  # one of those did not go on from the one before, so `history` is only the last
 
     @property
     def place(self) -> str:
@@ -76,7 +82,12 @@ class Episode(NamedTuple):
 
     def apart(self) -> list["Episode"]:
         """Each reply as an episode of its own, for a loss that needs a row for each."""
-        return [self._replace(turns=(turn,)) for turn in self.turns]
+        pairs = zip(self.turns, self.pictures_by_turn or [self.row.pictures] * len(self.turns), strict=True)
+        return [self._replace(turns=(turn,), row=self.row._replace(pictures=pictures)) for turn, pictures in pairs]
+
+
+Wave = list[tuple[Episode, list[int], SampleConfig]]  # episodes that have a context, each with its reply's seed
+Draw = Callable[[Wave], list[Reply]]
 
 
 def seeds(seed: int, step: int, split: str, rows: list[Row], round: int = 0) -> list[list[int]]:

@@ -83,7 +83,7 @@ def _as_trl_has_it(chat: Chat, episode: Episode, columns: dict[str, Any]) -> tup
 
 def _ids_as_trl_has_them(episode: Episode) -> list[int]:
     """The replies' ids, with the tools' results between them. Those follow a reply's stop token in the next context."""
-    if not episode.has_tools:
+    if not episode.has_tools or episode.is_rewritten:
         return episode.sampled_ids
     ids = []
     for (context, reply), (following, _) in pairwise(episode.turns):

@@ -13,8 +13,12 @@ from typing import Any
 from tokenizers import Tokenizer
 from torch.utils._pytree import tree_map_only
 
+from puretune import hf
+from data import DataConfig
 from layers.pictures import Pictures
+from pack import Row
 from puretune.chat.prompts import prompt_text
+from puretune.chat.reading_back import context_notes
 from puretune.chat.tokens import Marked, tokenize, with_bos
 from puretune.decoding import Reply
 from puretune.files.json_rows import json_text
@@ -22,17 +26,22 @@ from puretune.images import sources
 from puretune.images.marking import with_image_parts
 from puretune.images.processing import MODEL_TYPES, Processor, model_type, with_picture_tokens
 from puretune.images.sources import take_pictures, unwrapped
-from puretune.job import Job
 from puretune.rollout.episodes import Episode
 from puretune.rollout.replies import Reader, find_reader, read
+from puretune.rows import Hidden
 from puretune.rows.parts import are_result_parts
+from puretune.rows.shapes import read_prompt
 from puretune.rows.turns import ROLES, read_turns
 from puretune.rows.values import MEDIA_ADVICE
-from puretune.template import MARK, Chat, Message, decode, encode, with_variables
+from puretune.template import MARK, Chat, Message, decode, encode, with_reasoning, with_variables
+from puretune.template.chat import REASONING_FIELDS
+from puretune.template.formats import split_thought
+from puretune.template.sandbox import OverLimit
 from safeio import UserError, require
 
 _PICTURE = "\0a picture\0"  # holds a picture's place in a text, until the text is split into parts
 _BREAK = "\ufdd0\ufdd1"  # no token reaches across this. Unicode keeps these two for a program's own use.
+_NO_PICTURES = "a turn has a picture, and the model takes none"
 _LONG = 2**16  # characters
 _TAIL = 64  # so many tokens at a context's end are enough to hold the opening of the reply
 
@@ -79,26 +88,50 @@ def _ids(
 
 
 class Renderer:
-    """Renders episodes with the template of the job's model."""
+    """Renders episodes with a model's template. `data` has the limit on their length."""
 
-    def __init__(self, job: Job) -> None:
-        self.chat, self.data, self.has_tower = job.tokenizer, job.config.data, bool(job.net.tower)
-        self.processor = Processor(job.source, job.tokenizer)
+    def __init__(self, source: hf.Source, chat: Chat, data: DataConfig, has_tower: bool) -> None:
+        self.chat, self.data, self.has_tower, self.processor = chat, data, has_tower, Processor(source, chat)
+        self._picture = lru_cache(256)(self.processor.picture)  # an agent sends its pictures again in each turn
 
     @cached_property
     def reader(self) -> Reader:
         return find_reader(self.chat, self.processor.source)
 
-    def context(self, episode: Episode, history: Sequence[Message]) -> list[int]:
+    def pictures(self, urls: list[str]) -> Pictures:
+        if urls:
+            require(model_type(self.processor.source) in MODEL_TYPES, f"{_NO_PICTURES}; {MEDIA_ADVICE}")
+            require(self.has_tower, sources.EXTRA)
+        return tuple(map(self._picture, urls))
+
+    def check_room(self, length: int) -> None:
+        if length >= (self.data.max_len or 0):
+            limit = f"the maximum context length, or --data.max-len, is {self.data.max_len:,}"
+            raise OverLimit(f"the prompt has at least {length:,} tokens, and {limit}")
+
+    def bounded(self, text: str) -> str:
+        """Tokenizing takes 200 bytes for each character. So a text that looks far too long is tried piece by piece."""
+        most = self.data.max_len or 0
+        if len(text) > max(_LONG, 8 * most):
+            self.check_room(len(tokenize(self.chat, [Marked(text, [])], enough=most)[0].ids))
+        return text
+
+    def context(self, episode: Episode) -> list[int]:
         """The ids to sample the episode's next reply after."""
+        chat = with_variables(self.chat, episode.variables)
 
         def render(turns: list[Message]) -> str:
-            chat = with_variables(self.chat, episode.variables)
             if episode.turns:
-                return chat.render(turns, episode.tools, True)
-            return prompt_text(chat, turns, episode.tools)  # the file's prompt may have begun the first reply
+                return self.bounded(chat.render(turns, episode.tools, True))
+            return self.bounded(prompt_text(chat, turns, episode.tools))  # a prompt may have begun the first reply
 
-        return _ids(render, history, episode.row.pictures, self.processor)
+        return _ids(render, episode.history, episode.row.pictures, self.processor)
+
+    def ready(self, episode: Episode) -> Episode:
+        """The episode with a context for its next reply. Raises `OverLimit` if that leaves no room for one."""
+        context = self.context(episode)
+        self.check_room(len(context))
+        return episode._replace(context=context)
 
 
 def whole_chat(episode: Episode, processor: Processor) -> tuple[list[int], Pictures]:
@@ -130,7 +163,7 @@ def with_reply(renderer: Renderer, episode: Episode, reply: Reply) -> Episode:
     message: Message = {"role": "assistant", "content": decode(chat, reply.words)}
     for_template = joined(begun, message)
     if episode.has_tools:
-        before = renderer.context(episode, history) if is_begun else context
+        before = renderer.context(episode._replace(history=tuple(history))) if is_begun else context
         parsed = read(renderer.reader, for_template["content"], decode(chat, before[-_TAIL:]), episode.tools)
         plain = dict(message, content=chat.tokenizer.decode(reply.words, skip_special_tokens=True))
         message, for_template = parsed or (plain, joined(begun, plain))
@@ -168,12 +201,10 @@ def read_answer(renderer: Renderer, episode: Episode, turns: Sequence[Message]) 
 
     They are read as a file's turns are, except that each keeps its role and any keys of its own.
     """
-    processor, messages, pictures = renderer.processor, [], []
+    messages, pictures = [], episode.row.pictures
     for given in turns:
         turn, shown = take_pictures(given, _PICTURE)
-        sees = model_type(processor.source) in MODEL_TYPES
-        require(sees or not shown, f"an environment has given a picture, and the model takes none; {MEDIA_ADVICE}")
-        pictures += [processor.picture(_as_data_url(picture, renderer.data.image_folder)) for picture in shown]
+        pictures += renderer.pictures([_as_data_url(picture, renderer.data.image_folder) for picture in shown])
         turn = _as_json(turn)
         usual = {"content": "", **turn, "role": ROLES.get(str(turn["role"]).lower(), "user")}
         found = [one.message for one in read_turns([usual], set())]
@@ -182,8 +213,7 @@ def read_answer(renderer: Renderer, episode: Episode, turns: Sequence[Message]) 
         unplaced = len(shown) - sum(message["content"].count(_PICTURE) for message in found)
         found[0]["content"] = _PICTURE * unplaced + found[0]["content"]
         messages += with_image_parts(found, _PICTURE, 0)
-    require(renderer.has_tower or not pictures, sources.EXTRA)
-    return episode._replace(row=episode.row._replace(pictures=(*episode.row.pictures, *pictures))), messages
+    return episode._replace(row=episode.row._replace(pictures=pictures)), messages
 
 
 def _with_replies_parsed(reader: Reader, history: list[Message], tools: Any) -> list[Message]:
@@ -222,26 +252,18 @@ def _as_the_template_shows(renderer: Renderer, history: list[Message], tools: An
         raise
 
 
-def _fits_alone(renderer: Renderer, messages: list[Message]) -> bool:
-    """Tokenizing a whole text takes 200 bytes for each character. This stops once there are too many tokens."""
-    text, most = "".join(str(message["content"]) for message in messages), renderer.data.max_len or 0
-    return len(text) < _LONG or len(tokenize(renderer.chat, [Marked(text, [])], enough=most)[0].ids) < most
-
-
 def with_answer(renderer: Renderer, episode: Episode, turns: Any, for_template: list[Message] | None = None) -> Episode:
     """The episode with the turns that answer its last reply, and a new context. If they do not fit, it ends instead."""
     are_turns = isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns)
     require(are_turns, f"an environment returns None or a list of messages with roles, not this {type(turns).__name__}")
     answered, new = read_answer(renderer, episode, for_template or turns)
-    if not _fits_alone(renderer, new):
-        return episode._replace(limit="length")
     history = [*episode.history, *new]
     if not for_template:
         history = _as_the_template_shows(renderer, history, episode.tools, len(new))
-    context = renderer.context(answered, history)
-    if len(context) >= (renderer.data.max_len or 0):
+    try:
+        return renderer.ready(answered._replace(messages=(*episode.messages, *turns), history=tuple(history)))
+    except OverLimit:
         return episode._replace(limit="length")
-    return answered._replace(messages=(*episode.messages, *turns), history=tuple(history), context=context)
 
 
 def _data_as_text(turn: Message, error: Exception | None = None) -> Message:
@@ -263,3 +285,57 @@ def with_results(
         warn_once("parts", f"on {episode.place}, a tool's result is shown as text: {error}")
         as_text = [_data_as_text(turn, error) for turn in turns]
         return with_answer(renderer, episode, as_text, as_text)
+
+
+# A conversation that a client keeps, and sends whole for each reply
+
+
+def episode_of(renderer: Renderer, messages: list[Message], tools: Any, variables: dict[str, Any]) -> Episode:
+    """A request, which is read as a row's prompt is, and rendered."""
+    require(all(str(turn.get("role")) in ROLES for turn in messages), "each message needs one of OpenAI's roles")
+    record, given = take_pictures({"prompt": messages}, _PICTURE)
+    urls, notes = list(map(unwrapped, given)), set[str]()
+    require(all(str(url).startswith("data:") for url in urls), "a picture must be a data URL; none is read or fetched")
+    said: Any = read_prompt(record | {"tools": tools, "chat_template_kwargs": variables}, None, notes)
+    for note in sorted(notes | context_notes(with_variables(renderer.chat, said.variables), said)):
+        require(renderer.data.allow_hidden or not isinstance(note, Hidden), f"the messages {note}")
+    history = tuple(with_image_parts(said.messages, _PICTURE, 0))
+    said = said._replace(messages=[dict(turn, content=turn["content"].replace(_PICTURE, "")) for turn in said.messages])
+    row, has_tools = Row([], pictures=renderer.pictures(urls)), bool(said.tools and renderer.reader)
+    return renderer.ready(Episode(row, 0, said, history=history, has_tools=has_tools))
+
+
+def message_in(renderer: Renderer, episode: Episode, text: str, reply: Reply | None) -> Message:
+    """A reply's text as a turn with its reasoning apart. With no `reply` yet, as much of that turn as is certain."""
+    chat, opening = renderer.chat, decode(renderer.chat, (episode.context or [])[-_TAIL:])
+    reasoning, rest = split_thought(chat.thought, opening, text)
+    message = {"role": "assistant", "content": chat.calls.words(rest) if chat.calls else rest}
+    if not reply:  # in every format, a call begins with a bracket
+        message["content"] = re.split(r"[<{[]" if episode.has_tools else r"\Z", message["content"])[0].rstrip()
+    elif episode.has_tools and reply.stopped:
+        with suppress(TypeError, AttributeError):  # a client's schema may be no schema
+            parsed = read(renderer.reader, text, opening, episode.tools)
+            message = parsed[0] if parsed and "tool_calls" in parsed[0] else message
+    return with_reasoning(message, "") | ({REASONING_FIELDS[0]: reasoning} if reasoning else {})
+
+
+def with_exchange(episode: Episode, asked: Episode, reply: Reply, message: Message) -> Episode:
+    """An agent's episode with one more request and its reply. Rewards get the turns that follow each earlier reply."""
+    replies = [i for i, turn in enumerate(asked.history) if turn["role"] == "assistant"]
+    new = asked.history[max(replies, default=-1) + 1 :]
+    *history, last = asked.history
+    said = with_reasoning(message, message.get(REASONING_FIELDS[0], ""))
+    before, pictures = episode.history[:-1], episode.row.pictures
+    goes_on = asked.history[: len(before)] == before and asked.row.pictures[: len(pictures)] == pictures
+    first: Any = episode.prompt if episode.turns else asked.prompt
+    return episode._replace(
+        row=episode.row._replace(pictures=asked.row.pictures),
+        prompt=first._replace(tools=asked.tools, variables=asked.variables),
+        turns=(*episode.turns, (asked.context or [], reply)),
+        messages=(*episode.messages, *(new if episode.turns else ()), message),
+        history=(*history, last, said) if new else (*history, said | joined(last, said)),
+        has_tools=episode.has_tools or asked.has_tools,
+        tool_calls=episode.tool_calls + len(message.get("tool_calls", [])),
+        pictures_by_turn=(*episode.pictures_by_turn, asked.row.pictures),
+        is_rewritten=episode.is_rewritten or bool(episode.turns and not goes_on),
+    )

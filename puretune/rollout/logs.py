@@ -13,6 +13,8 @@ from hooks import STEP_METRICS, Metrics
 from puretune.files.json_rows import json_text
 from puretune.images.sources import without_content
 from puretune.job import Job
+from puretune.rollout.agents import Agent
+from puretune.rollout.environments import Environment
 from puretune.rollout.episodes import Episode
 from puretune.rollout.forms import Reward
 from puretune.rollout.rewards import Group, Sample, ties, totals
@@ -21,7 +23,7 @@ from puretune.rows.parts import are_result_parts
 from puretune.scores import beside
 from puretune.template import Chat, Message, decode
 from puretune.template.chat import REASONING_FIELDS
-from safeio import require, warn
+from safeio import RunError, require, warn
 
 _Figures = dict[str, Any]  # a feed's metrics: each is a number, or a list to be averaged
 _MOST_LOGGED = 4000  # characters of a tool's or an environment's turn
@@ -34,6 +36,8 @@ _ADVICE = {
     "reply": "every reply is cut off. Raise --sample.max-new-tokens, or start from a model that stops",
     "length": "episodes end because the next turn does not fit into --data.max-len, or the model's context",
     "turns": "episodes still call tools in their last allowed reply. To let them finish, raise --grpo.max-turns",
+    "out_of_turn": "some of the agent's requests were sampled out of turn, so the run will not repeat bit for bit. "
+    "An episode was silent for longer than --grpo.patience, or made several requests at once",
 }
 
 
@@ -118,12 +122,12 @@ def _as_sft_row(episode: Episode) -> dict[str, Any]:
 
 def shown(chat: Chat, episode: Episode) -> dict[str, Any]:
     """An entry for the conversation tables. `text` is the last context and reply, and `reply` lists every turn."""
-    context, reply = episode.turns[-1]
+    last = [[*context, *reply.ids] for context, reply in episode.turns[-1:]]  # an agent may fail before it asks
     is_one_reply = len(episode.messages) == 1 and episode.messages[0].keys() == {"role", "content"}
     return {
         "file": episode.row.file,
         "line": episode.row.line,
-        "text": decode(chat, [*context, *reply.ids]),
+        "text": "".join(decode(chat, ids) for ids in last),
         "prompt": question_of(episode.prompt),
         "reply": episode.last_reply if is_one_reply else "\n".join(x for one in episode.messages for x in _lines(one)),
         **({} if isinstance(episode.prompt, str) else _as_sft_row(episode)),
@@ -150,7 +154,7 @@ class Monitor:
     """For a feed that trains on groups of samples. It gives each batch's metrics, and watches for trouble."""
 
     rewards: dict[str, Reward]
-    has_environment: bool
+    environment: Environment | None
     given_limits: dict[str, int | None]  # by their names in `Episode.limit`; None if the user has left the default
     own_metrics: tuple[str, ...]  # those that the feed and the loss add
     warned: set[str] = field(default_factory=set)
@@ -160,7 +164,10 @@ class Monitor:
         """A reward's accuracy is its pass@1, with each sample taken alone."""
         samples = [sample for group in groups for sample in group]
         found = {re.sub("^pass@1", "accuracy", name): x for name, x in reward_figures(samples, self.rewards, 1).items()}
-        found |= figures([sample.episode for sample in samples], self.has_environment)
+        found |= figures([sample.episode for sample in samples], bool(self.environment))
+        if isinstance(self.environment, Agent):  # which keeps its tools' errors to itself
+            del found["tool_errors"]
+            found["out_of_turn"] = [sum(sample.episode.out_of_turn for sample in samples)]
         return found | {"tied": list(map(ties, groups))}
 
     def metric_names(self, size: int) -> tuple[str, ...]:
@@ -172,6 +179,8 @@ class Monitor:
         """The metrics of all the groups that were drawn for a batch. `logs` holds what the rewards have logged."""
         samples, metrics = [sample for group in groups for sample in group], self._figures(groups)
         limits = [sample.episode.limit for sample in samples]
+        if split == "train" and isinstance(self.environment, Agent) and all(one.episode.failure for one in samples):
+            raise RunError(f"at step {step}, every episode has failed; {samples[0].episode.failure}")
         if (step, split) == (1, "train"):
             self._check_limits(limits)
         if split == "train" or job.config.val.only:
@@ -205,6 +214,7 @@ class Monitor:
         found = [f"reward/{name} is None for every sample" for name in self.rewards if not metrics[f"reward/{name}"]]
         found += [_ADVICE[limit] for limit in ("length", "turns") if limit in limits]
         found += [_ADVICE["reply"]] if limits == {"reply"} else []
+        found += [_ADVICE["out_of_turn"]] if any(metrics.get("out_of_turn", ())) else []
         if 1 <= step <= 3 and metrics["reward"] and all(metrics["tied"]):  # later, the task may have been learned
             found.append(_ADVICE["tied"])
         for trouble in sorted(set(found) - self.warned):

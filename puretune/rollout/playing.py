@@ -1,7 +1,7 @@
-"""Playing episodes. `play` is one loop: sample a reply for every episode that has a context, and let it be answered.
+"""Playing episodes. `play` samples in waves: a reply for every episode that has a context, and then the next.
 
-An answer comes from the tools that the reply calls, or else from the environment's function. It gives the episode a
-new context. An episode that gets no answer has ended.
+Between two waves, each episode gets a new context, or ends. That comes from the tools that its reply calls, from the
+environment's function, or from the user's agent (agents.py).
 """
 
 import copy
@@ -20,12 +20,13 @@ import parallel
 from puretune import decoding, launch
 from grad import Params
 from pack import Row
-from puretune.decoding import SampleConfig
+from puretune.decoding import Reply, SampleConfig
 from puretune.files.json_rows import json_text
 from puretune.job import Job
+from puretune.rollout.agents import Agent, by_agent
 from puretune.rollout.calls import Call, Failed, Limits, blaming, call_all, call_by_name, raise_first, try_all
 from puretune.rollout.environments import Environment, Kind, Respond, call_method, is_busy
-from puretune.rollout.episodes import Episode, column_names
+from puretune.rollout.episodes import Draw, Episode, Wave, column_names
 from puretune.rollout.history import Renderer, with_answer, with_reply, with_results
 from puretune.rollout.prompts import NEEDS_TURNS, new_episode, with_observation
 from puretune.rollout.replies import find_reader
@@ -51,31 +52,35 @@ def play(
 
     With an `Environment`, call this and score the episodes within `with environment.leaving():`.
     """
-    world, chat, renderer = job.world, job.tokenizer, Renderer(job)
-    keeps_cache = bool(environment) and max_turns > 1
+    world, chat, agree = job.world, job.tokenizer, partial(parallel.all_agree, job.world)
+    keeps_cache, renderer = bool(environment) and max_turns > 1, _renderer(job)
     if not isinstance(environment, Environment):
         environment = Environment({None: Kind(respond=environment)})
-    agree, my_seeds = partial(parallel.all_agree, world), parallel.share(world, seeds)
-    episodes = _begin(job, renderer, environment, parallel.share(world, rows), my_seeds, group_size)
+    begun = _begin(job, renderer, environment, parallel.share(world, rows), parallel.share(world, seeds), group_size)
+
+    def sample(wave: Wave) -> list[Reply]:
+        contexts, pictures = [one.context or [] for one, _, _ in wave], [one.row.pictures for one, _, _ in wave]
+        each_seed, configs = [seed for _, seed, _ in wave], [its_config for _, _, its_config in wave]
+        bar.total = bar.n + sum(one.max_new_tokens for one in configs)
+        how = configs or config
+        return decoding.sample(net, params, contexts, each_seed, chat.stops, how, job.transport, agree, pictures)
+
+    def draw(wave: Wave) -> list[Reply]:
+        agree(False)  # ranks wait here for each other's tools, since this wait has a long timeout
+        return sample(wave)
 
     layout, is_hidden = "{l_bar}{bar}| {elapsed}", True if world.rank else None
     bar = tqdm(desc="sampling", total=0, bar_format=layout, delay=1, leave=False, disable=is_hidden)
     with bar, decoding.session(job.net, partial(decode, chat), keeps_cache, bar.update) as net:
-        for turn in range(max_turns):
-            live = {i: episode.context for i, episode in episodes.items() if episode.context}
-            if agree(not live):  # ranks wait here for each other's tools, since this wait has a long timeout
-                break
-            bar.total = bar.n + len(live) * config.max_new_tokens
-            turn_seeds = [[*my_seeds[i // group_size], episodes[i].index_in_group, turn] for i in live]
-            contexts, pictures = list(live.values()), [episodes[i].row.pictures for i in live]
-            replies = decoding.sample(
-                net, params, contexts, turn_seeds, chat.stops, config, job.transport, agree, pictures
-            )
-            episodes |= {i: with_reply(renderer, episodes[i], reply) for i, reply in zip(live, replies, strict=True)}
+        drive: Any = by_agent if isinstance(environment, Agent) else _by_environment
+        episodes = drive(environment, renderer, begun, draw, config, max_turns)
+        while not agree(True):  # other ranks still sample, and may need this one's shards of the weights
+            sample([])
+    return _from_all_ranks(world, episodes)
 
-            complete = {i: episodes[i] for i in live if not episodes[i].limit}  # a cut-off reply gets no answer
-            episodes |= _answer(renderer, environment, complete, is_last=turn + 1 == max_turns)
-    return _from_all_ranks(world, list(episodes.values()))
+
+def _renderer(job: Job) -> Renderer:
+    return Renderer(job.source, job.tokenizer, job.config.data, bool(job.net.tower))
 
 
 def _from_all_ranks(world: parallel.World, mine: list[Episode]) -> list[Episode]:
@@ -83,7 +88,7 @@ def _from_all_ranks(world: parallel.World, mine: list[Episode]) -> list[Episode]
 
     def to_send(episode: Episode) -> Episode:
         messages = json.loads(json.dumps(episode.messages, default=str, skipkeys=True))
-        return episode._replace(messages=tuple(messages), environment=None)
+        return episode._replace(messages=tuple(messages), environment=None, outcome=None)
 
     by_rank = parallel.collect(world, list(map(to_send, mine)) if world.size > 1 else [])
     return [episode for rank, sent in enumerate(by_rank) for episode in (mine if rank == world.rank else sent)]
@@ -101,30 +106,33 @@ def check(environment: Environment | None, job: Job) -> None:
     if job.config.dryrun and any(kind.make for kind in environment.kinds.values()):
         rows = [data.row(job.sets["train"], 0)]
         with environment.leaving():
-            episode = _begin(job, Renderer(job), environment, rows, [[job.config.seed]], 1)[0]
+            episode = _begin(job, _renderer(job), environment, rows, [[job.config.seed]], 1)[0]
         say(f"After reset, an episode of {episode.place} begins so:\n{decode(job.tokenizer, episode.context)}\n")
 
 
-def _reset(environment: Environment, episode: Episode, seed: list[int]) -> Any:
+def _reset(environment: Environment, episode: Episode) -> Any:
     row = dict.fromkeys(environment.column_names) | episode.columns
     if None not in environment.kinds:
         del row["environment"]
-    launch.seed_random(hash((*seed, episode.index_in_group)))
+    launch.seed_random(hash(episode.seed))
     return call_by_name(episode.environment.reset, inspect.signature(episode.environment.reset), row)
 
 
 def _begin(
     job: Job, renderer: Renderer, environment: Environment, rows: Sequence[Row], seeds: Sequence[list[int]], size: int
-) -> _Episodes:
+) -> list[Episode]:
     """`size` episodes for each row, each with its own instance of the environment, ready for the first reply."""
     if not environment.column_names and any(kind.make for kind in environment.kinds.values()):
         environment.column_names = column_names(job.sets.values())
     new, makers = [], list[Any]()
-    for row in rows:
+    for row, seed in zip(rows, seeds, strict=True):
         kind = environment.kind_of(json.loads(row.record))
-        episode = new_episode(renderer, row, kind.schemas, has_reset=bool(kind.make))
+        if isinstance(environment, Agent):  # its first request will be the prompt
+            episode = Episode(row, 0, "", has_own_prompt=True)
+        else:
+            episode = new_episode(renderer, row, kind.schemas, has_reset=bool(kind.make))
         require(kind == Kind() or not isinstance(episode.prompt, str), f"{episode.place}: {NEEDS_TURNS}")
-        new += [episode._replace(index_in_group=i) for i in range(size)]
+        new += [episode._replace(index_in_group=i, seed=(*seed, i)) for i in range(size)]
         makers += [kind.make] * size
 
     launch.seed_random(hash(tuple(map(tuple, seeds))))  # so that each rank's tools draw other numbers
@@ -133,7 +141,7 @@ def _begin(
     for retries_left in reversed(range(1 + limits.retries)):  # each on another instance: the last may still be at work
         instances = environment.instances([makers[i] for i in to_reset])
         episodes |= {i: new[i]._replace(environment=one) for i, one in zip(to_reset, instances, strict=True)}
-        calls = [partial(_reset, environment, episodes[i], seeds[i // size]) for i in to_reset]
+        calls = [partial(_reset, environment, episodes[i]) for i in to_reset]
         results = try_all(calls, limits._replace(retries=0), stop_at_failure=not retries_left)
         observations |= dict(zip(to_reset, results, strict=False))
         to_reset = [i for i, observation in observations.items() if isinstance(observation, Failed)]
@@ -142,7 +150,7 @@ def _begin(
         raise_first([failure], [observation])
         with blaming(failure):
             episodes[i] = with_observation(renderer, environment.warn_once, episodes[i], observation)
-    return episodes
+    return list(episodes.values())
 
 
 # Answering replies
@@ -153,13 +161,22 @@ def _calls(episode: Episode) -> list[dict[str, Any]]:
     return [call["function"] for call in episode.messages[-1].get("tool_calls", [])]
 
 
-def _answer(renderer: Renderer, environment: Environment, episodes: _Episodes, is_last: bool) -> _Episodes:
+def _by_environment(
+    environment: Environment, renderer: Renderer, begun: list[Episode], draw: Draw, config: SampleConfig, max_turns: int
+) -> list[Episode]:
     """The last allowed reply gets no answer. Its calls are still run, since a reward may depend on what they do."""
-    calling = {i: episode for i, episode in episodes.items() if _calls(episode)}
-    results = _run_calls(environment, calling)
-    answered = {i: _answer_by_tools(renderer, environment, calling[i], results[i], is_last) for i in calling}
-    others = {i: episode for i, episode in episodes.items() if i not in calling and not is_last}
-    return answered | _answer_by_function(renderer, environment, others)
+    episodes = dict(enumerate(begun))
+    while live := {i: episode for i, episode in episodes.items() if episode.context}:
+        replies = draw([(episode, [*episode.seed, len(episode.turns)], config) for episode in live.values()])
+        episodes |= {i: with_reply(renderer, live[i], reply) for i, reply in zip(live, replies, strict=True)}
+
+        complete = {i: episodes[i] for i in live if not episodes[i].limit}  # a cut-off reply gets no answer
+        calling = {i: episode for i, episode in complete.items() if _calls(episode)}
+        others = {i: episode for i, episode in complete.items() if i not in calling and len(episode.turns) < max_turns}
+        for i, results in _run_calls(environment, calling).items():
+            episodes[i] = _answer_by_tools(renderer, environment, calling[i], results, max_turns)
+        episodes |= _answer_by_function(renderer, environment, others)
+    return list(episodes.values())
 
 
 def _call_tool(name: str, tool: Callable[..., Any] | None, arguments: dict[str, Any]) -> Any:
@@ -205,7 +222,7 @@ def _run_calls(environment: Environment, episodes: _Episodes) -> dict[int, list[
 
 
 def _answer_by_tools(
-    renderer: Renderer, environment: Environment, episode: Episode, results: list[Any], is_last: bool
+    renderer: Renderer, environment: Environment, episode: Episode, results: list[Any], max_turns: int
 ) -> Episode:
     # A result's `__str__` is the user's code too.
     contents = try_all([partial(_content, result) for result in results], Limits(timeout=environment.limits.timeout))
@@ -219,8 +236,8 @@ def _answer_by_tools(
 
     if is_busy(episode.environment):
         environment.warn_once("timeout", f"a tool's thread has run out of time on {episode.place}; {_NO_REWARD}")
-        return episode._replace(messages=(*episode.messages, *turns), limit="timeout")
-    if is_last:
+        return episode._replace(messages=(*episode.messages, *turns), failure=_NO_REWARD)
+    if len(episode.turns) == max_turns:
         return episode._replace(messages=(*episode.messages, *turns), limit="turns")
     with blaming(f"a tool's result cannot be shown on {episode.place}"):
         return with_results(renderer, environment.warn_once, episode, turns)

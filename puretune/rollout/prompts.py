@@ -6,9 +6,10 @@ If the environment is a class, its `reset` can write the whole prompt, so the ro
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from puretune import feeds, files
+from puretune import feeds, files, prepare
 from data import DataConfig
 from pack import Row
 from puretune.chat import Marked
@@ -70,8 +71,7 @@ def kind_for(kinds: dict[str | None, _T], record: Any) -> _T:
     return kinds[name]
 
 
-def mark_with_tools(kinds: dict[str | None, tuple[Tools, bool]], config: DataConfig, chat: Chat, record: Any) -> Draft:
-    """Render a row's prompt when the data is prepared. Each kind is its tools, and whether it has a `reset`."""
+def _mark(kinds: dict[str | None, tuple[Tools, bool]], config: DataConfig, chat: Chat, record: Any) -> Draft:
     schemas, has_reset = kind_for(kinds, record)
     notes: Notes = set()
     prompt = _read_prompt(record, config, has_reset, notes)
@@ -86,6 +86,11 @@ def mark_with_tools(kinds: dict[str | None, tuple[Tools, bool]], config: DataCon
     # `reset` can put any column into the prompt, so rows that differ in any column must not count as duplicates.
     columns, prompts = (zlib.crc32(ascii(record).encode()), ()) if has_reset else (0, prompts_in(prompt.messages))
     return Draft([Marked(text, [])], notes, {"columns": columns}, prompts=prompts)
+
+
+def reading_for(kinds: dict[str | None, tuple[Tools, bool]]) -> prepare.Reading:
+    """Renders each row's prompt when the data is prepared. A kind is its tools, and whether it has a `reset`."""
+    return prepare.PROMPTS._replace(mark=partial(_mark, kinds), key=lambda *_: ascii(kinds))
 
 
 def _prompt_of(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> Conversation | str:
@@ -115,7 +120,7 @@ def new_episode(renderer: Renderer, row: Row, schemas: Tools, has_reset: bool) -
         return Episode(row, 0, prompt, context=ids)
     history = tuple(_turns_with_pictures(renderer, row, record, has_reset) if row.pictures else prompt.messages)
     episode = Episode(row, 0, _with_tools(prompt, schemas), history=history, has_tools=bool(schemas))
-    context = renderer.context(episode, history) if schemas else ids
+    context = renderer.context(episode) if schemas else ids
     return episode._replace(context=context, has_own_prompt=bool(renderer.data.fields))
 
 
@@ -141,6 +146,4 @@ def with_observation(
         prompt, history = _EMPTY._replace(tools=prompt.tools, variables=prompt.variables), tuple(_EMPTY.messages)
     prompt = prompt._replace(messages=[*prompt.messages[:-1], joined(prompt.messages[-1], {"content": text})])
     history = (*history[:-1], joined(history[-1], turn))
-    context, most = renderer.context(episode, history), renderer.data.max_len or 0
-    require(len(context) < most, f"with reset's text the prompt has {len(context):,} tokens; raise --data.max-len")
-    return episode._replace(prompt=prompt, history=history, context=context, has_own_prompt=True)
+    return renderer.ready(episode._replace(prompt=prompt, history=history, has_own_prompt=True))

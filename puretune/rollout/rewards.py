@@ -20,6 +20,7 @@ from model import LoraConfig
 from puretune.images.processing import Processor
 from puretune.images.tower import with_tower
 from puretune.job import Job
+from puretune.rollout.agents import Agent
 from puretune.rollout.calls import Call, Limits, call_all
 from puretune.rollout.environments import Environment, call_method
 from puretune.rollout.episodes import Episode, column_names
@@ -133,7 +134,10 @@ def _own_reward(cls: Any, episodes: list[Episode], context: Context) -> Any:
 
 
 def rewards_of(environment: Environment | None) -> dict[str, Reward]:
-    """The `get_reward` of each class that has one, under that class's name. It applies to that class's episodes."""
+    """What an agent returns; or each class's `get_reward`, under that class's name and for that class's episodes."""
+    if isinstance(environment, Agent):
+        address, outcomes = environment.address, lambda episodes, context: [episode.outcome for episode in episodes]
+        return {address.rpartition(":")[2]: Reward(address, outcomes, logs_metrics=True)}
     classes = [kind.cls for kind in environment.kinds.values()] if environment else []
     return {
         cls.__name__: Reward(f"{cls.__name__}.get_reward", partial(_own_reward, cls), is_by_episode=True)
@@ -266,7 +270,7 @@ def scorer(
     def score(episodes: list[Episode], steps_done: int) -> tuple[list[Score], dict[str, float]]:
         mine = (episodes if world.rank == 0 else []) if for_validation else _whole_groups(world, episodes)
         contexts = {name: Context(job, steps_done, columns_of_all, columns={}, metrics={}) for name in rewards}
-        places = [i for i, episode in enumerate(mine) if episode.limit != "timeout"]  # a thread still runs in others
+        places = [i for i, episode in enumerate(mine) if not episode.failure]
         values = _all_values(rewards, [mine[place] for place in places], contexts, limits)
         logged = {name: column for context in contexts.values() for name, column in context.columns.items()}
         scores = [Score(None, dict.fromkeys(rewards), {})] * len(mine)

@@ -1,4 +1,4 @@
-"""What sample.py does. This file opens the model, conversation.py talks with it, and answers.py answers a file."""
+"""What sample.py does. This file opens the model; the others talk with it, answer a file, and serve it."""
 
 import re
 from datetime import date
