@@ -51,27 +51,18 @@ FILE_BYTES = 2**29
 # 1 where higher is better, and -1 where lower is. Other metrics have no best value that we know of.
 DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1, "pass@k": 1}
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
-_INFO_TYPES: dict[str, Any] = {
-    "step": int,
-    "epoch": int,
-    "total_steps": int,
-    "metrics": dict,
-    "identity": dict,
-    "base": str | None,
-    "dtype": str,
-    "lora_scale": int | float,
-    "shapes": dict,
-    "files": dict,
-}
-# What info.json says where the caller of `save` gives only a step and its metrics
-_UNSTATED = {
-    "epoch": 1,
-    "total_steps": 0,
-    "identity": {},
-    "base": None,
-    "dtype": "float32",
-    "lora_scale": 1,
-    "shapes": {},
+# What every info.json has: each key's type, and its value if the caller of `save` gives none.
+_INFO: dict[str, tuple[Any, Any]] = {
+    "step": (int, 0),
+    "epoch": (int, 1),
+    "total_steps": (int, 0),
+    "metrics": (dict, {}),
+    "identity": (dict, {}),
+    "base": (str | None, None),
+    "dtype": (str, "float32"),
+    "lora_scale": (int | float, 1),
+    "shapes": (dict, {}),
+    "files": (dict, {}),
 }
 
 Info = dict[str, Any]  # an info.json
@@ -208,7 +199,7 @@ def complete(draft: Path, checksums: dict[str, int], info: Info, files: Mapping[
     """Add the small files and info.json to a folder in which all processes have written their tensors."""
     for name, content in files.items():
         (draft / name).write_bytes(content)
-    unstated = {key: value for key, value in _UNSTATED.items() if key not in info}
+    unstated = {key: value for key, (_, value) in _INFO.items() if key not in info}
     write_info(draft, info | unstated | {"files": checksums | {name: crc32(draft / name) for name in files}})
 
 
@@ -445,7 +436,7 @@ def read_info(folder: Path) -> Info:
         version = info["format_version"]
         require(version <= FORMAT_VERSION, f"{folder} has format version {version}; it needs a newer puretune")
         is_checksumed = info.get("crc32") == _checksum(info) or (version == 1 and "crc32" not in info)
-        is_typed = all(isinstance(info[key], kind) for key, kind in _INFO_TYPES.items())
+        is_typed = all(isinstance(info[key], kind) for key, (kind, _) in _INFO.items())
         has_numbers = all(isinstance(value, int | float | None) for value in info["metrics"].values())
         return info if is_checksumed and is_typed and has_numbers else {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -197,6 +197,7 @@ def typed(value: Any, kind: Any, name: str) -> Any:
             return _checker(kind).validate_python(reading, strict=True)
         except pydantic.ValidationError as error:
             wanted = error.errors()[0].get("ctx", {}).get("error")
+    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     if get_origin(kind) is Literal:
         wanted = " or ".join(map(repr, get_args(kind)))
     wanted = wanted or (kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", ""))

@@ -3,13 +3,14 @@
     python bench/greso.py [--steps 120] [--seeds 0 1 2] [--out runs/greso_bench] [further flags of recipes.grpo]
 
 The task is sums and differences of two numbers, from trivial to hopeless for a small model. The target is the mean of
-plain GRPO's last three validations, for each seed. Validation is greedy, and its tokens and seconds are not counted.
+plain GRPO's last three validations, for each seed. Validation's own tokens and seconds are not counted.
 Each run's metrics are kept in --out, so the same command goes on with the runs that are missing.
 """
 
 import argparse
 import json
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -20,13 +21,17 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = {"GRPO": ["-m", "recipes.grpo"], "GRESO": ["examples/greso.py", "--chance-step", "0.02"]}
 
 
+def reward(reply: str, row: dict[str, int]) -> bool:
+    return re.findall(r"^ *(\d+)\b", reply) == [str(row["answer"])]
+
+
 def write_task(folder: Path, counts: dict[str, int]) -> None:
     draws, answers = random.Random(0), {}
     while len(answers) < sum(counts.values()):
         top = draws.choice([10, 20, 100, 1000])
         b, a = sorted(draws.randrange(top) for _ in range(2))
         answers.update([draws.choice([(f"{a} + {b}", a + b), (f"{a} - {b}", a - b)])])
-    rows = [{"question": f"What is {task}? Answer with just the number.", "answer": x} for task, x in answers.items()]
+    rows = [{"text": f"{task} =", "answer": x} for task, x in answers.items()]
     draws.shuffle(rows)
     for name, count in counts.items():
         (folder / f"{name}.json").write_text(json.dumps([rows.pop() for _ in range(count)]))
@@ -63,11 +68,12 @@ def main() -> None:
     args, more = parser.parse_known_args()
     out = args.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    write_task(out, {"train": 128, "val": 128})
+    write_task(out, {"train": 128, "val": 96})
     flags = ["--data.train", str(out / "train.json"), "--data.val", str(out / "val.json")]
-    flags += f"--max-steps {args.steps} --grpo.reward examples/gsm8k_reward.py:reward --sample.max-new-tokens 6".split()
-    flags += ["--optim.lr", "3e-6", "--optim.schedule", "constant", "--log.conversations", "0"]
-    flags += ["--val.at-start", "--val.every-steps", "8", "--val.temperature", "0"]
+    flags += ["--max-steps", str(args.steps), "--grpo.reward", f"{Path(__file__).resolve()}:reward"]
+    flags += ["--sample.max-new-tokens", "5", "--dtype", "float32"]
+    flags += ["--optim.lr", "1e-5", "--optim.schedule", "constant", "--log.conversations", "0"]
+    flags += ["--val.at-start", "--val.every-steps", "10", "--val.samples", "4"]
     flags += ["--ckpt.every-epochs", "0", "--ckpt.keep-top-k", "0", *more]
 
     print("| seed | method | held-out reward: first, last three | tied groups | steps | sampled tokens | seconds |")

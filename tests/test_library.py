@@ -101,6 +101,11 @@ def test_any_value_of_the_wrong_type_names_its_option(cls):
                     replace(group, **{option.name: wrong})
 
 
+def test_a_custom_value_that_no_config_can_hold_is_named(flags):
+    with pytest.raises(UserError, match=r"^custom\.mine should be"):
+        train.train(replace(parsed(train.Config, *flags), custom={"mine": [None, len]}))
+
+
 def test_a_class_of_torch_optim_is_told_our_form(flags):
     with pytest.raises(UserError, match=r"optim.Optimizer.*update\(grads, state, params, lr\)"):
         kit.run(*flags, optimizer=torch.optim.SGD)

@@ -66,7 +66,7 @@ def as_before(config: _C) -> _C:
     """A resumed run keeps what it has settled on for the options that are left open. So does a branch of it."""
     own, start = RunFolder(options.run_folder(config)), config.ckpt.branch_from
     if not has_weights(own) and not start:
-        return config
+        return kept.as_settled(config, {})
     stored = records.stored_options(trunk_of(Path(start)) if start and not has_weights(own) else own)
     if stored.get("ckpt", {}).get("metric") not in (None, config.ckpt.metric or "None"):
         stored["ckpt"].pop("higher_is_better", None)  # that was the direction of another metric
@@ -130,8 +130,7 @@ def _settled_data(config: data.DataConfig, source: hf.Source, arch: Arch | None)
         warn(message)
     if not config.max_len:  # plain text has no rows of its own, and windows as long as the context would be costly
         config = replace(config, max_len=_context(source, arch), window=config.window or 2048)
-    config = replace(config, allow_hidden=bool(config.allow_hidden))
-    return replace(config, split_by=config.split_by or "prompt", skip_test_files=config.skip_test_files is not False)
+    return config
 
 
 def plan(

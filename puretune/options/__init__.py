@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
@@ -198,23 +197,23 @@ def _inherited(cls: type[Config], checkpoint: str, out: str | None) -> dict[str,
     return stored
 
 
-def _fallback(cls: type[Config], given: dict[str, Any]) -> dict[str, Any]:
+def _fallback(given: Config) -> dict[str, Any]:
     """A command line that names no data gets the demo. An evaluation leaves the demo's run folder alone."""
-    if given["ckpt"]["branch_from"] and not given["val"]["only"]:
-        return _inherited(cls, given["ckpt"]["branch_from"], given["out"])
-    if given["data"]["train"] or (given["val"]["only"] and given["data"]["val"]):
+    if given.ckpt.branch_from and not given.val.only:
+        return _inherited(type(given), given.ckpt.branch_from, given.out)
+    if given.data.train or (given.val.only and given.data.val):
         return {}
-    defaults = demo(cls.recipe)
-    if given["val"]["only"]:
+    defaults = demo(given.recipe)
+    if given.val.only:
         defaults.pop("out", None)
-    if given["lora"]["rank"] or given["lora"]["adapter"]:  # the demo's rate is for training in full
+    if given.lora.rank or given.lora.adapter:  # the demo's rate is for training in full
         defaults.get("optim", {}).pop("lr", None)
     return defaults
 
 
 def parse(cls: type[_C], argv: Sequence[str]) -> _C:
     """The config that a command line describes. If it names no training data, the demo gives the defaults."""
-    config = parsing.parse(cls, argv, fallback=partial(_fallback, cls))
+    config = parsing.parse(cls, argv, _fallback)
     parsing.refuse_ignored(config, argv)
     return config
 

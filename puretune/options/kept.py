@@ -7,39 +7,35 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 _C = TypeVar("_C")
-# Each such option, with the value that it had in the releases whose configs lack its key. None: no config lacks it.
-KEPT: dict[str, Any] = {
-    "model.learn_stop": False,
-    "model.ignore_history": True,
-    "optim.lr": None,
-    "data.max_len": None,
-    "data.allow_hidden": True,
-    "data.window": None,  # left open, it follows the stored length
-    "data.split_by": "row",
-    "data.skip_test_files": False,
-    "dpo.beta": None,
-    "sample.max_new_tokens": None,
-    "grpo.max_turns": None,
-    "ckpt.higher_is_better": None,
-    "ckpt.branch_from": None,
+# Each such option's value in the releases whose configs lack its key, and its value in a new run.
+_CHANGED: dict[str, tuple[Any, Any]] = {
+    "model.learn_stop": (False, True),
+    "model.ignore_history": (True, False),
+    "data.allow_hidden": (True, False),
+    "data.split_by": ("row", "prompt"),
+    "data.skip_test_files": (False, True),
 }
+# These depend on the job, so `job.plan` or a recipe settles them.
+_OF_THE_JOB: tuple[str, ...] = ("optim.lr", "data.max_len", "data.window", "dpo.beta", "sample.max_new_tokens")
+_OF_THE_JOB += ("grpo.max_turns", "ckpt.higher_is_better", "ckpt.branch_from")
 
 
 def with_earlier_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     """A config.toml that a run has written, with the options that its release did not have yet."""
-    for name, earlier in KEPT.items():
+    for name, (earlier, _) in _CHANGED.items():
         group, key = name.split(".")
-        if earlier is not None and isinstance(stored.get(group), dict):
+        if isinstance(stored.get(group), dict):
             stored = stored | {group: {key: earlier} | stored[group]}
     return stored
 
 
 def as_settled(config: _C, stored: dict[str, Any]) -> _C:
-    """The config with the stored run's value for each option that is still open."""
-    for name in KEPT:
+    """The config with a value for each option that is still open: the stored run's, or else that of a new run."""
+    for name, (_, usual) in (dict.fromkeys(_OF_THE_JOB, (None, None)) | _CHANGED).items():
         group, key = name.split(".")
         options: Any = getattr(config, group, None)
-        value = stored.get(group, {}).get(key, "None")
-        if getattr(options, key, False) is None and value != "None":
-            config = replace(config, **{group: replace(options, **{key: value})})  # type: ignore[type-var]
+        if getattr(options, key, False) is None:
+            value = stored.get(group, {}).get(key, "None")
+            options = replace(options, **{key: usual if value == "None" else value})
+            config = replace(config, **{group: options})  # type: ignore[type-var]
     return config

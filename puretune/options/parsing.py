@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import difflib
 import tomllib
-import typing
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import attrgetter
@@ -34,12 +33,12 @@ def cli(target: Any, **settings: Any) -> Any:
 # Keys, and advice on one that is unknown
 
 
-def _keys(cls: Any, prefix: str = "") -> list[str]:
-    hints = typing.get_type_hints(cls).items()
-    nested = (
-        _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name] for name, kind in hints
-    )
-    return [key for keys in nested for key in keys]
+def _keys(cls: Any, prefix: str = "") -> Table:
+    """Each option's type, by its key."""
+    found: Table = {}
+    for name, kind in hints_of(cls).items():
+        found |= _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else {prefix + name: kind}
+    return found
 
 
 def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | None:
@@ -54,7 +53,7 @@ def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | Non
 
 
 def _nearest(key: str, root: Any) -> str:
-    close = difflib.get_close_matches(key, [*_keys(root), *typing.get_type_hints(root)], n=1)
+    close = difflib.get_close_matches(key, [*_keys(root), *hints_of(root)], n=1)
     return _advice(key, root) or (f"did you mean {close[0]}?" if close else "--help lists the options")
 
 
@@ -70,32 +69,29 @@ def _check_flags(cls: Any, flags: Sequence[str]) -> None:
 # Tables of options
 
 
-def _checked(cls: Any, table: Table, where: str, root: Any, prefix: str = "") -> Table:
-    """The table with its keys as the dataclass spells them, and its values of the right types.
-
-    `cls` is the dataclass of one group of options, and `root` that of the whole config.
-    """
-    hints, result = hints_of(cls), {}
+def _applied(config: Any, table: Table, where: str, root: Any = None, prefix: str = "") -> Any:
+    """The config, or a group of the class `root`, with a table's options. Errors say `where` the table is from."""
+    hints, values, root = hints_of(type(config)), {}, root or type(config)
     for spelling, value in table.items():
         key = spelling.replace("-", "_")
-        is_negated = key.startswith("no_") and key[3:] in hints  # as the flag is written
-        if is_negated and isinstance(value, bool):
+        if key.startswith("no_") and key[3:] in hints and isinstance(value, bool):  # as the flag is written
             key, value = key[3:], not value
         if key not in hints:
             raise UserError(f"{where}: unknown key {prefix}{spelling}; {_nearest(prefix + key, root)}")
-        name = f"{where}: {prefix}{key}"
-        require(key not in result, f"{name} is given twice")
-        if dataclasses.is_dataclass(hints[key]):
+        name, old = f"{where}: {prefix}{key}", getattr(config, key)
+        require(key not in values, f"{name} is given twice")
+        if dataclasses.is_dataclass(old):
             require(isinstance(value, dict), f"{name} should be a table, not {value!r}")
-            result[key] = _checked(hints[key], value, where, root, f"{prefix}{key}.")
+            values[key] = _applied(old, value, where, root, f"{prefix}{key}.")
         else:
-            result[key] = typed(value, hints[key], name)
-    return result
+            values[key] = _merged(old, typed(value, hints[key], name))
+    return dataclasses.replace(config, **values)
 
 
-def _merged(old: Table, new: Table) -> Table:
-    both = {key for key in old.keys() & new.keys() if isinstance(old[key], dict) and isinstance(new[key], dict)}
-    return old | new | {key: _merged(old[key], new[key]) for key in both}
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def read_toml(path: str) -> Table:
@@ -114,29 +110,14 @@ def _override(cls: Any, argument: str) -> Table:
     """One `key.path=value`. The value is read as TOML if the key takes that, and is otherwise plain text."""
     path, equals, text = argument.partition("=")
     require(equals and path, f"after --, expected key.path=value, not {argument!r}")
-
-    def nest(value: Any) -> Table:
-        for key in reversed(path.split(".")):
-            value = {key: value}
-        return _checked(cls, value, "after --", cls)
-
     try:
         value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-    except tomllib.TOMLDecodeError:
+        typed(value, _keys(cls).get(path.replace("-", "_"), Any), path)
+    except (tomllib.TOMLDecodeError, UserError):
         value = text
-    try:
-        return nest(value)
-    except UserError:
-        return nest(text)
-
-
-def _build(cls: Any, table: Table, default: Any = None) -> Any:
-    """A config from its table. What a group's table leaves out comes from that group's default in the class."""
-    hints, values = typing.get_type_hints(cls), {}
-    for key, value in table.items():
-        is_group = dataclasses.is_dataclass(hints[key])
-        values[key] = _build(hints[key], value, getattr(cls, key, None)) if is_group else value
-    return dataclasses.replace(default, **values) if default else cls(**values)
+    for key in reversed(path.split(".")):
+        value = {key: value}
+    return value
 
 
 # The command line
@@ -172,13 +153,13 @@ def refuse_ignored(config: Any, argv: Sequence[str]) -> None:
     """
     cls, path, given = type(config), _split(argv)[0], named(argv)
     if path and not has_trained(RunFolder(Path(path).parent)):
-        alone = _build(cls, _checked(cls, read_toml(path), path, cls))
+        alone = _applied(cls(), read_toml(path), path)
         given |= {key for key in alone.ignored() if attrgetter(key)(alone) != attrgetter(key)(cls)}
     for key, reason in config.ignored().items():
         require(key not in given, f"--{key.replace('_', '-')} would have no effect, so leave it out: {reason}")
 
 
-def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table] | None = None) -> _C:
+def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[_C], Table] | None = None) -> _C:
     """`fallback` sees the options so far, and may return other defaults for those that the user did not give."""
     path, flags, overrides = _split(argv)
     if {"-h", "--help"} & set(flags):
@@ -186,28 +167,28 @@ def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[Table], Table]
             say(help_for(cls))
         raise SystemExit
     _check_flags(cls, flags)
-    from_file = _checked(cls, read_toml(path), path, cls) if path else {}
+    overridden: Table = reduce(_merged, (_override(cls, argument) for argument in overrides), {})
 
-    def layered(defaults: Table) -> Table:
-        below = _build(cls, _merged(_checked(cls, defaults, "the defaults", cls), from_file))
-        flagged = cli(cls, args=flags, default=below, config=(tyro.conf.HelptextFromCommentsOff,))
-        return reduce(_merged, (_override(cls, argument) for argument in overrides), dataclasses.asdict(flagged))
+    def layered(defaults: Table) -> _C:
+        config = _applied(_applied(cls(), defaults, "the defaults"), read_toml(path) if path else {}, path or "")
+        return _applied(cli(cls, args=flags, default=config), overridden, "after --")
 
-    table = layered({})
-    defaults = fallback(table) if fallback else {}
-    return _build(cls, layered(defaults) if defaults else table)
+    config = layered({})
+    defaults = fallback(config) if fallback else {}
+    return layered(defaults) if defaults else config
+
+
+def _as_toml(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_toml(item, f"{name}.{key}".lstrip(".")) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_toml(item, name) for item in value]
+    is_plain = isinstance(value, str | int | float | datetime.date | datetime.time | None)
+    require(is_plain, f"{name} should be a value that config.toml can hold, not {value!r:.80}")
+    return "None" if value is None else value
 
 
 def to_table(config: Any) -> Table:
     """What config.toml holds. --dryrun is left out, so that a dry run's config starts the real run."""
-
-    def spell(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: spell(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(spell, value))
-        is_plain = isinstance(value, int | float | datetime.date | datetime.time)
-        return value if is_plain else str(value)  # None too; and `custom` may hold any object
-
     table = {key: value for key, value in dataclasses.asdict(config).items() if key != "dryrun"}
-    return {"format_version": FORMAT_VERSION, **spell(table)}
+    return {"format_version": FORMAT_VERSION, **_as_toml(table, "")}

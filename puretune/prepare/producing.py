@@ -15,7 +15,7 @@ from data import DataConfig, Prepared
 from layers.pictures import Pictures, digests
 from puretune.chat.tokens import batches
 from puretune.template import Chat
-from safeio import UserError, printable, read_pieces, require
+from safeio import UserError, printable, read_text, require
 
 Report = dict[str, Any]  # for each note: how many rows have it, and where the first of them is
 _Count = Callable[[str, str], None]  # adds a note and its row's place to the report
@@ -43,16 +43,8 @@ class Draft(NamedTuple):
 
 def _lines_as_records(config: DataConfig, tokenizer: Chat, path: Path) -> Iterator[tuple[int, Any]]:
     """Each line of a plain text file that is not empty, as {"text": line}."""
-    number, unfinished = 0, ""
-    for piece in read_pieces(path):
-        *lines, rest = piece.split("\n")
-        for line in lines:
-            line, unfinished, number = unfinished + line, "", number + 1
-            if line.strip():
-                yield number, {"text": line}
-        unfinished += rest
-    if unfinished.strip():
-        yield number + 1, {"text": unfinished}
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return ((number, {"text": line}) for number, line in lines if line.strip())
 
 
 class Reading(NamedTuple):

@@ -1,7 +1,6 @@
 """What a run records and shows about its data: counts, a fingerprint and a preview."""
 
 import hashlib
-from collections.abc import Iterable
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -92,16 +91,10 @@ def fingerprint(dataset: Dataset) -> str:
     return f"{content}, repeats {', '.join(repeats)}"
 
 
-def _preview_order(dataset: Dataset) -> Iterable[int]:
-    if not data.is_repeated(dataset):
-        return range(len(dataset.members))
-    parts = [data.rows_of(dataset, source) for source in dataset.sources if source.repeat]
-    return (i for turn in zip_longest(*parts) for i in turn if i is not None)
-
-
 def preview(dataset: Dataset, count: int) -> list[dict[str, Any]]:
-    """The first sequences, in file order; with repeats, from each source in turn."""
-    rows = (data.row(dataset, i) for i in _preview_order(dataset))
+    """The first sequences, in file order; of a mixture, from each source in turn."""
+    parts = [data.rows_of(dataset, one) for one in dataset.sources if one.repeat] or [range(len(dataset.members))]
+    rows = (data.row(dataset, i) for turn in zip_longest(*parts) for i in turn if i is not None)
     entries = (
         {"file": row.file, "line": row.line, "tokens": ids.tolist(), "trained": trained.astype(int).tolist()}
         for row in rows

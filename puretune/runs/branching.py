@@ -44,15 +44,11 @@ def copy_base(config: ckpt.CkptConfig, folder: RunFolder) -> bool:
     return True
 
 
-def check(start: Path, differences: dict[str, str]) -> None:
-    """A branch may have other data, another seed or another objective, but it has to train the same weights."""
-    of_weights = [key for key in differences if key.startswith(("model", "--model.", "--lora."))]
-    lines = "".join(f"\n  {key}: {differences[key]}" for key in of_weights)
-    require(not of_weights, f"a branch has to train the weights that {start} has. What differs:{lines}")
-
-
-def copy_checkpoint(job: Job, start: Path) -> None:
+def copy_checkpoint(job: Job) -> Path | None:
     """The copy gets the new run's identity, except for the validation sets and options that gave its scores."""
+    start = start_of(job.config.ckpt, job.folder)
+    if not start:  # the branch has only its export left
+        return None
     damage = ckpt.damage(start)
     require(not damage, f"--ckpt.branch-from: {start} is damaged: {damage}")
     info, last = ckpt.read_info(start), job.schedule.total_steps
@@ -72,3 +68,4 @@ def copy_checkpoint(job: Job, start: Path) -> None:
         for name in info["files"]:
             shutil.copyfile(start / name, draft / Path(name).name)
         ckpt.write_info(draft, info | {"identity": identity, "base": facts["base"], "date": facts["date"]})
+    return job.folder.checkpoint(info["step"])

@@ -129,14 +129,14 @@ def opened(
 
 
 def _differences(then: dict[str, Any], job: Job) -> dict[str, str]:
-    """How a stored identity differs from the job's. Validation data and rewards may differ, and are left out."""
+    """A line for each way in which a stored identity differs from the job's. Validation and rewards are left out."""
     now, source = job.identity, job.source
     then = {"objective": now["objective"]} | then  # format version 1 names none
     if then.get("model") != now["model"]:  # it may be a fingerprint of version 1's kind, and a dry run has none yet
         now = now | {"model": hf.fingerprint_like(then.get("model", ""), source) if source.shapes else then["model"]}
     may_change = {SCORING, *map(data_key, validation_sets(then | now))}
     changed = [key for key in then | now if then.get(key) != now.get(key) and key not in may_change]
-    return {key: f"was {then.get(key)}, now {now.get(key)}" for key in changed}
+    return {key: f"\n  {key}: was {then.get(key)}, now {now.get(key)}" for key in changed}
 
 
 def check_folder(job: Job) -> None:
@@ -147,19 +147,12 @@ def check_folder(job: Job) -> None:
     newest = [read_manifest(folder.export), *ckpt.infos(folder.checkpoints).values()][-1]
     differences = _differences(newest["identity"], job) if newest else {}
     is_only_data = len(data_sets(differences)) == len(differences)
-    lines = "".join(f"\n  {key}: {change}" for key, change in differences.items())
+    lines = "".join(differences.values())
     if differences and is_only_data and job.config.ckpt.accept_new_data:
         say(f"Going on with new data:{lines}")
     elif differences:
         advice = _NEW_DATA if is_only_data else ""
         raise UserError(f"{folder.root} holds a different run; choose another --out. What differs:{lines}{advice}")
-
-
-def _start_of_branch(job: Job) -> Path | None:
-    """The checkpoint that a branch has yet to copy. One of other weights is refused."""
-    if start := branching.start_of(job.config.ckpt, job.folder):
-        branching.check(start, _differences(ckpt.read_info(start)["identity"], job))
-    return start
 
 
 def take_folder(job: Job, stack: ExitStack) -> None:
@@ -168,7 +161,10 @@ def take_folder(job: Job, stack: ExitStack) -> None:
     advice = "give --data.val, --data.val-fraction or --ckpt.metric train:loss"
     require(config.export == "last" or config.metric, f"--ckpt.export best has nothing to rank by; {advice}")
     check_folder(job)
-    _start_of_branch(job)
+    if start := branching.start_of(config, folder):  # it may have other data, another seed or another objective
+        differences = _differences(ckpt.read_info(start)["identity"], job)
+        lines = "".join(x for key, x in differences.items() if key.startswith(("model", "--model.", "--lora.")))
+        require(not lines, f"a branch has to train the weights that {start} has. What differs:{lines}")
     stack.enter_context(folder.locked())
     recover(folder.export)
     recover(folder.adapter)
@@ -189,7 +185,6 @@ def claim(job: Job) -> Iterator[tuple[Job, Path | None]]:
         require(all(parallel.collect(world, out.is_dir())), f"--out: every machine must see the same folder {out}")
         resume = ckpt.latest(world, job.folder.checkpoints)
         # A branch takes the trunk's checkpoint if it is new, or if its own have just been set aside as damaged.
-        if start := parallel.on_leader(world, partial(_start_of_branch, job)):
-            parallel.on_leader(world, partial(branching.copy_checkpoint, job, start))
-            resume = ckpt.latest(world, job.folder.checkpoints)
+        if job.config.ckpt.branch_from and not resume:
+            resume = parallel.on_leader(world, partial(branching.copy_checkpoint, job))
         yield job, resume

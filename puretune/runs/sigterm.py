@@ -49,59 +49,55 @@ def _commit(job: Job, step: int, metrics: Metrics, draft: Path) -> None:
     warn(f"this step is taking long, so {path} was saved in the meantime")
 
 
-class _Watcher:
-    def __init__(self, job: Job, finished: Finished) -> None:
-        self.job, self.finished = job, finished
-        self.lock = threading.Lock()  # held while the state is read
-        self.consumed_step = -1  # the state of this step is being written into
-        self.ended = threading.Event()
-
-    def release_state(self) -> None:
-        with self.lock:
-            self.consumed_step = self.finished()[0].step
-
-    def try_to_save(self) -> None:
-        with self.lock:
-            state, metrics = self.finished()
-            path = self.job.folder.checkpoint(state.step)
-            # A draft may be an earlier step's, written in the background. That save ends by clearing all drafts away.
-            if state.step in (0, self.consumed_step) or path.exists() or any(path.parent.glob(".step_*.partial")):
-                return
-            draft = aside(path.with_name(f"rescued_{path.name}"))
-            _write_part(self.job.world, state, draft)
-            if self.job.world.rank == 0:
-                _commit(self.job, state.step, metrics, draft)
-
-    def run(self, signals: int) -> None:
-        # torchrun passes these on, and then kills as it does after SIGTERM.
-        passed_on = (signal.SIGINT, signal.SIGHUP) if "TORCHELASTIC_RUN_ID" in os.environ else ()
-        while os.read(signals, 1)[0] not in (signal.SIGTERM, *passed_on):
-            continue
-        pause = _GRACE_SECONDS
-        while not self.ended.wait(pause):
-            with suppress(OSError, SafetensorError):  # as when the loop's own save has cleared the draft away
-                self.try_to_save()
-            pause = 0.5
+def _try_to_save(job: Job, state: TrainState, metrics: Metrics) -> None:
+    path = job.folder.checkpoint(state.step)
+    # A draft may be an earlier step's, written in the background. That save ends by clearing all drafts away.
+    if path.exists() or any(path.parent.glob(".step_*.partial")):
+        return
+    draft = aside(path.with_name(f"rescued_{path.name}"))
+    _write_part(job.world, state, draft)
+    if job.world.rank == 0:
+        _commit(job, state.step, metrics, draft)
 
 
 @contextmanager
 def saving_on_sigterm(job: Job, finished: Finished) -> Iterator[Callable[[], None]]:
     """Yield a function to call before the finished state is written into. That waits if the thread is saving it."""
-    watcher = _Watcher(job, finished)
+    reading, ended = threading.Lock(), threading.Event()
+    consumed_step = 0  # the state of this step is being written into; and step 0 needs no save
+
+    def release_state() -> None:
+        nonlocal consumed_step
+        with reading:
+            consumed_step = finished()[0].step
+
+    def watch() -> None:
+        # torchrun passes these on, and then kills as it does after SIGTERM.
+        passed_on = (signal.SIGINT, signal.SIGHUP) if "TORCHELASTIC_RUN_ID" in os.environ else ()
+        while os.read(from_signals, 1)[0] not in (signal.SIGTERM, *passed_on):
+            continue
+        pause = _GRACE_SECONDS
+        while not ended.wait(pause):
+            with reading, suppress(OSError, SafetensorError):  # as when the loop's own save has cleared the draft away
+                state, metrics = finished()
+                if state.step != consumed_step:
+                    _try_to_save(job, state, metrics)
+            pause = 0.5
+
     if threading.current_thread() is not threading.main_thread():  # no signal comes here
-        yield watcher.release_state
+        yield release_state
         return
     # Python runs a handler only between the main thread's operations, but it writes to this pipe at once.
     from_signals, to_thread = os.pipe()
     os.set_blocking(to_thread, False)
     previous = signal.set_wakeup_fd(to_thread)
-    thread = threading.Thread(target=watcher.run, args=[from_signals], daemon=True)
+    thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     try:
-        yield watcher.release_state
+        yield release_state
     finally:
         signal.set_wakeup_fd(previous)
-        watcher.ended.set()
+        ended.set()
         with suppress(OSError):
             os.write(to_thread, bytes([signal.SIGTERM]))  # closing would not wake it, if a fork has the pipe too
         thread.join()

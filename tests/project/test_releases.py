@@ -96,7 +96,8 @@ def test_every_released_option_has_the_same_default_unless_it_is_now_left_open(n
     if hasattr(today, "grpo"):
         sample, grpo = replace(today.sample, max_new_tokens=today.reply_tokens), today.grpo
         today = replace(today, sample=sample, grpo=replace(grpo, max_turns=grpo.turns))
-    assert released == kept.as_settled(today, parsing.to_table(released))
+    today = replace(today, remat=False)  # it is chosen at each launch, and changes no result
+    assert kept.as_settled(released, {}) == kept.as_settled(today, parsing.to_table(released))
 
 
 # Documented names
