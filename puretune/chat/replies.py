@@ -140,11 +140,9 @@ def _without_thoughts(chat: Chat, said: Conversation, wanted: bool, notes: set[s
     """For a template that does not think. Reasoning is left out only if the user has said so."""
     switch = "enable_thinking" if "enable_thinking" in chat.template else "thinking"
     how = f"`-- data.template_vars.{switch}=true`" if switch in chat.template else "another --data.template"
-    require(
-        not wanted or not {**chat.variables, **said.variables}.get(switch, True),
-        f"the row has reasoning, and the chat template does not think; to train it, and to have the export think, "
-        f"give {how}; to go on without it, give --data.no-reasoning",
-    )
+    advice = f"to train it, and to have the export think, give {how}; to go on without it, give --data.no-reasoning"
+    is_switched_off = not {**chat.variables, **said.variables}.get(switch, True)
+    require(not wanted or is_switched_off, f"the row has reasoning, and the chat template does not think; {advice}")
     if wanted:
         notes.add(_THINKING_IS_OFF)
     messages = [dict(x, content=reasoning_and_answer(x)[1]) if x["role"] == "assistant" else x for x in said.messages]

@@ -63,12 +63,9 @@ def _mark(reading: Reading, processor: Processor, config: DataConfig, tokenizer:
     pictures = tuple(processor.picture(sources.source_of(one, config.image_folder)) for one in given)
     draft = reading.mark(config, tokenizer._replace(render=render), text)
     written = max((one.text.count(processor.token_text) for one in draft.sequences), default=len(given))
-    require(
-        written == len(given),
-        f"the row has {len(given)} picture(s), but its text has {processor.token_text} {written} time(s); "
-        "a picture has to stand in the prompt, and the template has to write image parts. "
-        "Give a --data.template that does, or take the pictures out of the rows",
-    )
+    found = f"the row has {len(given)} picture(s), but its text has {processor.token_text} {written} time(s)"
+    advice = "a picture has to stand in the prompt, and the template has to write image parts (see --data.template)"
+    require(written == len(given), f"{found}; {advice}")
     is_marked = any(processor.mark in message["content"] for message in said.messages)
     asked = [prompt if is_marked else processor.mark * len(given) + prompt for prompt in draft.prompts]
     for picture in pictures:  # the same question about another picture is another prompt

@@ -20,7 +20,7 @@ from safeio import UserError, require, to_json
 
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 _GRIDDED = dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"], "Qwen2VLImageProcessorPil")
-MODEL_TYPES = (*_TILED, *_GRIDDED)
+MODEL_TYPES = _TILED | _GRIDDED  # each with its image processor's class
 
 
 def is_installed() -> bool:
@@ -75,7 +75,7 @@ class Processor:
     def _image_processor(self) -> Any:
         settings = settings_of(self.source)
         require(settings, f"{self.source.address} has no preprocessor_config.json, which pictures need")
-        name = (_TILED if self.is_tiled else _GRIDDED)[self.config.model_type]
+        name = MODEL_TYPES[self.config.model_type]
         return getattr(importlib.import_module("transformers"), name).from_dict(settings)
 
     def _text_of(self, token: int) -> str:

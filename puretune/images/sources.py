@@ -15,7 +15,7 @@ import numpy as np
 from torch.utils._pytree import tree_map, tree_map_only
 
 from puretune.files.json_rows import MAX_NESTING
-from puretune.rows.hiding import IN_BASE64
+from puretune.rows.hiding import IN_BASE64, PICTURE_TEXT
 from puretune.rows.parts import are_result_parts, kind_of
 from puretune.rows.turns import ROLES, speaker_of
 from puretune.rows.values import Keys, decoded, has_value, plain
@@ -76,12 +76,11 @@ def unwrapped(given: Given) -> Given:
     """The picture inside an object. OpenAI uses the key `url`, verl `image`, and `datasets` both `bytes` and `path`."""
     while isinstance(given, dict):
         given = next(filter(None, map(given.get, ("bytes", *_PART_KEYS))), None)
-    return f"data:;base64,{given}" if isinstance(given, str) and given.startswith(IN_BASE64) else given
+    return f"data:image/*;base64,{given}" if isinstance(given, str) and given.startswith(IN_BASE64) else given
 
 
 def _is_content(value: Any) -> bool:
-    starts = ("data:image/", "data:;base64,", _STORED, *IN_BASE64)
-    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith(starts))
+    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith((*PICTURE_TEXT, _STORED)))
 
 
 def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
@@ -183,5 +182,5 @@ def load(source: str) -> tuple[Any, str]:
     if image.mode in ("I", "F"):
         least, most = image.getextrema()
         is_as_bytes = least >= 0 and most <= 255 and (image.mode == "I" or most > 1)
-        require(is_as_bytes, f"the 32-bit values of {name_of(source)} do not say what is white; save it with 8 or 16")
+        require(is_as_bytes, f"the 32-bit values of {name_of(source)} do not say what is white; use 8 or 16 bits")
     return image, digest

@@ -40,7 +40,7 @@ _ADVICE = {
 _ONE_WORD = re.compile(r"[\w./:#@-]*", re.ASCII)  # a label or a file's name, and not a text to read
 _PICTURE_BYTES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 IN_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
-_PICTURE_TEXT = ("data:image/", *IN_BASE64)
+PICTURE_TEXT = ("data:image/", *IN_BASE64)
 _PICTURE_FILE = re.compile(r"\S{1,500}\.(png|jpe?g|webp|gif|bmp|tiff?)(\?\S*)?", re.IGNORECASE)
 
 
@@ -81,7 +81,7 @@ def _kind(row: Keys, column: str, value: Any, said: Conversation) -> str | None:
     if isinstance(value, list | dict) and _tool_names(value):
         return "tools"
     for leaf in _leaves(value):
-        if leaf.startswith(_PICTURE_BYTES) if isinstance(leaf, bytes) else str(leaf).startswith(_PICTURE_TEXT):
+        if leaf.startswith(_PICTURE_BYTES) if isinstance(leaf, bytes) else str(leaf).startswith(PICTURE_TEXT):
             return "a picture"
         if isinstance(leaf, str) and _PICTURE_FILE.fullmatch(leaf) and plain(column) not in RESPONSES:
             return PICTURE_NAME

@@ -20,6 +20,7 @@ _SPEAKERS = {
 }
 ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers} | {"toolresult": "tool"}
 CONTENT = ("content", "value", "text")
+_OF_A_REPLY = ("content", "tool_calls", "reasoning_content", "thinking")
 _SWITCHES = ("weight", "loss_weight", "loss", "train", "training")
 _OF_THE_TASK = re.compile(r"(tool|function)_(call|use|result|response|invocation)s?|context|documents|attachments")
 
@@ -41,10 +42,8 @@ def as_turn(item: dict[str, Any]) -> Keys:
 
 
 def speaker_of(turn: Keys) -> str:
-    speaker = turn.take("role", "from")
-    if speaker is None:
-        return "user" if turn.get("parts") else ""  # Gemini's default
-    return str(speaker).strip().lower()
+    default = "user" if turn.get("parts") else ""  # Gemini's
+    return str(turn.take("role", "from") or default).strip().lower()
 
 
 def as_switch(value: Any) -> bool | None:
@@ -154,24 +153,16 @@ def _place_of_its_start(turn: Turn, before: list[Turn]) -> int | None:
     return place if is_next or (turn.id is not None and turn.id == start.id) else None
 
 
-def _joined(start: Turn, rest: Turn, notes: Notes) -> Turn:
-    require(start.trained == rest.trained, "a reply and the tool calls after it are one turn, so they need one weight")
-    message = dict(start.message)
-    for key, value in rest.message.items():
-        if key in ("content", "tool_calls", "reasoning_content", "thinking") and key in message:
-            message[key] = message[key] + value
-        elif message.setdefault(key, value) != value:
-            notes.add(f"have the turn key {key!r}, which is not used")
-    return start._replace(message=message)
-
-
 def read_turns(given: list[dict[str, Any]], notes: Notes) -> list[Turn]:
     turns: list[Turn] = []
     for turn in (turn for item in given for turn in _read_turn(as_turn(item), notes)):
         if (place := _place_of_its_start(turn, turns)) is None:
             turns.append(turn)
-        else:
-            turns[place] = _joined(turns[place], turn, notes)
+            continue
+        require(turns[place].trained == turn.trained, "a reply and the calls after it are one turn, with one weight")
+        start, rest = turns[place].message, turn.message
+        both = {key: start[key] + rest[key] for key in _OF_A_REPLY if key in start and key in rest}
+        turns[place] = turns[place]._replace(message=rest | start | both)
     return turns
 
 
