@@ -19,12 +19,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for the check of determinism; read when CUDA starts
 
 import bare  # noqa: F401
 import harness
 import numpy as np
+import simulate
 import torch
 import torch.distributed as dist
 import workloads
@@ -41,7 +43,7 @@ from puretune import decoding, hf
 from grad import Params
 from hooks import Event
 from layers import flops
-from layers.fast import head, varlen
+from layers.fast import fusing, head, varlen
 from layers.scoring import Scoring
 from puretune.decoding import attention
 from puretune.decoding.sessions import Session
@@ -149,6 +151,20 @@ def whole_step(config: dict[str, Any], dtype: torch.dtype, **options: Any) -> fl
     return distance(gradients(net, weights, dtype), plain_gradients(net, weights))
 
 
+def fused_kernels() -> float | None:
+    """With each activation. It is infinite if a kernel has failed its first-use check, as it does with no compiler."""
+    if not ON_GPU:
+        return None
+    configs = [TWO_BLOCKS | {"hidden_act": name} for name in ("silu", "gelu", "gelu_pytorch_tanh")]
+    gap = max(whole_step(config, DTYPE) for config in configs)
+    return gap if fusing._verdicts and all(fusing._verdicts.values()) else math.inf
+
+
+def recomputation() -> float:
+    net, weights, _ = random_model(TWO_BLOCKS)
+    return distance(gradients(net, weights, remat=range(2)), gradients(net, weights))
+
+
 def determinism() -> float:
     net, weights, _ = random_model(TWO_BLOCKS)
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -217,6 +233,9 @@ CHECKS: dict[str, tuple[Callable[[], float | None], float]] = {
     "head in bfloat16": (the_head, 0.02),
     "step in float32, by the reference attention": (partial(whole_step, TWO_BLOCKS, torch.float32), 1e-4),
     "step in bfloat16": (partial(whole_step, TWO_BLOCKS, torch.bfloat16), ROUNDING),
+    "fused kernels": (fused_kernels, ROUNDING),
+    "step with joined adapters": (partial(whole_step, TWO_BLOCKS, DTYPE, lora=True), ROUNDING),
+    "recomputing one block of two": (recomputation, ROUNDING),
     "experts in bfloat16": (partial(whole_step, EXPERTS, torch.bfloat16), 0.2),  # rounding sends a few tokens elsewhere
     "idle experts": (idle_experts, 0),
     "sinks in bfloat16": (partial(whole_step, SINKS, torch.bfloat16), 2 * ROUNDING),
@@ -312,11 +331,18 @@ def _timed(step: Callable[[], object]) -> tuple[float, float]:
 
 def compare(name: str, config: dict[str, Any], lora: bool, shape: str) -> harness.Result:
     row = {"model": name, "training": "LoRA" if lora else "full", "rows": shape}
-    row |= dict.fromkeys(["ms", "TFLOP/s", "MFU", "peak GB", "peer's ms", "peer's GB", "ratio"], "")
+    row |= dict.fromkeys(["ms", "unfused ms", "TFLOP/s", "MFU", "peak GB", "step's GB", "counted"], "")
+    row |= dict.fromkeys(["peer's ms", "peer's GB", "ratio"], "")
     peak = profile.peak_tflops(torch.cuda.get_device_name()) if ON_GPU else None
     try:
         step, flops = our_step(config, lora, shape)
+        state_gb = torch.cuda.memory_allocated() / 1e9
         seconds, gb = _timed(step)
+        with mock.patch.dict(fusing._verdicts, dict.fromkeys(fusing._verdicts, False)):
+            row["unfused ms"] = f"{1e3 * _timed(step)[0]:.0f}"
+        if IS_FULL:  # a job is fitted into the card by this count
+            row["step's GB"] = f"{gb - state_gb:.1f}"
+            row["counted"] = f"{simulate.ours(config, shape, lora, remat=False) / 1e9:.1f}"
         del step
         _clean_up()
         rate = flops / seconds / 1e12

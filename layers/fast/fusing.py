@@ -36,7 +36,19 @@ def _tensors(values: Any) -> list[Tensor]:
     return [x for x in values if isinstance(x, Tensor)]
 
 
-def _difference(function: Callable[..., Any], kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Past its usual limit of variants, the compiler would give up, and so change the rounding in mid-run."""
+    return torch._dynamo.config.patch(recompile_limit=256)(torch.compile(function, dynamic=False))
+
+
+def _as_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    for x in _tensors(arguments):
+        torch._dynamo.maybe_mark_dynamic(x, 0)  # one kernel then serves any number of rows
+    return _compiled(function)(*arguments)
+
+
+def _difference(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
     """On a few random rows, at worst: in the results, and in the arguments, which may have been written to."""
 
     def results(call: Callable[..., Any]) -> list[Tensor]:
@@ -44,29 +56,16 @@ def _difference(function: Callable[..., Any], kernel: Callable[..., Any], argume
         drawn = tree_map_only(Tensor, lambda x: draw(_ROWS, *x.shape[1:]).to(x), arguments)
         return [x.float() for x in _tensors(tree_leaves([call(*drawn), drawn]))]
 
-    pairs = zip(results(kernel), results(function), strict=True)
+    pairs = zip(results(partial(_as_kernel, function)), results(function), strict=True)
     return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
 
 
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Past its usual limit of variants, the compiler would give up, and so change the rounding in mid-run."""
-    return torch._dynamo.config.patch(recompile_limit=256)(torch.compile(function, dynamic=False))
-
-
-def _for_any_rows(function: Callable[..., Any], *arguments: Any) -> Any:
-    for x in _tensors(arguments):
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-    return _compiled(function)(*arguments)
-
-
-def fused(function: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """`function`, which a GPU runs as `kernel` if the two agree. By default, torch.compile makes the kernel.
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which runs under torch.compile on a GPU if that gives the same numbers.
 
     Each argument is a constant, or a tensor whose first dimension is the rows. It has no gradient, so call it within a
     rule or in decoding. The check waits for the device, so call it once before a graph is captured.
     """
-    kernel = kernel or partial(_for_any_rows, function)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
@@ -76,8 +75,8 @@ def fused(function: Callable[..., Any], kernel: Callable[..., Any] | None = None
         key = function, *((x.shape[1:], x.dtype) if isinstance(x, Tensor) else x for x in arguments)
         with temporarily_clear_interpreter_stack():  # under a transform, a compiled function runs as it is
             if key not in _verdicts:  # once one has failed, as it does with no C compiler, no more are tried
-                check = partial(_difference, function, kernel, arguments)
+                check = partial(_difference, function, arguments)
                 _verdicts[key] = all(_verdicts.values()) and agrees(check, "kernels are not fused, which is slower")
-            return (kernel if _verdicts[key] else function)(*arguments)
+            return _as_kernel(function, *arguments) if _verdicts[key] else function(*arguments)
 
     return call

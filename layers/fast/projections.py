@@ -3,7 +3,7 @@
 Each sum is made inside a matrix product, so none costs a pass over memory of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -77,20 +77,23 @@ def _project(scale: float, tensors: Sequence[Any], x: Tensor) -> tuple[list[Tens
     return (_joined if joins else _in_turn)(scale, projections, x)
 
 
-def _gradients(need: Projection, x: Any, dy: Tensor, of_adapter: Sequence[Any] | None) -> Projection:
-    dweight, dbias = dy.T @ x if need.weight else None, dy.sum(0) if need.bias else None
-    return Projection(dweight, dbias, *of_adapter or (None, None))
+def _gradients(needs: list[Projection], x: Any, dys: Sequence[Tensor], to_adapters: Any) -> Iterator[Tensor | None]:
+    """Those of each projection's four tensors. x is None if none needs one."""
+    of_adapters = {} if x is None else to_adapters(x)
+    for i, (need, dy) in enumerate(zip(needs, dys, strict=True)):
+        yield dy.T @ x if need.weight else None
+        yield dy.sum(0) if need.bias else None
+        yield from of_adapters.get(i, (None, None))
 
 
 def _several(scale: float, needs: list[Projection], x: Tensor, *tensors: Tensor | None) -> Pulled:
     """Projections of one input."""
     ys, pull = _project(scale, tensors, x)
-    kept = x if any(need.weight or need.a or need.b for need in needs) else None
+    kept = x if any(map(any, needs)) else None
 
     def pullback(*dys: Tensor) -> list[Tensor | None]:
         dx, to_adapters = pull(*dys)
-        adapters = {} if kept is None else to_adapters(kept)
-        return [dx, *(one for i, dy in enumerate(dys) for one in _gradients(needs[i], kept, dy, adapters.get(i)))]
+        return [dx, *_gradients(needs, kept, dys, to_adapters)]
 
     return ys, pullback
 
@@ -116,7 +119,7 @@ def _gated(
     def pullback(dy: Tensor) -> list[Tensor | None]:
         dx, to_adapters = pull(dy)
         dgate, dup, x = _pull_gate(activation, PULLBACKS[activation], any(need), gate, up, dx)
-        return [dgate, dup, *_gradients(need, x, dy, None if x is None else to_adapters(x).get(0))]
+        return [dgate, dup, *_gradients([need], x, [dy], to_adapters)]
 
     return ys, pullback
 

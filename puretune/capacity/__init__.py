@@ -50,7 +50,9 @@ def _in_the_runs_precision(job: Job, began_in: str | None) -> Job:
 
 def _first_that_fits(jobs: Sequence[Job], estimate: Estimator) -> Job:
     """Of jobs that need less and less. It is the last if none fits."""
-    return jobs[bisect.bisect_left(jobs, True, hi=len(jobs) - 1, key=lambda job: fits(estimate(job), job))]
+    if not fits(estimate(jobs[-1]), jobs[-1]):
+        return jobs[-1]
+    return jobs[bisect.bisect_left(jobs, True, key=lambda job: fits(estimate(job), job))]
 
 
 def _chosen(job: Job, estimate: Estimator, holds_more: bool) -> Job | None:
@@ -111,9 +113,9 @@ def _remedies(job: Job, estimate: Estimator, plan: _Plan) -> str:
 
     same = islice(that_fit("the same", _with_the_same_result(job)), 1)
     lines = [*same, *that_fit("another", _with_fewer_weights(job.config, plan))]
-    lines.append("  A lower --data.max-len needs less too, and so do 4 bits under LoRA (--model.quantize nf4).")
     limit = f"  It does not fit in {job.memory / 1e9:.2f} GB, a tenth of which is left to the libraries."
-    return "\n".join([limit, *lines])
+    nothing = "  No flag makes it fit, not even --model.quantize nf4 under LoRA, unless a lower --data.max-len does."
+    return "\n".join([limit, *lines] if lines else [limit, nothing])
 
 
 def _summary(needed: Need, job: Job) -> str:
@@ -137,7 +139,7 @@ def fitted(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: 
     estimate = Estimator(job, optimizer, held or Held())
     if chosen := _chosen(job, estimate, holds_more):
         if not fits(estimate(chosen), chosen) and not parallel.on_leader(world, lambda: _has_finished(job)):
-            problem = "by the estimate for its hardest step, this job cannot run; a higher --memory-gb tries it anyway."
+            problem = "this job would run out of memory on its hardest step. To try anyway, give a higher --memory-gb."
             raise UserError(f"{problem}\n{_summary(estimate(chosen), chosen)}\n{_remedies(chosen, estimate, plan)}")
         if chosen.remat_blocks:
             say(f"By the memory estimate, the first {chosen.remat_blocks} blocks are recomputed, as under --remat.")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import grad
 import pack
@@ -21,7 +22,7 @@ from puretune.job import Job
 META = torch.device("meta")
 _COMPILED = 1.25  # --compile's factor on the peak: it has no hand-written pullbacks, so each MLP keeps one more tensor
 _MULTIPROCESSORS = 132  # an H100's
-_ANSWERS: dict[Any, Any] = {}  # an operator and its arguments' shapes -> its result's shape, or "itself"
+_ANSWERS: dict[Any, Any] = {}  # an operator and its arguments' shapes -> its result, of which each call gets a copy
 
 
 def _flash_workspace(arguments: tuple[Any, ...]) -> int:
@@ -33,11 +34,11 @@ def _flash_workspace(arguments: tuple[Any, ...]) -> int:
     return for_queries + (2 * k.itemsize * len(k) * heads * size if k.shape[1] < heads else 0)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: Any) -> list[Tensor]:
     """The tensors in nested lists and tuples. A sparse tensor gives its values."""
     if isinstance(value, Tensor):
         return [value._values() if value.is_sparse else value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    return [tensor for item in value for tensor in _tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 def _described(value: Any) -> Any:
@@ -51,22 +52,19 @@ def _cached_call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call an operator. Meta kernels are slow Python and every block repeats the same calls, so results are cached."""
     if operator.is_view or not args or not (isinstance(args[0], Tensor) and args[0].is_meta) or args[0].is_sparse:
         return operator(*args, **kwargs)
+    if operator._schema.arguments[0].is_write and torch.Tag.inplace_view not in operator.tags:
+        return args[0]  # it only writes numbers, and there are none
     question = operator, _described(args), _described(tuple(kwargs.items()))
-    answer = _ANSWERS.get(question)
-    if answer == "itself":
-        return args[0]
-    if answer:
-        return torch.empty_strided(*answer[:2], dtype=answer[2], device="meta")
-    result = operator(*args, **kwargs)
-    if result is args[0] and _described(result) == question[1][0]:
-        _ANSWERS[question] = "itself"
-    elif isinstance(result, Tensor) and not result.is_sparse and _is_new(result, args):
-        _ANSWERS[question] = _described(result)
-    return result
+    if question not in _ANSWERS:
+        result = operator(*args, **kwargs)
+        if not all(_is_new(tensor, args) for tensor in _tensors_in(result)):
+            return result
+        _ANSWERS[question] = result
+    return tree_map_only(Tensor, lambda x: x.new_empty_strided(x.shape, x.stride()), _ANSWERS[question])
 
 
 def _is_new(result: Tensor, args: Any) -> bool:
-    return all(result.untyped_storage() is not tensor.untyped_storage() for tensor in tensors_in(args))
+    return all(result.untyped_storage() is not tensor.untyped_storage() for tensor in _tensors_in(args))
 
 
 class LiveBytes(TorchDispatchMode):
@@ -97,7 +95,7 @@ class LiveBytes(TorchDispatchMode):
         result = _cached_call(operator, args, kwargs or {})
         if operator.is_view or operator._schema.is_mutable:
             return result
-        for tensor in tensors_in(result):
+        for tensor in _tensors_in(result):
             if _is_new(tensor, args):
                 self._note(tensor.untyped_storage())
         is_flash = operator is torch.ops.aten._flash_attention_backward.default
