@@ -101,7 +101,7 @@ def distance(ours: Params, exact: Params) -> float:
 
 def plain_gradients(net: hf.Model, weights: Params) -> Params:
     """By autograd alone, in float32: no hand-written pullback, and no flash."""
-    batch = batch_of("GRPO", 2 * SHRINK)
+    batch, weights = batch_of("GRPO", 2 * SHRINK), {name: weight.float() for name, weight in weights.items()}
     return torch.func.grad(lambda weights: -grad.compose(net.stages, weights, batch).sum())(weights)
 
 
