@@ -54,14 +54,13 @@ def as_switch(value: Any) -> bool | None:
 
 def _is_trained(turn: Keys, role: str) -> bool:
     """Only a reply can be trained, so in another turn a switch that is on is left to be reported as unused."""
-    switches = {name: as_switch(turn.get(name)) for name in turn.present() if name in _SWITCHES}
-    turn.ignore(*(name for name, is_on in switches.items() if role == "assistant" or is_on is False))
-    require(role != "assistant" or None not in switches.values(), f"a turn's {' and '.join(switches)} must be 0 or 1")
-    return role == "assistant" and all(switches.values())
-
-
-def _all_of(kind: str, parts: list[Part]) -> str:
-    return "".join(part.value for part in parts if part.kind == kind)
+    is_reply = trained = role == "assistant"
+    for name in filter(_SWITCHES.__contains__, turn.present()):
+        is_on = as_switch(turn.get(name))
+        require(is_on is not None or not is_reply, f"a turn's {name} must be 0 or 1, not {turn.get(name)!r}")
+        turn.ignore(name if is_reply or is_on is False else "")
+        trained = trained and bool(is_on)
+    return trained
 
 
 def _fields(turn: Keys, role: str, notes: Notes) -> list[Part]:
@@ -87,8 +86,8 @@ def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
     role = ROLES[speaker]
     parts, content = _fields(turn, role, notes), turn.take(*CONTENT, "refusal")
     if turn.get("parts") is not None and (content in (None, "") or are_parts(turn.get("parts"))):
-        listed = listed_parts(turn.get("parts"), notes)
-        if str(content or "") in _all_of("text", listed):  # Vercel 4 repeats the words and the calls in other keys
+        listed = listed_parts(turn.get("parts"), notes)  # Vercel 4 repeats their words and calls in other keys
+        if str(content or "") in "".join(part.value for part in listed if part.kind == "text"):
             turn.ignore("parts", "tool_invocations" if any(part.kind == "call" for part in listed) else "")
             return parts + listed
     if content is None and not parts and (role != "assistant" or len(turn.present()) > 1):
@@ -99,18 +98,19 @@ def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
 
 
 def _message(turn: Keys, role: str, parts: list[Part], notes: Notes) -> Message:
-    message = {"role": role, "content": _all_of("text", parts), **labels(turn)}
-    is_repeated = parts[0] == ("reasoning", _all_of("reasoning", parts[1:]))  # in a field, and again as parts
-    if thoughts := _all_of("reasoning", parts[is_repeated:]):
-        message = with_reasoning(message, thoughts)
-    if calls := [part.value for part in parts if part.kind == "call"]:
+    texts, thoughts, calls = ([x.value for x in parts if x.kind == kind] for kind in ("text", "reasoning", "call"))
+    message = {"role": role, "content": "".join(texts), **labels(turn)}
+    if any(thoughts):
+        is_repeated = thoughts[0] == "".join(thoughts[1:])  # in a field, and again as parts
+        message = with_reasoning(message, "".join(thoughts[is_repeated:]))
+    if calls:
         message["tool_calls"] = calls
     # OLMo's template writes these two texts as they are.
     if calls and isinstance(turn.get("function_calls"), str):
         message["function_calls"] = turn.get("function_calls")
     if functions := turn.take_filled("functions", "tools"):
         message["functions"] = data_text(functions)
-    if role != "assistant" and (thoughts or calls):
+    if role != "assistant" and (any(thoughts) or calls):
         notes.add(hidden(f"reasoning or a tool call in a {role} turn", "give that turn to the assistant"))
     return message
 

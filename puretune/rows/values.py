@@ -89,7 +89,7 @@ class Keys:
 
 
 def refuse_media(keys: Keys, but: Iterable[str] = ()) -> None:
-    media = [name for name in keys.names if _MEDIA.fullmatch(name) and keys.get(name) and name not in but]
+    media = [name for name in filter(_MEDIA.fullmatch, keys.names) if keys.get(name) and name not in but]
     require(not media, f"a text model cannot take this row's {' and '.join(media)}; {MEDIA_ADVICE}")
 
 
@@ -119,7 +119,8 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = decoded(value, what) or []
+    if not (value := decoded(value, what)):
+        return []
     items = [decoded(item, what) for item in value] if isinstance(value, list) else [value]
     require(all(isinstance(item, dict) for item in items), f"{what} should be a list of objects")
     return items
