@@ -9,7 +9,7 @@ from kit_data import load, make, shown, turns
 from puretune import prepare, rows
 from data import DataConfig
 from puretune.options import Config, kept
-from puretune.rollout.prompts import mark_with_tools
+from puretune.rollout.prompts import reading_for
 from safeio import UserError
 
 QA = {"question": "Which bird sings?", "answer": "B"}
@@ -98,7 +98,7 @@ def test_labels_sources_and_copies_stop_nothing(tokenizer):
 def test_an_environment_with_a_reset_may_show_any_column(tokenizer):
     record = {"prompt": turns("Which bird sings?"), "choices": ["Ash", "Wren"]}
     for has_reset in (False, True):
-        notes = mark_with_tools({None: ([], has_reset)}, DataConfig(), tokenizer, record).notes
+        notes = reading_for({None: ([], has_reset)}).mark(DataConfig(), tokenizer, record).notes
         assert any(isinstance(note, rows.Hidden) for note in notes) != has_reset
 
 
