@@ -4,6 +4,7 @@ Each episode has a key, and whatever is asked with that key is a turn of it. Req
 episode has asked or ended, and in the episodes' order. So the bits do not depend on how fast each agent is.
 """
 
+import inspect
 import json
 import secrets
 import threading
@@ -18,7 +19,7 @@ from typing import Any
 from puretune import launch, prepare
 from hooks import interruptible
 from puretune.decoding import Reply, SampleConfig
-from puretune.rollout.calls import Failed, Limits, Start, in_the_background
+from puretune.rollout.calls import Failed, Limits, Start, in_the_background, takes
 from puretune.rollout.environments import Environment, Kind
 from puretune.rollout.episodes import Draw, Episode
 from puretune.rollout.history import Renderer, with_exchange
@@ -51,6 +52,7 @@ def open_agent(address: str, limits: Limits, patience: float) -> Iterator[Agent]
     from puretune.rollout import server
 
     function = launch.load_function(address, "--grpo.agent")
+    require(takes(inspect.signature(function), 3), f"--grpo.agent {address} must take (row, base_url, api_key)")
     agent = Agent({None: Kind()}, limits=limits, function=function, address=address, patience=patience)
     with server.listening(agent.desks.get) as agent.base_url:
         yield agent

@@ -305,13 +305,21 @@ def episode_of(renderer: Renderer, messages: list[Message], tools: Any, variable
     return renderer.ready(Episode(row, 0, said, history=history, has_tools=has_tools))
 
 
+def _certain_words(chat: Chat, begun: str, has_tools: bool) -> str:
+    """The start of an unfinished reply's content that can no longer turn out to be a call, or a channel's name."""
+    words = chat.calls.words if chat.calls else str
+    if words not in (str, str.strip) and (has_tools or ">" not in begun):  # a format with channels
+        return ""
+    return words(re.split(r"[<{[]", begun)[0] if has_tools else begun).rstrip()  # a call begins with a bracket
+
+
 def message_in(renderer: Renderer, episode: Episode, text: str, reply: Reply | None) -> Message:
     """A reply's text as a turn with its reasoning apart. With no `reply` yet, as much of that turn as is certain."""
     chat, opening = renderer.chat, decode(renderer.chat, (episode.context or [])[-_TAIL:])
     reasoning, rest = split_thought(chat.thought, opening, text)
     message = {"role": "assistant", "content": chat.calls.words(rest) if chat.calls else rest}
-    if not reply:  # in every format, a call begins with a bracket
-        message["content"] = re.split(r"[<{[]" if episode.has_tools else r"\Z", message["content"])[0].rstrip()
+    if not reply:
+        message["content"] = _certain_words(chat, rest, episode.has_tools)
     elif episode.has_tools and reply.stopped:
         with suppress(TypeError, AttributeError):  # a client's schema may be no schema
             parsed = read(renderer.reader, text, opening, episode.tools)

@@ -17,9 +17,11 @@ from kit_data import chat_of
 import sample
 from puretune import decoding
 from data import DataConfig
+from puretune.chat.replies import prompt_and_reply
 from puretune.rollout import protocol
 from puretune.rollout.history import Renderer
 from puretune.template import encode
+from puretune.template.chat import CALL, without_stop
 from safeio import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of text completions
@@ -128,7 +130,7 @@ def test_another_host_needs_a_key_and_a_port_that_is_taken_is_named(models, monk
     assert served(visit, models(), host="127.0.0.2")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "llama3_1"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "inkling", "muse_spark"])
 def test_a_streams_pieces_add_up_to_the_whole_reply(name):
     chat, chance = chat_of((kit.TEMPLATES / f"{name}.jinja").read_text()), random.Random(0)
     renderer = Renderer(SimpleNamespace(json=lambda name: {}), chat, DataConfig(max_len=9999), False)
@@ -145,10 +147,16 @@ def test_a_streams_pieces_add_up_to_the_whole_reply(name):
         "ST",
         "OP",
     ]
-    for _ in range(60):
-        request = protocol.ChatRequest(messages=ASKED, tools=tools * chance.randrange(2), stop="STOP", stream=True)
+    calling = prompt_and_reply(chat, [*ASKED, CALL], tools, chat.render([*ASKED, CALL], tools))[1]
+    texts = [without_stop(chat, calling)]
+    if name not in ("inkling", "muse_spark"):  # whose markers mean something only in their own order
+        texts += ["".join(chance.choices(pieces, k=6)) for _ in range(60)]
+    for text in texts:
+        request = protocol.ChatRequest(
+            messages=ASKED, tools=tools * (text == texts[0] or chance.randrange(2)), stop="STOP", stream=True
+        )
         ask, sent, deltas = protocol.Ask(request, request.episodes(renderer)[0]), Counter(), []
-        for token in encode(chat, "".join(chance.choices(pieces, k=6))):
+        for token in encode(chat, text):
             ask.drawn.append(token)
             deltas.append(protocol.choice(renderer, ask, sent)["delta"])
         ask.reply.set_result(decoding.Reply([*ask.drawn, chat.stops[0]], [], True))

@@ -340,3 +340,17 @@ def test_delays_and_a_kill_change_no_bit_and_ranks_and_evaluate_play_the_same(tr
     monkeypatch.setattr(sys, "argv", ["evaluate.py", *given.split(), "--val.max-new-tokens", "5"])
     evaluate.main()
     assert kit.curve("judged", "val/reward")[0] == kit.curve("one", "val/reward")[2]
+
+
+@pytest.mark.parametrize(
+    ("agent", "more", "cause"),
+    [
+        (lambda reply, row: 1, [], r"must take \(row, base_url, api_key\)"),
+        (ask, ["--grpo.tools", "mine.py:add"], "does not go with"),
+        (ask, ["--grpo.patience", 0], "--grpo.patience"),
+    ],
+)
+def test_bad_flags_are_refused_before_training(agent, more, cause, train):
+    with pytest.raises(UserError, match=cause):
+        train(agent, *more)
+    assert not Path("run").exists()
