@@ -308,9 +308,11 @@ def episode_of(renderer: Renderer, messages: list[Message], tools: Any, variable
 def _certain_words(chat: Chat, begun: str, has_tools: bool) -> str:
     """The start of an unfinished reply's content that can no longer turn out to be a call, or a channel's name."""
     words = chat.calls.words if chat.calls else str
-    if words not in (str, str.strip) and (has_tools or ">" not in begun):  # a format with channels
+    has_channels = words not in (str, str.strip)
+    if has_channels and (has_tools or ">" not in begun):
         return ""
-    return words(re.split(r"[<{[]", begun)[0] if has_tools else begun).rstrip()  # a call begins with a bracket
+    content = re.split(r"[<{[]", words(begun))[0] if has_tools or has_channels else words(begun)  # as markers begin
+    return content.rstrip()
 
 
 def message_in(renderer: Renderer, episode: Episode, text: str, reply: Reply | None) -> Message:

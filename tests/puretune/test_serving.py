@@ -21,7 +21,7 @@ from puretune.chat.replies import prompt_and_reply
 from puretune.rollout import protocol
 from puretune.rollout.history import Renderer
 from puretune.template import encode
-from puretune.template.chat import CALL, without_stop
+from puretune.template.chat import CALL, with_reasoning, without_stop
 from safeio import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of text completions
@@ -147,14 +147,12 @@ def test_a_streams_pieces_add_up_to_the_whole_reply(name):
         "ST",
         "OP",
     ]
-    calling = prompt_and_reply(chat, [*ASKED, CALL], tools, chat.render([*ASKED, CALL], tools))[1]
-    texts = [without_stop(chat, calling)]
+    chats = [[*ASKED, reply] for reply in (CALL, with_reasoning({"role": "assistant", "content": "Yes."}, "Hm."))]
+    texts = [without_stop(chat, prompt_and_reply(chat, one, tools, chat.render(one, tools))[1]) for one in chats]
     if name not in ("inkling", "muse_spark"):  # whose markers mean something only in their own order
         texts += ["".join(chance.choices(pieces, k=6)) for _ in range(60)]
-    for text in texts:
-        request = protocol.ChatRequest(
-            messages=ASKED, tools=tools * (text == texts[0] or chance.randrange(2)), stop="STOP", stream=True
-        )
+    for i, text in enumerate(texts):
+        request = protocol.ChatRequest(messages=ASKED, tools=tools * (i % 2 == 0), stop="STOP", stream=True)
         ask, sent, deltas = protocol.Ask(request, request.episodes(renderer)[0]), Counter(), []
         for token in encode(chat, text):
             ask.drawn.append(token)

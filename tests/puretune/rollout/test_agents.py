@@ -102,6 +102,7 @@ def test_what_was_drawn_is_trained_after_its_own_context_however_the_history_is_
     assert [metrics[f"train/{name}"] for name in ("turns", "n", "out_of_turn")] == [2.5, 0.5, 0]
 
 
+@pytest.mark.slow
 def test_the_example_gives_the_bits_of_the_game_as_a_class(train, monkeypatch):
     kit.write_rows("rows.jsonl", [{"least": 1, "secret": secret} for secret in (2, 7)])
     monkeypatch.setattr(rollout, "seeds", lambda seed, step, split, rows, round: [[row.line] for row in rows])
@@ -210,6 +211,7 @@ def test_a_retry_gets_the_same_reply_and_a_second_request_another(train, played)
     assert [(len(episode.turns), episode.outcome) for episode in played[:2]] == [(2, True)] * 2
 
 
+@pytest.mark.slow
 def test_a_harness_with_a_semaphore_or_with_parallel_calls_is_served_and_counted(train, capsys):
     turnstile = asyncio.Semaphore(2)
 
@@ -236,11 +238,12 @@ def test_an_agent_that_raises_or_hangs_is_tried_again_and_then_has_no_reward(tra
 
     async def agent(row, url, key):
         tries.append(row["n"])
+        is_again = tries.count(row["n"]) > 2
         if row["n"] != 3:
             await asyncio.to_thread(ask, url, key)
         if row["n"] == 0:
             await asyncio.sleep(600)
-        return 1 / (row["n"] == 1 or (row["n"] == 2 and tries.count(2) > 2))
+        return 1 / (row["n"] == 1 or (row["n"] == 2 and is_again))
 
     train(agent, "--batch-size", 4, "--grpo.timeout", 1, "--grpo.retries", 1, "--grpo.overlong", 1)
     assert [row["reward/agent"] for row in kit.lines("run/conversations.jsonl")] == [None] * 2 + [1] * 4 + [None] * 2
