@@ -22,6 +22,7 @@ from torch import Tensor
 from grad import Batch
 from layers import chunks, recurrence
 from layers.fast import scan
+from layers.fast.fusing import fused
 from layers.mlp import ACTIVATIONS
 from layers.norm import Norm
 from layers.weights import Linear, Modules, Weights
@@ -31,6 +32,18 @@ _INPUTS = ["delta_qkv", "delta_gate", "delta_rate", "delta_decay"]
 
 def _by_token(x_BHCU: Tensor, tree: chunks.Tree) -> Tensor:
     return rearrange(x_BHCU, "b h c u -> (b c) h u").index_select(0, tree.places_T)
+
+
+def _next_token(memory_SHUK: Tensor, q: Tensor, k: Tensor, v: Tensor, rate: Tensor, log_decay: Tensor) -> Tensor:
+    """The rule for one token, in place. With K last in memory, a compiler makes it one pass over the memory."""
+
+    def read(x_SH1K: Tensor) -> Tensor:
+        return (memory_SHUK * x_SH1K).sum(-1)[:, :, None] if torch.compiler.is_compiling() else x_SH1K @ memory_SHUK.mT
+
+    q_SH1K, k_SH1K = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+    memory_SHUK.mul_(log_decay.exp()[..., None, None])
+    memory_SHUK.addcmul_((rate[..., None, None] * (v - read(k_SH1K))).mT, k_SH1K)
+    return read(q_SH1K)[:, :, 0]
 
 
 @dataclass(frozen=True)
@@ -130,18 +143,19 @@ class GatedDelta:
         return len(batch["tokens"]) * (self.heads * per_head + 2 * self.convolution * sum(self._sizes()))
 
     def empty_state(self, sequences: int, capacity: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        """The state of decoding is the convolution's latest inputs, and the memory. It does not grow."""
+        """The state of decoding is the convolution's latest inputs, and the transposed memory. It does not grow."""
         recent_SWF = torch.empty(sequences, self.convolution - 1, sum(self._sizes()), dtype=dtype, device=device)
-        return [recent_SWF, torch.empty(sequences, self.heads, self.key_size, self.value_size, device=device)]
+        return [recent_SWF, torch.empty(sequences, self.heads, self.value_size, self.key_size, device=device)]
 
     def extend(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
         """`packed` and `remember` at once, for sequences that go on from some rows of a state."""
-        (x_TF, rate_TH, log_decay_TH, gate_TF), (recent_SWF, memory_SHKU) = projected, state
+        (x_TF, rate_TH, log_decay_TH, gate_TF), (recent_SWF, memory_SHUK) = projected, state
         tree, last_S = self._tree(batch), chunks.last_tokens(batch)
         first_B = tree.tokens_BW[:, -self.chunk]
         past_BWF = chunks.from_the_past(recent_SWF, batch, first_B, 0)
         terms = self._terms(tree, past_BWF, x_TF, rate_TH, log_decay_TH, w.tensors["convolution.weight"])
-        parents = [batch["pasts"][first_B[: len(tree.parents[0])]], *tree.parents[1:]]
+        memory_SHKU = memory_SHUK[batch["pasts"][first_B[: len(tree.parents[0])]]].mT
+        parents = [torch.arange(len(memory_SHKU), device=x_TF.device), *tree.parents[1:]]
         last_chunks_S = tree.places_T[last_S] // self.chunk
         if "delta" in w.fast:
             outputs_BHCU, before_BHKU, errors_BHCU = scan.scan(parents, memory_SHKU, terms)
@@ -150,7 +164,7 @@ class GatedDelta:
             outputs_BHCU, memories_BHKU = recurrence.formula(parents, memory_SHKU, terms)
             memory_SHKU = memories_BHKU[last_chunks_S]
         recent_SWF = chunks.gather(x_TF, tree.recent_TW[last_S]) + chunks.from_the_past(recent_SWF, batch, last_S, 1)
-        return self._gated(w, _by_token(outputs_BHCU, tree), gate_TF), [recent_SWF, memory_SHKU]
+        return self._gated(w, _by_token(outputs_BHCU, tree), gate_TF), [recent_SWF, memory_SHKU.mT]
 
     def remember(self, w: Weights, projected: list[Tensor], batch: Batch, capacity: int) -> list[Tensor]:
         nothing = [x.zero_() for x in GatedDelta.empty_state(self, 1, 0, projected[0].dtype, projected[0].device)]
@@ -158,15 +172,13 @@ class GatedDelta:
         return self.extend(w, projected, batch | from_there, nothing)[1]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
-        (x_SF, rate_SH, log_decay_SH, gate_SF), (recent_SWF, memory_SHKU) = projected, state
+        (x_SF, rate_SH, log_decay_SH, gate_SF), (recent_SWF, memory_SHUK) = projected, state
         seen_SWF = torch.cat([recent_SWF, x_SF[:, None]], 1)
         if "alive" in batch:  # the other rows keep their state
             rate_SH, log_decay_SH = (x * batch["alive"][:, None] for x in (rate_SH, log_decay_SH))
             torch.where(batch["alive"][:, None, None], seen_SWF[:, 1:], seen_SWF[:, :-1], out=recent_SWF)
         else:
             recent_SWF = seen_SWF[:, 1:]
-        *by_key_head, v_SH1U = self._qkv(w.tensors["convolution.weight"], seen_SWF)
-        q_SH1K, k_SH1K = (x.repeat_interleave(self.heads // self.key_heads, dim=1) for x in by_key_head)
-        memory_SHKU.mul_(log_decay_SH.exp()[..., None, None])
-        memory_SHKU.addcmul_(k_SH1K.mT, rate_SH[..., None, None] * (v_SH1U - k_SH1K @ memory_SHKU))
-        return self._gated(w, (q_SH1K @ memory_SHKU)[:, :, 0], gate_SF), [recent_SWF, memory_SHKU]
+        qkv = self._qkv(w.tensors["convolution.weight"], seen_SWF)
+        next_token = fused(_next_token) if "delta" in w.fast else _next_token
+        return self._gated(w, next_token(memory_SHUK, *qkv, rate_SH, log_decay_SH), gate_SF), [recent_SWF, memory_SHUK]
