@@ -3,7 +3,8 @@
 python bench/sampler.py [COMMIT] [--rounds 3] [--gguf MODEL.gguf]
 
 A token's time is that of sampling many, less that of sampling one. So it leaves out the prompts, and includes whatever
-is done once to the weights. `--gguf` is the same model in float32, for llama-batched-bench on the PATH.
+is done once to the weights. "Products alone" multiplies by each of the matrices, as the sampler has made them ready.
+`--gguf` is the same model in float32, for llama-batched-bench on the PATH.
 """
 
 import argparse
@@ -28,6 +29,7 @@ TOKENS = {
     "ms a token: 32 rows": (32, 4, 64, 128),
     "ms a token: 32 rows on four prompts of 1,024": (32, 4, 1024, 64),
 }
+PRODUCTS = "products alone"
 EPISODES = "ms: 16 episodes of six turns on two prompts of 830"
 
 
@@ -67,7 +69,25 @@ def serve(checkout: str) -> None:
                     [*p, *reply.ids, *text(12)] for p, reply in zip(prompts, sample(within, prompts, 6), strict=True)
                 ]
 
+    def products(rows: int) -> float:
+        from layers.fast import projections
+        from layers.weights import Weights
+
+        with decoding.session(net) as within:
+            sample(within, [[1]] * rows, 16)
+            calls = []
+            for p in within.session.network.ready[1:]:
+                names = [name.removesuffix(".weight") for name in p if name.endswith(".weight") and p[name].ndim == 2]
+                joined = {part for name in names if "+" in name for part in name.split("+")}
+                for name in (name for name in names if name not in joined):
+                    x = p[f"{name}.weight"].new_ones(rows, p[f"{name}.weight"].shape[1])
+                    calls.append(partial(projections.in_decoding, Weights(p), name, x))
+            return statistics.median(seconds(lambda: [call() for call in calls]) for _ in range(15))
+
     for case in map(str.strip, sys.stdin):
+        if case.startswith(PRODUCTS):
+            print(1e3 * products(TOKENS[case.removeprefix(PRODUCTS)][0]), flush=True)
+            continue
         if case == EPISODES:
             print(1e3 * seconds(episodes), flush=True)
             continue
@@ -116,6 +136,7 @@ def main() -> None:
             side = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             sides[name] = partial(ask, running.enter_context(side))
             sides[name](next(iter(TOKENS)))  # to warm up
+        sides[PRODUCTS] = lambda case: sides["puretune"](PRODUCTS + case) if case in TOKENS else None
         sides |= {"llama.cpp": partial(llama_cpp, args.gguf)} if args.gguf else {}
 
         table = []

@@ -68,5 +68,4 @@ class ShortConvolution:
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: Tensor) -> tuple[Tensor, Tensor]:
         seen_SWD = torch.cat([state[:, 1:], projected[0][:, None]], 1)
-        kept_SWD = torch.where(batch["alive"][:, None, None], seen_SWD, state) if "alive" in batch else seen_SWD
-        return self._mixed(w, seen_SWD, projected[1]), kept_SWD
+        return self._mixed(w, seen_SWD, projected[1]), torch.where(batch["alive"][:, None, None], seen_SWD, state)

@@ -172,13 +172,11 @@ class GatedDelta:
         return self.extend(w, projected, batch | from_there, nothing)[1]
 
     def decode(self, w: Weights, projected: list[Tensor], batch: Batch, state: list[Tensor]) -> tuple[Tensor, Any]:
+        """The rows that are not alive keep their state."""
         (x_SF, rate_SH, log_decay_SH, gate_SF), (recent_SWF, memory_SHUK) = projected, state
         seen_SWF = torch.cat([recent_SWF, x_SF[:, None]], 1)
-        if "alive" in batch:  # the other rows keep their state
-            rate_SH, log_decay_SH = (x * batch["alive"][:, None] for x in (rate_SH, log_decay_SH))
-            torch.where(batch["alive"][:, None, None], seen_SWF[:, 1:], seen_SWF[:, :-1], out=recent_SWF)
-        else:
-            recent_SWF = seen_SWF[:, 1:]
+        rate_SH, log_decay_SH = (x * batch["alive"][:, None] for x in (rate_SH, log_decay_SH))
+        torch.where(batch["alive"][:, None, None], seen_SWF[:, 1:], seen_SWF[:, :-1], out=recent_SWF)
         qkv = self._qkv(w.tensors["convolution.weight"], seen_SWF)
         next_token = fused(_next_token) if "delta" in w.fast else _next_token
-        return self._gated(w, next_token(memory_SHUK, *qkv, rate_SH, log_decay_SH), gate_SF), [recent_SWF, memory_SHUK]
+        return self._gated(w, next_token(memory_SHUK, *qkv, rate_SH, log_decay_SH), gate_SF), state

@@ -128,15 +128,12 @@ class Rope:
             waves = [wave * self.scaling.gain for wave in waves]
         return [wave[:, None].to(dtype) for wave in waves]
 
-    def made_once(self, batch: Batch, size: int, dtype: torch.dtype) -> Any:
+    def made_once(self, batch: Batch, dtype: torch.dtype) -> Any:
         """For decoding: what `rotate` takes in place of the angles, so that all layers share the work on those."""
-        waves = self.waves(self.angles(batch), dtype)
-        return elementwise.as_matrices(self.rotate, waves, size) if waves[0].is_cuda else waves
+        return self.waves(self.angles(batch), dtype)
 
     def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
-        """Channel k is paired with channel k + K / 2. If `staged`, the pullback may be the hand-written one."""
-        if isinstance(angles_TK, elementwise.Matrices):
-            return [x @ angles_TK.turns_TKK for x in heads_THK]
+        """Channel k is paired with channel k + K / 2. If `staged`, the fast path may take over."""
         is_made = isinstance(angles_TK, list)
         cos_T1K, signed_sin_T1K = angles_TK if is_made else self.waves(angles_TK, heads_THK[0].dtype)
         if staged and self.size == heads_THK[0].shape[-1]:
@@ -168,8 +165,8 @@ class RopeWithQueryGain(Rope):
         """The gain travels as one more column."""
         return torch.cat([self._plain.angles(batch), self._gain(batch)], 1)
 
-    def made_once(self, batch: Batch, size: int, dtype: torch.dtype) -> Any:
-        return self._plain.made_once(batch, size, dtype), self._gain(batch).to(dtype)
+    def made_once(self, batch: Batch, dtype: torch.dtype) -> Any:
+        return self._plain.made_once(batch, dtype), self._gain(batch).to(dtype)
 
     def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
         angles, gain_T1 = angles_TK if isinstance(angles_TK, tuple) else (angles_TK[:, :-1], angles_TK[:, -1:])

@@ -35,14 +35,16 @@ class Weights(NamedTuple):
 
     def projection(self, name: str) -> projections.Projection:
         """Its weight as (outputs, inputs); and its bias and its adapter's A and B, each None if it has none."""
-        weight = self.tensors[f"{name}.weight"]
-        others = (self.tensors.get(f"{name}.{part}") for part in ("bias", "lora_A", "lora_B"))
+        weight, get = self.tensors[f"{name}.weight"], self.tensors.get
+        others = get(f"{name}.bias"), get(f"{name}.lora_A"), get(f"{name}.lora_B")
         return projections.Projection(weight.T if self.transposed else weight, *others)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         """x W^T + bias, and with an adapter, + scale (x A^T) B^T."""
+        if "projections" in self.fast and self.decoding:
+            return projections.in_decoding(self, name, x)
         weight, bias, a, b = self.projection(name)
-        if "projections" in self.fast and (self.decoding or a is not None):
+        if "projections" in self.fast and a is not None:
             return projections.linears(self, [name], x)[0]
         x = x.to(weight.dtype)
         y = F.linear(x, weight, bias)
@@ -56,7 +58,7 @@ class Weights(NamedTuple):
         return [self.linear(name, x) for name in names]
 
     def gated_linear(self, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-        if "gated" in self.fast and not self.decoding and activation in projections.PULLBACKS:
+        if "gated" in self.fast and activation in projections.PULLBACKS:
             return projections.gated_linear(self, name, activation, gate, up)
         return self.linear(name, activation(gate) * up)
 

@@ -1,8 +1,6 @@
 """RoPE and RMSNorm with fewer passes over memory: pullbacks for training, and fewer kernels for decoding on a GPU."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -31,23 +29,6 @@ def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pull
 
 def rotate(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> list[Tensor]:
     return by_rule(_turned, cos_T1K, signed_sin_T1K, *heads_THK)
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """Each token's turn as a matrix, so that turning all its heads is one kernel."""
-
-    turns_TKK: Tensor
-
-
-@cache
-def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.eye(size, dtype=dtype, device=device)
-
-
-def as_matrices(rotate: Callable[..., list[Tensor]], waves: list[Tensor], size: int) -> Matrices:
-    """A turn is linear, so its matrix is what it makes of the identity."""
-    return Matrices(rotate(waves, _identity(size, waves[0].dtype, waves[0].device).expand(len(waves[0]), -1, -1))[0])
 
 
 def _rms_norm_rule(eps: float, is_trained: bool, x: Tensor, weight: Tensor) -> Pulled:

@@ -128,8 +128,9 @@ def _needs(projection: Projection) -> Projection:
     return Projection(*map(needs_gradient, projection))
 
 
-def _in_decoding(w: Any, name: str, x: Tensor) -> Tensor:
+def in_decoding(w: Any, name: str, x: Tensor) -> Tensor:
     weight, bias, a, b = w.projection(name)
+    x = x if x.dtype == weight.dtype else x.to(weight.dtype)  # even a cast that does nothing shows in a CPU's token
     if f"{name}.packed" in w.tensors:  # the sampler has packed it for this CPU
         y = packed_products.linear(x, w.tensors[f"{name}.packed"], weight, bias)
     elif x.is_cpu and len(x) <= _FEW_ROWS:
@@ -142,17 +143,20 @@ def _in_decoding(w: Any, name: str, x: Tensor) -> Tensor:
 
 def linears(w: Any, names: Sequence[str], x: Tensor) -> list[Tensor]:
     """`Weights.linears`, for the `Weights` w."""
-    x, joined = x.to(w.tensors[f"{names[0]}.weight"].dtype), "+".join(names)
     if not w.decoding:
         each = [w.projection(name) for name in names]
         rule = partial(_several, w.lora_scale, [_needs(projection) for projection in each])
-        return by_rule(rule, x, *(tensor for projection in each for tensor in projection))
+        return by_rule(rule, x.to(each[0].weight.dtype), *(tensor for projection in each for tensor in projection))
+    joined = "+".join(names)
     if len(names) > 1 and f"{joined}.weight" in w.tensors:  # the sampler has made one matrix of them
-        return list(_in_decoding(w, joined, x).split([len(w.tensors[f"{name}.weight"]) for name in names], -1))
-    return [_in_decoding(w, name, x) for name in names]
+        sizes = [w.tensors[f"{name}.weight"].shape[0] for name in names]
+        return list(in_decoding(w, joined, x).split_with_sizes(sizes, -1))
+    return [in_decoding(w, name, x) for name in names]
 
 
 def gated_linear(w: Any, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     """`Weights.gated_linear`, for the `Weights` w."""
+    if w.decoding:
+        return in_decoding(w, name, _gate(activation, gate, up))
     projection = w.projection(name)
     return by_rule(partial(_gated, activation, w.lora_scale, _needs(projection)), gate, up, *projection)[0]

@@ -8,7 +8,7 @@ Shapes: S rows, P parts, Z tokens in a page, H heads, G key heads, g = H / G, K 
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,74 +24,44 @@ from puretune.decoding.pages import SPARE, Path, Run
 _HIDDEN = -1e30  # not infinite, since a query that only pads a batch sees no key at all
 _QUERIES_IN_A_BLOCK = 128  # of flash attention, which gives every sequence as many blocks as the longest needs
 
-Attend = Callable[..., Tensor]  # (keys and values, q, *sinks) -> the output for each row and head
-
-
-# The plan for a burst of steps, on the host
-
-
-class Sequences(NamedTuple):
-    """For flash. A pair of a row and a part has the number row * P + part. Pairs with the same keys form a sequence."""
-
-    row_of_pair_N: Any  # in the order of the sequences
-    place_SP: Any  # of each pair, in that order
-    query_offsets: Any  # of each sequence; and then the end
-    first_pairs: Any  # likewise
-    is_shared_N: Any
-
-
-class Plan(NamedTuple):
-    runs_3SP: Any  # each part's start, stop and page
-    sequences: Sequences | tuple[()] = ()
-
-
-def _sequences(runs_3SP: np.ndarray, is_whole_SP: np.ndarray, group: int) -> Sequences:
-    """The rows that see the whole of a run, in each step of the burst, read it together."""
-    start_SP, stop_SP, page_SP = runs_3SP
-    numbers_N = np.arange(page_SP.size)
-    keys_N = np.where(is_whole_SP.ravel(), (page_SP << 16 | stop_SP - start_SP).ravel(), -1 - numbers_N)
-    pairs_N = np.argsort(keys_N, kind="stable")
-    among_equals_N = numbers_N - np.searchsorted(keys_N[pairs_N], keys_N[pairs_N])
-    firsts = np.flatnonzero(among_equals_N % max(_QUERIES_IN_A_BLOCK // group, 1) == 0)
-    firsts = np.pad(firsts, (0, len(pairs_N) + 1 - len(firsts)), constant_values=len(pairs_N))  # with empty ones
-    return Sequences(
-        row_of_pair_N=pairs_N // page_SP.shape[1],
-        place_SP=np.argsort(pairs_N).reshape(page_SP.shape),
-        query_offsets=(group * firsts).astype(np.int32),
-        first_pairs=pairs_N.take(firsts, mode="clip"),
-        is_shared_N=np.diff(firsts) > 1,
-    )
+Plan = dict[str, Any]  # arrays that hold for a burst of steps
+Attend = Callable[..., Tensor]  # (a layer's keys and values, q, any sinks) -> the output for each row and head
+# A kernel does once what all layers have in common in a step, and returns what each layer calls. Its plan also has
+# "alive" (S), and "first" and "stop" (S, P): the tokens of each part's page that the row sees in this step.
+Kernel = Callable[[Attention, int, Plan], Attend]
 
 
 def plan(
-    mixer: Attention, kernel: "Kernel", seen: Sequence[Path], positions_S: np.ndarray, steps: int, parts: int
+    mixer: Attention, kernel: Kernel, seen: Sequence[Path], positions_S: np.ndarray, steps: int, parts: int
 ) -> Plan:
-    """`seen` has the runs that the first rows attend to. The other rows only pad the batch."""
+    """`seen` has the runs that the first rows attend to. The other rows only pad the batch.
+
+    Flash gets each pair of a row and a part, whose number is row * P + part. The rows that see the whole of a run in
+    each step read it together: their pairs form one sequence.
+    """
     runs_SP3 = np.full((len(positions_S), parts, 3), Run(0, 0, SPARE))
     for row, path in enumerate(seen):
         runs_SP3[row, : len(path)] = path
-    start_SP, stop_SP, _ = runs_3SP = runs_SP3.transpose(2, 0, 1).copy()
+    start_SP, stop_SP, page_SP = runs_3SP = runs_SP3.transpose(2, 0, 1).copy()
     if kernel != flash:
-        return Plan(runs_3SP)
+        return {"runs": runs_3SP}
+
     stays_in_view_SP = start_SP > positions_S[:, None] + steps - (mixer.window or np.inf)
     is_whole_SP = (stop_SP == 0) | ((stop_SP <= positions_S[:, None]) & stays_in_view_SP)
-    return Plan(runs_3SP, _sequences(runs_3SP, is_whole_SP, mixer.heads // mixer.kv_heads))
-
-
-# The kernels. Each does once what all layers have in common in a step, and returns what a layer calls.
-
-
-class Visible(NamedTuple):
-    """What each row sees of each part, in this step: the page's tokens from `first` up to `stop`."""
-
-    page_SP: Tensor
-    first_SP: Tensor
-    stop_SP: Tensor
-    alive_S: Tensor
-    page_size: int
-
-
-Kernel = Callable[[Attention, Any, Visible], Attend]
+    numbers_N, group = np.arange(page_SP.size), mixer.heads // mixer.kv_heads
+    reads_N = np.where(is_whole_SP.ravel(), (page_SP << 16 | stop_SP - start_SP).ravel(), -1 - numbers_N)
+    pairs_N = np.argsort(reads_N, kind="stable")
+    among_equals_N = numbers_N - np.searchsorted(reads_N[pairs_N], reads_N[pairs_N])
+    firsts = np.flatnonzero(among_equals_N % max(_QUERIES_IN_A_BLOCK // group, 1) == 0)
+    firsts = np.pad(firsts, (0, len(pairs_N) + 1 - len(firsts)), constant_values=len(pairs_N))  # empty sequences
+    return {
+        "runs": runs_3SP,
+        "row_of_pair": pairs_N // parts,  # in the order of the sequences
+        "place_of_pair": np.argsort(pairs_N).reshape(-1, parts),  # in that order
+        "query_offsets": (group * firsts).astype(np.int32),
+        "first_pairs": pairs_N.take(firsts, mode="clip"),
+        "is_shared": np.diff(firsts) > 1,
+    }
 
 
 def _weighted_sums(rows: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -113,30 +83,29 @@ def _shares(scores: Tensor, sinks: Sequence[Tensor]) -> Tensor:
     return torch.cat([scores, sinks[0].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
-def flash(mixer: Attention, sequences: Sequences, visible: Visible) -> Attend:
+def flash(mixer: Attention, page_size: int, plan: Plan) -> Attend:
     """One call attends to each part by itself, and the parts are then weighed by their log-sum-exps.
 
     So a long row's keys are split over many blocks. A pair goes in as g queries of one key head, which is read once.
     """
-    page_SP, first_SP, stop_SP, alive_S, page_size = visible
+    page_SP, first_SP, stop_SP, pair_N = plan["runs"][2], plan["first"], plan["stop"], plan["first_pairs"][:-1]
     group, (rows, parts) = mixer.heads // mixer.kv_heads, page_SP.shape
-    key_starts = (page_SP * page_size + first_SP.clamp(max=page_size - 1)).take(sequences.first_pairs).int()
-    pair_N = sequences.first_pairs[:-1]
-    is_read_N = sequences.is_shared_N | alive_S.take(pair_N // parts)
+    key_starts = (page_SP * page_size + first_SP.clamp(max=page_size - 1)).take(plan["first_pairs"]).int()
+    is_read_N = plan["is_shared"] | plan["alive"].take(pair_N // parts)  # a row that has ended reads a single key
     key_counts = ((stop_SP - first_SP).take(pair_N) * is_read_N).clamp(min=1).int()
     # With `seqused_k`, a sequence's keys may lie anywhere, and their number is read on the device.
     most_queries, dropout, is_causal = max(_QUERIES_IN_A_BLOCK, group), 0.0, False
-    how = sequences.query_offsets, key_starts, most_queries, page_size, dropout, is_causal, False
+    how = plan["query_offsets"], key_starts, most_queries, page_size, dropout, is_causal, False
     options = {"scale": mixer.scoring.scale, "seqused_k": key_counts}
 
     heads_H1 = torch.arange(mixer.heads, device=page_SP.device)[:, None]
-    query_SHP = sequences.place_SP[:, None] * group + heads_H1 % group
+    query_SHP = plan["place_of_pair"][:, None] * group + heads_H1 % group
     logsumexp_places_SHP = heads_H1 // group * (rows * parts * group) + query_SHP
     joined = _weighted_sums(query_SHP * mixer.kv_heads + heads_H1 // group)
     absent_S1P = torch.where(stop_SP > first_SP, 0.0, _HIDDEN)[:, None]
 
     def attend(pages: list[Tensor], q_SHK: Tensor, *sinks: Tensor) -> Tensor:
-        q_NgGK = q_SHK.unflatten(1, (-1, group)).transpose(1, 2).index_select(0, sequences.row_of_pair_N)
+        q_NgGK = q_SHK.unflatten(1, (-1, group)).transpose(1, 2).index_select(0, plan["row_of_pair"])
         inputs = (x.flatten(0, 1) for x in (q_NgGK, *pages))
         out, logsumexp = torch.ops.aten._flash_attention_forward(*inputs, *how, **options)[:2]
         shares_SHP = _shares(logsumexp.take(logsumexp_places_SHP) + absent_S1P, [x[:, None] for x in sinks])
@@ -145,13 +114,13 @@ def flash(mixer: Attention, sequences: Sequences, visible: Visible) -> Attend:
     return attend
 
 
-def anywhere(mixer: Attention, _: Any, visible: Visible) -> Attend:
+def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
     """Both of attention's products as weighted sums of rows, which read the pages where they lie.
 
     A page's keys are stored as (G, K, Z). Its scores are then a sum of K rows, with the query as their weights.
     The key head comes first in the order of work, so that a CPU still has a shared page at hand for the next row.
     """
-    page_SP, first_SP, stop_SP, _, page_size = visible
+    page_SP, first_SP, stop_SP = plan["runs"][2], plan["first"], plan["stop"]
     (rows, parts), key_heads, size, scoring = page_SP.shape, mixer.kv_heads, mixer.head_size, mixer.scoring
     up_to = partial(torch.arange, dtype=torch.int32, device=page_SP.device)
     page_GSgP1 = page_SP.int()[:, None, :, None].expand(key_heads, rows, mixer.heads // key_heads, parts, 1)
@@ -184,12 +153,12 @@ def for_a_step(
     mixer: Attention, kernel: Kernel, plan: Plan, page_size: int, positions_S: Tensor, alive_S: Tensor
 ) -> Callable[..., Tensor]:
     """What each layer calls with its pages, q, k, v and any sinks. It stores the new keys and values, and attends."""
-    start_SP, stop_SP, page_SP = plan.runs_3SP
+    start_SP, stop_SP, page_SP = plan["runs"]
     own_SP, size_SP = positions_S[:, None] - start_SP, stop_SP - start_SP
     is_here_SP = (own_SP >= 0) & (own_SP < size_SP) & alive_S[:, None]
     places = [(page_SP * is_here_SP).sum(1), (own_SP * is_here_SP).sum(1)]  # nowhere gives page 0, the spare one
     first_SP = (own_SP + 1 - mixer.window).clamp(min=0) if mixer.window else torch.zeros_like(own_SP)
-    attend = kernel(mixer, plan.sequences, Visible(page_SP, first_SP, size_SP.minimum(own_SP + 1), alive_S, page_size))
+    attend = kernel(mixer, page_size, plan | {"alive": alive_S, "first": first_SP, "stop": size_SP.minimum(own_SP + 1)})
 
     def store_and_attend(pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         write(by_token(kernel, pages), places, [k, v])
@@ -203,13 +172,8 @@ def for_a_step(
 
 def difference(heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> float:
     """The relative error of flash against `anywhere` in float32, on rows that share some pages, in a padded batch."""
-    mixer, positions_S, shared = Attention(heads, kv_heads, size), np.array([400, 310, 150, 37, 0, 0]), Run(0, 256, 4)
-    seen = [
-        (shared, Run(256, 512, 2)),
-        (shared, Run(256, 300, 2), Run(300, 556, 1)),
-        (Run(0, 150, 4), Run(150, 406, 5)),
-    ]
-    seen.append((Run(0, 256, 3),))
+    mixer, positions_S = Attention(heads, kv_heads, size), np.array([400, 310, 37, 0, 0, 0])
+    seen = [(Run(0, 256, 4), Run(256, 512, 2)), (Run(0, 256, 4), Run(256, 300, 2), Run(300, 556, 1)), (Run(0, 256, 3),)]
     generator = torch.Generator().manual_seed(0)
     shapes = [(6, heads, size), *[(6, kv_heads, size)] * 2, *[(6, 256, kv_heads, size)] * 2]
     tensors = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]

@@ -77,7 +77,7 @@ class Cache:
         self.stores = {i: self._store(block, dtype) for i, block in our_blocks(stages).items()}
         self.can_extend = all(store.can_extend for store in self.stores.values())
         self.sizes: Sizes = {store.window: 0 for store in self.stores.values()}  # of the tensors
-        self.wanted, self.allowed = self.sizes, self.sizes  # see `share_out`
+        self.wanted, self.allowed = dict(self.sizes), dict(self.sizes)  # see `share_out`
         self.clear(has_turns=False)
 
     def _store(self, block: BlockStage, dtype: torch.dtype) -> Store:
@@ -186,7 +186,7 @@ class Cache:
             others = members - set(staying.values())
             moving = (request for request in group if request in others)
             rows += [staying.get(i) or next(moving) for i in numbers]
-        states = self._states(max(len(rows), len(self.rows)))
+        states = self._states(max(len(rows), len(self.rows)))  # the old ones are still to be read
         self._grow({window: max(pool.pages()) + 1 for window, pool in pools.items()} | states)
         if STATE in self.sizes and rows != self.rows:
             self._move_states(rows, sources)
@@ -199,8 +199,9 @@ class Cache:
         if all(size <= self.sizes[window] for window, size in needed.items()):
             return
         for window, size in needed.items():
-            roomy = self.wanted[window] if size <= self.wanted[window] < 2 * size else 2 * size
-            self.sizes = self.sizes | {window: max(size, min(max(roomy, self.sizes[window]), self.allowed[window]))}
+            ends_there = size <= self.wanted[window] and (window == STATE or not self.has_bookmarks)  # turns go on
+            roomy = min(2 * size, self.wanted[window]) if ends_there else 2 * size
+            self.sizes[window] = max(size, min(max(roomy, self.sizes[window]), self.allowed[window]))
 
         def resized(size: int, old: Tensor) -> Tensor:
             if len(old) == size:

@@ -60,7 +60,7 @@ def draw(logits_SV: Tensor, uniforms_S1: Tensor, settings_S3: Tensor, needs: Nee
     if needs.likeliest:
         ids_S1 = torch.where(temperature_S1 == 0, logits_SV.argmax(-1, keepdim=True), ids_S1)
 
-    logprobs_S1 = probabilities_SV.gather(1, ids_S1).log()
+    logprobs_S1 = probabilities_SV.gather(1, ids_S1).clamp(min=torch.finfo(torch.float32).tiny).log()
     logsumexp_S1 = logits_SV.gather(1, ids_S1) - logprobs_S1
     entropies_S1 = logsumexp_S1 - probabilities_SV.mul_(logits_SV).nansum(-1, keepdim=True)
     return ids_S1[:, 0], torch.cat([ids_S1, entropies_S1.clamp(min=0), logprobs_S1], 1)

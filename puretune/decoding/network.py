@@ -57,7 +57,7 @@ class Network(NamedTuple):
 
 
 def may_bypass(edits: Edits, fast_path: str) -> bool:
-    """May the sampler hand this fast path its inputs ready-made, such as joined weights or RoPE's matrices?
+    """May the sampler hand this fast path its inputs ready-made, such as joined weights or RoPE's sines?
 
     Not after an edit to any formula. The edit may change the weights or the angles on their way to the fast path.
     """

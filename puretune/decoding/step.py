@@ -54,10 +54,8 @@ def _idle_inputs(
         uniforms = request.uniforms[len(request.drawn) :][:steps]
         uniforms_SB[row, : len(uniforms)] = uniforms
     plans = {}
-    for mixer, window in {
-        store.mixer: store.window for store in cache.stores.values() if store.window != STATE
-    }.items():
-        seen = [cache.pools[window].seen(request, steps) for request in requests]
+    for mixer in dict.fromkeys(store.mixer for store in cache.stores.values() if store.window != STATE):
+        seen = [cache.pools[mixer.window or None].seen(request, steps) for request in requests]
         parts = max(map(len, seen))
         parts = 1 << (parts - 1).bit_length() if network.device.type == "cuda" else parts  # so that few graphs serve
         kernel = attention.choose(mixer, network.device, network.dtype)
@@ -66,20 +64,12 @@ def _idle_inputs(
     return _Inputs(rows_5S, uniforms_SB, settings_S3, drawn_BS3, np.array(sorted(stops), np.int64), plans)
 
 
-def _step(
-    network: Network,
-    cache: Cache,
-    requests: Sequence[Request],
-    needs: drawing.Needs,
-    inputs: _Inputs,
-    steps_so_far: int = 0,
-) -> Tensor:
-    """Run each row's newest token through the model, and draw the next. It returns some logits, to check a graph by."""
+def _step(network: Network, cache: Cache, needs: drawing.Needs, inputs: _Inputs, longest: int) -> Tensor:
+    """Run each row's newest token through the model, draw the next, and return the first row's logits."""
     tokens_S, positions_S, leads_S, left_S, column_S = inputs.rows_5S
     alive_S = left_S > 0
     batch: Batch = {"tokens": tokens_S, "positions": positions_S, "alive": alive_S, "decoding": network.edits.fast}
-    batch["longest"] = max(request.size for request in requests) + steps_so_far
-    batch["coordinates"] = (positions_S - leads_S)[:, None].expand(-1, 3)
+    batch |= {"longest": longest, "coordinates": (positions_S - leads_S)[:, None].expand(-1, 3)}
     attends = {}
     for mixer, plan in inputs.plans.items():
         kernel = attention.choose(mixer, network.device, network.dtype)
@@ -95,23 +85,22 @@ def _step(
                 old.copy_(new)
         return mixed
 
-    made_once = lru_cache(lambda rope, head_size: rope.made_once(batch, head_size, network.dtype))
+    made_once = lru_cache(lambda rope: rope.made_once(batch, network.dtype))
 
     def rotation(store: Store) -> Any:
         """Layers with the same RoPE share the work on its angles. With None, a block computes its own."""
         may_share = store.window != STATE and store.mixer.rope and may_bypass(network.edits, "rope")
-        return made_once(store.mixer.rope, store.mixer.head_size) if may_share else None
+        return made_once(store.mixer.rope) if may_share else None
 
     logits_SV = network.run(batch, {i: (partial(mix, store), rotation(store)) for i, store in cache.stores.items()})
-    ids_S, drawn_S3 = drawing.draw(
-        logits_SV, inputs.uniforms_SB.gather(1, column_S[:, None]), inputs.settings_S3, needs
-    )
+    uniforms_S1 = inputs.uniforms_SB.gather(1, column_S[:, None])
+    ids_S, drawn_S3 = drawing.draw(logits_SV, uniforms_S1, inputs.settings_S3, needs)
     write([inputs.drawn_BS3], [column_S[:1]], [drawn_S3[None]])
     tokens_S.copy_(ids_S)
     positions_S.add_(alive_S)
     left_S.sub_(1).masked_fill_((ids_S[:, None] == inputs.stops).any(1), 0)
     column_S.add_(1)
-    return logits_SV[: len(requests), :1024]
+    return logits_SV[0]
 
 
 def _graph(session: Session, network: Network, cache: Cache, step: Any, needs: drawing.Needs, arrays: _Inputs) -> Any:
@@ -137,9 +126,10 @@ def burst(
     """So many more tokens for the cache's first rows, as (id, entropy, log-probability). Any past an end are junk."""
     settings_S3, needs = drawing.settings([request.config for request in requests], cache.batch_size(len(requests)))
     arrays = _idle_inputs(network, cache, requests, stops, settings_S3)
-    step, sent = partial(_step, network, cache, requests, needs), partial(on_device, device=network.device)
+    longest, sent = max(request.size for request in requests), partial(on_device, device=network.device)
+    step = partial(_step, network, cache, needs, longest=longest)
     inputs, graph = _graph(session, network, cache, step, needs, arrays) or (tree_map(sent, arrays), None)
     inputs.rows_5S[3, : len(requests)] = sent([request.left for request in requests])
     for i in range(steps):
-        graph.replay() if graph else step(inputs, i)
+        graph.replay() if graph else step(inputs, longest=longest + i)
     return inputs.drawn_BS3.cpu()[:steps, : len(requests)].transpose(0, 1).tolist()

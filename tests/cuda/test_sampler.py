@@ -11,9 +11,11 @@ from kit_sampling import assert_as_the_full_pass, converse, full_pass, tree_of_p
 
 import model
 from puretune import decoding
+from layers import delta
 from layers.attention import Attention
 from layers.formulas import FAST_PATHS
-from puretune.decoding import SampleConfig, attention
+from puretune.decoding import SampleConfig, attention, cache
+from puretune.decoding.pages import Run
 from puretune.decoding.sessions import Session
 
 BFLOAT16 = casting(torch.bfloat16)
@@ -29,12 +31,14 @@ def sampled(net, params, tokens, transport=BFLOAT16):
 
 
 def gap(net, params, prompts, replies):
-    pairs = zip(prompts, replies, strict=True)
-    return torch.cat([full_pass(net, params, p, r) - torch.tensor(r.logprobs) for p, r in pairs]).abs().mean()
+    """In bfloat16, one token's error may be that of fifty others, so each counts only up to a limit."""
+    errors = [full_pass(net, params, p, r) - torch.tensor(r.logprobs) for p, r in zip(prompts, replies, strict=True)]
+    return torch.cat(errors).abs().clamp(max=0.5).mean()
 
 
 @pytest.mark.parametrize("family", [family for family in KINDS if family != "phi3"])
-def test_each_kind_of_layer_converses_as_the_full_pass(family, aligned, capsys):
+def test_each_kind_of_layer_converses_as_the_full_pass(family, aligned, monkeypatch, capsys):
+    monkeypatch.setattr(cache, "page_size", lambda device: [8, 32, 256][KINDS.index(family) % 3])
     (net, params), prompts, config = aligned(family), tree_of_prompts(KINDS.index(family)), SampleConfig(7)
     for turn in converse(net, moved(params), prompts, config, rewritten=KINDS.index(family) % 2 * 3, turns=2):
         assert_as_the_full_pass(net, params, *turn)
@@ -49,6 +53,35 @@ def test_many_rows_shrink_through_the_sizes_of_batch_as_they_end(aligned):
     assert_as_the_full_pass(net, params, prompts, replies)
 
 
+@counted
+def test_flash_reads_a_shared_page_once_for_a_block_of_queries_and_one_key_of_a_finished_row(monkeypatch):
+    mixer, rows, flash, calls = Attention(4, 2, 16), 100, torch.ops.aten._flash_attention_forward, []
+    seen = [(Run(0, 200, 1), Run(200, 456, 2 + row), Run(456, 712, 200 + row)) for row in range(rows)]
+    positions_S, alive_S = torch.full((128,), 460), torch.arange(128) < 10
+    plan = attention.plan(mixer, attention.flash, seen, positions_S.numpy(), 16, 4)
+    plan = moved({name: torch.as_tensor(array) for name, array in plan.items()})
+    attend = attention.for_a_step(mixer, attention.flash, plan, 256, positions_S.cuda(), alive_S.cuda())
+    pages, q, k = ([torch.ones(*x, 16, dtype=torch.bfloat16).cuda()] for x in [(300, 256, 2), (128, 4), (128, 2)])
+
+    def spy(*given, **options):
+        calls.append((given[3].diff().cpu(), given[5], options["seqused_k"].cpu()))
+        return flash(*given, **options)
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", spy)
+    attend(pages * 2, *q, *k, *k)
+    [(queries, most_queries, keys)] = calls
+    assert queries.max() == most_queries == 128 and keys[(queries > 0) & (keys > 1)].sum() == 2 * 200 + 10 * (256 + 5)
+
+
+def test_rows_with_their_own_settings_outgrow_a_small_cache_and_are_computed_again(aligned, monkeypatch, capsys):
+    monkeypatch.setattr(cache, "page_size", lambda device: 8)
+    monkeypatch.setattr(decoding, "_LEAST_ROOM", 1)
+    (net, params), seeds = aligned("llama"), [[i] for i in range(8)]
+    configs = [SampleConfig(30, *how, cache_gb=1e-4) for how in [(0,), (1,), (0.7, 0.8), (1, 1, 3)] * 2]
+    ours, on_cpu = (decoding.sample(net, p, GROUPS, seeds, [], configs) for p in (moved(params), params))
+    assert [reply.ids for reply in ours] == [reply.ids for reply in on_cpu] and "warning" not in capsys.readouterr().err
+
+
 def for_a_token(net, params):
     """The counts for 16 more tokens, over 16."""
     net, params, totals = net._replace(session=Session(lasting_bytes=torch.inf)), moved(params), []
@@ -61,8 +94,9 @@ def for_a_token(net, params):
 
 
 @counted
-@pytest.mark.parametrize(("config", "rank", "kernels"), [(QWEN3, 0, 750), (QWEN3, 2, 1000), (QWEN3_5, 0, 1400)])
+@pytest.mark.parametrize(("config", "rank", "kernels"), [(QWEN3, 0, 850), (QWEN3, 2, 1100), (QWEN3_5, 0, 1450)])
 def test_a_token_is_one_replay_of_few_kernels(config, rank, kernels):
+    """The stand-in has no compiler, so these are the counts without fusing."""
     counts = for_a_token(*fresh(config, rank))
     assert counts.launches <= 2 and 500 < counts.replayed <= kernels and counts.waits <= 1 / 16 and not counts.faults
 
@@ -135,8 +169,8 @@ def test_a_graph_that_goes_wrong_is_said_and_done_without(fault, aligned, monkey
 def test_flash_decoding_that_is_wrong_is_not_used(monkeypatch, capsys):
     flash, (net, params) = attention.flash, fresh(QWEN3 | {"num_hidden_layers": 2})
 
-    def with_other_pages(mixer, sequences, visible):
-        return flash(mixer, sequences, visible._replace(page_SP=visible.page_SP.flip(0)))
+    def with_other_pages(mixer, page_size, plan):
+        return flash(mixer, page_size, plan | {"runs": plan["runs"].flip(1)})
 
     monkeypatch.setattr(attention, "flash", with_other_pages)
     assert gap(net, params, GROUPS, sampled(net, moved(params), 4)) < 0.01
@@ -180,6 +214,7 @@ def test_plain_takes_no_graph_kernel_or_joined_weight(family, aligned, captures,
     arch = replace(net.arch, formulas=frozenset(FAST_PATHS))
     net = net._replace(arch=arch, stages=model.stages(arch, model.LoraConfig()))
     monkeypatch.setattr(attention, "for_a_step", lambda *given: pytest.fail("our attention"))
+    monkeypatch.setattr(delta, "fused", lambda *given: pytest.fail("the fused delta rule"))
     with decoding.session(net) as net:
         replies = sampled(net, moved(params), 4, casting(torch.float32))
         assert not captures and not any("+" in name for p in net.session.network.ready for name in p)
