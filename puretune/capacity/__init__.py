@@ -139,7 +139,7 @@ def fitted(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: 
     estimate = Estimator(job, optimizer, held or Held())
     if chosen := _chosen(job, estimate, holds_more):
         if not fits(estimate(chosen), chosen) and not parallel.on_leader(world, lambda: _has_finished(job)):
-            problem = "this job would run out of memory on its hardest step. To try anyway, give a higher --memory-gb."
+            problem = "the hardest step would run out of memory. To try anyway, give --remat and a higher --memory-gb."
             raise UserError(f"{problem}\n{_summary(estimate(chosen), chosen)}\n{_remedies(chosen, estimate, plan)}")
         if chosen.remat_blocks:
             say(f"By the memory estimate, the first {chosen.remat_blocks} blocks are recomputed, as under --remat.")
