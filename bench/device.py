@@ -61,6 +61,8 @@ SINKS["intermediate_size"] = EXPERTS["moe_intermediate_size"]  # every token tak
 DELTA = TWO_BLOCKS | {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
 DELTA |= {} if IS_FULL else {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 CAPPED = TWO_BLOCKS | {"model_type": "gemma2", "sliding_window": 32, "query_pre_attn_scalar": 128}
+SAMPLED = {"Qwen3-1.7B": workloads.QWEN3_1_7B if IS_FULL else workloads.SMALL}
+SAMPLED |= {"two blocks, one with the delta rule": DELTA, "two blocks, without flash": CAPPED}
 SHRINK = 1 if IS_FULL else 16  # of the rows
 ROUNDING = 0.03  # how far bfloat16 may be from float32, as a share of a result's norm
 _BEGAN, _SECONDS = time.monotonic(), 8 * 60
@@ -174,10 +176,10 @@ def determinism() -> float:
         torch.use_deterministic_algorithms(False)
 
 
-def the_sampler(config: dict[str, Any], lora: bool = False) -> float:
+def the_sampler(config: dict[str, Any], lora: bool = False, tokens: int = 20, cache_gb: float | None = None) -> float:
     """Log-probabilities from two turns on the cache, and again after an update, against passes over the finished rows.
 
-    It is infinite if a graph was refused.
+    It is infinite if a graph or a fused kernel was refused.
     """
     net, weights, trained = random_model(config, lora)
     net, ours, exact = net._replace(session=Session(lasting_bytes=math.inf)), [], []
@@ -185,15 +187,18 @@ def the_sampler(config: dict[str, Any], lora: bool = False) -> float:
         prompts = [[*range(1, 100), *range(own, 2 * own)] for own in (3, 80, 80, 80)]
         with decoding.session(net, has_turns=True) as within:
             for _ in range(2):
-                seeds, settings = [[i] for i in range(len(prompts))], decoding.SampleConfig(20)
+                seeds = [[i] for i in range(len(prompts))]
+                ways = [(1, 1, 0), (0, 1, 0), (1, 0.9, 0), (1, 1, 50)]  # temperature, top-p and top-k
+                settings = [decoding.SampleConfig(tokens, *way, cache_gb) for way in ways]
                 replies = decoding.sample(within, weights, prompts, seeds, [], settings, casting(DTYPE))
                 prompts = [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]
-                rows = [pack.Row([pack.Tokens(np.array(ids), np.arange(len(ids)) >= len(ids) - 20)]) for ids in prompts]
+                rows = [pack.Row([pack.Tokens(np.array(x), np.arange(len(x)) >= len(x) - tokens)]) for x in prompts]
                 batch = pack.to_device(pack.pack(rows), DEVICE)
                 exact += grad.forward(net.stages, weights, batch, casting(torch.float32)).tolist()
                 ours += [logprob for reply in replies for logprob in reply.logprobs]
         torch._foreach_mul_([weights[name] for name in trained], 1.1)
-    return math.inf if net.session.graphs_failed else float(np.abs(np.subtract(ours, exact)).mean())
+    was_refused = net.session.graphs_failed or not all(fusing._verdicts.values())
+    return math.inf if was_refused else float(np.abs(np.subtract(ours, exact)).mean())
 
 
 def profiler_windows() -> float:
@@ -244,6 +249,7 @@ CHECKS: dict[str, tuple[Callable[[], float | None], float]] = {
     # For these, the distance is the mean between log-probabilities.
     "sampler": (partial(the_sampler, TWO_BLOCKS), 0.1),
     "sampler with LoRA": (partial(the_sampler, TWO_BLOCKS, lora=True), 0.1),
+    "sampler whose cache runs out": (partial(the_sampler, TWO_BLOCKS, tokens=600 // SHRINK, cache_gb=0.02), 0.1),
     "sampler with the delta rule": (partial(the_sampler, DELTA), 0.1),
     "sampler with sinks and a window": (partial(the_sampler, SINKS), 0.1),
     "sampler with capped scores": (partial(the_sampler, CAPPED), 0.1),
@@ -359,16 +365,16 @@ def compare(name: str, config: dict[str, Any], lora: bool, shape: str) -> harnes
     return row
 
 
-def sampling(rows: int, lora: bool) -> harness.Result:
+def sampling(name: str, rows: int, lora: bool) -> harness.Result:
     """Groups of up to 8 on prompts of 256 tokens, as in GRPO. The first call, which captures, is not timed."""
-    net, weights, _ = random_model(workloads.QWEN3_1_7B if IS_FULL else workloads.SMALL, lora)
+    net, weights, _ = random_model(SAMPLED[name], lora)
     net, config = net._replace(session=Session(lasting_bytes=math.inf)), decoding.SampleConfig(1024 // SHRINK)
     prompts, seeds = [[1 + i // 8] * (256 // SHRINK) for i in range(rows)], [[i] for i in range(rows)]
     decoding.sample(net, weights, prompts, seeds, [], config, casting(DTYPE))
     began = time.perf_counter()
     decoding.sample(net, weights, prompts, seeds, [], config, casting(DTYPE))
     token = (time.perf_counter() - began) / config.max_new_tokens
-    row = {"sampling": "Qwen3-1.7B" if IS_FULL else "small", "LoRA": lora, "rows": rows}
+    row = {"sampling": name if IS_FULL else "small", "LoRA": lora, "rows": rows}
     return row | {"ms a token": f"{1e3 * token:.2f}", "tokens/s": f"{rows / token:,.0f}"}
 
 
@@ -381,7 +387,8 @@ def main() -> None:
     results = [run_check(name) for name in CHECKS if name != "--compile" or "--no-compile" not in sys.argv]
     harness.table(results)
     print()
-    harness.table([sampling(rows, lora) for rows, lora in [(64, False), (64, True), (1, False)]])
+    timings = [(name, 64, False) for name in SAMPLED] + [("Qwen3-1.7B", 64, True), ("Qwen3-1.7B", 1, False)]
+    harness.table([sampling(*timing) for timing in timings])
     _clean_up()
     cases = [("Qwen3-8B", True, "even"), ("Llama-3.2-1B", False, "even"), ("Qwen3-8B", True, "GRPO")]
     cases += [("Llama-3.2-1B", True, "even"), ("Llama-3.2-1B", False, "tool calls"), ("Qwen3-8B", True, "mixed")]

@@ -15,4 +15,4 @@ def test_its_checks_pass_and_it_times_the_sampler(monkeypatch):
     left_out = ["--compile", "profiler windows", "one-rank collectives"] if standin else []
     results = [device.run_check(name) for name in device.CHECKS if name not in left_out]
     assert [result for result in results if result["result"] != "ok"] == []
-    assert float(device.sampling(2, lora=True)["ms a token"]) > 0
+    assert float(device.sampling("Qwen3-1.7B", 2, lora=True)["ms a token"]) > 0
