@@ -26,7 +26,7 @@ PULLBACKS: dict[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]] 
 
 
 class Projection(NamedTuple):
-    """A projection's four tensors. The same form also holds their gradients, or whether each needs one."""
+    """A projection's four tensors. The same form also holds whether each needs a gradient."""
 
     weight: Any
     bias: Any

@@ -7,7 +7,7 @@ loss declares that it keeps in memory. `holds_more` says that it may also keep t
 import bisect
 import io
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from itertools import islice
 
@@ -65,8 +65,8 @@ def _chosen(job: Job, estimate: Estimator, holds_more: bool) -> Job | None:
         return None
     is_all_counted = is_gpu and not holds_more and not job.net.tower
     sizes = [tokens for tokens in _MICRO_TOKENS if is_all_counted or tokens <= job.micro_tokens]
-    sizes, blocks = [config.micro_tokens] if config.micro_tokens else sizes, len(job.net.arch.blocks)
-    job = job._replace(micro_tokens=sizes[-1])
+    sizes = [config.micro_tokens] if config.micro_tokens else sizes
+    job, blocks = job._replace(micro_tokens=sizes[-1]), len(job.net.arch.blocks)
     try:
         if not fits(estimate(job), job) and config.remat is None:
             job = _first_that_fits([job._replace(remat_blocks=count + 1) for count in range(blocks)], estimate)
@@ -105,11 +105,13 @@ def _remedies(job: Job, estimate: Estimator, plan: _Plan) -> str:
 
     def that_fit(kind: str, candidates: _Candidates) -> Iterator[str]:
         smaller = f" --micro-tokens {tokens}" if tokens < job.micro_tokens else ""
-        with suppress(UserError):  # not every model can take LoRA or four bits
+        try:
             for flags, candidate in candidates:
                 needed = estimate(candidate._replace(micro_tokens=tokens))
                 if fits(needed, job):
                     yield f"  With {kind} result:{smaller}{flags} needs {needed.total / 1e9:.2f} GB."
+        except UserError as error:  # as when bitsandbytes is not installed
+            yield f"  --model.quantize nf4 under LoRA needs less, but could not be counted: {error}"
 
     same = islice(that_fit("the same", _with_the_same_result(job)), 1)
     lines = [*same, *that_fit("another", _with_fewer_weights(job.config, plan))]

@@ -5,6 +5,7 @@ import random
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import kit
@@ -215,6 +216,13 @@ def test_every_recipe_stops_if_it_cannot_fit(recipe, setups, monkeypatch):
     with pytest.raises(UserError, match="It does not fit in"):
         kit_recipes.run(recipe, *setups[recipe], "--memory-gb", 1e-4)
     assert not Path("run/config.toml").exists()
+
+
+def test_four_bits_are_advised_even_without_their_library(flags, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    monkeypatch.setattr(capacity, "_with_the_same_result", lambda job: iter(()))
+    with pytest.raises(UserError, match=r"--model.quantize nf4 .* pip install"):
+        kit.run(*flags, "--lora.rank", 2, "--memory-gb", 1e-4)
 
 
 def test_the_micro_batch_follows_the_memory(long_rows):
