@@ -1,4 +1,4 @@
-"""The edges of the program: printing, errors and options of the user's, reading text, and crash-proof writing."""
+"""The edges of the program: printing, errors for the user, options' values, reading text, and safe writing."""
 
 import datetime
 import fcntl

@@ -172,7 +172,7 @@ def train(
 ) -> TrainState | None:
     """Run, or resume, the job that `config` describes. docs/hacking.md shows how to pass your own parts.
 
-    Return the final state; that of a run which had finished already too. A dry run and --val.only return None.
+    Return the last state, also if the run had finished already. A dry run and --val.only return None.
     """
     if config.val.only:
         validation.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed, on_plan=on_plan)

@@ -1,6 +1,6 @@
 """The sampled tokens and the seconds that GRPO needs to reach its own held-out reward, without and with GRESO.
 
-    python bench/greso.py [--steps 120] [--seeds 0 1 2] [--out runs/greso_bench] [further flags of recipes.grpo]
+    python bench/greso.py [--steps 96] [--seeds 0 1 2] [--out runs/greso_bench] [further flags of recipes.grpo]
 
 The task is sums and differences of two numbers, from trivial to hopeless for a small model. The target is the mean of
 plain GRPO's last three validations, for each seed. Validation's own tokens and seconds are not counted.
@@ -62,7 +62,7 @@ def cost(lines: list[dict[str, float]], target: float) -> tuple[float, float, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=96)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/greso_bench"))
     args, more = parser.parse_known_args()
@@ -73,7 +73,7 @@ def main() -> None:
     flags += ["--max-steps", str(args.steps), "--grpo.reward", f"{Path(__file__).resolve()}:reward"]
     flags += ["--sample.max-new-tokens", "5", "--dtype", "float32"]
     flags += ["--optim.lr", "1e-5", "--optim.schedule", "constant", "--log.conversations", "0"]
-    flags += ["--val.at-start", "--val.every-steps", "10", "--val.samples", "4"]
+    flags += ["--val.at-start", "--val.every-steps", "12", "--val.samples", "4"]
     flags += ["--ckpt.every-epochs", "0", "--ckpt.keep-top-k", "0", *more]
 
     print("| seed | method | held-out reward: first, last three | tied groups | steps | sampled tokens | seconds |")

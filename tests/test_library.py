@@ -5,6 +5,7 @@ import datetime
 import json
 import signal
 import threading
+import urllib.request
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -133,15 +134,43 @@ def test_functions_give_the_bits_of_their_addresses_and_rank_as_those_do(setups,
     assert "The scoring has changed: --grpo.reward" in capsys.readouterr().out
 
 
+def test_tools_a_class_and_an_agent_are_passed_as_they_are(setups):
+    def add(a: int):
+        """Add.
+
+        Args:
+            a: A number.
+        """
+
+    class Game:
+        def reset(self, **row): ...
+
+    environment = rollout.load_environment({"game": Game}, add)
+    assert environment.kinds["game"].cls is Game and environment.functions == {"add": add}
+
+    def agent(row, base_url, api_key):
+        body = json.dumps({"model": "any", "messages": row["prompt"]}).encode()
+        headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+        with urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", body, headers)) as answer:
+            return len(json.load(answer)["choices"][0]["message"]["content"] or "")
+
+    config, threads = parsed(grpo.Config, *setups["grpo"], "--data.val", "--max-steps", 1), set(threading.enumerate())
+    assert grpo.run(replace(config, grpo=grpo.GrpoConfig(agent=agent, group_size=2))).step == 1
+    assert 'agent = "<python>:agent"' in Path("run/config.toml").read_text() and set(threading.enumerate()) == threads
+
+
 CELL = """
-LIMIT, notes = 3, []
+LIMIT, notes, calls = 3, [], 0
 def helper(x): return x in {"a", "b"} or helper(x[1:])
 def scaled(by): return lambda reply, row, shift=0: notes.append(reply) or by * max(helper(x) for x in reply) < LIMIT
 class Game:
     size = 5
     def reset(self, **row): return super().reset() * 7
     @staticmethod
-    def get_reward(): return 8
+    def get_reward():
+        global calls
+        calls += 1
+        return 8
 passed = {"a": partial(scaled(2), shift=1), "b": Game}
 """
 
@@ -151,8 +180,8 @@ def test_a_passed_functions_content_is_its_code_its_helpers_and_its_constants():
         exec(code, own := {"partial": partial, "__name__": "cell"})
         return launch.code_at(typed(own["passed"], Address, "test"), "test")
 
-    assert content(CELL) == content(f"unused = 1\n\n{CELL}\nnotes.append(1)")
-    edits = [("= 3", "= 4"), ('"b"}', '"c"}'), ("max", "min"), ("(2)", "(3)"), ("=1", "=2"), ("=0", "=9")]
+    assert content(CELL) == content(f"unused = 1\n\n{CELL}\nnotes.append(Game.get_reward())")
+    edits = [("= 3", "= 4"), ('"b"}', '"c"}'), ("max", "min"), ("(2)", "(3)"), ("t=1", "t=2"), ("=0", "=9")]
     for old, new in [*edits, ("= 5", "= 6"), ("* 7", "+ 7"), ("8", "9")]:
         assert content(CELL.replace(old, new)) != content(CELL), old
 

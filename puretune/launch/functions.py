@@ -5,6 +5,7 @@ top-level files have taken names such as `data` and `model`. puretune/importing.
 """
 
 import ast
+import dis
 import importlib
 import importlib.util
 import inspect
@@ -12,7 +13,7 @@ import re
 import sys
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from puretune.importing import HAS_PLAIN_NAMES, ROOT
@@ -138,14 +139,19 @@ def load_named(address: str, flag: str) -> Any:
     return getattr(module, name)
 
 
+def _assigned(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+
+
 def _parts(value: Any, scope: dict[str, Any]) -> list[Any]:
     """What a function or a class is made of. `scope` has the globals of the function that `value` is in."""
     if inspect.iscode(value):
-        used = [scope[name] for name in value.co_names if name in scope]
+        used = [scope[name] for name in value.co_names if name in scope and name not in _assigned(value)]
         own = [one for one in used if getattr(one, "__module__", None) in (None, scope.get("__name__"))]
         return [value.co_code, value.co_names, value.co_consts, *own]
     if inspect.isfunction(value):
-        enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        enclosed = [cell.cell_contents for name, cell in cells if name not in _assigned(value.__code__)]
         return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *enclosed]
     if inspect.isclass(value):
         return [*value.__bases__, *(one for name, one in vars(value).items() if callable(one) or name[:2] != "__")]
@@ -159,7 +165,7 @@ def _parts(value: Any, scope: dict[str, Any]) -> list[Any]:
 def _code_of(passed: Any) -> list[str]:
     """A notebook's function has no file. Its code and its constants count, and those of the helpers beside it.
 
-    Lists, dicts and other objects are left out, since a function may keep its notes in them.
+    Lists, dicts, other objects and the variables that it assigns are left out, since it may keep its notes in those.
     """
     found, seen = [], set()
     waiting: list[Any] = [(one, {}) for one in (passed.items() if isinstance(passed, dict) else [passed])]

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -191,3 +192,12 @@ def test_a_run_leaves_no_tensor_on_the_device_however_it_ends(recipe, run, monke
     assert 0 <= left_over() - sum(x.numel() for x in (state.params | state.opt_state).values()) < frequencies
     del state
     assert left_over() < frequencies
+
+
+def test_a_feeds_copy_of_the_weights_follows_them_to_the_device_and_its_other_tensors_stay(flags):
+    feed = runpy.run_path(str(kit.ROOT / "tests/fixtures/v3/remembering.py.txt"))["make_feed"]
+    with on_the_cpu():
+        kit.run(*flags, feed=feed, hooks=kit.at(1, Request.SUSPEND))
+    state = kit.run(*flags, feed=feed).feed_state
+    assert all(x.is_cuda for x in state["average"].values()) and not any(x.is_cuda for x in state["others"])
+    assert state["notes"]["steps"] == [1, 2, 3]
