@@ -14,8 +14,10 @@ from puretune.validation import alone
 from recipes import grpo
 from safeio import UserError, exit_on_user_error
 
-_FOR_GRPOS_LOSS = ("sample.temperature", "grpo.group_size", "grpo.beta", "grpo.loss", "grpo.updates", "grpo.clip")
-_FOR_GRPOS_LOSS += ("grpo.scale", "grpo.average", "grpo.cap", "grpo.entropy", "grpo.mask_truncated", "grpo.refill")
+# GRPO's options that have no effect on an evaluation
+_FOR_GRPO: options.Keys = ("sample.temperature", "grpo.group_size", "grpo.beta", "grpo.loss", "grpo.updates")
+_FOR_GRPO += ("grpo.clip", "grpo.scale", "grpo.average", "grpo.cap", "grpo.entropy", "grpo.mask_*", "grpo.refill")
+_FOR_GRPO += ("data.train_on", "data.overlong", "data.window")
 
 
 def load(*arguments: object, **options: object) -> NoReturn:
@@ -28,7 +30,7 @@ def load(*arguments: object, **options: object) -> NoReturn:
 class _Config(options.Config):
     """Evaluate --model.source on --data.val, without training. With no data, use the demo's validation rows.
 
-    It takes train.py's flags and config files; those that only concern training have no effect. With --grpo.env,
+    It also takes train.py's config files, whose options for training have no effect. With --grpo.env,
     --grpo.tools or --grpo.reward, it plays episodes and takes the flags of `python -m recipes.grpo`.
     """
 
@@ -43,7 +45,7 @@ class _Config(options.Config):
 class _EpisodesConfig(grpo.Config):
     """Evaluate --model.source by playing episodes on --data.val. A row gets one greedy episode by default."""
 
-    unlisted = (*options.FOR_TRAINING, *_FOR_GRPOS_LOSS, "data.train_on", "data.overlong", "data.window")
+    unlisted = options.FOR_TRAINING + _FOR_GRPO  # type: ignore[assignment]
 
     def ignored(self) -> dict[str, str]:
         found = super().ignored()

@@ -175,7 +175,7 @@ def _rows(value: Any) -> Any:
 # On a command line, both are text.
 Address = Annotated[str, pydantic.PlainValidator(_address)]
 Rows = Annotated[str, pydantic.PlainValidator(_rows)]
-hints_of = cache(partial(get_type_hints, include_extras=True))
+hints_of: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
 @cache

@@ -35,7 +35,8 @@ def _docstrings(cls: type) -> Iterator[tuple[str, str]]:
 
 def options_of(cls: Any, defaults: Any = None, prefix: str = "") -> dict[str, Option]:
     """A dataclass's options by their keys, such as optim.lr."""
-    found, texts, hints = {}, dict(_docstrings(cls)), get_type_hints(cls)
+    found: dict[str, Option] = {}
+    texts, hints = dict(_docstrings(cls)), get_type_hints(cls)
     for name in (field.name for field in fields(cls)):
         default = getattr(defaults or cls, name, None)
         if is_dataclass(hints[name]):

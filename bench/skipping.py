@@ -1,6 +1,6 @@
 """The sampled tokens and the seconds that GRPO needs to reach its own held-out reward, without and with GRESO.
 
-    python bench/greso.py [--steps 96] [--seeds 0 1 2] [--out runs/greso_bench] [further flags of recipes.grpo]
+    python bench/skipping.py [--steps 96] [--seeds 0 1 2] [--out runs/greso_bench] [further flags of recipes.grpo]
 
 The task is sums and differences of two numbers, from trivial to hopeless for a small model. The target is the mean of
 plain GRPO's last three validations, for each seed. Validation's own tokens and seconds are not counted.
@@ -26,7 +26,7 @@ def reward(reply: str, row: dict[str, int]) -> bool:
 
 
 def write_task(folder: Path, counts: dict[str, int]) -> None:
-    draws, answers = random.Random(0), {}
+    draws, answers = random.Random(0), dict[str, int]()
     while len(answers) < sum(counts.values()):
         top = draws.choice([10, 20, 100, 1000])
         b, a = sorted(draws.randrange(top) for _ in range(2))
