@@ -22,7 +22,7 @@ from puretune.decoding import SampleConfig
 from puretune.job import plan
 from puretune.template import decode, encode
 
-GAME, AGENT = f"{ROOT}/examples/guess.py:Game", f"{ROOT}/examples/guess_agent.py:play"
+GAME, AGENT = f"{ROOT}/examples/guess.py:Game", f"{ROOT}/examples/guess.py:play"
 RULES = "Each guess is a whole number. After a guess you hear whether my number is higher or lower. "
 
 

@@ -1,5 +1,6 @@
-"""An environment with a state: find a number among seven in three guesses, from "higher" and "lower".
+"""Find a number among seven in three guesses, from "higher" and "lower".
 
+`Game` is an environment for --grpo.env, and `play` is an agent for --grpo.agent.
 `python examples/guess.py FOLDER` writes its rows, and lessons that show the form of a call. docs/agents.md trains on
 them. The lessons guess at random, so all that the model knows of playing well, it learns from the reward.
 """
@@ -50,6 +51,42 @@ class Game:
 def found(environments: list[Game], **others: Any) -> list[float]:
     """A reward as TRL has them, which looks at each episode's game."""
     return [float(game.is_found) for game in environments]
+
+
+# The same game, played by an agent that knows only OpenAI's API
+
+NUMBER = {"type": "integer", "description": "Your guess."}
+PARAMETERS = {"type": "object", "properties": {"number": NUMBER}, "required": ["number"]}
+GUESS = {"name": "guess", "description": "Guess the number.", "parameters": PARAMETERS, "return": {"type": "string"}}
+TOOLS: Any = [{"type": "function", "function": GUESS}]
+
+
+def answer(game: Game, call: Any) -> str:
+    try:
+        if call.name != "guess":
+            raise ValueError(f"Tool {call.name} not found.")
+        return game.guess(**json.loads(call.arguments))
+    except (TypeError, ValueError) as error:
+        return str({"error": str(error)})
+
+
+def play(row: dict[str, Any], base_url: str, api_key: str) -> dict[str, float]:
+    from openai import OpenAI
+
+    game = Game()
+    messages: list[Any] = [{"role": "user", "content": game.reset(**row)}]
+    with OpenAI(base_url=base_url, api_key=api_key) as client:
+        for _ in range(GUESSES + 1):
+            reply: Any = client.chat.completions.create(model="any", messages=messages, tools=TOOLS).choices[0].message
+            if not reply.tool_calls:
+                break
+            messages.append(reply)
+            for call in reply.tool_calls:
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": answer(game, call.function)})
+    return {"score": 0.1 * game.is_found + game.get_reward(), "found": game.is_found}
+
+
+# The rows
 
 
 def lesson(row: dict[str, int], chance: random.Random) -> dict[str, Any]:

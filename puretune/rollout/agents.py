@@ -63,7 +63,7 @@ class _Attempt:
 
     def __init__(self, agent: Agent, renderer: Renderer, start: Start, max_turns: int, episode: Episode) -> None:
         self.agent, self.episode, self.max_turns = agent, episode, max_turns
-        self.key, self.asks = secrets.token_urlsafe(), list[Ask]()
+        self.key, self.asks = secrets.token_hex(), list[Ask]()
         self.since = time.monotonic()  # its start, or its last reply
         self.is_late = False  # a wave has gone without it, since it last asked
         self.overlaps = 0  # requests that came while another was waiting
@@ -107,12 +107,12 @@ class _Attempt:
         self.agent.desks.pop(self.key, None)
         for ask in self.waiting:
             ask.reply.cancel()
+        self.episode = self.episode._replace(out_of_turn=self.episode.out_of_turn + self.overlaps + len(self.waiting))
 
 
 def _finished(attempt: _Attempt, result: Any) -> Episode:
     """The episode, with the agent's reward, or with the reason why it has none."""
     agent, episode = attempt.agent, attempt.episode
-    episode = episode._replace(out_of_turn=episode.out_of_turn + attempt.overlaps + len(attempt.waiting))
     if isinstance(result, Failed):
         topic, cause = type(result.error).__name__, "".join(traceback.format_exception(result.error, limit=-3))
     elif episode.turns:
@@ -157,7 +157,8 @@ def by_agent(
         attempt.running.cancel()
         if isinstance(result, Failed) and retries[i]:
             retries[i] -= 1
-            live[i] = _Attempt(agent, renderer, start, max_turns, begun[i])
+            anew = begun[i]._replace(out_of_turn=attempt.episode.out_of_turn)
+            live[i] = _Attempt(agent, renderer, start, max_turns, anew)
             live[i].is_late = attempt.is_late
         else:
             finished[i] = _finished(live.pop(i), result)

@@ -76,7 +76,7 @@ def _sample_forever(speaker: Speaker, arrived: SimpleQueue[Ask]) -> None:
             while not (live and arrived.empty()):
                 ask = arrived.get()
                 config = _sampling(speaker.sampling, ask.request)
-                live[sampler.add(ask.episode.context, ask.seed, config, ask.episode.row.pictures)] = ask
+                live[sampler.add(ask.episode.context or [], ask.seed, config, ask.episode.row.pictures)] = ask
             for request, token, _ in sampler.advance():
                 live[request].drawn.append(token)
             for request, ask in list(live.items()):

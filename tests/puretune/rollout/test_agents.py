@@ -109,12 +109,11 @@ def test_the_example_gives_the_bits_of_the_game_as_a_class(train, monkeypatch):
     flags = [*train.flags, "--grpo.group-size", 4, "--grpo.max-turns", 4]
     episodes = [[call("guess", number=n) for n in (4, 2, 3, 1)], [call("guess", number=7) * 2], [call("hint")], ["no"]]
     contexts, game = script(monkeypatch, *episodes), f"{kit.ROOT}/examples/guess"
-    run("grpo", *flags, "--grpo.agent", f"{game}_agent.py:play", "--out", "agent")
+    run("grpo", *flags, "--grpo.agent", f"{game}.py:play", "--out", "agent")
     flags += ["--grpo.env", f"{game}.py:Game", "--grpo.reward", f"{game}.py:found", "--grpo.reward-weights", 0.1]
     run("grpo", *flags, "--out", "class")
     kit.assert_identical("agent", "class")
     assert contexts[:4] == contexts[4:] and kit.curve("agent", "train/grad_norm")[1] > 0
-    assert len(Path(f"{game}_agent.py").read_text().splitlines()) < 40
 
 
 @pytest.mark.parametrize("stream", [False, True])
