@@ -204,18 +204,14 @@ def split(folder: Path, stored: _Tensors, config: dict[str, Any]) -> _Split:
 _SCALES = "_scale_inv"  # in spite of this name, the numbers are multiplied by it
 
 
-def _read_fp8(numbers: ckpt.Stored, scales: ckpt.Stored, block: tuple[int, ...], rows: slice) -> Tensor:
+def _read_fp8(numbers: ckpt.Stored, scales: ckpt.Stored, block: Sequence[int], rows: slice) -> Tensor:
     """`numbers` is a matrix, or one for each expert. `block` is a block's size along each of its dimensions."""
-    factors = ckpt.read(scales).view(_block_counts(numbers.shape, block))
+    factors = ckpt.read(scales)
+    factors = factors.view([1] * len(block)) if factors.numel() == 1 else factors
     for dimension, (length, size) in enumerate(zip(numbers.shape, block, strict=True)):
         places = torch.arange(length)[slice(None) if dimension else rows]
         factors = factors.index_select(dimension, places // size)
     return ckpt.read(numbers, rows).mul_(factors)
-
-
-def _block_counts(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
-    """How many blocks there are along each dimension. The last block may be short."""
-    return tuple(math.ceil(length / size) for length, size in zip(shape, block, strict=True))
 
 
 def _split_fp8(stored: _Tensors, block: Any) -> _Split:
@@ -230,7 +226,7 @@ def _split_fp8(stored: _Tensors, block: Any) -> _Split:
         misfit = f"the tensors {name} and {name}{_SCALES} are not FP8 with a scale for each block of {sizes}"
         has_the_dtypes = numbers.dtype == "F8_E4M3" and scales.dtype in ("F32", "BF16", "F16")
         require(has_the_dtypes and len(numbers.shape) >= 2, misfit)
-        counts = _block_counts(numbers.shape, sizes)
+        counts = tuple(math.ceil(length / size) for length, size in zip(numbers.shape, sizes, strict=True))
         require(scales.shape == counts or math.prod(scales.shape) == math.prod(counts) == 1, misfit)
         packed[name] = _Unpackable(numbers.shape, partial(_read_fp8, numbers, scales, sizes))
     return plain, packed
@@ -284,19 +280,15 @@ def _bytes(stored: ckpt.Stored, first: int, end: int) -> Tensor:
     return F.pad(part, (0, end - first - len(part)))
 
 
-def _scales(parts: _Tensors, state: dict[str, Any]) -> Tensor:
-    scales = ckpt.read(parts["absmax"])
-    if "nested_absmax" not in parts:
-        return scales
-    absmax, code = ckpt.read(parts["nested_absmax"]), ckpt.read(parts["nested_quant_map"])
-    nested = library().QuantState(absmax, code=code, blocksize=state["nested_blocksize"], dtype=torch.float32)
-    return library().dequantize_blockwise(scales.to(torch.uint8), nested) + state["nested_offset"]
-
-
 def _blocks(parts: _Tensors, state: dict[str, Any], first: int, end: int, device: torch.device) -> _Blocks:
+    scales = ckpt.read(parts["absmax"])
+    if "nested_absmax" in parts:  # the scales are quantized too
+        absmax, code = ckpt.read(parts["nested_absmax"]), ckpt.read(parts["nested_quant_map"])
+        nested = library().QuantState(absmax, code=code, blocksize=state["nested_blocksize"], dtype=torch.float32)
+        scales = library().dequantize_blockwise(scales.to(torch.uint8), nested) + state["nested_offset"]
     size = state["blocksize"] // 2
     codes = _bytes(parts["codes"], first * size, end * size).view(-1, size)
-    return codes.to(device), _scales(parts, state)[first:end].to(device)
+    return codes.to(device), scales[first:end].to(device)
 
 
 def _fit_together(parts: _Tensors, state: dict[str, Any]) -> bool:
@@ -331,8 +323,7 @@ def _split_bnb(stored: _Tensors, transposed: bool) -> _Split:
             is_whole = _fit_together(parts, state)
         except (KeyError, TypeError, ValueError, ArithmeticError, RecursionError):
             is_whole = False
-        if not is_whole:
-            raise UserError(f"{stored[key].pieces[0][0]}: the tensors of {name} are not a whole 4-bit weight")
+        require(is_whole, f"{stored[key].pieces[0][0]}: the tensors of {name} are not a whole 4-bit weight")
         is_transposed = transposed and name.startswith("transformer.")
         shape = tuple(state["shape"][::-1] if is_transposed else state["shape"])
         blocks = partial(_blocks, parts, state)

@@ -112,9 +112,7 @@ def _named_tokens(files: Files) -> _Values:
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
-    if ids is None:
-        return []
-    return ids if isinstance(ids, list) else [ids]
+    return [ids] if isinstance(ids, int) else ids or []
 
 
 def _part_with_eos(config: _Values) -> _Values:
@@ -173,19 +171,12 @@ def _tokens_to_add(files: Files, added: list[_Values]) -> list[_Values]:
         tokens = [_as_token(listed[key]) for key in sorted(listed, key=int)]
     else:  # older folders have added_tokens.json instead
         ids = {text: i for text, i in _settings(files, "added_tokens.json").items() if i is not None}
-        special_texts = {token["content"] for token in special}
+        specials = {token["content"] for token in special}
         texts = [text for text in sorted(ids, key=ids.__getitem__) if text not in known]
-        tokens = [
-            _as_token(text, special=text in special_texts, normalized=text not in special_texts) for text in texts
-        ]
+        tokens = [_as_token(text, special=text in specials, normalized=text not in specials) for text in texts]
     tokens = [token for token in tokens if not token.items() <= known.get(token["content"], {}).items()]
     have = known.keys() | {token["content"] for token in tokens}
     return tokens + [token for token in special if token["content"] not in have]
-
-
-def _prepends_a_space(spec: _Values) -> bool:
-    """Llama 2's file puts a ▁ before every stretch of text between special tokens."""
-    return '"Prepend"' in json.dumps(spec.get("normalizer"))
 
 
 def _prepend_scheme(config: _Values, hides_special_tokens: bool) -> str | None:
@@ -203,11 +194,13 @@ def _whole_tokenizer(files: Files) -> bytes:
     """tokenizer.json with all that the other files add to it. If they add nothing, its bytes are unchanged."""
     spec, config = _settings(files, "tokenizer.json"), _settings(files, "tokenizer_config.json")
     missing = _tokens_to_add(files, spec.get("added_tokens") or [])
-    if not missing and not _prepends_a_space(spec):
+    # Llama 2's file puts a ▁ before every stretch of text between special tokens.
+    prepends_a_space = '"Prepend"' in json.dumps(spec.get("normalizer"))
+    if not missing and not prepends_a_space:
         return files["tokenizer.json"]
     tokenizer = load_tokenizer(files["tokenizer.json"])
     tokenizer.add_tokens([AddedToken(**token) for token in missing])
-    if _prepends_a_space(spec):
+    if prepends_a_space:
         # A normalized token gets the ▁ too, so "</s>" is found only after a space, and is otherwise spelled out.
         added = tokenizer.get_added_tokens_decoder().values()
         hidden = [token for token in added if token.special and token.normalized]

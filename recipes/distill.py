@@ -20,7 +20,7 @@ import data
 import grad
 import pack
 import train
-from puretune import feeds, hf, options, prepare, rollout
+from puretune import feeds, hf, options, prepare, rollout, vocab
 from grad import Batch, Objective, Params, Stage, Sums
 from hooks import Hook
 from model import LoraConfig
@@ -145,7 +145,7 @@ class Teacher:
         if job.net.tower:
             source = with_image_settings(self.source, config.data.image_tiles, config.data.image_pixels)
             net = with_tower_like(net, source, job.source, job.tokenizer)
-        if stop not in hf.stop_ids(self.source):
+        if stop not in vocab.stop_ids(self.source.files):
             warn(f"the teacher does not stop at {decode(job.tokenizer, [stop])}, so the student may unlearn to stop")
         weights, head_names = hf.load_weights(net, net.shapes, world, job.dtype), net.stages[-1].names
         self.head = job.transport.gather({local: weights[name] for local, name in head_names.items()})()

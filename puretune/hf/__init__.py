@@ -2,4 +2,4 @@
 
 from puretune.hf.network import Model, decoder, load_weights, logit_stage
 from puretune.hf.opening import ModelConfig, open_source
-from puretune.hf.source import Read, Source, fingerprint, fingerprint_like, open_chat, stop_ids
+from puretune.hf.source import Read, Source, fingerprint, fingerprint_like, open_chat

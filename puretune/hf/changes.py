@@ -17,20 +17,11 @@ import model
 from puretune import quantized, vocab
 from layers.decoder import Arch
 from layers.experts import Experts
-from layers.weight_names import SCORE, TEXT_PREFIX, adapted_modules, lora_names
+from layers.weight_names import SCORE, TEXT_PREFIX, adapted_modules, lora_names, weight_of
 from puretune.hf import peft_folder, storage
 from puretune.hf.network import score_config
 from puretune.hf.peft_folder import Adapter, LowRank, TokenRows
-from puretune.hf.source import (
-    Continued,
-    Read,
-    Source,
-    architecture,
-    find_template,
-    fingerprint,
-    read_small_files,
-    with_settings,
-)
+from puretune.hf.source import Continued, Read, Source, find_template, fingerprint, read_small_files
 from safeio import require
 
 
@@ -110,7 +101,7 @@ def with_tokens(source: Source, tokens: Sequence[str], template: str) -> Source:
 
     A token that the model already has keeps its rows, but those are trained too.
     """
-    arch = architecture(source)
+    arch = source.architecture()
     files, pieces = vocab.with_tokens(source.files, tokens, template)
     size = max(arch.vocab, max(pieces) + 1)
     can_grow = size == arch.vocab or not arch.blocks[0].layer_inputs
@@ -127,11 +118,9 @@ def with_tokens(source: Source, tokens: Sequence[str], template: str) -> Source:
         if source.shapes.get(table) == (arch.vocab, arch.width):
             rows[name] = TokenRows(ids, cache(partial(_means, source, table, starts)))
 
-    grown = _applied(source, Changes({name: shapes[name] for name in rows}, stored_as, rows=rows))
-    return with_settings(grown._replace(files=files), vocab_size=size)._replace(
-        known_as=partial(fingerprint, source),
-        trained_tokens=tuple(sorted({*source.trained_tokens, *ids})),
-    )
+    grown = _applied(source._replace(files=files), Changes({name: shapes[name] for name in rows}, stored_as, rows=rows))
+    trained = tuple(sorted({*source.trained_tokens, *ids}))
+    return grown.with_settings(vocab_size=size)._replace(known_as=partial(fingerprint, source), trained_tokens=trained)
 
 
 def in_four_bits(source: Source) -> Source:
@@ -139,11 +128,9 @@ def in_four_bits(source: Source) -> Source:
     quantized.library()
     if source.packed:
         return source
-    arch = architecture(source)
-    shapes = model.layout(arch, model.LoraConfig(rank=1))[1]
-    projections = {f"{module}.weight" for module in adapted_modules(shapes)}
-    experts = {name for name, shape in shapes.items() if ".experts." in name and len(shape) == 3}
-    matrices = {name: shape for name, shape in shapes.items() if name in projections or name in experts}
+    arch = source.architecture()
+    shapes = model.layout(arch, model.LoraConfig(rank=1, experts=True))[1]
+    matrices = {name: shapes[name] for name in map(weight_of, adapted_modules(shapes))}
     stored = storage.stored_shapes(matrices, storage.find(matrices, source.shapes, arch.aliases))
     transposed = arch.blocks[0].transposed
     packed = {name: quantized.rounding(partial(source.read, name), shape, transposed) for name, shape in stored.items()}
@@ -232,7 +219,7 @@ def _fit(base: Source, adapter: Adapter) -> tuple[Source, Changes]:
 
     An adapter may also resize the vocabulary, untie the head, or make the model a reward model.
     """
-    arch = architecture(base)
+    arch = base.architecture()
     embedding, head = f"{arch.names['embed']}.weight", f"{arch.names['head']}.weight"
     adapter, source = _with_our_names(adapter, base, arch), _with_its_files(base, adapter)
     scores = SCORE in adapter.whole or SCORE in base.shapes
@@ -260,9 +247,9 @@ def _fit(base: Source, adapter: Adapter) -> tuple[Source, Changes]:
     _check(adapter, base, before, shapes)
 
     if size != arch.vocab:
-        source = with_settings(source, vocab_size=size)
+        source = source.with_settings(vocab_size=size)
     if is_tied != arch.tied:
-        source = with_settings(source, tie_word_embeddings=False)
+        source = source.with_settings(tie_word_embeddings=False)
     if SCORE in adapter.whole:
         source = _as_reward_model(source, str(stored_as.get(head, head)))
     whole.update({name: partial(ckpt.read, stored) for name, stored in adapter.whole.items()})
@@ -274,7 +261,7 @@ def _as_reward_model(source: Source, head: str) -> Source:
     files = {**source.files, "config.json": json.dumps(config | score_config(config)).encode()}
     source = source._replace(files=files, shapes={name: shape for name, shape in source.shapes.items() if name != head})
     pad = vocab.pad_id(source.files)
-    return source if pad is None else with_settings(source, pad_token_id=pad)
+    return source if pad is None else source.with_settings(pad_token_id=pad)
 
 
 def merged(base: Source, adapter: Adapter) -> Source:
@@ -293,7 +280,7 @@ def continued(base: Source, adapter: Adapter) -> Source:
     differs from the base has to be trained too.
     """
     source, changes = _fit(base, adapter)
-    arch = architecture(base)
+    arch = base.architecture()
     whole = set(changes.whole) - {SCORE}  # a reward model's head is trained in any case
     tokens = {i for own in changes.rows.values() for i in own.ids}
     for name in whole & {f"{arch.names['embed']}.weight", f"{arch.names['head']}.weight"}:
@@ -304,7 +291,7 @@ def continued(base: Source, adapter: Adapter) -> Source:
         if not base.shapes or storage.are_equal(changes.whole[name], partial(base.read, where), (shared, arch.width)):
             whole.remove(name)
             tokens.update(range(shared, changes.shapes[name][0]))
-    if architecture(source).tied:
+    if source.architecture().tied:
         whole.discard(f"{arch.names['head']}.weight")
 
     halves = {}

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub as hub
+
 from puretune.folder import MANIFEST
 from puretune.hf import peft_folder
 from puretune.hf.source import INDEX, SMALL_FILES, TEMPLATE_FILES, weight_files
@@ -30,8 +32,6 @@ def _has_the_optional(folder: Path) -> bool:
 
 def _check_network(repo: str) -> None:
     """Fail at once if there is no way to the hub, where the library would retry for minutes."""
-    import huggingface_hub as hub
-
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repo, "config.json"))
     except Exception as error:
@@ -41,8 +41,6 @@ def _check_network(repo: str) -> None:
 
 def _fetch(repo: str, revision: str | None, name: str) -> Path | None:
     """The file, or None if the hub says that there is none. The library retries a request that fails."""
-    import huggingface_hub as hub
-
     try:
         return Path(hub.hf_hub_download(repo, name, revision=revision))
     except hub.errors.EntryNotFoundError as error:
@@ -53,8 +51,6 @@ def _fetch(repo: str, revision: str | None, name: str) -> Path | None:
 
 def download(address: str, weights: bool, flag: str) -> Path:
     """The folder of REPO or REPO@REVISION. The cache's commit comes first, so a resumed run never gets a newer one."""
-    import huggingface_hub as hub
-
     repo, _, given = address.partition("@")
     revision, folder = given or None, None
     try:

@@ -19,11 +19,12 @@ from torch import Tensor
 import ckpt
 import families
 from puretune import vocab
+from parallel import dtype_name
 from puretune.folder import MANIFEST, read_manifest
 from puretune.hf import peft_folder
 from puretune.hf.changes import merged
 from puretune.hf.opening import ModelConfig, from_checkpoint, open_base, start_of
-from puretune.hf.source import INDEX, Source, architecture, in_pieces, open_chat
+from puretune.hf.source import INDEX, Source, in_pieces, open_chat
 from safeio import UserError, atomic_folder, crc32, read_json, require, say, to_json, warn, write_json
 
 _MOST_LOST = 0.1  # of an update, by rounding
@@ -84,11 +85,8 @@ def small_files(source: Source, template: str | None, stops: list[int]) -> dict[
 def _checked_cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     require(ckpt.is_finite(weight), f"the weight {name} is not finite, so nothing is exported")
     cast = weight.to(dtype)
-    require(
-        ckpt.is_finite(cast),
-        f"the weight {name} is too large for {str(dtype).removeprefix('torch.')}, so nothing is exported. The "
-        "checkpoint is whole: give bfloat16 or float32 to --ckpt.export-dtype, or to export.py's --dtype.",
-    )
+    advice = "The checkpoint is whole: give bfloat16 or float32 to --ckpt.export-dtype, or to export.py's --dtype."
+    require(ckpt.is_finite(cast), f"the weight {name} is too large for {dtype_name(dtype)}. {advice}")
     return cast
 
 
@@ -130,13 +128,12 @@ def write_weights(
 
 def _files(source: Source, dtype: str) -> dict[str, bytes]:
     """The source's small files and its template, with the export's dtype in the config."""
-    files = dict(source.files)
     config = source.json("config.json")
     parts = [part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)]
     for part in parts:  # text_config, vision_config and the like
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
     config.update(dtype=dtype, torch_dtype=dtype)
-    files["config.json"] = to_json(config).encode()
+    files = source.files | {"config.json": to_json(config).encode()}
     if source.template:
         files["chat_template.jinja"] = source.template.encode()
     return files
@@ -146,16 +143,8 @@ def _each_weight(source: Source) -> Iterator[tuple[str, Tensor]]:
     return ((name, source.read(name, slice(None))) for name in source.shapes)
 
 
-def _write_source(source: Source, folder: Path, dtype: torch.dtype, file_bytes: int = ckpt.FILE_BYTES) -> None:
-    assert source.folder
-    carried = ckpt.read_info(source.folder).get("carried", {})
-    write_weights(_each_weight(source), folder, dtype, file_bytes, source.dtypes, carried)
-
-
-def _write_adapter(checkpoint: Source, folder: Path) -> None:
-    assert checkpoint.folder
-    model_type = checkpoint.json("config.json")["model_type"]
-    weights, settings = peft_folder.contents(checkpoint.folder, checkpoint.read, model_type)
+def _write_adapter(checkpoint: Path, source: Source, folder: Path) -> None:
+    weights, settings = peft_folder.contents(checkpoint, source.read, source.json("config.json")["model_type"])
     weights = {name: _checked_cast(name, weight, torch.float32) for name, weight in weights.items()}
     save_file(weights, folder / peft_folder.WEIGHTS, {"format": "pt"})
     write_json(folder / peft_folder.CONFIG, settings)
@@ -268,21 +257,22 @@ def export(
     if peft_folder.can_hold(checkpoint):
         tokenizer_files = {name: content for name, content in files.items() if name != "config.json"}
         with _replacing(adapter_out, manifest, tokenizer_files, more_files) as draft:
-            _write_adapter(source, draft)
+            _write_adapter(checkpoint, source, draft)
     with _replacing(out, manifest, files, more_files) as draft:
         if write:
             for name, weight in _each_weight(source):  # we cannot check the output of `write`, so check its input
                 _checked_cast(name, weight, getattr(torch, dtype))
             write(source, draft, getattr(torch, dtype))
         else:
-            _write_source(source, draft, getattr(torch, dtype), file_bytes)
+            carried = ckpt.read_info(checkpoint).get("carried", {})
+            write_weights(_each_weight(source), draft, getattr(torch, dtype), file_bytes, source.dtypes, carried)
 
 
-def copy_exactly(checkpoint: Source, out: Path, notes: dict[str, Any]) -> None:
+def copy_exactly(source: Source, out: Path, notes: dict[str, Any]) -> None:
     """Export a checkpoint in float32, which changes no number. `notes` go into the manifest."""
-    manifest = {**_manifest(checkpoint), "source_dtypes": dict(checkpoint.dtypes), **notes}
-    with _replacing(out, manifest, _files(checkpoint, "float32")) as draft:
-        _write_source(checkpoint, draft, torch.float32)
+    manifest = {**_manifest(source), "source_dtypes": dict(source.dtypes), **notes}
+    with _replacing(out, manifest, _files(source, "float32")) as draft:
+        write_weights(_each_weight(source), draft, torch.float32, dtypes=source.dtypes, carried=source.shapes)
 
 
 def merge_adapter(adapter: peft_folder.Adapter, out: Path, dtype: str | None, ignore_history: bool) -> None:
@@ -293,6 +283,6 @@ def merge_adapter(adapter: peft_folder.Adapter, out: Path, dtype: str | None, ig
     dtype = dtype or _export_dtype(source, None if went_on_from_another else base)
     stops = open_chat(source, source.template, {}, date.today()).stops
     source = source._replace(files=small_files(source, source.template, stops))
-    carried = [name for pattern in architecture(source).carried for name in fnmatch.filter(source.shapes, pattern)]
+    carried = [name for pattern in source.architecture().carried for name in fnmatch.filter(source.shapes, pattern)]
     with _replacing(out, _manifest(source), _files(source, dtype)) as draft:
         write_weights(_each_weight(source), draft, getattr(torch, dtype), dtypes=source.dtypes, carried=carried)

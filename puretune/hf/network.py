@@ -75,20 +75,18 @@ def _check_weights(source: Source, net: Model, needs_head: bool) -> None:
         found = source.shapes[name]
         require(found == shape, f"{source.folder}: {name} has the shape {found}, where config.json implies {shape}")
     for name in sorted(source.shapes.keys() - expected.keys()):
-        if name in ("lm_head.weight", "language_model.lm_head.weight"):
+        is_a_tied_head = name in ("lm_head.weight", "language_model.lm_head.weight")
+        require(
+            is_a_tied_head or name.endswith(_RECOMPUTED),
+            f"{source.folder} has the tensor {name}, which its config.json gives no use for. If it is a weight of "
+            "your own, name the function that builds your model: --build FILE.py:NAME for sample.py and "
+            "evaluate.py, or train.train's `model`",
+        )
+        if is_a_tied_head and needs_head:
             head, table, shape = partial(source.read, name), partial(source.read, embedding), source.shapes[name]
-            require(
-                not needs_head or (shape == source.shapes[embedding] and storage.are_equal(head, table, shape)),
-                f"{source.folder}: config.json ties {name} to the embedding, but they differ; "
-                "set tie_word_embeddings to false there to use both",
-            )
-        else:
-            require(
-                name.endswith(_RECOMPUTED),
-                f"{source.folder} has the tensor {name}, which its config.json gives no use for. If it is a weight of "
-                "your own, name the function that builds your model: --build FILE.py:NAME for sample.py and "
-                "evaluate.py, or train.train's `model`",
-            )
+            are_equal = shape == source.shapes[embedding] and storage.are_equal(head, table, shape)
+            advice = "set tie_word_embeddings to false there to use both"
+            require(are_equal, f"{source.folder}: config.json ties {name} to the embedding, but they differ; {advice}")
 
 
 def score_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -108,12 +106,9 @@ def _with_adapters_of(
     halves: Mapping[str, ckpt.Stored], stages: list[Stage], shapes: model.Shapes
 ) -> tuple[list[Stage], model.Shapes]:
     """Keep only the adapters that --lora.adapter has, since it may leave out some blocks or projections."""
+    why = "only the blocks' projections and experts are adapted. As --model.source it is merged, and can be trained"
     for name in halves:
-        advice = "As --model.source it is merged, and can then be trained"
-        require(
-            name in shapes,
-            f"--lora.adapter has {name}, but only the blocks' projections and experts are adapted. {advice}.",
-        )
+        require(name in shapes, f"--lora.adapter has {name}, but {why}.")
     shapes = {name: shape for name, shape in shapes.items() if not is_lora(name) or name in halves}
     kept = [{local: name for local, name in stage.names.items() if name in shapes} for stage in stages]
     return [stage._replace(names=names) for stage, names in zip(stages, kept, strict=True)], shapes

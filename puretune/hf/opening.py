@@ -171,11 +171,9 @@ def open_adapter(name: str) -> peft_folder.Adapter:
 
 def base_of(adapter: peft_folder.Adapter) -> str:
     is_gone = Path(adapter.base).is_absolute() and not Path(adapter.base).exists()
-    require(
-        adapter.base not in ("", "scratch") and not is_gone,
-        f"{adapter.folder / peft_folder.CONFIG}: there is no model {adapter.base!r}. "
-        "Correct its base_model_name_or_path, or give the adapter to --lora.adapter and its base to --model.source.",
-    )
+    problem = f"{adapter.folder / peft_folder.CONFIG}: there is no model {adapter.base!r}"
+    advice = "Correct its base_model_name_or_path, or give the adapter to --lora.adapter and its base to --model.source"
+    require(adapter.base not in ("", "scratch") and not is_gone, f"{problem}. {advice}.")
     return adapter.base
 
 
@@ -230,8 +228,7 @@ def _continued(base: Source, adapter: peft_folder.Adapter, config: ModelConfig) 
         say("The adapter's config asks for lora_dropout; puretune trains without it.")
     source = continued(_as_trained_on(adapter, base, config), adapter)
     if source.adapter and source.adapter.whole:
-        whole = source.adapter.whole
-        say(f"The adapter has {len(whole)} whole weight(s), such as {whole[0]}. They go on training too.")
+        say(f"The adapter has whole weights, such as {source.adapter.whole[0]}. They go on training too.")
     return source
 
 

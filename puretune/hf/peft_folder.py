@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 import ckpt
 from layers.weight_names import SCORE, adapted_modules, is_lora, is_routed, lora_names, weight_of
 from puretune.quantized import Factors
-from safeio import UserError, read_json, require, say
+from safeio import UserError, read_json, require, say, typed
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -25,21 +25,20 @@ _HARMLESS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("megatron_core", "qalora_group_size", "eva_config"),
 }
+# The other settings that we know, each with the values that are implemented.
 _TYPES: dict[str, Any] = {
+    "peft_type": Literal["LORA"],
+    "init_lora_weights": Literal[True, False, "gaussian", "eva", "orthogonal", None],  # others change the base model
     "base_model_name_or_path": str | None,
     "revision": str | None,
     "r": int,
-    "lora_alpha": int | float,
-    "lora_dropout": int | float | None,
+    "lora_alpha": float,
+    "lora_dropout": float | None,
     "use_rslora": bool | None,
     "modules_to_save": list | None,
     "target_parameters": list | None,
     "trainable_token_indices": list | dict | None,
     "ensure_weight_tying": bool | None,
-}
-_CHOICES: dict[str, list[Any]] = {
-    "peft_type": ["LORA"],
-    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", None],  # the others change the base model
 }
 _HALF = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|embedding_A|embedding_B)")
 
@@ -87,24 +86,12 @@ class Adapter(NamedTuple):
     address: str
     folder: Path
     settings: dict[str, Any]
+    base: str  # the model that it was trained on, as --model.source takes it
+    rank: int
+    alpha: float  # gives the same scale in plain LoRA; rsLoRA divides its own alpha by the root of the rank
     low_rank: dict[str, LowRank]
     whole: dict[str, ckpt.Stored]
     rows: dict[str, TokenRows]
-
-    @property
-    def base(self) -> str:
-        """The model that it was trained on, as --model.source takes it."""
-        name, revision = self.settings.get("base_model_name_or_path") or "", self.settings.get("revision")
-        return f"{name}@{revision}" if name and revision and not Path(name).is_absolute() else name
-
-    @property
-    def rank(self) -> int:
-        return self.settings["r"]
-
-    @property
-    def alpha(self) -> float:
-        """The alpha that gives the same scale in plain LoRA. rsLoRA divides its alpha by the root of the rank."""
-        return self.settings["lora_alpha"] * (math.sqrt(self.rank) if self.settings.get("use_rslora") else 1.0)
 
     def saves(self, name: str) -> bool:
         """Is this weight trained in full? PEFT also stores a frozen embedding, if it has been resized."""
@@ -120,11 +107,8 @@ def is_adapter(folder: Path | None) -> bool:
 
 def _settings(path: Path) -> dict[str, Any]:
     settings = read_json(path)
-    for key, choices in _CHOICES.items():
-        require(settings.get(key) in choices, f"{path} has {key} = {settings.get(key)!r:.80}, which is not implemented")
-    for key, kind in _TYPES.items():
-        require(isinstance(settings.get(key), kind), f"{path}: {key} cannot be {settings.get(key)!r:.80}")
-    for key in sorted(settings.keys() - _HARMLESS - _TYPES.keys() - _CHOICES.keys()):
+    settings |= {key: typed(settings.get(key), kind, f"{path}: {key}") for key, kind in _TYPES.items()}
+    for key in sorted(settings.keys() - _HARMLESS - _TYPES.keys()):
         found = f"{path} has {key} = {settings[key]!r:.80}"
         if key.startswith("unsloth_") or not settings[key]:
             continue
@@ -181,8 +165,13 @@ def _token_rows(adapter: Adapter, module: str, stored: ckpt.Stored) -> TokenRows
 
 def read(address: str, folder: Path) -> Adapter:
     """Open an adapter's folder, and check it. No weight is loaded."""
-    require(folder.is_dir() and (folder / CONFIG).exists(), f"{folder} has no {CONFIG}, so it is not a PEFT adapter")
-    adapter = Adapter(address, folder, _settings(folder / CONFIG), {}, {}, {})
+    require((folder / CONFIG).exists(), f"{folder} has no {CONFIG}, so it is not a PEFT adapter")
+    settings = _settings(folder / CONFIG)
+    base, rank = settings["base_model_name_or_path"] or "", settings["r"]
+    if base and settings["revision"] and not Path(base).is_absolute():
+        base += f"@{settings['revision']}"
+    alpha = settings["lora_alpha"] * (math.sqrt(rank) if settings["use_rslora"] else 1.0)
+    adapter = Adapter(address, folder, settings, base, rank, alpha, {}, {}, {})
     require((folder / WEIGHTS).exists(), f"{folder} lacks {WEIGHTS}; adapter_model.bin is a pickle, and is never read")
     pairs: dict[str, dict[str, ckpt.Stored]] = {}
     for key, stored in ckpt.index([folder / WEIGHTS]).items():
@@ -212,10 +201,6 @@ def digest(adapter: Adapter) -> str:
 # Writing
 
 
-def _module(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 def _is_within(name: str, modules: list[str]) -> bool:
     return any(name.startswith(f"{module}.") for module in modules)
 
@@ -223,7 +208,7 @@ def _is_within(name: str, modules: list[str]) -> bool:
 def _saved_modules(trained: list[str]) -> list[str]:
     """The modules that PEFT has to save whole, because it cannot save a single trained weight other than a bias."""
     whole = [name for name in trained if not is_lora(name) and not name.endswith((".rows", ".bias"))]
-    modules = sorted({_module(name) for name in whole})
+    modules = sorted({name.rpartition(".")[0] for name in whole})
     return [module for module in modules if not _is_within(module, modules)]
 
 
@@ -266,7 +251,7 @@ def contents(
     tensors = {name: read_merged(name, slice(None)) for name in in_saved}
     tokens, has_biases = {}, False
     for name in [name for name in stored if not _is_within(name, saved)]:
-        key, module = renamed.get(name, name), _module(name)
+        key, module = renamed.get(name, name), name.rpartition(".")[0]
         if name.endswith(".rows"):
             key, tokens[module] = module + _ROWS, info["trained_tokens"]
         elif name.endswith(".bias"):

@@ -81,28 +81,22 @@ class Source(NamedTuple):
     def json(self, name: str) -> dict[str, Any]:
         return json.loads(self.files.get(name, b"{}"))
 
+    def architecture(self) -> Arch:
+        """The architecture of its decoder, whatever kind of head it has."""
+        return families.from_config({**self.json("config.json"), "architectures": None})
 
-def architecture(source: Source) -> Arch:
-    """The architecture of the source's decoder, whatever kind of head it has."""
-    return families.from_config({**source.json("config.json"), "architectures": None})
-
-
-def with_settings(source: Source, **settings: Any) -> Source:
-    """The source with these settings in its config.json, and in the text_config of a model with a tower."""
-    config = {**source.json("config.json"), **settings}
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"].update(settings)
-    return source._replace(files={**source.files, "config.json": json.dumps(config).encode()})
+    def with_settings(self, **settings: Any) -> "Source":
+        """With these settings in its config.json, and in the text_config of a model with a tower."""
+        config = {**self.json("config.json"), **settings}
+        if isinstance(config.get("text_config"), dict):
+            config["text_config"].update(settings)
+        return self._replace(files={**self.files, "config.json": json.dumps(config).encode()})
 
 
 def in_pieces(shape: tuple[int, ...]) -> list[slice]:
     """A weight's rows, a few million numbers at a time."""
     count, step = shape[0] if shape else 1, max(2**22 // max(math.prod(shape[1:]), 1), 1)
     return [slice(first, min(first + step, count)) for first in range(0, count, step)]
-
-
-def stop_ids(source: Source) -> list[int]:
-    return vocab.stop_ids(source.files)
 
 
 def open_chat(source: Source, template: str | None, variables: dict[str, Any], day: date) -> Chat:

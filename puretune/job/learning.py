@@ -12,9 +12,10 @@ from layers.weight_names import adapted_modules, is_lora, lora_names
 from model import LoraConfig
 from puretune.hf.network import Model
 from puretune.hf.opening import ModelConfig
-from puretune.hf.source import Read, Source, stop_ids
+from puretune.hf.source import Read, Source
 from puretune.options import Config
 from puretune.template import Chat, decode, encode
+from puretune.vocab import stop_ids
 from safeio import require, say
 
 _TAG = re.compile(r"(<[^<>\s]+>|\[[^\[\]\s]+\])\Z")  # other text may also stand in the middle of a reply
@@ -91,7 +92,7 @@ def marker_to_learn(config: Config, source: Source, net: Model, chat: Chat, obje
     is_frozen = is_named(config.model.freeze) or (config.lora.rank and not is_named(config.lora.also_train))
     if not (head and is_frozen) or stop in source.trained_tokens:
         return None
-    is_known = stop in stop_ids(source) and (not source.shapes or _knows_token(net.read, head, stop))
+    is_known = stop in stop_ids(source.files) and (not source.shapes or _knows_token(net.read, head, stop))
     return None if is_known else decode(chat, [stop])
 
 
