@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from families import Config, beside_towers, expert_counts, layer_types, llama, only, rope_of_kind, setting, supported
+from families import Config, _rope, beside_towers, expert_counts, layer_types, llama, only, setting, supported
 from layers.decoder import Arch, Block
 from layers.experts import ExpertsBesideMlp
 from layers.inputs import LayerInputs
@@ -87,7 +87,7 @@ def gemma3_text(config: Config) -> Arch:
 
     def block(arch: Arch, i: int) -> Block:
         base = config.get("rope_local_base_freq", 1e4) if arch.windows[i] else config.get("rope_theta", 1e6)
-        rope = rope_of_kind(config, arch, kinds[i], base)
+        rope = _rope.of_kind(config, arch, kinds[i], base)
         return _block(config, arch, i, rope=rope, qk_norm=Norm(arch.eps, plus_one=True))
 
     return replace(_as_gemma(config, llama.sizes(config), kinds), block=block)
@@ -126,7 +126,7 @@ def _gemma4_block(config: Config, kinds: list[str], first_borrower: int, arch: A
     arch = _with_layers_heads(config, arch, i)
     kind, norm, borrows = kinds[i], Norm(arch.eps), i >= first_borrower
     lends = not borrows and kind not in kinds[i + 1 : first_borrower] and kind in kinds[first_borrower:]
-    rope = rope_of_kind(config, arch, kind, 1e4)
+    rope = _rope.of_kind(config, arch, kind, 1e4)
     attention = llama.attention(arch, i, rope=rope, qk_norm=norm, value_eps=arch.eps, scale=1.0)
     if borrows:
         attention = replace(attention, makes="q")

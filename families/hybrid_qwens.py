@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from families import Config, beside_towers, expert_counts, layer_types, llama, mrope, only, qwens, setting
+from families import Config, _rope, beside_towers, expert_counts, layer_types, llama, only, qwens, setting
 from layers.decoder import Arch, Block
 from layers.delta import GatedDelta
 from layers.experts import Experts
@@ -53,7 +53,7 @@ def qwen3_5_text(config: Config, by_key_head: bool = False) -> Arch:
         norm, mlp = Norm(arch.eps, plus_one=True), Mlp(arch.mlp_width, arch.activation)
         if kinds[i] == "linear_attention":
             return Block(_delta(config, arch, by_key_head), mlp, norm, names=(("o", "linear_attn.out_proj"),))
-        rope = mrope(config, arch, [11, 11, 10], interleaved=True, may_be_partial=True)
+        rope = _rope.with_axes(config, arch, [11, 11, 10], interleaved=True, may_be_partial=True)
         return Block(llama.attention(arch, i, rope=rope, qk_norm=norm, gated=True), mlp, norm)
 
     return replace(

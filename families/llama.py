@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from families import Config, layer_count, read_rope, rope_settings, setting, supported
+from families import Config, _rope, layer_count, rope_settings, setting, supported
 from layers.attention import Attention
 from layers.decoder import Arch, Block
 from layers.mlp import Mlp
@@ -74,7 +74,7 @@ def sizes(config: Config) -> Arch:
 def plain(config: Config) -> Arch:
     """`sizes`, and the config's RoPE in every layer."""
     arch = sizes(config)
-    rope = read_rope(rope_settings(config), arch)
+    rope = _rope.read(rope_settings(config), arch)
     return replace(arch, rope_base=rope.base, rope_scaling=rope.scaling)
 
 

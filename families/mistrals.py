@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import ORIGINAL_CONTEXT, Config, beside_towers, expert_counts, llama, read_rope, rope_settings, setting
+from families import ORIGINAL_CONTEXT, Config, _rope, beside_towers, expert_counts, llama, rope_settings, setting
 from layers.decoder import Arch, Block
 from layers.experts import Experts
 from layers.rope import RopeWithQueryGain
@@ -37,7 +37,7 @@ def ministral3(config: Config) -> Arch:
     arch, given = llama.sizes(config), rope_settings(config)
     usual = {key: value for key, value in given.items() if key not in (_GROWTH, "max_position_embeddings")}
     growth, span = setting(given, _GROWTH, float), setting(given, ORIGINAL_CONTEXT, int)
-    rope = RopeWithQueryGain(**vars(read_rope(usual, arch)), growth=growth, span=span)
+    rope = RopeWithQueryGain(**vars(_rope.read(usual, arch)), growth=growth, span=span)
     return replace(arch, windows=llama.one_window(config), block=partial(llama.block, rope=rope))
 
 

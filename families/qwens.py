@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from families import Config, beside_towers, expert_counts, layer_count, layer_types, llama, mrope, setting
+from families import Config, _rope, beside_towers, expert_counts, layer_count, layer_types, llama, setting
 from layers.decoder import Arch, Block
 from layers.experts import Experts
 from layers.weight_names import TEXT_PREFIX
@@ -59,7 +59,7 @@ def _qwen2_5_vl_text(config: Config) -> Arch:
     defaults = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
     config = _DEFAULTS | defaults | config
     arch = llama.sizes(config)
-    block = partial(llama.block, rope=mrope(config, arch, [16, 24, 24], interleaved=False))
+    block = partial(llama.block, rope=_rope.with_axes(config, arch, [16, 24, 24], interleaved=False))
     return replace(arch, windows=_windows(config), biased=("q", "k", "v"), block=block)
 
 
@@ -77,7 +77,7 @@ def _qwen3_vl_text(config: Config) -> Arch:
     config = _DEFAULTS | {"max_position_embeddings": 128000, "head_dim": 128, "rope_theta": 5e5} | config
     llama.refuse_other_layer_types(config, "full_attention")
     arch = llama.sizes(config)
-    block = partial(llama.block, rope=mrope(config, arch, [24, 20, 20], interleaved=True))
+    block = partial(llama.block, rope=_rope.with_axes(config, arch, [24, 20, 20], interleaved=True))
     return replace(arch, biased=llama.attention_biases(config), qk_norm=True, block=block)
 
 

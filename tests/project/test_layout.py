@@ -19,7 +19,7 @@ BESIDE_THE_SOURCE = {"tests", "docs", "examples", "bench", "README.md", "CHANGEL
 BESIDE_THE_SOURCE |= {"pyproject.toml", "requirements.txt", "requirements-dev.txt"}
 # Optional libraries, and the homes that may import each
 LIBRARIES = {
-    "transformers": ("puretune.images", "puretune.rollout", "verify"),
+    "transformers": ("puretune.images", "puretune.rollout", "puretune.verifying"),
     "PIL": ("puretune.images",),
     "peft": (),
     "trl": (),

@@ -28,8 +28,7 @@ import pack
 import safeio
 import sample
 import train
-import verify
-from puretune import decoding, feeds, hf, options, prepare, rollout
+from puretune import decoding, feeds, hf, options, prepare, rollout, verifying
 from puretune.images.processing import Processor
 from puretune.job import planning
 from puretune.template import decode
@@ -289,9 +288,9 @@ def test_smaller_pictures_stay_so_in_the_export_and_in_sample_py(family, flag, s
 def test_verify_py_compares_rows_with_pictures(family, seeing, monkeypatch):
     rows = [TWO_TURNS, CHATS[4], {"image": "b.png", "question": "why", "answer": "red"}]
     config = train.parse(flags_for(seeing(family), rows, "--lora.rank", 2, "--model.train-tower"))
-    assert [check.difference <= check.limit for check in verify.compare(config)] == [True, True, True]
+    assert [check.difference <= check.limit for check in verifying.compare(config)] == [True, True, True]
     monkeypatch.setattr("puretune.images.tower._embed", lambda text, p, features, batch: text.fn(p, None, batch))
-    assert [check.difference <= check.limit for check in verify.compare(config)] == [True, False, False]
+    assert [check.difference <= check.limit for check in verifying.compare(config)] == [True, False, False]
 
 
 def run_recipe(name, source, rows, *more):

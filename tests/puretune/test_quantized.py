@@ -27,8 +27,7 @@ from safetensors.torch import load_file, save_file
 import export
 import hooks
 import train
-import verify
-from puretune import hf, quantized
+from puretune import hf, quantized, verifying
 from puretune.capacity.counting import placeholders, weight_bytes
 from puretune.folder import read_manifest
 from safeio import UserError
@@ -69,7 +68,7 @@ def test_packing_in_pieces_gives_the_numbers_of_bitsandbytes(shape, monkeypatch)
 def test_loss_and_gradient_agree_with_transformers(family, flags, models, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # a layer would then repack itself
     flags += [*QLORA, "--model.source", models(family), "--lora.also-train", "*ln_*" if family == "gpt2" else "*norm*"]
-    checks = verify.compare(train.parse([str(flag) for flag in flags]))
+    checks = verifying.compare(train.parse([str(flag) for flag in flags]))
     assert all(check.difference <= check.limit for check in checks), checks
 
 
@@ -147,7 +146,9 @@ def test_anyones_adapter_goes_on_over_a_quantized_checkpoint(flags, models):
     job = plan(*flags[2:], "--lora.adapter", "theirs")
     assert_same_logits(theirs, job.net)
     assert len(job.net.packed) == 14
-    checks = verify.compare(train.parse([str(flag) for flag in [*flags, "--model.source", folder, "--lora.rank", 2]]))
+    checks = verifying.compare(
+        train.parse([str(flag) for flag in [*flags, "--model.source", folder, "--lora.rank", 2]])
+    )
     assert all(check.difference <= check.limit for check in checks), checks
 
 
@@ -210,7 +211,7 @@ def test_mistakes_are_named(flags, models, monkeypatch):
     with pytest.raises(UserError, match=r"needs --lora\.rank"):
         plan(*flags, "--model.quantize", "nf4")
     with pytest.raises(UserError, match="experts in 4 bits"):
-        verify.compare(train.parse([str(flag) for flag in [*flags, *QLORA, "--model.source", models("mixtral")]]))
+        verifying.compare(train.parse([str(flag) for flag in [*flags, *QLORA, "--model.source", models("mixtral")]]))
 
     folder = save_in_four_bits(models(), bnb_4bit_use_double_quant=True)
     whole, state = load_file(folder / "model.safetensors"), f"{UP}.quant_state.bitsandbytes__nf4"

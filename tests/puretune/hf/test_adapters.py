@@ -16,8 +16,7 @@ from safetensors.torch import load_file, save_file
 import export
 import hooks
 import train
-import verify
-from puretune import hf, options
+from puretune import hf, options, verifying
 from safeio import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of ties and resizing
@@ -331,7 +330,7 @@ def test_mistakes_are_named(flags, models):
             plan(*options_given)
     for options_given in (further, [*flags, "--model.source", "theirs"], [*flags, "--model.add-tokens", "<x>"]):
         with pytest.raises(UserError, match="export"):
-            verify.compare(train.parse([str(flag) for flag in options_given]))
+            verifying.compare(train.parse([str(flag) for flag in options_given]))
     with pytest.raises(UserError, match="would replace"):
         export.run(Path("theirs"), Path("theirs"))
 
