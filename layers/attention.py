@@ -97,28 +97,22 @@ class Attention:
         if "attention" in w.fast:
             kernel = self.kernel(projected[0].device, projected[0].dtype)
             return self.around(w, projected, partial(varlen.with_pullback, kernel, self.scoring, batch))
-        return self.around(w, projected, lambda q, k, v, *_: self._in_padded_groups(w, q, k, v, batch))
+        return self.around(w, projected, lambda q, k, v, *_: self._by_sequence(w, q, k, v, batch))
 
-    def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
-        """Call `_attend` for each group of sequences of like length. Each sequence gets its own copy of its prefix."""
-        groups = batch["groups"]
-        query_counts = [sequences * queries for sequences, queries, _, _ in groups]
-        key_counts = [sequences * keys for sequences, _, keys, _ in groups]
-        queries = q_THK.index_select(0, batch["queries"]).split(query_counts)
-        keys = k_THK.index_select(0, batch["keys"]).split(key_counts)
-        values = v_THK.index_select(0, batch["keys"]).split(key_counts)
+    def _by_sequence(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
+        """Call `_attend` for the tokens that each sequence adds. It gets its own copy of its prefix's keys."""
+        query_counts, key_counts = zip(*batch["run_sizes"], strict=True)
+        keys, values = (x.index_select(0, batch["run_keys"]).split(key_counts) for x in (k_THK, v_THK))
         outputs = []
-        for i, (sequences, _, _, positions_SQ) in enumerate(groups):
-            q, k, v = (rearrange(x[i], "(s l) h k -> s h l k", s=sequences) for x in (queries, keys, values))
-            outputs.append(rearrange(self._attend(w, q, k, v, positions_SQ), "s h q k -> (s q) (h k)"))
-        return torch.cat(outputs).index_select(0, batch["outputs"])
+        for run in zip(q_THK.split(query_counts), keys, values, strict=True):
+            q, k, v = (rearrange(x, "l h k -> 1 h l k") for x in run)
+            positions_1Q = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)[None]
+            outputs.append(rearrange(self._attend(w, q, k, v, positions_1Q), "1 h q k -> q (h k)"))
+        return torch.cat(outputs)
 
-    def _attend(
-        self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
-    ) -> Tensor:
-        """The formula. Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ..."""
+    def _attend(self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor) -> Tensor:
+        """The formula. Queries at the given positions attend to keys at positions 0, 1, 2, ..."""
         positions_L = torch.arange(k_SHLK.shape[2], device=q_SHQK.device)
-        positions_SQ = positions_L[None] if positions_SQ is None else positions_SQ
         mask = self.scoring.sees(positions_SQ[:, None, :, None], positions_L)  # (S, 1, Q, L)
         if self.cap or self.sinks:  # PyTorch's kernels have neither
             added = torch.where(mask, 0.0, -torch.inf)
@@ -136,10 +130,12 @@ class Attention:
 
     def flops(self, batch: Batch) -> int:
         """Two products for each key that a computed token sees."""
-        pairs = batch["pairs"]
-        if self.window:  # the token at position n does not see the first n + 1 - window
-            for length, shared in zip(batch["lengths"], batch["shared"], strict=True):
-                pairs -= sum(range(max(shared - self.window, 0) + 1, length - self.window + 1))
+
+        def pairs_among(tokens: int) -> int:
+            seen = min(tokens, self.window or tokens)  # by the last of them
+            return tokens * seen - seen * (seen - 1) // 2
+
+        pairs = sum(pairs_among(keys) - pairs_among(keys - queries) for queries, keys in batch["run_sizes"])
         return 4 * self.heads * self.head_size * pairs
 
     def empty_state(self, sequences: int, capacity: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Fuse a function's elementwise work, or a whole block's, by torch.compile; and check any GPU kernel before its first use."""
+"""Fuse elementwise work, or a whole block, by torch.compile; and check any GPU kernel before its first use."""
 
 from collections.abc import Callable
 from functools import cache, partial, wraps

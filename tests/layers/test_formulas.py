@@ -164,7 +164,7 @@ PATCHES = {
     "a masked token": ("llama", model, "logits", masking_a_token, {"head"}),
     "clipped q, k and v": ("llama", Attention, "_attend", clipping, {"attention"}),
     "a window of 128": ("llama", Scoring, "sees", lambda _: lambda _, q, k: (k <= q) & (k > q - 128), {"attention"}),
-    "outside the cache": ("llama", Attention, "_in_padded_groups", scaled, {"attention"}),
+    "outside the cache": ("llama", Attention, "_by_sequence", scaled, {"attention"}),
     "rope": ("llama", Rope, "rotate", squashed_keys, {"rope"}),
     "torch's own": ("llama", F, "rms_norm", scaled, {"norm"}),
     "one projection": ("llama", Weights, "linear", only_for_keys, {"projections", "gated", "head"}),
