@@ -13,7 +13,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -362,14 +362,21 @@ def _close_lock_files() -> None:
 os.register_at_fork(after_in_child=_close_lock_files)
 
 
+def _holder(path: Path) -> str:
+    with suppress(OSError):  # only Linux has this list
+        if found := re.search(rf": FLOCK\D+(\d+) \w+:\w+:{path.stat().st_ino} ", Path("/proc/locks").read_text()):
+            return f"process {found[1]}"
+    return "a process, perhaps on another machine,"
+
+
 @contextmanager
 def lock(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Hold a lock that dies with the process. If another holds it, wait; or raise `refusal`, if there is one."""
+    """Hold a lock that dies with the process. If another holds it, wait; or raise `refusal`, and name the holder."""
     with open(path, "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
-            raise UserError(f"{refusal}: it holds the lock {path}") from None
+            raise UserError(f"{refusal}: {_holder(path)} holds {path}") from None
         _lock_files.add(file)
         try:
             yield

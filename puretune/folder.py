@@ -8,7 +8,6 @@ is exactly as we write one.
 import json
 import os
 import re
-import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,7 @@ from typing import Any
 import tomli_w
 
 import ckpt
-from safeio import UserError, lock, read_json, require, warn
+from safeio import UserError, lock, read_json, require
 
 MANIFEST = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
 CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
@@ -141,17 +140,6 @@ def is_damaged(path: Path) -> bool:
     except (ValueError, RecursionError):
         return True
     return path.name in CONFIGS and not text.endswith("\n") and "profile" not in table  # TOML that is cut may be valid
-
-
-def set_damaged_aside(folder: RunFolder) -> None:
-    """Rename each record that cannot be read. The logs are not among these, since they drop their own broken lines."""
-    if not is_run(folder):
-        return
-    paths = [folder.root / name for name in ("launch.json", "data.json", "wandb.json", *CONFIGS)]
-    for path in filter(is_damaged, paths):
-        with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=folder.root, delete=False) as unused:
-            path.replace(unused.name)
-        warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
 
 
 def is_from_a_run(path: Path, top: Path) -> bool:

@@ -19,14 +19,22 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-_CORE_FILES = ("model", "data", "hooks", "profile", "ckpt", "grad", "pack", "optim", "parallel", "safeio")
-CORE = (*_CORE_FILES, "layers", "families")
+CORE = (
+    "model",
+    "data",
+    "hooks",
+    "profile",
+    "ckpt",
+    "grad",
+    "pack",
+    "optim",
+    "parallel",
+    "safeio",
+    "layers",
+    "families",
+)
 COMMANDS = ("train", "recipes", "sample", "evaluate", "export", "verify")
 TOP_LEVEL = (*CORE, *COMMANDS)
-# What a script may once have imported by its plain name. `evaluate` is left out, since Hugging Face has one too.
-PLAIN_NAMES = {*TOP_LEVEL, "capacity", "chat", "decoding", "feeds", "files", "hf", "job", "launch", "loggers"}
-PLAIN_NAMES |= {"options", "prepare", "records", "rollout", "rows", "template", "vocab"}
-PLAIN_NAMES -= {"evaluate"}
 
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE if (PACKAGE / "model.py").exists() else PACKAGE.parent  # it holds the core, the commands and examples/

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
-from puretune.privacy import redacted
+from puretune.redacting import redacted
 from safeio import aside, check_types, printable, read_json, require, with_nulls, write_json
 
 

@@ -1,67 +1,13 @@
-"""What is written gives nothing away: secrets are blanked, and files are as private as the rows that they tell of.
-
-Secrets are blanked in all that is logged: options, command lines and diffs. A run's config.toml alone keeps them.
-Previews, logged conversations, answers and trained weights all tell of the rows.
-"""
+"""Previews, logged conversations, answers and trained weights all tell of the rows. They are as private as those."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from safeio import say
 
 _READERS = {0o040: 0o070, 0o004: 0o007}  # for the group and for others: the right to read, and all their rights
-_BLANK = "[redacted]"
-_NOT_A_TOKENIZERS = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk", "stop", "image"))
-_NAME = rf"(?:{_NOT_A_TOKENIZERS}token|secrets?|passwords?|passwd|credentials?|authorization|(?:[_-]|api|access)key)\b"
-_ASSIGNED = rf"""{_NAME}["']?\]?(?:: str)? *[=:] *"""
-# Each pattern's group is what stands before the secret. None may scan a word of any length and then fail, or a long
-# word in a diff would take quadratic time.
-_PATTERNS = [
-    r"(\b(?:bearer|authorization: basic) +)[\w.+/=~-]{6,}",
-    rf"""({_ASSIGNED}["'])[^"'\n]{{6,}}""",
-    rf"""({_ASSIGNED}|--[\w.-]{{0,64}}{_NAME} +)(?![\w.]{{0,64}}[(\[])[^\s"']{{6,}}""",  # unless it is a call
-    r"(://[^\s/:@]+:)[^\s/@]+(?=@)",  # a password in a URL
-    r"\b()(?:hf_|sk-|gh[pous]_|wandb_v1_)[\w-]{20,}",
-]
-
-
-def _is_secret(name: str) -> bool:
-    return bool(re.search(f"{_NAME}$", name, re.IGNORECASE))
-
-
-def _secrets_in(value: Any, is_secret: bool = False) -> list[str]:
-    """The texts in a table that stand under a secret's name."""
-    if isinstance(value, dict):
-        return [text for key, item in value.items() for text in _secrets_in(item, is_secret or _is_secret(str(key)))]
-    if isinstance(value, list | tuple):
-        return [text for item in value for text in _secrets_in(item, is_secret)]
-    return [value] if is_secret and isinstance(value, str) and value else []
-
-
-def redacted(value: Any, options: dict[str, Any] | None = None) -> Any:
-    """A text or a table with its secrets blanked. Those of `options` and of the environment are looked for too."""
-    named = _secrets_in([value, options])
-    # Within a longer text, a short one would be found by chance.
-    telling = sorted((text for text in named + _secrets_in(dict(os.environ)) if len(text) >= 8), key=len, reverse=True)
-
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: clean(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return list(map(clean, item))
-        if not isinstance(item, str):
-            return item
-        for secret in telling:
-            item = item.replace(secret, _BLANK)
-        for pattern in _PATTERNS:
-            item = re.sub(pattern, rf"\1{_BLANK}", item, flags=re.IGNORECASE)
-        return _BLANK if item in named else item
-
-    return clean(value)
 
 
 @contextmanager

@@ -1,27 +1,27 @@
-"""A run's records, such as config.toml and launch.json: write them, and read them back."""
+"""A run's records, such as config.toml and launch.json: write them, read them back, and set damaged ones aside."""
 
-import importlib.metadata
 import json
-import os
-import platform
-import subprocess
-import sys
+import tempfile
 import tomllib
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-import torch
 
 import ckpt
-from puretune.folder import RunFolder, begins_as_ours, config_path, has_trained, is_damaged, written_config
-from puretune.importing import ROOT
-from puretune.privacy import redacted
-from safeio import aside, say, write_json, write_text
-
-FORMAT_VERSION = 2  # of the run folder as a whole
+from puretune.folder import (
+    CONFIGS,
+    RunFolder,
+    begins_as_ours,
+    config_path,
+    has_trained,
+    is_damaged,
+    is_run,
+    written_config,
+)
+from puretune.redacting import redacted
+from safeio import aside, say, warn, write_json, write_text
 
 
 def trained_options(out: Path) -> dict[str, Any] | None:
@@ -37,6 +37,16 @@ def stored_options(folder: RunFolder) -> dict[str, Any]:
             if "format_version" in table:
                 return table
     return {}
+
+
+def set_damaged_aside(out: Path) -> None:
+    """Rename each record that cannot be read. The logs are not among these, since they drop their own broken lines."""
+    if not is_run(RunFolder(out)):
+        return
+    for path in filter(is_damaged, [out / name for name in ("launch.json", "data.json", "wandb.json", *CONFIGS)]):
+        with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
+            path.replace(unused.name)
+        warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
 
 
 def _launches(out: Path) -> list[dict[str, Any]]:
@@ -64,35 +74,6 @@ def first_day(out: Path) -> str | None:
 def validation_changes(out: Path) -> list[dict[str, Any]]:
     """For each resume that changed the validation sets or the scoring: `from_step`, and digests as `was` and `now`."""
     return [launch["validation_change"] for launch in _launches(out) if "validation_change" in launch]
-
-
-def _git(*arguments: str) -> str:
-    with suppress(OSError, subprocess.SubprocessError):
-        folder = ROOT if (ROOT / ".git").exists() else None  # once installed, it is the user's project that counts
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True, timeout=30)
-        return done.stdout.decode(errors="replace")
-    return ""
-
-
-def this_launch(options: dict[str, Any], processes: int, device: torch.device) -> dict[str, Any]:
-    """What it takes to repeat this launch, without secrets. folder.py knows launch.json by the first three keys."""
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
-    for package in ("tokenizers", "safetensors", "jinja2", "numpy", "huggingface_hub", "tyro"):
-        versions[package] = importlib.metadata.version(package)
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    machine = {"host": platform.node(), "platform": platform.platform(), "cpus": os.cpu_count(), "gpu": gpu}
-    commit, diff = _git("rev-parse", "HEAD").strip(), _git("diff", "--no-ext-diff", "HEAD")
-    slurm = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "ARRAY_TASK_ID", "RESTART_COUNT")
-    return {
-        "format_version": FORMAT_VERSION,
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": redacted(sys.orig_argv, options),
-        "cwd": os.getcwd(),
-        "git": {"commit": commit or None, "diff": redacted(diff, options)},
-        "versions": versions,
-        "hardware": machine | {"processes": processes},
-        "slurm": {name.lower(): os.environ[f"SLURM_{name}"] for name in slurm if f"SLURM_{name}" in os.environ},
-    }
 
 
 def _with_earlier(launch: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:

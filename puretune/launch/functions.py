@@ -16,7 +16,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from puretune.importing import HAS_PLAIN_NAMES, PLAIN_NAMES, ROOT
+from puretune.importing import HAS_PLAIN_NAMES, ROOT
+from puretune.scripts import PLAIN_NAMES
 from safeio import Address, Passed, UserError, refuse_if_lost, require, typed
 
 # The project folders that an import looks in, in order. The first is the checkout, or the folder of the user's program.

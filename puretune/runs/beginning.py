@@ -10,11 +10,11 @@ import tomli_w
 
 import ckpt
 import parallel
-from puretune import prepare, records
+from puretune import launch, prepare, records
 from puretune.folder import MANIFEST, config_path, has_trained, read_manifest
 from puretune.job import Job
 from puretune.options.parsing import to_table
-from puretune.privacy import redacted
+from puretune.redacting import redacted
 from puretune.runs import checkpoints, exporting, opening, reranking, summary
 from puretune.scores import data_key
 from safeio import UserError, require, say, warn
@@ -51,7 +51,7 @@ def _check_disk(job: Job) -> None:
 def _write_records(job: Job, statistics: dict[str, Any], change: reranking.Change | None = None) -> None:
     _check_disk(job)
     options = to_table(job.config)
-    record = records.this_launch(options, job.world.size, job.world.device)
+    record = launch.record(options, job.world.size, job.world.device)
     record |= {"validation_change": change} if change else {}
     preview = prepare.preview(job.sets["train"], job.config.data.preview)
     records.write(job.folder, record, options, statistics, preview)

@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 import ckpt
-import data
 import model
 import parallel
 from puretune import hf
@@ -16,6 +15,7 @@ from optim import Optimizer, TrainState
 from puretune.hf.exports import small_files
 from puretune.hf.peft_folder import is_adapter
 from puretune.job import Job
+from puretune.job.checks import has_chats
 from puretune.scores import comparable_steps
 from puretune.template import decode
 from safeio import to_json, warn
@@ -74,11 +74,6 @@ def info_at(job: Job, step: int, metrics: Metrics) -> ckpt.Info:
     }
 
 
-def _has_chats(dataset: data.Dataset) -> bool:
-    """Plain text is trained from its second token on, and a chat is not."""
-    return not all(data.row(dataset, i).sequences[0].trained[1:].all() for i in (0, -1))
-
-
 def model_files(job: Job) -> dict[str, bytes]:
     """The config and tokenizer, which make a checkpoint a model of its own."""
     source, chat, rows, changes = job.source, job.tokenizer, job.config.data, dict(job.net.config)
@@ -88,7 +83,7 @@ def model_files(job: Job) -> dict[str, bytes]:
         edits |= dict.fromkeys(source.files.keys() & {"tokenizer_config.json", "special_tokens_map.json"}, pad)
     edited = {name: to_json(source.json(name) | edit).encode() for name, edit in edits.items()}
     # A base model that sees only plain text stays without a template.
-    has_template = source.template or rows.template or rows.train_on == "all" or _has_chats(job.sets["train"])
+    has_template = source.template or rows.template or rows.train_on == "all" or has_chats(job.sets["train"])
     return small_files(
         source._replace(files=source.files | edited), chat.template if has_template else None, chat.stops
     )

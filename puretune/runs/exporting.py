@@ -11,7 +11,7 @@ from puretune.folder import MANIFEST, RunFolder, read_manifest
 from puretune.hf import exports
 from puretune.job import Job
 from puretune.options.parsing import to_table
-from puretune.privacy import redacted
+from puretune.redacting import redacted
 from puretune.report import model_card, read_curves
 from puretune.scores import comparable_steps
 from safeio import read_json, require, say, warn

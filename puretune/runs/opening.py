@@ -19,7 +19,7 @@ from tqdm import tqdm
 import ckpt
 import grad
 import parallel
-from puretune import hf, launch, options
+from puretune import hf, launch, options, records
 from hooks import Hook
 from puretune.folder import (
     MANIFEST,
@@ -30,10 +30,10 @@ from puretune.folder import (
     check_weights,
     has_weights,
     read_manifest,
-    set_damaged_aside,
 )
 from puretune.hf.exports import copy_exactly
 from puretune.job import BuildModel, Job, plan
+from puretune.job.checks import check_source
 from puretune.prepare import Encode, Reading
 from puretune.privacy import as_private_as
 from puretune.runs import branching
@@ -46,16 +46,6 @@ _NEW_DATA = (
     "\nIf the files are unchanged, this version of puretune may read some of their rows differently than the one that "
     "began the run. --ckpt.accept-new-data goes on with the rows as they are now."
 )
-
-
-def _check_source(config: hf.ModelConfig) -> None:
-    """A run starts from a checkpoint with its adapters merged in. Rounding that to 4 bits would undo most of them."""
-    identity = ckpt.read_info(Path(config.source).expanduser()).get("identity", {})
-    require(
-        not (config.quantize and identity.get("--model.quantize")),
-        f"{config.source} was trained over 4-bit weights. To go on in 4 bits, give its adapter to --lora.adapter: "
-        "the run's adapter/ folder, or the one that export.py writes for this checkpoint.",
-    )
 
 
 def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: bool) -> None:
@@ -122,7 +112,7 @@ def opened(
     own_hooks = [launch.load_function(address, "--hooks") for address in addresses]
     folder, trains = RunFolder(options.run_folder(config)), not config.val.only
     if trains:
-        _check_source(config.model)
+        check_source(config.model)
     else:
         check_for_evaluation(folder)
 
@@ -178,7 +168,7 @@ def take_folder(job: Job, stack: ExitStack) -> None:
     stack.enter_context(folder.locked())
     recover(folder.export)
     recover(folder.adapter)
-    set_damaged_aside(folder)
+    records.set_damaged_aside(folder.root)
 
 
 @contextmanager

@@ -20,8 +20,8 @@ import torch
 from packaging.requirements import Requirement
 
 import puretune
-from puretune.__main__ import RECIPES
-from puretune.importing import PLAIN_NAMES, TOP_LEVEL
+from puretune.importing import TOP_LEVEL
+from puretune.scripts import PLAIN_NAMES, RECIPES
 
 INSTALLS = ["wheel", "editable"]
 EXTRAS = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

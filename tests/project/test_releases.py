@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import sample
-from puretune.__main__ import RECIPES, upgrade
+from puretune import scripts
 from puretune.options import kept, parsing
 
 FIXTURES = kit.ROOT / "tests/fixtures"
@@ -49,7 +49,7 @@ def assert_is_the_curve(name, stored):
 
 
 def test_no_stored_run_is_missing():
-    later = [f"{commit}/{name}" for commit in ("e32cb75", "be7157e") for name in ("sft", "lora", *RECIPES)]
+    later = [f"{commit}/{name}" for commit in ("e32cb75", "be7157e") for name in ("sft", "lora", *scripts.RECIPES)]
     assert {"7d2a4bb/sft", "7d2a4bb/lora", *later} <= set(HALF_FINISHED)
 
 
@@ -147,7 +147,7 @@ def upgraded(job):
         paths.append(stored.relative_to(SCRIPTS).with_suffix(""))
         paths[-1].parent.mkdir(exist_ok=True)
         shutil.copy(stored, paths[-1])
-    upgrade(tuple(paths))
+    scripts.upgrade(tuple(paths))
     return paths
 
 

@@ -8,7 +8,7 @@ import kit
 import kit_installs
 import pytest
 
-from puretune.__main__ import RECIPES, copy, upgrade
+from puretune.scripts import RECIPES, copy, upgrade
 from safeio import UserError
 
 # copy
@@ -49,7 +49,7 @@ def test_each_example_is_copied_as_a_file_that_imports_alone(installed):
     examples = sorted(path.name for path in kit.ROOT.glob("examples/*.py"))
     Path("each.py").write_text(f"""
 import pathlib, runpy, sys
-from puretune.__main__ import copy
+from puretune.scripts import copy
 
 for name in ("reasoning_gym", "comet_ml", "mlflow"):  # they are not installed, or slow to import
     pathlib.Path(f"{{name}}.py").touch()
@@ -66,7 +66,7 @@ assert sys.path == path
 def test_a_checkout_and_a_wheel_give_the_same_copies(installed):
     names = ["train", *RECIPES, "kto", "examples/dpo", "examples/dapo.toml"]
     Path("each.py").write_text(
-        "import pathlib\nfrom puretune.__main__ import copy\n"
+        "import pathlib\nfrom puretune.scripts import copy\n"
         f"for i, name in enumerate({names}): copy(name, pathlib.Path(f'wheel_{{i}}'))"
     )
     installed("each.py")

@@ -14,7 +14,7 @@ from kit_peers import EXACT, TIGHT, assert_same_as, our_gradients, peer_options
 from kit_recipes import pairs, run
 
 import families
-from puretune.job.planning import NO_CLASSIFIER
+from puretune.job.checks import NO_CLASSIFIER
 
 
 def test_a_reward_model_equals_trls(setups):

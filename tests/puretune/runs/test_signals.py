@@ -121,12 +121,12 @@ def test_a_console_that_cannot_be_written_costs_no_step(console, flags, monkeypa
     assert kit.weights("run")
 
 
-def test_a_forked_child_does_not_keep_the_lock(flags):
+def test_a_forked_child_does_not_keep_the_lock_and_a_refusal_names_its_holder(flags):
     orphan = multiprocessing.get_context("fork").Process(target=signal.pause)
 
     def fork_and_launch_again():
         orphan.start()
-        with pytest.raises(UserError, match="another run is using run: it holds the lock"):
+        with pytest.raises(UserError, match=f"another run is using run: process {os.getpid()} holds"):
             kit.run(*flags)
         return hooks.Request.SUSPEND
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from puretune.privacy import redacted
+from puretune.redacting import redacted
 
 
 @pytest.mark.parametrize(
