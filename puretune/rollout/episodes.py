@@ -27,16 +27,16 @@ class Episode(NamedTuple):
     messages: tuple[Message, ...] = ()  # the turns after the prompt, as rewards and environments see them
     history: tuple[Message, ...] = ()  # the whole conversation, in the form that the template takes
     context: list[int] | None = None  # the ids to sample the next reply after; None once the episode has ended
-    seed: tuple[int, ...] = ()  # with a reply's number after it, that reply's seed
     # The limit that ended it: on a reply's tokens, the conversation's tokens, or the number of replies
     limit: Literal["reply", "length", "turns"] | None = None
-    failure: str = ""  # why it gets no reward, if a call has failed in it
     has_own_prompt: bool = False  # the prompt differs from the row's `prompt` column
     has_tools: bool = False  # if so, its replies were parsed into reasoning, content and calls
     tool_calls: int = 0
     tool_errors: int = 0
     environment: Any = None  # its instance of the user's class, on the rank that played it
     outcome: Any = None  # what the user's agent has returned, on that rank too
+    seed: tuple[int, ...] = ()  # with a reply's number after it, that reply's seed
+    failure: str = ""  # why it gets no reward, if a call has failed in it
     out_of_turn: int = 0  # the agent's requests that were not sampled in their wave
     pictures_by_turn: tuple[Pictures, ...] = ()  # of each of the agent's requests
     is_rewritten: bool = False  # one of those did not go on from the one before, so `history` is only the last
