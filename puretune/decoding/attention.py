@@ -123,10 +123,10 @@ def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
     page_SP, first_SP, stop_SP = plan["runs"][2], plan["first"], plan["stop"]
     (rows, parts), key_heads, size, scoring = page_SP.shape, mixer.kv_heads, mixer.head_size, mixer.scoring
     up_to = partial(torch.arange, dtype=torch.int32, device=page_SP.device)
-    page_GSgP1 = page_SP.int()[:, None, :, None].expand(key_heads, rows, mixer.heads // key_heads, parts, 1)
-    head_G1111, tokens_Z = up_to(key_heads).view(-1, 1, 1, 1, 1), up_to(page_size)
-    scored = _weighted_sums((page_GSgP1 * key_heads + head_G1111) * size + up_to(size))
-    mixed = _weighted_sums((page_GSgP1 * page_size * key_heads + head_G1111) + tokens_Z * key_heads)
+    block_GS1P1 = page_SP.int()[:, None, :, None] * key_heads + up_to(key_heads).view(-1, 1, 1, 1, 1)
+    block_GSgP1, tokens_Z = block_GS1P1.expand(-1, -1, mixer.heads // key_heads, -1, -1), up_to(page_size)
+    scored, values_GSgPZ = _weighted_sums(block_GSgP1 * size + up_to(size)), block_GSgP1 * page_size + tokens_Z
+    mixed = _weighted_sums(values_GSgPZ if page_SP.is_cuda else values_GSgPZ.flatten(3))  # a GPU splits a long row
     is_seen_SPZ = (first_SP[..., None] <= tokens_Z) & (tokens_Z < stop_SP[..., None])
     mask_S1L = torch.where(is_seen_SPZ, 0.0, _HIDDEN).view(rows, 1, -1)
 
@@ -137,16 +137,19 @@ def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
             scores_GSgL = torch.tanh(scores_GSgL.float() * (scoring.scale / scoring.cap))
         scores_GSgL = torch.add(mask_S1L, scores_GSgL, alpha=scoring.cap or scoring.scale)
         shares_GSgL = _shares(scores_GSgL, [x.view(key_heads, 1, -1, 1) for x in sinks])
-        return mixed(pages[1].view(-1, size), shares_GSgL).view(q_GSgPK.shape).transpose(0, 1).sum(3)
+        out_GSgPK = mixed(pages[1].view(-1, size), shares_GSgL).view(*q_GSgPK.shape[:3], -1, size)
+        return out_GSgPK.transpose(0, 1).sum(3)
 
     return attend
 
 
 def by_token(kernel: Kernel, pages: list[Tensor]) -> list[Tensor]:
-    """The keys and the values as (pages, Z, G, K), however this kernel stores them."""
-    keys, values = pages
-    count, page_size, *others = keys.shape
-    return pages if kernel == flash else [keys.view(count, *others, page_size).permute(0, 3, 1, 2), values]
+    """The keys and the values as (pages, Z, G, K). For `anywhere`, a page holds (G, K, Z) and (G, Z, K)."""
+    if kernel == flash:
+        return pages
+    (keys, values), (_, tokens, _, size), page = pages, pages[0].shape, pages[0].stride(0)
+    head = tokens * size
+    return [keys.as_strided(keys.shape, (page, 1, head, tokens)), values.as_strided(keys.shape, (page, size, head, 1))]
 
 
 def for_a_step(

@@ -130,6 +130,7 @@ def burst(
     step = partial(_step, network, cache, needs, longest=longest)
     inputs, graph = _graph(session, network, cache, step, needs, arrays) or (tree_map(sent, arrays), None)
     inputs.rows_5S[3, : len(requests)] = sent([request.left for request in requests])
-    for i in range(steps):
-        graph.replay() if graph else step(inputs, longest=longest + i)
+    with torch.inference_mode():  # each operator then costs the host less
+        for i in range(steps):
+            graph.replay() if graph else step(inputs, longest=longest + i)
     return inputs.drawn_BS3.cpu()[:steps, : len(requests)].transpose(0, 1).tolist()
