@@ -83,25 +83,26 @@ def _paths(batch: Batch) -> list[np.ndarray]:
 
 def _attention_plan(pool: Pool, batch: Batch, pasts: list[Work], paths: dict[Work, np.ndarray]) -> Batch:
     """The batch's plan for attention, with each run's past before its keys, and the places for the new keys."""
-    past_places = [pool.places(work.request, np.arange(pool.first_seen(work.start), work.start)) for work in pasts]
-    ends = np.cumsum([0, *map(len, past_places)])
-    own_keys = np.split(batch["run_keys"].numpy() + ends[-1], batch["key_offsets"][1:-1].numpy())
+    places = [pool.places(work.request, np.arange(pool.first_seen(work.start), work.start)) for work in pasts]
+    size, pages = pool.page_size, np.unique(np.concatenate(places) // pool.page_size)
+    past_keys = [np.searchsorted(pages, some // size) * size + some % size for some in places]  # among those pages
+    own_keys = np.split(batch["run_keys"].numpy() + len(pages) * size, batch["key_offsets"][1:-1].numpy())
     of_runs = batch["pasts"].numpy()[[start for start, _, _ in batch["runs"]]]
-    keys = [np.r_[ends[i] : ends[i + 1], own] for i, own in zip(of_runs, own_keys, strict=True)]
+    keys = [np.r_[past_keys[i], own] for i, own in zip(of_runs, own_keys, strict=True)]
 
     to_places, from_tokens = [], []
     for (_, request, start, stop), path in paths.items():
         positions = np.arange(max(start, pool.first_kept(request)), stop)
         to_places.append(pool.places(request, positions))
         from_tokens.append(path[positions - start])
-    places, firsts = np.unique(np.concatenate(to_places), return_index=True)
+    written, firsts = np.unique(np.concatenate(to_places), return_index=True)
     return {
-        "past": np.stack(np.divmod(np.concatenate(past_places), pool.page_size)),
+        "past_pages": pages,
         "run_keys": np.concatenate(keys),
         "run_sizes": [(queries, len(run)) for (queries, _), run in zip(batch["run_sizes"], keys, strict=True)],
         "query_offsets": batch["query_offsets"].numpy(),
         "key_offsets": np.cumsum([0, *map(len, keys)], dtype=np.int32),
-        "to_places": np.stack(np.divmod(places, pool.page_size)),
+        "to_places": np.stack(np.divmod(written, size)),
         "from_tokens": np.concatenate(from_tokens)[firsts],
     }
 
@@ -110,10 +111,10 @@ def _attend(
     mixer: Attention, plan: Batch, pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor
 ) -> Tensor:
     """Attend as in training, to the cached keys and then the batch's own, and store these."""
-    pages = attention.by_token(attention.choose(mixer, q.device, pages[1].dtype), pages)
-    pasts = [x[*plan["past"]].to(k.dtype) for x in pages]
+    by_token = partial(attention.by_token, attention.choose(mixer, q.device, pages[1].dtype))
+    pasts = [x.flatten(0, 1).to(k.dtype) for x in by_token([x.index_select(0, plan["past_pages"]) for x in pages])]
     paths = [torch.cat(both).index_select(0, plan["run_keys"]) for both in zip(pasts, (k, v), strict=True)]
-    write(pages, plan["to_places"], [x.index_select(0, plan["from_tokens"]) for x in (k, v)])
+    write(by_token(pages), plan["to_places"], [x.index_select(0, plan["from_tokens"]) for x in (k, v)])
     return mixer.kernel(q.device, q.dtype)(mixer.scoring, plan, q, *paths, *sinks)[0]
 
 
