@@ -177,6 +177,6 @@ class GatedDelta:
         seen_SWF = torch.cat([recent_SWF, x_SF[:, None]], 1)
         rate_SH, log_decay_SH = (x * batch["alive"][:, None] for x in (rate_SH, log_decay_SH))
         torch.where(batch["alive"][:, None, None], seen_SWF[:, 1:], seen_SWF[:, :-1], out=recent_SWF)
-        qkv = self._qkv(w.tensors["convolution.weight"], seen_SWF)
+        q, k, v = self._qkv(w.tensors["convolution.weight"], seen_SWF)
         next_token = fused(_next_token) if "delta" in w.fast else _next_token
-        return self._gated(w, next_token(memory_SHUK, *qkv, rate_SH, log_decay_SH), gate_SF), state
+        return self._gated(w, next_token(memory_SHUK, q, k, v, rate_SH, log_decay_SH), gate_SF), state

@@ -10,6 +10,7 @@ Each reply draws its random numbers from its own seed, so they do not depend on 
 import bisect
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -159,8 +160,9 @@ class Sampler:
     def _draw(self, requests: Sequence[Request], logits_SV: torch.Tensor) -> list[Token]:
         settings_S3, needs = drawing.settings([request.config for request in requests], len(requests))
         uniforms_S1 = np.array([[request.uniforms[len(request.drawn)]] for request in requests])
-        inputs = (on_device(x, logits_SV.device) for x in (uniforms_S1, settings_S3))
-        return self._record(requests, drawing.draw(logits_SV, *inputs, needs)[1][:, None].tolist())
+        sent = partial(on_device, device=logits_SV.device)
+        _, drawn_S3 = drawing.draw(logits_SV, sent(uniforms_S1), sent(settings_S3), needs)
+        return self._record(requests, drawn_S3[:, None].tolist())
 
     def _ending(self, request: Request) -> Literal["token", "text"] | None:
         """The kind of stop that the newest token completes, if any."""

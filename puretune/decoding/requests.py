@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -130,5 +130,6 @@ class Request:
         return length
 
     def reply(self) -> Reply:
-        ids, entropies, logprobs = ([one[i] for one in self.drawn[: self.length]] for i in range(3))
+        kept: list[Any] = self.drawn[: self.length]
+        ids, entropies, logprobs = ([one[i] for one in kept] for i in range(3))
         return Reply(ids, entropies, self.ending is not None, logprobs, stopped_by_text=self.ending == "text")
