@@ -327,6 +327,6 @@ assert (set(threading.enumerate()), signal.getsignal(signal.SIGINT)) == before a
     for outputs in (sft, grpo):
         assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
         assert re.search(r"\rstep (\d+)/\1 █", "".join(text for output in outputs for text in output.get("text", [])))
-    assert "".join(reply[0]["text"]).startswith("Answer: ")
+    assert "".join(text for output in reply for text in output["text"]).startswith("Answer: ")
     losses = kit.curve("runs/notebook/sft", "val/loss")
     assert losses[max(losses)] < losses[0] / 2
