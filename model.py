@@ -23,8 +23,8 @@ from layers import formulas
 from layers.carry import borrowed, own_input, passed_on, stream
 from layers.decoder import Arch, Block, Mixer
 from layers.experts import Experts
+from layers.fast import compiling
 from layers.fast import head as fast_head
-from layers.fast.fusing import compiled_block
 from layers.inputs import look_up
 from layers.traits import BUILT_IN, declare, traits_of
 from layers.weight_names import adapted_modules, is_lora
@@ -217,7 +217,7 @@ class LoraConfig:
 def stages(arch: Arch, lora: LoraConfig, max_logits: int = 2**25, compile: bool = False) -> list[Stage]:
     """The chain. The head makes at most `max_logits` numbers at a time."""
     first, *middle, last = layout(arch, lora)[0]
-    chain, compiled = [Stage(bound("embed", arch), first)], compiled_block(block) if compile else None
+    chain, compiled = [Stage(bound("embed", arch), first)], compiling.compiled(block) if compile else None
     for i, names in enumerate(middle):
         compiles = compile and not isinstance(arch.blocks[i].mlp, Experts)  # their product compiles in bfloat16 only
         fast = BlockStage(arch, i, lora.scale, compiled) if compiles else None

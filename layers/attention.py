@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,32 @@ from grad import Batch
 from layers.fast import varlen
 from layers.norm import Norm
 from layers.rope import Rope
-from layers.scoring import Scoring, spelled_out
-from layers.weights import Linear, Modules, Weights
+from layers.weights import Linear, Modules, Weights, product
+
+
+class Scoring(NamedTuple):
+    """The mask, and the scores written out for what PyTorch's kernels cannot do."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The mask: does a query see a key? Both are positions."""
+        is_earlier = keys <= queries
+        return is_earlier & (keys > queries - self.window) if self.window else is_earlier
+
+    def spelled_out(self, mask: Tensor, q_SHQK: Tensor, k_SGLK: Tensor, v_SGLK: Tensor, *sinks: Tensor) -> Tensor:
+        """softmax(scale q k^T + mask) v, with a cap or sinks. The heads that share one of G keys share a product."""
+        (_, key_heads, keys, _), heads = k_SGLK.shape, q_SHQK.shape[1]
+        scores = product(rearrange(self.scale * q_SHQK, "s (g h) q k -> s g (h q) k", g=key_heads), k_SGLK.mT)
+        scores_SHQL = rearrange(scores, "s g (h q) l -> s (g h) q l", h=heads // key_heads).float()
+        if self.cap:
+            scores_SHQL = self.cap * torch.tanh(scores_SHQL / self.cap)
+        columns = [sink_H.float()[:, None, None].expand(*q_SHQK.shape[:3], 1) for sink_H in sinks]
+        scores_SHQL = torch.cat([scores_SHQL + mask, *columns], -1) if sinks else scores_SHQL + mask
+        shares_SHQL = scores_SHQL.softmax(-1)[..., :keys].to(v_SGLK.dtype)
+        return product(rearrange(shares_SHQL, "s (g h) q l -> s g (h q) l", g=key_heads), v_SGLK).view(q_SHQK.shape)
 
 
 @dataclass(frozen=True)
@@ -116,7 +140,7 @@ class Attention:
         mask = self.scoring.sees(positions_SQ[:, None, :, None], positions_L)  # (S, 1, Q, L)
         if self.cap or self.sinks:  # PyTorch's kernels have neither
             added = torch.where(mask, 0.0, -torch.inf)
-            return spelled_out(self.scoring, added, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
+            return self.scoring.spelled_out(added, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
         if q_SHQK.is_cuda:  # the kernel that takes a mask wants a key head for each query head
             k_SHLK, v_SHLK = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k_SHLK, v_SHLK))
         grouped = q_SHQK.shape[1] != k_SHLK.shape[1]

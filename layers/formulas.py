@@ -17,12 +17,11 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from layers.attention import Attention
+from layers.attention import Attention, Scoring
 from layers.delta import GatedDelta
 from layers.experts import Experts
 from layers.norm import Norm
 from layers.rope import Rope
-from layers.scoring import Scoring
 from layers.weights import Weights
 from safeio import warn
 

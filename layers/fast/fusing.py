@@ -1,4 +1,4 @@
-"""Fuse elementwise work, or a whole block, by torch.compile; and check any GPU kernel before its first use."""
+"""Fuse a function's elementwise work into one GPU kernel; and check any GPU kernel before its first use."""
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
@@ -42,14 +42,9 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.config.patch(recompile_limit=256)(torch.compile(function, dynamic=False))
 
 
-def _for_any_length(*values: Any) -> None:
-    """One kernel then serves any number of rows."""
-    for x in _tensors(values):
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-
-
 def _as_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
-    _for_any_length(*arguments)
+    for x in _tensors(arguments):
+        torch._dynamo.maybe_mark_dynamic(x, 0)  # one kernel then serves any number of rows
     return _compiled(function)(*arguments)
 
 
@@ -83,35 +78,5 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
                 check = partial(_difference, function, arguments)
                 _verdicts[key] = all(_verdicts.values()) and agrees(check, "kernels are not fused, which is slower")
             return _as_kernel(function, *arguments) if _verdicts[key] else function(*arguments)
-
-    return call
-
-
-def compiled_block(block: Callable[..., Any]) -> Callable[..., Any]:
-    """--compile: `model.block` under torch.compile, once for all like layers and for any number of tokens.
-
-    Attention stays outside, because its plan differs for each batch. So the compiler makes two graphs, before it and
-    after it. It is given the plain formulas, and decides for itself what to fuse and what to keep.
-    """
-
-    class Outside:
-        """The compiler knows it by its type, where it would compile anew for each new function."""
-
-        def __init__(self, attend: Callable[[list[Tensor]], Tensor]) -> None:
-            self.attend = attend
-
-        @torch.compiler.disable
-        def __call__(self, qkv: list[Tensor]) -> Tensor:
-            attended = self.attend(qkv)
-            _for_any_length(attended, *qkv)
-            return attended
-
-    function = torch.compile(block)
-
-    def call(parts: Any, w: Any, x_TD: Tensor, attend: Any, *others: Tensor | None) -> Any:
-        if any(x is not None and len(x) == 1 for x in (x_TD, *others)):  # the compiler would make a special case of it
-            return block(parts, w, x_TD, attend, *others)
-        _for_any_length(x_TD, *others)
-        return function(parts, w._replace(fast=frozenset()), x_TD, Outside(attend), *others)
 
     return call

@@ -20,11 +20,10 @@ import model
 import pack
 from puretune import decoding, hf
 from layers import formulas, recurrence
-from layers.attention import Attention
+from layers.attention import Attention, Scoring
 from layers.delta import GatedDelta
 from layers.fast import head, projections, pullbacks, varlen
 from layers.rope import Llama3, Rope
-from layers.scoring import Scoring
 from layers.weights import Weights
 from safeio import UserError
 
@@ -281,12 +280,12 @@ def test_an_edit_that_is_undone_while_the_process_starts_still_counts():
         shutil.copytree(kit.ROOT / name, name)
     for name in ("model", "grad", "safeio"):
         shutil.copy(kit.ROOT / f"{name}.py", ".")
-    Path("layers/scoring.py").write_text(
-        Path("layers/scoring.py").read_text().replace("keys <= queries", "keys < queries")
+    Path("layers/attention.py").write_text(
+        Path("layers/attention.py").read_text().replace("keys <= queries", "keys < queries")
     )
     program = f"""
 import shutil, families, model
-shutil.copy({str(kit.ROOT / "layers/scoring.py")!r}, "layers")
+shutil.copy({str(kit.ROOT / "layers/attention.py")!r}, "layers")
 sizes = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
 print(model.edits(families.from_config(sizes | dict(model_type="llama"))).functions)
 """
