@@ -19,6 +19,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO, get_args, get_origin, get_type_hints
 
+import numpy as np
 import pydantic
 
 # Printing: once for all processes, and with users' text kept as text
@@ -186,6 +187,8 @@ def _checker(kind: Any) -> Any:
 def _as_in_a_config(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_as_in_a_config, value))
+    if isinstance(value, np.generic):  # as a sweep gives them
+        return value.item()
     return str(value) if isinstance(value, os.PathLike | datetime.date) else value  # TOML reads an unquoted date
 
 

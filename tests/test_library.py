@@ -90,6 +90,16 @@ def test_one_path_or_function_is_one():
     assert grpo.Config(sample=SampleConfig(7)).reply_tokens == 7
 
 
+def test_a_sweep_over_numpys_numbers_gives_plain_options():
+    config = train.Config(seed=np.arange(3)[2], remat=np.bool_(True), memory_gb=np.float32(8))
+    assert (config.seed, config.remat, config.memory_gb) == (2, True, 8) and type(config.seed) is int
+
+
+def test_determinism_ends_with_its_run(flags):
+    kit.run(*flags, "--deterministic", "--max-steps", 1)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 @pytest.mark.parametrize("cls", [dpo.Config, reward.Config, grpo.Config, distill.Config])
 def test_any_value_of_the_wrong_type_names_its_option(cls):
     groups = {f"{one.name}.": one.default for one in fields(cls) if is_dataclass(one.default)}

@@ -83,6 +83,7 @@ def leaving_nothing_behind(run: Callable[_P, _T]) -> Callable[_P, _T]:
     @wraps(run)
     def tidy(*arguments: _P.args, **named: _P.kwargs) -> _T:
         had_monitor = tqdm.monitor and tqdm.monitor.is_alive()  # the thread that tqdm starts with its first bar
+        determinism = torch.get_deterministic_debug_mode()
         try:
             return run(*arguments, **named)
         except BaseException as last:
@@ -93,6 +94,7 @@ def leaving_nothing_behind(run: Callable[_P, _T]) -> Callable[_P, _T]:
                 error = error.with_traceback(None).__cause__ or error.__context__
             raise
         finally:
+            torch.set_deterministic_debug_mode(determinism)
             if tqdm.monitor and not had_monitor:
                 tqdm.monitor.exit()
             if torch.cuda.is_available():

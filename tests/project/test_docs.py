@@ -43,6 +43,7 @@ SMALLER = {
     "quantized": "--layers 1 --tokens 8",
     "recipe_speed": "--steps 2 --micro-rows 2",
     "sampler": "--rounds 1",
+    "skipping": "--steps 2 --seeds 0 --val.max-rows 2",
     "speed": "--steps 2 --rounds 1 --micro-rows 1",
 }
 
