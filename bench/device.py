@@ -43,8 +43,8 @@ from puretune import decoding, hf
 from grad import Params
 from hooks import Event
 from layers import flops
-from layers.attention import Scoring
 from layers.fast import fusing, head, varlen
+from layers.scoring import Scoring
 from puretune.decoding import attention
 from puretune.decoding.sessions import Session
 

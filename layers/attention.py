@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,32 +15,8 @@ from grad import Batch
 from layers.fast import varlen
 from layers.norm import Norm
 from layers.rope import Rope
-from layers.weights import Linear, Modules, Weights, product
-
-
-class Scoring(NamedTuple):
-    """The mask, and the scores written out for what PyTorch's kernels cannot do."""
-
-    scale: float
-    window: int | None = None
-    cap: float | None = None
-
-    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """The mask: does a query see a key? Both are positions."""
-        is_earlier = keys <= queries
-        return is_earlier & (keys > queries - self.window) if self.window else is_earlier
-
-    def spelled_out(self, mask: Tensor, q_SHQK: Tensor, k_SGLK: Tensor, v_SGLK: Tensor, *sinks: Tensor) -> Tensor:
-        """softmax(scale q k^T + mask) v, with a cap or sinks. The heads that share one of G keys share a product."""
-        (_, key_heads, keys, _), heads = k_SGLK.shape, q_SHQK.shape[1]
-        scores = product(rearrange(self.scale * q_SHQK, "s (g h) q k -> s g (h q) k", g=key_heads), k_SGLK.mT)
-        scores_SHQL = rearrange(scores, "s g (h q) l -> s (g h) q l", h=heads // key_heads).float()
-        if self.cap:
-            scores_SHQL = self.cap * torch.tanh(scores_SHQL / self.cap)
-        columns = [sink_H.float()[:, None, None].expand(*q_SHQK.shape[:3], 1) for sink_H in sinks]
-        scores_SHQL = torch.cat([scores_SHQL + mask, *columns], -1) if sinks else scores_SHQL + mask
-        shares_SHQL = scores_SHQL.softmax(-1)[..., :keys].to(v_SGLK.dtype)
-        return product(rearrange(shares_SHQL, "s (g h) q l -> s g (h q) l", g=key_heads), v_SGLK).view(q_SHQK.shape)
+from layers.scoring import Scoring, spelled_out
+from layers.weights import Linear, Modules, Weights
 
 
 @dataclass(frozen=True)
@@ -121,26 +97,32 @@ class Attention:
         if "attention" in w.fast:
             kernel = self.kernel(projected[0].device, projected[0].dtype)
             return self.around(w, projected, partial(varlen.with_pullback, kernel, self.scoring, batch))
-        return self.around(w, projected, lambda q, k, v, *_: self._by_sequence(w, q, k, v, batch))
+        return self.around(w, projected, lambda q, k, v, *_: self._in_padded_groups(w, q, k, v, batch))
 
-    def _by_sequence(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
-        """Call `_attend` for the tokens that each sequence adds. It gets its own copy of its prefix's keys."""
-        query_counts, key_counts = zip(*batch["run_sizes"], strict=True)
-        keys, values = (x.index_select(0, batch["run_keys"]).split(key_counts) for x in (k_THK, v_THK))
+    def _in_padded_groups(self, w: Weights, q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, batch: Batch) -> Tensor:
+        """Call `_attend` for each group of sequences of like length. Each sequence gets its own copy of its prefix."""
+        groups = batch["groups"]
+        query_counts = [sequences * queries for sequences, queries, _, _ in groups]
+        key_counts = [sequences * keys for sequences, _, keys, _ in groups]
+        queries = q_THK.index_select(0, batch["queries"]).split(query_counts)
+        keys = k_THK.index_select(0, batch["keys"]).split(key_counts)
+        values = v_THK.index_select(0, batch["keys"]).split(key_counts)
         outputs = []
-        for run in zip(q_THK.split(query_counts), keys, values, strict=True):
-            q, k, v = (rearrange(x, "l h k -> 1 h l k") for x in run)
-            positions_1Q = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)[None]
-            outputs.append(rearrange(self._attend(w, q, k, v, positions_1Q), "1 h q k -> q (h k)"))
-        return torch.cat(outputs)
+        for i, (sequences, _, _, positions_SQ) in enumerate(groups):
+            q, k, v = (rearrange(x[i], "(s l) h k -> s h l k", s=sequences) for x in (queries, keys, values))
+            outputs.append(rearrange(self._attend(w, q, k, v, positions_SQ), "s h q k -> (s q) (h k)"))
+        return torch.cat(outputs).index_select(0, batch["outputs"])
 
-    def _attend(self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor) -> Tensor:
-        """The formula. Queries at the given positions attend to keys at positions 0, 1, 2, ..."""
+    def _attend(
+        self, w: Weights, q_SHQK: Tensor, k_SHLK: Tensor, v_SHLK: Tensor, positions_SQ: Tensor | None
+    ) -> Tensor:
+        """The formula. Queries at the given positions (None: 0, 1, 2, ...) attend to keys at positions 0, 1, 2, ..."""
         positions_L = torch.arange(k_SHLK.shape[2], device=q_SHQK.device)
+        positions_SQ = positions_L[None] if positions_SQ is None else positions_SQ
         mask = self.scoring.sees(positions_SQ[:, None, :, None], positions_L)  # (S, 1, Q, L)
         if self.cap or self.sinks:  # PyTorch's kernels have neither
             added = torch.where(mask, 0.0, -torch.inf)
-            return self.scoring.spelled_out(added, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
+            return spelled_out(self.scoring, added, q_SHQK, k_SHLK, v_SHLK, *self._sinks(w))
         if q_SHQK.is_cuda:  # the kernel that takes a mask wants a key head for each query head
             k_SHLK, v_SHLK = (x.repeat_interleave(self.heads // self.kv_heads, dim=1) for x in (k_SHLK, v_SHLK))
         grouped = q_SHQK.shape[1] != k_SHLK.shape[1]
@@ -154,12 +136,10 @@ class Attention:
 
     def flops(self, batch: Batch) -> int:
         """Two products for each key that a computed token sees."""
-
-        def pairs_among(tokens: int) -> int:
-            seen = min(tokens, self.window or tokens)  # by the last of them
-            return tokens * seen - seen * (seen - 1) // 2
-
-        pairs = sum(pairs_among(keys) - pairs_among(keys - queries) for queries, keys in batch["run_sizes"])
+        pairs = batch["pairs"]
+        if self.window:  # the token at position n does not see the first n + 1 - window
+            for length, shared in zip(batch["lengths"], batch["shared"], strict=True):
+                pairs -= sum(range(max(shared - self.window, 0) + 1, length - self.window + 1))
         return 4 * self.heads * self.head_size * pairs
 
     def empty_state(self, sequences: int, capacity: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:

@@ -17,11 +17,12 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from layers.attention import Attention, Scoring
+from layers.attention import Attention
 from layers.delta import GatedDelta
 from layers.experts import Experts
 from layers.norm import Norm
 from layers.rope import Rope
+from layers.scoring import Scoring
 from layers.weights import Weights
 from safeio import warn
 

@@ -121,12 +121,16 @@ class Rope:
         return positions_T1 * (frequencies(None) / growth_T1**slowness_K)
 
     def waves(self, angles_TK: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        """The cosines and the signed sines, each (T, 1, K). The sampler makes them once, and passes them as angles."""
+        """The cosines and the signed sines, each (T, 1, K)."""
         sin_left, sin_right = angles_TK.sin().chunk(2, -1)
         waves = [angles_TK.cos(), torch.cat([-sin_left, sin_right], -1)]
         if self.scaling and self.scaling.gain != 1:
             waves = [wave * self.scaling.gain for wave in waves]
         return [wave[:, None].to(dtype) for wave in waves]
+
+    def made_once(self, batch: Batch, dtype: torch.dtype) -> Any:
+        """For decoding: what `rotate` takes in place of the angles, so that all layers share the work on those."""
+        return self.waves(self.angles(batch), dtype)
 
     def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
         """Channel k is paired with channel k + K / 2. If `staged`, the fast path may take over."""
@@ -150,18 +154,24 @@ class RopeWithQueryGain(Rope):
     growth: float
     span: int
 
+    @property
+    def _plain(self) -> Rope:
+        return Rope(self.size, self.base, self.scaling)
+
+    def _gain(self, batch: Batch) -> Tensor:
+        return 1 + self.growth * (batch["positions"][:, None] // self.span).log1p()
+
     def angles(self, batch: Batch) -> Tensor:
         """The gain travels as one more column."""
-        gain_T1 = 1 + self.growth * (batch["positions"][:, None] // self.span).log1p()
-        return torch.cat([super().angles(batch), gain_T1], 1)
+        return torch.cat([self._plain.angles(batch), self._gain(batch)], 1)
 
-    def waves(self, angles_TK: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        return [*super().waves(angles_TK[:, :-1], dtype), angles_TK[:, None, -1:].to(dtype)]
+    def made_once(self, batch: Batch, dtype: torch.dtype) -> Any:
+        return self._plain.made_once(batch, dtype), self._gain(batch).to(dtype)
 
     def rotate(self, angles_TK: Any, *heads_THK: Tensor, staged: bool = False) -> list[Tensor]:
-        *waves, gain_T11 = angles_TK if isinstance(angles_TK, list) else self.waves(angles_TK, heads_THK[0].dtype)
-        q_THK, *others = super().rotate(waves, *heads_THK, staged=staged)
-        return [q_THK * gain_T11, *others]
+        angles, gain_T1 = angles_TK if isinstance(angles_TK, tuple) else (angles_TK[:, :-1], angles_TK[:, -1:])
+        q_THK, *others = self._plain.rotate(angles, *heads_THK, staged=staged)
+        return [q_THK * gain_T1[:, None].to(q_THK.dtype), *others]
 
 
 @cache

@@ -60,7 +60,7 @@ def test_the_staged_gradient_equals_torch_func_grad(loss, remat, models):
 
 def test_attention_cost_follows_each_sequences_own_length():
     rows = [pack.Row([pack.Tokens(np.full(n, i), np.arange(n) > 0)]) for i, n in enumerate([2000] + [20] * 50)]
-    assert sum(q * k for q, k in pack.pack(rows)["run_sizes"]) == 1999**2 + 50 * 19**2
+    assert sum(s * q * k for s, q, k, _ in pack.pack(rows)["groups"]) == 1999**2 + 50 * 19**2
 
 
 @pytest.mark.parametrize("loss", [grad.token_loss, row_loss])

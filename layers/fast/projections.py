@@ -4,19 +4,18 @@ Each sum is made inside a matrix product, so none costs a pass over memory of it
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers.fast import packed_products
 from layers.fast.fusing import fused
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 _FEW_ROWS = 128
-_USUAL_ROWS = 32
 gelu_tanh = partial(F.gelu, approximate="tanh")
 # An activation -> (the cotangent of its output, its input) -> that of its input.
 PULLBACKS: dict[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]] = {
@@ -129,33 +128,11 @@ def _needs(projection: Projection) -> Projection:
     return Projection(*map(needs_gradient, projection))
 
 
-@cache
-def _is_intel() -> bool:
-    """Two libraries in torch can pack. MKL's kernels are the ones for Intel; on AMD, oneDNN's are twice as fast."""
-    path = Path("/proc/cpuinfo")
-    return path.exists() and "GenuineIntel" in path.read_text()
-
-
-def packing_is_faster(rows: int) -> bool:
-    """On this CPU, for a product with so many rows."""
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and (rows > 2 or not _is_intel())
-
-
-def packed(weight: Tensor) -> Tensor:
-    """A float32 product with few rows spends half its time on packing the matrix, unless that has been done before."""
-    reorder = torch.ops.mkl._mkl_reorder_linear_weight if _is_intel() else torch.ops.mkldnn._reorder_linear_weight
-    return reorder(weight, _USUAL_ROWS)
-
-
 def in_decoding(w: Any, name: str, x: Tensor) -> Tensor:
     weight, bias, a, b = w.projection(name)
     x = x if x.dtype == weight.dtype else x.to(weight.dtype)  # even a cast that does nothing shows in a CPU's token
-    ready = w.tensors.get(f"{name}.packed")  # the sampler may have packed it for this CPU
-    if ready is not None and _is_intel():
-        y = torch.ops.mkl._mkl_linear(x, ready, weight, bias, len(x))  # only the shape of `weight` is read
-    elif ready is not None:
-        y = torch.ops.mkldnn._linear_pointwise(x, ready, bias, "none", [], "")
+    if f"{name}.packed" in w.tensors:  # the sampler has packed it for this CPU
+        y = packed_products.linear(x, w.tensors[f"{name}.packed"], weight, bias)
     elif x.is_cpu and len(x) <= _FEW_ROWS:
         y = (weight @ x.T).T.contiguous()  # for a few rows, a CPU is far faster this way round
         y = y if bias is None else y + bias

@@ -18,10 +18,10 @@ from torch import Tensor
 from grad import Batch
 from layers.fast.fusing import agrees
 from layers.fast.pullbacks import Pulled, by_rule
+from layers.scoring import Scoring, spelled_out
 
 _TILE = {"cpu": 64}  # queries at a time in the reference
 _LARGE_TILE = 512
-Scoring = Any  # the class in attention.py, which imports this file
 # (scoring, batch, q, gathered k, gathered v, any sinks) -> the output, and a pullback that is given k and v again
 Kernel = Callable[..., tuple[Tensor, Callable[..., Any]]]
 
@@ -74,14 +74,16 @@ def with_pullback(kernel: Kernel, scoring: Scoring, batch: Batch, *inputs: Tenso
 
 
 @contextmanager
-def determinism(mode: int | str) -> Iterator[None]:
-    """Within its block, torch has this mode of `set_deterministic_debug_mode`."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(mode)
+def _strictly_deterministic_if_at_all() -> Iterator[None]:
+    """The backward kernel is deterministic only while other operators would raise, rather than warn."""
+    only_warns = torch.are_deterministic_algorithms_enabled() and torch.is_deterministic_algorithms_warn_only_enabled()
+    if only_warns:
+        torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(before)
+        if only_warns:
+            torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> tuple[Tensor, Any]:
@@ -108,8 +110,7 @@ def flash(scoring: Scoring, batch: Batch, q: Tensor, k: Tensor, v: Tensor, *sink
 
     def pullback(dout: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         tensors = dout.contiguous(), q, k.contiguous(), v.contiguous(), out, logsumexp
-        # The kernel is deterministic only while other operators would raise, rather than warn.
-        with determinism("error" if torch.are_deterministic_algorithms_enabled() else "default"):
+        with _strictly_deterministic_if_at_all():
             grads = list(torch.ops.aten._flash_attention_backward(*tensors, *plan, *random_state, **options))
         for sink_H in sinks:
             along_output_TH = (dout * out).sum(-1, dtype=torch.float32)
@@ -142,10 +143,10 @@ def _plain_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor
     """The scores are worked out again for the pullback, which is given the inputs again."""
 
     def pullback(dout: Tensor, *inputs: Tensor) -> Any:
-        pull = torch.func.vjp(partial(scoring.spelled_out, mask), *inputs)[1]
+        pull = torch.func.vjp(partial(spelled_out, scoring, mask), *inputs)[1]
         return pull(dout, retain_graph=False, create_graph=False)
 
-    return scoring.spelled_out(mask, *inputs), pullback
+    return spelled_out(scoring, mask, *inputs), pullback
 
 
 def _fused_tile(scoring: Scoring, mask: Tensor, *inputs: Tensor) -> tuple[Tensor, Any]:

@@ -50,7 +50,9 @@ def _in_the_runs_precision(job: Job, began_in: str | None) -> Job:
 
 def _first_that_fits(jobs: Sequence[Job], estimate: Estimator) -> Job:
     """Of jobs that need less and less. It is the last if none fits."""
-    return jobs[bisect.bisect_left(jobs[:-1], True, key=lambda job: fits(estimate(job), job))]
+    if not fits(estimate(jobs[-1]), jobs[-1]):
+        return jobs[-1]
+    return jobs[bisect.bisect_left(jobs, True, key=lambda job: fits(estimate(job), job))]
 
 
 def _chosen(job: Job, estimate: Estimator, holds_more: bool) -> Job | None:

@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from grad import Stage
 from layers.attention import Attention
-from layers.fast.varlen import determinism
 from model import BlockStage, edits
 from pack import common_length, sort_key
 from puretune.decoding.network import our_blocks
@@ -41,9 +40,13 @@ def on_device(array: Any, device: torch.device) -> Tensor:
 
 def write(stores: Sequence[Tensor], places: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     """The places differ, so this is deterministic as it is. Under --deterministic, torch would sort them first."""
-    with determinism("default"):
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("default")
+    try:
         for store, value in zip(stores, values, strict=True):
             store.index_put_(tuple(places), value.to(store.dtype))
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def page_size(device: torch.device) -> int:

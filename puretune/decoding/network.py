@@ -10,7 +10,7 @@ from torch import Tensor
 
 import grad
 from grad import Batch, Params, Stage, Transport
-from layers.fast import projections
+from layers.fast import packed_products
 from layers.formulas import Edits
 from layers.traits import traits_of
 from layers.weights import Linear
@@ -116,7 +116,7 @@ def _for_a_cpu(p: Params, groups: list[tuple[str, ...]]) -> Params:
         if sum(p[f"{one}.weight"].numel() for one in group) >= _WORTH_PACKING:
             p, name = p | _join(p, group) if len(group) > 1 else dict(p), "+".join(group)
             weight = p[f"{name}.weight"]
-            p[f"{name}.packed"] = projections.packed(weight)
+            p[f"{name}.packed"] = packed_products.pack(weight)
             if len(group) > 1:  # only its shape is still needed
                 p[f"{name}.weight"] = weight.new_zeros(()).expand_as(weight)
     return p

@@ -11,7 +11,7 @@ import torch
 import model
 from puretune import hf
 from grad import Params, Transport
-from layers.fast import projections
+from layers.fast import packed_products
 from layers.pictures import FirstIds
 from puretune.decoding.cache import Cache
 from puretune.decoding.graphs import Graphs
@@ -94,7 +94,7 @@ class Session:
             torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and each token has a new one
             self.forget(memory_too=False)
             stages, spare = [*net.stages[:-1], hf.logit_stage(net)], partial(self._spare_bytes, params, config)
-            packing_pays = projections.packing_is_faster(rows) and (self.has_turns or config.max_new_tokens >= 16)
+            packing_pays = packed_products.is_faster(rows) and (self.has_turns or config.max_new_tokens >= 16)
             self.network = prepared(stages, edits, params, transport, agree, spare, packing_pays, self.network)
             self.params, self.made_for = params, made_for
         if self.network.in_lockstep and not self.has_warned:

@@ -85,7 +85,7 @@ def _step(network: Network, cache: Cache, needs: drawing.Needs, inputs: _Inputs,
                 old.copy_(new)
         return mixed
 
-    made_once = lru_cache(lambda rope: rope.waves(rope.angles(batch), network.dtype))
+    made_once = lru_cache(lambda rope: rope.made_once(batch, network.dtype))
 
     def rotation(store: Store) -> Any:
         """Layers with the same RoPE share the work on its angles. With None, a block computes its own."""

@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import grad
 import pack
-from layers.attention import Scoring
 from layers.fast import fusing, varlen
+from layers.scoring import Scoring
 from layers.weight_names import is_lora
 
 GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 8, "sliding_window": 6}

@@ -20,10 +20,11 @@ import model
 import pack
 from puretune import decoding, hf
 from layers import formulas, recurrence
-from layers.attention import Attention, Scoring
+from layers.attention import Attention
 from layers.delta import GatedDelta
 from layers.fast import head, projections, pullbacks, varlen
 from layers.rope import Llama3, Rope
+from layers.scoring import Scoring
 from layers.weights import Weights
 from safeio import UserError
 
@@ -163,7 +164,7 @@ PATCHES = {
     "a masked token": ("llama", model, "logits", masking_a_token, {"head"}),
     "clipped q, k and v": ("llama", Attention, "_attend", clipping, {"attention"}),
     "a window of 128": ("llama", Scoring, "sees", lambda _: lambda _, q, k: (k <= q) & (k > q - 128), {"attention"}),
-    "outside the cache": ("llama", Attention, "_by_sequence", scaled, {"attention"}),
+    "outside the cache": ("llama", Attention, "_in_padded_groups", scaled, {"attention"}),
     "rope": ("llama", Rope, "rotate", squashed_keys, {"rope"}),
     "torch's own": ("llama", F, "rms_norm", scaled, {"norm"}),
     "one projection": ("llama", Weights, "linear", only_for_keys, {"projections", "gated", "head"}),
@@ -280,12 +281,12 @@ def test_an_edit_that_is_undone_while_the_process_starts_still_counts():
         shutil.copytree(kit.ROOT / name, name)
     for name in ("model", "grad", "safeio"):
         shutil.copy(kit.ROOT / f"{name}.py", ".")
-    Path("layers/attention.py").write_text(
-        Path("layers/attention.py").read_text().replace("keys <= queries", "keys < queries")
+    Path("layers/scoring.py").write_text(
+        Path("layers/scoring.py").read_text().replace("keys <= queries", "keys < queries")
     )
     program = f"""
 import shutil, families, model
-shutil.copy({str(kit.ROOT / "layers/attention.py")!r}, "layers")
+shutil.copy({str(kit.ROOT / "layers/scoring.py")!r}, "layers")
 sizes = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
 print(model.edits(families.from_config(sizes | dict(model_type="llama"))).functions)
 """

@@ -22,8 +22,9 @@ import optim
 import pack
 import train
 from puretune import capacity, prepare
+from puretune.capacity import hardest
 from puretune.capacity.counting import of_step
-from puretune.capacity.estimator import Estimator, extremes, hardest_batches
+from puretune.capacity.estimator import Estimator
 from puretune.job import planning
 from puretune.runs import checkpoints
 from safeio import UserError
@@ -313,7 +314,7 @@ def test_no_step_needs_more_than_the_hardest(seed, flags, models):
     optimizer = optim.adamw(job.config.optim)
     steps = [job.deal(job.rows_at(number)) for number in range(1, job.schedule.total_steps + 1)]
     sizes = [lambda batch, key=key: len(batch[key]) for key in ("tokens", "labels", "run_keys", "run_sizes")]
-    batches_at_most = hardest_batches(extremes(job.sets["train"], job.config.batch_size, job.objective), job)
+    batches_at_most = hardest.batches(hardest.extremes(job.sets["train"], job.config.batch_size, job.objective), job)
     assert len(batches_at_most) >= min(max(map(len, steps)), 2)
     for size in sizes:
         assert size(batches_at_most[0]) >= max(size(batch) for batches in steps for batch in batches)
