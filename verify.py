@@ -6,11 +6,23 @@ The exit status is 1 if they differ. The two models are on the device one after 
 """
 
 import sys
+from dataclasses import dataclass
 
 import train
 from puretune import options
 from puretune.verifying import compare
 from safeio import say
+
+_OF_A_RUN = ("out", "epochs", "max_steps", "batch_size", "hooks", "dryrun", "shard*", "memory_gb", "data.val*")
+_GROUPS = ("optim.*", "val.*", "ckpt.*", "log.*", "profile.*")
+
+
+@dataclass(frozen=True)
+class _Config(options.Config):
+    """Compare a few rows' token ids, loss and gradient with transformers'. It takes train.py's config files too."""
+
+    first_flags = ("dtype",)
+    unlisted = (*_OF_A_RUN, *_GROUPS, "model.balance_loss", "model.add_tokens", "model.learn_stop", "lora.adapter")
 
 
 def _report(config: options.Config) -> None:
@@ -24,7 +36,7 @@ def _report(config: options.Config) -> None:
 
 
 def main() -> None:
-    train.main(_report)
+    train.main(_report, _Config)
 
 
 if __name__ == "__main__":

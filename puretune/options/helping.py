@@ -3,12 +3,14 @@
 import ast
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from fnmatch import fnmatchcase
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 _FIRST = ("model.source", "data.train", "data.val", "out", "epochs", "batch_size", "optim.lr", "lora.rank", "dryrun")
@@ -75,5 +77,6 @@ def help_for(cls: Any) -> str:
         group = getattr(cls, key.rpartition(".")[0], None)
         title = inspect.getdoc(group) if group else "The run" if key in inherited else "This command's own"
         sections.setdefault(str(title), []).append(_entry(key, options[key]))
-    parts = [f"{inspect.getdoc(cls)}", *("\n".join([title, *entries]) for title, entries in sections.items())]
-    return "\n\n".join([*parts, _SOURCES])
+    usage = f"usage: {Path(sys.argv[0]).name} [--config FILE.toml] [flags] [-- key.path=value ...]"
+    parts = ["\n".join([title, *entries]) for title, entries in sections.items()]
+    return "\n\n".join([usage, f"{inspect.getdoc(cls)}", *parts, _SOURCES])

@@ -494,5 +494,5 @@ def test_a_picture_for_a_model_that_is_blind_is_an_error(models, monkeypatch):
     kit_agents.write(SEEING)
     kit_agents.script(monkeypatch, ["a"], source=models())
     flags = flags_for(models(), [{"prompt": "why"}], "--grpo.env", "mine.py:show", "--grpo.reward", "mine.py:reward")
-    with pytest.raises(UserError, match="has given a picture, and the model takes none"):
+    with pytest.raises(UserError, match=r"(?s)has a picture, and the model takes none.*--grpo.env failed"):
         kit_recipes.run("grpo", *flags)
