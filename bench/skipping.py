@@ -90,9 +90,9 @@ def main() -> None:
             print(f"| {seed} | {method} | {curve} | {tied:.0%} | {spent} |", flush=True)
         if costs["GRPO"] and costs["GRESO"]:
             ratios.append([plain / ours for plain, ours in zip(costs["GRPO"], costs["GRESO"], strict=True)])
-    if ratios:
+    if len(ratios) == len(args.seeds):  # a mean that left out the seeds which never got there would flatter GRESO
         _, tokens, seconds = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        print(f"\nGRPO / GRESO, in {len(ratios)} seed(s) that got there: tokens {tokens:.2f}, seconds {seconds:.2f}")
+        print(f"\nGRPO / GRESO: tokens {tokens:.2f}, seconds {seconds:.2f}")
 
 
 if __name__ == "__main__":

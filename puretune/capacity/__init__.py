@@ -63,10 +63,11 @@ def _chosen(job: Job, estimate: Estimator, holds_more: bool) -> Job | None:
     config, is_gpu = job.config, job.world.device.type == "cuda"
     if not (is_gpu or config.memory_gb) or not job.net.arch or not runs_on_meta(job):
         return None
+    blocks = len(job.net.arch.blocks)
     is_all_counted = is_gpu and not holds_more and not job.net.tower
     sizes = [tokens for tokens in _MICRO_TOKENS if is_all_counted or tokens <= job.micro_tokens]
     sizes = [config.micro_tokens] if config.micro_tokens else sizes
-    job, blocks = job._replace(micro_tokens=sizes[-1]), len(job.net.arch.blocks)
+    job = job._replace(micro_tokens=sizes[-1])
     try:
         if not fits(estimate(job), job) and config.remat is None:
             job = _first_that_fits([job._replace(remat_blocks=count + 1) for count in range(blocks)], estimate)
