@@ -5,7 +5,6 @@ runs of its rows, under the key `NAME@FIRST_ROW`. So every process writes what i
 number of processes can read it back. docs/checkpoints.md has the format.
 """
 
-import errno
 import json
 import math
 import os
@@ -14,7 +13,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -27,30 +26,15 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unfl
 from tyro.conf import DisallowNone
 
 import parallel
+import safeio
 from optim import TrainState
 from parallel import World
-from safeio import (
-    NotFiniteError,
-    UserError,
-    WriteError,
-    aside,
-    atomic_folder,
-    check_types,
-    crc32,
-    recover,
-    remove_folder,
-    require,
-    sync,
-    warn,
-    with_nulls,
-    write_json,
-)
+from safeio import IntFrom0, UserError, as_user_error, aside, check_types, crc32, require, warn
 
 FORMAT_VERSION = 3
 FILE_BYTES = 2**29
 # 1 where higher is better, and -1 where lower is. Other metrics have no best value that we know of.
 DIRECTIONS = {"loss": -1, "perplexity": -1, "accuracy": 1, "token_accuracy": 1, "margin": 1, "reward": 1, "pass@k": 1}
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
 # What every info.json has: each key's type, and its value if the caller of `save` gives none.
 _INFO: dict[str, tuple[Any, Any]] = {
     "step": (int, 0),
@@ -75,9 +59,9 @@ Comparable = Callable[[str, dict[int, Info]], Collection[int]]
 class CkptConfig:
     """Checkpoints and the export. The last step is always saved."""
 
-    every_steps: int = 0
+    every_steps: IntFrom0 = 0
     """Save every N steps; 0 for never."""
-    every_epochs: int | None = None
+    every_epochs: IntFrom0 | None = None
     """Save at the end of every Nth epoch; 0 for never. None: each epoch, unless --ckpt.every-steps is given."""
     every_minutes: float = 30.0
     """Also save, without validating, when this long has passed since the last save; 0 for never."""
@@ -103,7 +87,7 @@ class CkptConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "ckpt.")
-        require(min(self.every_steps, self.every_epochs or 0, self.every_minutes) >= 0, "--ckpt.every-* is negative")
+        require(self.every_minutes >= 0, "--ckpt.every-minutes cannot be negative")
         require((self.keep_top_k or 0) >= -1, "--ckpt.keep-top-k must be 0 or more, or -1 for all")
         is_duration = re.fullmatch(r"\d+:\d+:\d+:\d+", self.must_save_by or "0:0:0:0")
         require(is_duration, f"--ckpt.must-save-by takes DD:HH:MM:SS, not {self.must_save_by!r}")
@@ -183,11 +167,11 @@ def save(world: World, root: Path, parts: Parts, info: Info, files: Mapping[str,
     """
     path = root / f"step_{info['step']}"
     if spoiled := parallel.join(world, not_finite(parts)):
-        raise NotFiniteError(
+        raise safeio.NotFiniteError(
             f"step {info['step']} is not saved: {len(spoiled)} tensor(s) are not finite, such as {spoiled[0]}. "
             f"Check --optim.lr, --optim.eps and your hooks. {what_is_safe(root)}"
         )
-    with atomic_folder(path) if world.rank == 0 else nullcontext():
+    with safeio.atomic_folder(path) if world.rank == 0 else nullcontext():
         parallel.collect(world, "the draft folder is there")
         checksums = dict(parallel.join(world, write(aside(path), world.rank, parts).items()))
         if world.rank == 0:
@@ -226,7 +210,7 @@ def _set_aside(path: Path, problem: str) -> None:
 def _with_sound_info(root: Path) -> list[Path]:
     """The checkpoints whose info.json is whole, oldest first. The others are set aside."""
     for path in root.glob(".step_*.previous"):
-        recover(root / path.stem.removeprefix("."))
+        safeio.recover(root / path.stem.removeprefix("."))
     found, sound = find(root), infos(root)
     for step in found.keys() - sound.keys():
         _set_aside(found[step], "its info.json is missing, unreadable or changed")
@@ -312,7 +296,7 @@ def prune(root: Path, config: CkptConfig, comparable: Comparable | None = None) 
     for step in sound.keys() - kept:
         folder = root / f"step_{step}"
         if folder.name not in former_bests and set(os.listdir(folder)) <= {"info.json", *sound[step]["files"]}:
-            remove_folder(folder)
+            safeio.remove_folder(folder)
     for path in root.glob(".*step_*.partial"):
         shutil.rmtree(path, ignore_errors=True)
     for path in root.glob("*"):
@@ -367,7 +351,7 @@ def write(folder: Path, rank: int, parts: Parts, limit: int = FILE_BYTES) -> dic
     for i, group in enumerate(in_files(pieces(), limit)):
         path = folder / f"state-{rank:05}-{i:05}.safetensors"
         save_file(group, path)
-        sync(path)
+        safeio.sync(path)
         checksums[path.name] = crc32(path)
     return checksums
 
@@ -376,12 +360,10 @@ def index(paths: Iterable[Path]) -> dict[str, Stored]:
     """Find the tensors in a checkpoint's files, or in any other safetensors files, without reading them."""
     found: dict[str, Stored] = {}
     for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                views = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-                headers = {key: (view.get_shape(), view.get_dtype()) for key, view in views.items()}
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"cannot read the weights in {path}: {error}") from error
+        unreadable = as_user_error(f"cannot read the weights in {path}", OSError, SafetensorError)
+        with unreadable, safe_open(path, "pt") as file:
+            views = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            headers = {key: (view.get_shape(), view.get_dtype()) for key, view in views.items()}
         for key, (shape, dtype) in headers.items():
             match = re.fullmatch(r"(.*)@(\d+)", key)
             name, first = (match[1], int(match[2])) if match else (key, 0)
@@ -425,8 +407,8 @@ def _checksum(info: Info) -> int:
 
 
 def write_info(folder: Path, info: Info) -> None:
-    info = info | {"format_version": FORMAT_VERSION, "metrics": with_nulls(info["metrics"])}
-    write_json(folder / "info.json", info | {"crc32": _checksum(info)})
+    info = info | {"format_version": FORMAT_VERSION, "metrics": safeio.with_nulls(info["metrics"])}
+    safeio.write_json(folder / "info.json", info | {"crc32": _checksum(info)})
 
 
 def read_info(folder: Path) -> Info:
@@ -484,19 +466,3 @@ def what_is_safe(root: Path) -> str:
     if not steps:
         return "The run has no checkpoint yet."
     return f"The checkpoints up to {root / f'step_{steps[-1]}'} are untouched, and the same command resumes from there."
-
-
-@contextmanager
-def explaining_failed_writes(folder: Path, still_safe: Callable[[], str]) -> Iterator[None]:
-    """Turn the error of a full or failing disk, or of a deleted folder, into a message that says what is still safe."""
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        is_of_the_disk = getattr(error, "errno", None) in _DISK_ERRORS or "I/O error" in str(error)
-        file = Path(str(getattr(error, "filename", None) or folder)).resolve()
-        is_elsewhere = not file.is_relative_to(folder.resolve().parent)
-        if isinstance(error, FileNotFoundError) and file.is_relative_to(folder.resolve()) and not folder.exists():
-            raise WriteError(f"{folder} was deleted or moved while the run was using it") from error
-        if isinstance(error, WriteError) or is_elsewhere or not is_of_the_disk:
-            raise
-        raise WriteError(f"cannot write to {folder}: {error}. {still_safe()}") from error

@@ -27,7 +27,21 @@ from tyro.conf import DisallowNone, Suppress
 
 from layers.pictures import Picture, Pictures, digests
 from pack import Row, Tokens
-from safeio import FROM_PYTHON, Passed, Rows, UserError, atomic_folder, check_types, crc32, lock, require, warn
+from safeio import (
+    FROM_PYTHON,
+    IntFrom0,
+    IntFrom1,
+    IntFrom2,
+    Passed,
+    Rows,
+    as_user_error,
+    atomic_folder,
+    check_types,
+    crc32,
+    lock,
+    require,
+    warn,
+)
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 2
@@ -66,7 +80,7 @@ class DataConfig:
     """Train on every reply (assistant), on the last reply (last), or on every token (all)."""
     reasoning: bool = True
     """Keep the reasoning that replies have in a field such as reasoning_content."""
-    max_len: int | None = None
+    max_len: IntFrom2 | None = None
     """The most tokens in a sequence. None: the model's context."""
     overlong: Literal["cut", "drop"] = "cut"
     """cut shortens a row that is longer than --data.max-len, and drop leaves it out."""
@@ -74,7 +88,7 @@ class DataConfig:
     """Take the rows in a new order each epoch."""
     skip_bad_rows: bool = False
     """Skip and count rows that cannot be read, rather than stop."""
-    preview: int = 3
+    preview: IntFrom0 = 3
     """How many training sequences to write to preview.jsonl, and to show in a dry run."""
     cache: bool = True
     """Keep the tokenized training data for later runs."""
@@ -86,11 +100,11 @@ class DataConfig:
     """The folder that the rows' picture paths start from. None: the working directory."""
     image_tiles: bool = True
     """Let SmolVLM cut a picture into tiles, as its processor says. An uncut picture is up to 17 times less work."""
-    image_pixels: int | None = None
+    image_pixels: IntFrom1 | None = None
     """For Qwen, shrink each picture to at most this many pixels. None: the limit of the model's processor."""
     repeats: tuple[float, ...] = ()
     """How often an epoch goes through each entry of --data.train: 2 uses each row twice, and 0.5 half of the rows."""
-    window: int | None = None
+    window: IntFrom2 | None = None
     """Cut a file of plain text into rows of this many tokens. None: --data.max-len if you give it, or else 2048."""
     split_by: Literal["prompt", "row"] | None = None
     """For --data.val-fraction: prompt (the default) keeps rows with one first prompt together, and row does not."""
@@ -104,16 +118,10 @@ class DataConfig:
         object.__setattr__(self, "train", _with_names("rows", self.train))
         object.__setattr__(self, "val", _with_names("val_rows", self.val))
         require(0 <= self.val_fraction < 1, "--data.val-fraction must be at least 0 and below 1")
-        require(self.max_len is None or self.max_len >= 2, "--data.max-len must be at least 2")
-        require(self.window is None or self.window >= 2, "--data.window must be at least 2")
-        require(self.preview >= 0, "--data.preview cannot be negative")
-        require(self.image_pixels is None or self.image_pixels > 0, "--data.image-pixels must be at least 1")
         require(all(0 <= repeat <= 1e6 for repeat in self.repeats), "--data.repeats must be from 0 to 1,000,000")
         require(any(self.repeats) or not self.repeats, "--data.repeats leaves nothing to train on")
-        try:
+        with as_user_error("--data.date takes YYYY-MM-DD", ValueError):
             datetime.date.fromisoformat(self.date or "2000-01-01")
-        except ValueError:
-            raise UserError(f"--data.date takes YYYY-MM-DD, not {self.date!r}") from None
 
     @property
     def fields(self) -> tuple[str, str] | None:

@@ -12,7 +12,7 @@ from puretune.folder import check_replaceable
 from puretune.hf import peft_folder
 from puretune.hf.exports import export, merge_adapter, small_files, write_weights
 from puretune.options.parsing import cli
-from safeio import exit_on_user_error, recover, require, say
+from safeio import exit_on_user_error, explaining_failed_writes, recover, require, say
 
 __all__ = ["small_files", "write_weights"]  # for a loop of your own, as in examples/minimal.py
 
@@ -44,7 +44,7 @@ def run(
         require(folder not in needed, f"--out {out} would replace {model} or its base")
         recover(folder)
         check_replaceable(folder)
-    with ckpt.explaining_failed_writes(out, lambda: f"{model}, and any earlier export, are untouched."):
+    with explaining_failed_writes(out, lambda: f"{model}, and any earlier export, are untouched."):
         write()
     say(f"Wrote {' and '.join(map(str, folders))}")
 

@@ -51,7 +51,6 @@ STEP_METRICS = (
     "trained_tokens_per_second",
 )
 Metrics = dict[str, float]
-_IMPORTED = time.monotonic()
 _FIRST_PARENT = os.getppid()
 
 
@@ -296,10 +295,8 @@ def stop_on_signals() -> Hook:
 
 
 def _process_age() -> float:
-    with suppress(OSError, AttributeError):  # Linux knows; elsewhere we miss the time before this file was imported
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.monotonic() - _IMPORTED
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 def stop_by(deadline: float, save_seconds: float, age: Callable[[], float] = _process_age, saves: int = 1) -> Hook:

@@ -29,7 +29,7 @@ from layers.inputs import look_up
 from layers.traits import BUILT_IN, declare, traits_of
 from layers.weight_names import adapted_modules, is_lora
 from layers.weights import Linear, Modules, Weights, constant
-from safeio import check_types, require
+from safeio import FloatAbove0, IntFrom0, check_types, require
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -191,9 +191,9 @@ class BlockStage:
 class LoraConfig:
     """Low-rank adapters."""
 
-    rank: int = 0
+    rank: IntFrom0 = 0
     """Rank of the adapters; 0 trains every weight instead."""
-    alpha: float | None = None
+    alpha: FloatAbove0 | None = None
     """An adapter's output is scaled by alpha / rank. None: twice the rank."""
     targets: tuple[str, ...] = ()
     """Projections to adapt, such as q_proj v_proj. None given: all of a block's."""
@@ -206,8 +206,6 @@ class LoraConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "lora.")
-        require(self.rank >= 0, "--lora.rank cannot be negative")
-        require(self.alpha is None or self.alpha > 0, "--lora.alpha must be above 0")
 
     @property
     def scale(self) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as _torch_adamw
 
 from grad import Params
-from safeio import check_types, require
+from safeio import FloatFrom0, IntFrom0, check_types, require
 
 USUAL_RATE = 5e-5
 
@@ -20,32 +20,30 @@ USUAL_RATE = 5e-5
 class OptimConfig:
     """The optimizer and its schedule. Give at most one of the warm-up options."""
 
-    lr: float | None = None
+    lr: FloatFrom0 | None = None
     """Peak learning rate. None: the recipe's own, which is higher with LoRA."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's decay rates for the gradient and its square."""
-    eps: float = 1e-8
+    eps: FloatFrom0 = 1e-8
     """Added to AdamW's denominator."""
-    weight_decay: float = 0.0
+    weight_decay: FloatFrom0 = 0.0
     """Decoupled decay; never applied to norms and biases."""
-    clip: float = 1.0
+    clip: FloatFrom0 = 1.0
     """Largest global gradient norm; 0 turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     """After warm-up, constant holds the rate, and linear and cosine lower it to zero. wsd holds it, and lowers it
     linearly over the last fifth."""
-    warmup_steps: int | None = None
+    warmup_steps: IntFrom0 | None = None
     """Warm up over this many steps."""
-    warmup_epochs: float | None = None
+    warmup_epochs: FloatFrom0 | None = None
     """Warm up over this many epochs; fractions are fine."""
-    warmup_ratio: float | None = None
+    warmup_ratio: FloatFrom0 | None = None
     """Warm up over this share of all steps."""
 
     def __post_init__(self) -> None:
         check_types(self, "optim.")
         given = [name for name in ("steps", "epochs", "ratio") if getattr(self, f"warmup_{name}") is not None]
         require(len(given) < 2, f"give only one of {' and '.join(f'--optim.warmup-{name}' for name in given)}")
-        for name in ("lr", "eps", "weight_decay", "clip", "warmup_steps", "warmup_epochs", "warmup_ratio"):
-            require(0 <= (getattr(self, name) or 0) < math.inf, f"--optim.{name.replace('_', '-')} must be 0 or more")
         require((self.warmup_ratio or 0) <= 1, "--optim.warmup-ratio cannot exceed 1")
         require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1")
 

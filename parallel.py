@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grad import Params, Transport
-from safeio import Interrupted, RunError, UserError, require
+from safeio import Interrupted, RunError, UserError, as_user_error, require
 
 _T = TypeVar("_T")
 # Ranks wait for each other's data preparation, export and hooks on the CPU group. A dead peer is noticed at once.
@@ -102,10 +102,8 @@ def connect(shard: bool, alone: bool = False, shard_over: int | None = None) -> 
     require(is_possible, f"--shard-over {shard_over} does not divide the number of processes, {world.size}")
     on_gpu = world.device.type == "cuda"
     if on_gpu:
-        try:
+        with as_user_error(f"{_NO_CUDA}\nCUDA says", RuntimeError):
             torch.cuda.set_device(world.device)
-        except RuntimeError as error:
-            raise UserError(f"{_NO_CUDA}\nCUDA says: {error}") from error
     if world.size == 1 or alone:
         yield world
         return

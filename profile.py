@@ -34,7 +34,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hooks import Event, Hook, Metrics
-from safeio import check_types, require, warn
+from safeio import FloatAbove0, IntFrom1, check_types, require, warn
 
 # Dense bfloat16 TFLOP/s. The first entry whose words are all in the device's name applies.
 PEAK_TFLOPS = {
@@ -55,9 +55,9 @@ class ProfileConfig:
     """Write a Chrome trace of these steps, for ui.perfetto.dev."""
     ranks: tuple[int, ...] = (0,)
     """The ranks that profile."""
-    memory_entries: int = 100_000
+    memory_entries: IntFrom1 = 100_000
     """The memory record keeps this many of the latest allocations and frees."""
-    peak_tflops: float | None = None
+    peak_tflops: FloatAbove0 | None = None
     """One device's peak TFLOP/s, for MFU. None: known for common GPUs in bfloat16."""
 
     def __post_init__(self) -> None:
@@ -65,8 +65,6 @@ class ProfileConfig:
         for name in ("nvtx", "memory", "trace"):
             first, last = getattr(self, name) or (1, 1)
             require(1 <= first <= last, f"--profile.{name} takes steps FIRST LAST, with 1 <= FIRST <= LAST")
-        require(self.memory_entries > 0, "--profile.memory-entries must be at least 1")
-        require(self.peak_tflops is None or self.peak_tflops > 0, "--profile.peak-tflops must be above 0")
 
 
 @contextmanager
@@ -182,7 +180,7 @@ def peak_tflops(device_name: str) -> float | None:
 def _peak_memory(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def speed_monitor(config: ProfileConfig, ranks: int, device: torch.device, dtype: torch.dtype) -> Hook:

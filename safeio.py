@@ -1,6 +1,7 @@
 """The edges of the program: printing, errors for the user, options' values, reading text, and safe writing."""
 
 import datetime
+import errno
 import fcntl
 import gzip
 import io
@@ -17,10 +18,12 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, TextIO, get_args, get_origin, get_type_hints
 
 import numpy as np
 import pydantic
+from safetensors import SafetensorError
 
 # Printing: once for all processes, and with users' text kept as text
 
@@ -110,6 +113,23 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+@contextmanager
+def as_user_error(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """An error of these kinds becomes a UserError, which says `what` has failed and then why."""
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"{what}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def import_extra(module: str, use: str, requirement: str) -> Any:
+    """Like `import module`, for a package that only some runs need. Returns the package."""
+    try:
+        return __import__(module)
+    except ImportError:
+        raise UserError(f"{use} needs {module.partition('.')[0]}: pip install {requirement}") from None
+
+
 def _show_as_text(show: Callable[..., object], *error: Any) -> None:
     """Print a traceback with its control characters spelled out, since it may quote what a model or a server wrote."""
     with redirect_stderr(io.StringIO()) as shown:
@@ -176,6 +196,11 @@ def _rows(value: Any) -> Any:
 # On a command line, both are text.
 Address = Annotated[str, pydantic.PlainValidator(_address)]
 Rows = Annotated[str, pydantic.PlainValidator(_rows)]
+IntFrom0 = Annotated[int, pydantic.Field(ge=0)]
+IntFrom1 = Annotated[int, pydantic.Field(ge=1)]
+IntFrom2 = Annotated[int, pydantic.Field(ge=2)]
+FloatFrom0 = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+FloatAbove0 = Annotated[float, pydantic.Field(gt=0)]
 hints_of: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
@@ -192,6 +217,10 @@ def _as_in_a_config(value: Any) -> Any:
     return str(value) if isinstance(value, os.PathLike | datetime.date) else value  # TOML reads an unquoted date
 
 
+def as_flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
 def typed(value: Any, kind: Any, name: str) -> Any:
     """The value as the type `kind`. One value may stand for a tuple of one; but "1" is no number, and 1 is no bool."""
     readings = [None] if isinstance(value, str) and value == "None" else []  # TOML has no null
@@ -199,11 +228,16 @@ def typed(value: Any, kind: Any, name: str) -> Any:
         try:
             return _checker(kind).validate_python(reading, strict=True)
         except pydantic.ValidationError as error:
-            wanted = error.errors()[0].get("ctx", {}).get("error")
-    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+            problem = error.errors()[0]
+        if problem["type"].startswith(("greater_than", "finite")):
+            flag = re.sub(r"\S+$", lambda key: as_flag(key[0]), name)
+            raise UserError(f"{flag}{problem['msg'].removeprefix('Input')}, not {value}")
+    wanted = problem.get("ctx", {}).get("error")
+    kind = get_type_hints(SimpleNamespace(__annotations__={"": kind}))[""]  # which leaves the annotations out
     if get_origin(kind) is Literal:
         wanted = " or ".join(map(repr, get_args(kind)))
-    wanted = wanted or (kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", ""))
+    spelled = re.sub(r"Optional\[(.*)\]", r"\1 | None", str(kind).replace("typing.", ""))
+    wanted = wanted or (kind.__name__ if isinstance(kind, type) else spelled)
     raise UserError(f"{name} should be {wanted}, not {reprlib.repr(value)}")
 
 
@@ -232,16 +266,13 @@ def open_text(path: str | Path) -> TextIO:
 def read_pieces(path: str | Path, size: int = 2**16) -> Iterator[str]:
     """A file's text, `size` characters at a time."""
     line = 1
-    try:
-        with open_text(path) as file:
-            while piece := file.read(size):
-                if bad := re.search("[\x00\ud800-\udfff]", piece):
-                    line += piece.count("\n", 0, bad.start())
-                    raise UserError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
-                line += piece.count("\n")
-                yield piece
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    with as_user_error(f"cannot read {path}", OSError, EOFError, UnicodeError, zlib.error), open_text(path) as file:
+        while piece := file.read(size):
+            if bad := re.search("[\x00\ud800-\udfff]", piece):
+                line += piece.count("\n", 0, bad.start())
+                raise UserError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
+            line += piece.count("\n")
+            yield piece
 
 
 def read_text(path: str | Path) -> str:
@@ -249,15 +280,15 @@ def read_text(path: str | Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with as_user_error(f"{path} is not valid JSON", ValueError, RecursionError):
         value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
     require(isinstance(value, dict), f"{path} should hold one JSON object")
     return value
 
 
 # Writing that a crash cannot leave half done
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
 
 
 def crc32(path: Path) -> int:
@@ -349,6 +380,22 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         publish(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def explaining_failed_writes(folder: Path, still_safe: Callable[[], str]) -> Iterator[None]:
+    """Turn the error of a full or failing disk, or of a deleted folder, into a message that says what is still safe."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        is_of_the_disk = getattr(error, "errno", None) in _DISK_ERRORS or "I/O error" in str(error)
+        file = Path(str(getattr(error, "filename", None) or folder)).resolve()
+        is_elsewhere = not file.is_relative_to(folder.resolve().parent)
+        if isinstance(error, FileNotFoundError) and file.is_relative_to(folder.resolve()) and not folder.exists():
+            raise WriteError(f"{folder} was deleted or moved while the run was using it") from error
+        if isinstance(error, WriteError) or is_elsewhere or not is_of_the_disk:
+            raise
+        raise WriteError(f"cannot write to {folder}: {error}. {still_safe()}") from error
 
 
 # Locks

@@ -27,7 +27,7 @@ from profile import span
 from puretune.job import BuildModel, Job, decoder, plan
 from puretune.options import Config
 from puretune.prepare import Encode, Reading
-from puretune.runs import beginning, checkpoints, exporting, summary
+from puretune.runs import beginning, checkpoints, ending
 from puretune.runs.opening import claim, leaving_nothing_behind, opened
 from puretune.runs.saver import Saver
 from puretune.runs.watching import Agenda, hooks_running, report_step
@@ -152,7 +152,7 @@ def loop(
     saver.finish()
     is_complete = state.step >= schedule.total_steps
     if state.step and (is_complete or Request.SUSPEND not in agenda.asked):
-        emit.update(path=parallel.on_leader(job.world, partial(exporting.export, job, state.step)))
+        emit.update(path=parallel.on_leader(job.world, partial(ending.export, job, state.step)))
     emit.update(outcome="completed" if is_complete else "stopped")
     return state
 
@@ -206,7 +206,7 @@ def train(
                 emit("checkpoint_loaded", metrics, path=resume)
             step = make_step(job, optimizer, frozen, saver.before_update)
             state = loop(job, step, state, frozen, its_feed, emit, saver)
-        parallel.on_leader(job.world, partial(summary.say_all, job, state.step, emit.now.outcome == "completed"))
+        parallel.on_leader(job.world, partial(ending.say_all, job, state.step, emit.now.outcome == "completed"))
         return state
 
 

@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+import tyro
+
 from puretune import __version__, scripts
 from safeio import exit_on_user_error, require
 
@@ -25,7 +27,7 @@ def main() -> None:
     sys.argv[:2] = [f"puretune {command}"]
     with exit_on_user_error():
         if command in scripts.COMMANDS:
-            scripts.main(command)
+            tyro.cli(scripts.COMMANDS[command])
             return
         require(command in _MODULES, f"there is no command {command!r}; the commands are {_COMMANDS}")
     importlib.import_module(f"puretune.{_MODULES[command]}").main()

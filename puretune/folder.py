@@ -8,6 +8,7 @@ is exactly as we write one.
 import json
 import os
 import re
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from typing import Any
 import tomli_w
 
 import ckpt
-from safeio import UserError, lock, read_json, require
+from safeio import UserError, as_user_error, lock, read_json, require, warn
 
 MANIFEST = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
 CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
@@ -68,11 +69,9 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Make the folder, and keep any other run out of it."""
         with ExitStack() as stack:
-            try:
+            with as_user_error(f"--out: cannot write to {self.root}", OSError):
                 self.root.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock(self.lock_file, f"another run is using {self.root}"))
-            except OSError as error:
-                raise UserError(f"--out: cannot write to {self.root}: {error.strerror}") from error
             yield
 
 
@@ -116,6 +115,11 @@ def config_path(folder: RunFolder) -> Path:
     return usual if not usual.exists() or written_config(usual) else beside
 
 
+def trained_options(out: Path) -> dict[str, Any] | None:
+    """The options of the last launch that trained, if its config is still as we wrote it."""
+    return written_config(config_path(RunFolder(out)))
+
+
 def is_run(folder: RunFolder) -> bool:
     """Has a run or a dry run been launched here? If launch.json is damaged, a checkpoint or our config still tells."""
     return (
@@ -140,6 +144,16 @@ def is_damaged(path: Path) -> bool:
     except (ValueError, RecursionError):
         return True
     return path.name in CONFIGS and not text.endswith("\n") and "profile" not in table  # TOML that is cut may be valid
+
+
+def set_damaged_aside(out: Path) -> None:
+    """Rename each record that cannot be read. The logs are not among these, since they drop their own broken lines."""
+    if not is_run(RunFolder(out)):
+        return
+    for path in filter(is_damaged, [out / name for name in ("launch.json", "data.json", "wandb.json", *CONFIGS)]):
+        with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
+            path.replace(unused.name)
+        warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
 
 
 def is_from_a_run(path: Path, top: Path) -> bool:
@@ -181,22 +195,18 @@ def _require_free(path: Path, is_ours: object) -> None:
     require(not path.exists() or is_ours, f"{_IN_THE_WAY.format(path)}; choose another --out")
 
 
-def check_records(folder: RunFolder) -> None:
-    """Refuse a folder in which a run would write its records over a file of the user's."""
-    in_a_run, config = is_run(folder), config_path(folder)
-    for path in (folder.root / name for name in _RECORDS):
-        _require_free(path, in_a_run and (begins_as_ours(path) or is_damaged(path)))
-    _require_free(config, written_config(config) or (in_a_run and is_damaged(config)))
-
-
 def check_replaceable(folder: Path) -> None:
     """Refuse to export into a folder, unless it is empty or holds an earlier export."""
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     require(is_free or (folder / MANIFEST).exists(), _IN_THE_WAY.format(folder))
 
 
-def check_weights(folder: RunFolder) -> None:
-    """Refuse a folder in which a run would write its checkpoints or its export over a folder of the user's."""
+def check_for_training(folder: RunFolder) -> None:
+    """Refuse a folder in which a run would write its records, checkpoints or export over something of the user's."""
+    in_a_run, config = is_run(folder), config_path(folder)
+    for path in (folder.root / name for name in _RECORDS):
+        _require_free(path, in_a_run and (begins_as_ours(path) or is_damaged(path)))
+    _require_free(config, written_config(config) or (in_a_run and is_damaged(config)))
     check_replaceable(folder.export)
     check_replaceable(folder.adapter)
     for path in ckpt.find(folder.checkpoints).values():

@@ -13,31 +13,28 @@ from typing import Any
 from tqdm import tqdm
 
 from hooks import STEP_METRICS, Event, Hook, Metrics, forgiving
-from puretune.redacting import redacted
-from safeio import aside, check_types, printable, read_json, require, with_nulls, write_json
+from puretune.privacy import redacted
+from safeio import IntFrom0, IntFrom1, aside, check_types, printable, read_json, with_nulls, write_json
 
 
 @dataclass(frozen=True)
 class LogConfig:
     """What is logged, and where. The console and metrics.jsonl are always on."""
 
-    every_steps: int = 1
+    every_steps: IntFrom1 = 1
     """Log the training metrics every N steps, and at the last."""
     tensorboard: bool = True
     """Write event files to OUT/tensorboard."""
     wandb: str | None = None
     """Log to this Weights & Biases project."""
-    conversations: int | None = None
+    conversations: IntFrom0 | None = None
     """Log up to N training rows at regular steps, and N validation rows at each validation. Only if you give this are
     rows sent to W&B. None: 16 in GRPO, and otherwise 0."""
-    conversations_every_steps: int = 50
+    conversations_every_steps: IntFrom1 = 50
     """Log those training rows every N steps, and at the first and the last step."""
 
     def __post_init__(self) -> None:
         check_types(self, "log.")
-        require(self.every_steps > 0, "--log.every-steps must be at least 1")
-        require(self.conversations_every_steps > 0, "--log.conversations-every-steps must be at least 1")
-        require((self.conversations or 0) >= 0, "--log.conversations cannot be negative")
 
 
 def _step_summary(metrics: Metrics) -> str:

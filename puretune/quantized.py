@@ -18,7 +18,7 @@ from torch import Tensor
 
 import ckpt
 import parallel
-from safeio import UserError, require
+from safeio import import_extra, require
 
 # Four bits in memory, as bitsandbytes packs them: two numbers in a byte, and a scale for each block of numbers
 
@@ -30,11 +30,7 @@ Factors = tuple[Tensor, Tensor]  # two matrices whose product is a low-rank upda
 
 
 def library() -> Any:
-    try:
-        from bitsandbytes import functional
-    except ImportError:
-        raise UserError("4-bit weights need bitsandbytes: pip install 'bitsandbytes>=0.50'") from None
-    return functional
+    return import_extra("bitsandbytes", "a weight in 4 bits", "'bitsandbytes>=0.50'").functional
 
 
 def _unpacked(codes: Tensor, scales: Tensor, kind: str, dtype: torch.dtype) -> Tensor:

@@ -1,32 +1,25 @@
-"""A run's records, such as config.toml and launch.json: write them, read them back, and set damaged ones aside."""
+"""A run's records, such as config.toml and launch.json: write them, and read them back."""
 
+import importlib.metadata
 import json
-import tempfile
+import os
+import platform
+import subprocess
+import sys
 import tomllib
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import tomli_w
+import torch
 
 import ckpt
-from puretune.folder import (
-    CONFIGS,
-    RunFolder,
-    begins_as_ours,
-    config_path,
-    has_trained,
-    is_damaged,
-    is_run,
-    written_config,
-)
-from puretune.redacting import redacted
-from safeio import aside, say, warn, write_json, write_text
-
-
-def trained_options(out: Path) -> dict[str, Any] | None:
-    """The options of the last launch that trained, if its config is still as we wrote it."""
-    return written_config(config_path(RunFolder(out)))
+from puretune.folder import RunFolder, begins_as_ours, config_path, has_trained, is_damaged
+from puretune.importing import ROOT
+from puretune.privacy import redacted
+from safeio import aside, say, write_json, write_text
 
 
 def stored_options(folder: RunFolder) -> dict[str, Any]:
@@ -37,16 +30,6 @@ def stored_options(folder: RunFolder) -> dict[str, Any]:
             if "format_version" in table:
                 return table
     return {}
-
-
-def set_damaged_aside(out: Path) -> None:
-    """Rename each record that cannot be read. The logs are not among these, since they drop their own broken lines."""
-    if not is_run(RunFolder(out)):
-        return
-    for path in filter(is_damaged, [out / name for name in ("launch.json", "data.json", "wandb.json", *CONFIGS)]):
-        with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
-            path.replace(unused.name)
-        warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
 
 
 def _launches(out: Path) -> list[dict[str, Any]]:
@@ -103,3 +86,37 @@ def write(
     write_config(folder, options)
     write_json(out / "data.json", statistics)
     write_text(out / "preview.jsonl", "".join(json.dumps(entry) + "\n" for entry in preview))
+
+
+# launch.json has all that it takes to repeat a launch, without its secrets
+
+FORMAT_VERSION = 2  # of the run folder as a whole
+
+
+def _git(*arguments: str) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        folder = ROOT if (ROOT / ".git").exists() else None  # once installed, it is the user's project that counts
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=True, timeout=30)
+        return done.stdout.decode(errors="replace")
+    return ""
+
+
+def of_launch(options: dict[str, Any], processes: int, device: torch.device) -> dict[str, Any]:
+    """This launch's entry in launch.json. folder.py knows that file by its first three keys."""
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
+    for package in ("tokenizers", "safetensors", "jinja2", "numpy", "huggingface_hub", "tyro"):
+        versions[package] = importlib.metadata.version(package)
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    machine = {"host": platform.node(), "platform": platform.platform(), "cpus": os.cpu_count(), "gpu": gpu}
+    commit, diff = _git("rev-parse", "HEAD").strip(), _git("diff", "--no-ext-diff", "HEAD")
+    slurm = ("JOB_ID", "JOB_NAME", "JOB_NODELIST", "ARRAY_TASK_ID", "RESTART_COUNT")
+    return {
+        "format_version": FORMAT_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": redacted(sys.orig_argv, options),
+        "cwd": os.getcwd(),
+        "git": {"commit": commit or None, "diff": redacted(diff, options)},
+        "versions": versions,
+        "hardware": machine | {"processes": processes},
+        "slurm": {name.lower(): os.environ[f"SLURM_{name}"] for name in slurm if f"SLURM_{name}" in os.environ},
+    }

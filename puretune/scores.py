@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ckpt import kind_of
+from safeio import as_flag
 
 SCORING = "scoring"  # the key of `scoring`'s result in a run's identity; absent if empty, and in earlier releases
 CONTENT = " (its content)"  # after a flag, this is the key of a digest of the files that the option names
@@ -51,7 +52,7 @@ def scoring_options(options: dict[str, Any], more: Iterable[str]) -> dict[str, A
     for key in [*keys, *more]:
         group, name = key.split(".")
         value = options.get(group, {}).get(name)
-        found[f"--{key.replace('_', '-')}"] = None if value == "None" else value  # as a config.toml has it
+        found[as_flag(key)] = None if value == "None" else value  # as a config.toml has it
     return found
 
 

@@ -4,10 +4,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import tyro
-
 from puretune.importing import ROOT, TOP_LEVEL, as_installed, rewritten
-from safeio import UserError, aside, require, say
+from safeio import UserError, as_user_error, aside, require, say
 
 RECIPES = ("dpo", "reward", "grpo", "distill")
 # What a script may once have imported by its plain name. `evaluate` is left out, since Hugging Face has one too.
@@ -29,11 +27,8 @@ def copy(name: str, file: Path, /) -> None:
     path = known.get(name) or by_path.get(name) or by_path.get(f"{name}.py")
     if not path:
         raise UserError(f"there is nothing to copy called {name!r}; choose from {', '.join(known)}")
-    try:
-        with open(file, "xb") as out:
-            out.write(as_installed(path) if path.suffix == ".py" else path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot write {file}: {error.strerror}") from error
+    with as_user_error(f"cannot write {file}", OSError), open(file, "xb") as out:
+        out.write(as_installed(path) if path.suffix == ".py" else path.read_bytes())
     say(f"Wrote {file}, a copy of {path.relative_to(ROOT)}")
 
 
@@ -69,17 +64,11 @@ def upgrade(files: tuple[Path, ...], /) -> None:
         if content == path.read_bytes():
             say(f"{file} needs no change")
             continue
-        try:
+        with as_user_error(f"cannot write {file}", OSError):
             aside(path).write_bytes(content)
             shutil.copymode(path, aside(path))
             aside(path).replace(path)
-        except OSError as error:
-            raise UserError(f"cannot write {file}: {error.strerror}") from error
         say(f"Rewrote the imports of {file}")
 
 
 COMMANDS: dict[str, Callable[..., None]] = {"copy": copy, "upgrade": upgrade}
-
-
-def main(command: str) -> None:
-    tyro.cli(COMMANDS[command])

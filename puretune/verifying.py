@@ -26,12 +26,13 @@ from puretune.images.processing import Processor
 from puretune.job import Job, plan
 from puretune.template import decode
 from puretune.template.sandbox import with_parts
-from safeio import UserError, read_json, require, say
+from safeio import import_extra, read_json, require, say
 
 _ROWS = 4
 # The relative limits for the loss and for the gradient. In bfloat16 the two sides round in different places.
 _TOLERANCES = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (2e-2, 2e-1)}
 _Ids = list[list[int]]
+_transformers = partial(import_extra, "transformers", "verify.py", "'transformers>=5'")
 
 
 class Check(NamedTuple):
@@ -40,14 +41,6 @@ class Check(NamedTuple):
     theirs: float
     difference: float
     limit: float
-
-
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise UserError("verify.py needs transformers: pip install 'transformers>=5'") from None
-    return transformers
 
 
 def _render(tokenizer: Any, variables: dict[str, Any], messages: Any, tools: Any, prompt: bool, own: Any) -> str:

@@ -25,27 +25,25 @@ from optim import TrainState
 from pack import Row
 from puretune.capacity import Held
 from puretune.job import Job, as_before
-from safeio import check_types, require
+from safeio import FloatAbove0, FloatFrom0, check_types, require
 
 
 @dataclass(frozen=True)
 class DpoConfig:
     """Direct preference optimisation."""
 
-    beta: float | None = None
+    beta: FloatAbove0 | None = None
     """Scales the difference between the two replies. A higher value keeps the model nearer to where it began.
     None: 0.1, and 2 for SimPO."""
     loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
     """sigmoid is DPO's own loss, ipo aims at a fixed margin, and simpo averages over tokens and has no reference."""
-    margin: float = 0.5
+    margin: FloatFrom0 = 0.5
     """For SimPO: by how much the chosen reply should lead."""
-    sft_weight: float = 0.0
+    sft_weight: FloatFrom0 = 0.0
     """Weight of the chosen replies' cross-entropy, which is added to the loss."""
 
     def __post_init__(self) -> None:
         check_types(self, "dpo.")
-        require(self.scale > 0, "--dpo.beta must be above 0")
-        require(self.sft_weight >= 0 and self.margin >= 0, "--dpo.sft-weight and --dpo.margin cannot be negative")
 
     @property
     def scale(self) -> float:

@@ -34,7 +34,7 @@ from puretune.decoding import SampleConfig
 from puretune.job import Job, as_before, decoder
 from puretune.rollout import Environment, Episode, Group, Monitor, Reward, Sample, ties, totals
 from puretune.scores import beside
-from safeio import Address, check_types, require, warn
+from safeio import Address, FloatAbove0, FloatFrom0, IntFrom0, IntFrom1, IntFrom2, check_types, require, warn
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class GrpoConfig:
     or is written for TRL or verl."""
     reward_weights: tuple[float, ...] = ()
     """A weight for each reward. By default, all are 1."""
-    group_size: int = 8
+    group_size: IntFrom2 = 8
     """Replies sampled for each prompt."""
-    beta: float = 0.0
+    beta: FloatFrom0 = 0.0
     """Weight of the KL divergence from the starting model. Above 0, that model is kept in memory too."""
     loss: Literal["dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
     """dapo divides by the number of sampled tokens, and dr_grpo by the most that there could be. gspo clips and
     averages each episode as a whole. cispo caps the probability ratio, and keeps every token's gradient."""
-    updates: int = 1
+    updates: IntFrom1 = 1
     """Updates on each batch of samples."""
     clip: tuple[float, float] = (0.2, 0.2)
     """From the second update on: how far below and above 1 a probability ratio may go."""
@@ -63,46 +63,41 @@ class GrpoConfig:
     agent: Address | None = None
     """FILE.py:NAME or MODULE:NAME: a function (row, base_url, api_key) that plays one episode through OpenAI's API,
     and returns its reward."""
-    patience: float = 30.0
+    patience: FloatAbove0 = 30.0
     """How many seconds a wave of an agent's requests waits for an episode that neither asks nor ends."""
-    max_turns: int | None = None
+    max_turns: IntFrom1 | None = None
     """The most replies in an episode. None: 4, if most of the first step's fit in that; an agent has no limit."""
     tools: tuple[Address, ...] = ()
     """Each is FILE.py:NAME or MODULE:NAME, a function that the model may call, or a list of them."""
-    workers: int = 1
+    workers: IntFrom1 = 1
     """Threads for rewards and tools that are not async. Async ones always run concurrently."""
     timeout: float | None = None
     """The time limit, in seconds, for one call of a reward or a tool, and for an agent between two requests."""
-    retries: int = 0
+    retries: IntFrom0 = 0
     """How often to repeat a failed call. After that, a tool's error goes to the model, and a reward's ends the run."""
     scale: Literal["group", "batch", "none"] = "group"
     """group divides the advantage by the deviation of the group's rewards, batch by the step's, and none not at all."""
     average: Literal["step", "prompt"] = "step"
     """For dapo and cispo: step averages over all tokens, and prompt over each prompt's and then over the prompts."""
-    cap: float = 5.0
+    cap: FloatAbove0 = 5.0
     """For cispo: the upper limit on the probability ratio."""
     entropy: float = 0.0
     """Weight of the entropy bonus. That much of the mean entropy is subtracted from the loss."""
     mask_truncated: bool = False
     """Leave episodes that were cut off out of the loss. Their rewards still count for their group."""
-    overlong: int = 0
+    overlong: IntFrom0 = 0
     """DAPO's penalty: over the last N tokens that a reply may have, an extra reward falls from 0 to -1."""
-    refill: int = 0
+    refill: IntFrom0 = 0
     """DAPO's dynamic sampling: draw up to this many more batches, until --batch-size groups have unequal rewards."""
     float32_logits: bool = False
     """Compute the logits in float32, in the sampler and in the loss."""
 
     def __post_init__(self) -> None:
         check_types(self, "grpo.")
-        require(self.group_size >= 2, "--grpo.group-size must be at least 2")
-        require(min(self.updates, self.turns, self.workers) >= 1, "--grpo.updates, .max-turns and .workers start at 1")
-        require(self.beta >= 0 and min(self.clip) >= 0, "--grpo.beta and --grpo.clip cannot be negative")
-        counts = self.retries, self.refill, self.overlong
-        require(min(counts) >= 0, "--grpo.retries, .refill and .overlong must be 0 or more")
+        require(min(self.clip) >= 0, "--grpo.clip cannot be negative")
         require(self.timeout is None or 0 < self.timeout < 1e9, "--grpo.timeout must be above 0")
-        require(self.patience > 0, "--grpo.patience must be above 0")
         require(not (self.agent and (self.env or self.tools)), "--grpo.agent does not go with --grpo.env or .tools")
-        require(self.cap > 0 and math.isfinite(self.entropy), "--grpo.cap must be above 0, and --grpo.entropy finite")
+        require(math.isfinite(self.entropy), "--grpo.entropy must be finite")
         require(self.average == "step" or self.loss in ("dapo", "cispo"), "--grpo.average is for dapo and cispo")
 
     @property
@@ -118,7 +113,7 @@ class GrpoConfig:
 class Sampling(SampleConfig):
     """How replies are sampled."""
 
-    max_new_tokens: int | None = None  # type: ignore[assignment]
+    max_new_tokens: IntFrom1 | None = None  # type: ignore[assignment]
     """The most tokens that a reply may have. None: 256, if most of the first step's replies fit in that."""
 
 

@@ -18,19 +18,18 @@ from grad import Batch, Objective, Sums
 from hooks import Hook
 from optim import TrainState
 from puretune.job import decoder
-from safeio import check_types, require
+from safeio import FloatFrom0, check_types
 
 
 @dataclass(frozen=True)
 class RewardConfig:
     """The reward model."""
 
-    center: float = 0.0
+    center: FloatFrom0 = 0.0
     """Weight of (chosen + rejected)^2 in the loss, which keeps the scores around zero."""
 
     def __post_init__(self) -> None:
         check_types(self, "reward.")
-        require(self.center >= 0, "--reward.center cannot be negative")
 
 
 @dataclass(frozen=True)

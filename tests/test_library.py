@@ -73,6 +73,7 @@ def test_pythons_values_are_read_as_a_file_would_have_them():
     Path("a.png").write_bytes(row.pop("image"))
     assert repr(row) == repr({"a": [1, [0, 1]], "b": [1.0], "3": day, "c": None})
     assert Image.open("a.png").tobytes() == picture.tobytes()
+    assert records([{"image": picture.convert("CMYK")}]) == records([{"image": picture}])
 
     rows = [{"tool": {"a": 1}, "n": 0}, {"tool": {"b": "x"}, "n": 1}, {"tool": {"a": 2}, "n": 2}]
     dataset = datasets.Dataset.from_list(rows)

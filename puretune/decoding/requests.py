@@ -8,7 +8,7 @@ import numpy as np
 
 from layers.pictures import FirstIds, Pictures, lead, placed, with_own_ids
 from pack import Reach
-from safeio import check_types, require
+from safeio import FloatAbove0, FloatFrom0, IntFrom0, IntFrom1, check_types, require
 
 ID_BITS = 32
 _FIRST_PICTURE_ID = 2**31
@@ -22,27 +22,22 @@ Seed = Sequence[int]  # of 32-bit numbers
 class SampleConfig:
     """How replies are sampled."""
 
-    max_new_tokens: int = 256
+    max_new_tokens: IntFrom1 = 256
     """The most tokens that a reply may have."""
-    temperature: float = 1.0
+    temperature: FloatFrom0 = 1.0
     """Divides the logits; 0 always takes the likeliest token."""
     top_p: float = 1.0
     """Draw only from the likeliest tokens that together have this probability."""
-    top_k: int = 0
+    top_k: IntFrom0 = 0
     """Draw only from this many of the likeliest tokens; 0 for all."""
-    cache_gb: float | None = None
+    cache_gb: FloatAbove0 | None = None
     """GB of cache for the replies that are sampled at once. None: 2 on a CPU, and on a GPU what the job leaves free."""
     stop: tuple[str, ...] = ()
     """A reply also ends with the token that completes one of these texts."""
 
     def __post_init__(self) -> None:
         check_types(self, "sample.")
-        is_open = self.max_new_tokens is None  # only in a recipe's subclass
-        require(is_open or self.max_new_tokens > 0, "--sample.max-new-tokens must be at least 1")
-        require(0 <= self.temperature < float("inf"), "--sample.temperature must be 0 or more")
         require(0 < self.top_p <= 1, "--sample.top-p must be above 0 and at most 1")
-        require(self.top_k >= 0, "--sample.top-k cannot be negative")
-        require(self.cache_gb is None or self.cache_gb > 0, "--sample.cache-gb must be above 0")
         require(all(self.stop), "--sample.stop cannot be empty text")
 
 

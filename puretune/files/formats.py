@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from puretune.files.json_rows import MAX_NESTING, MAX_ROW_CHARS, is_json_lines, json_lines, json_values, parse_json
-from safeio import UserError, open_text, read_text, require, warn
+from safeio import UserError, as_user_error, import_extra, open_text, read_text, require, warn
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -205,20 +205,21 @@ def _batches(stream: BinaryIO, kind: str) -> Iterator[Any]:
 
 
 def _arrow_rows(file: File) -> Iterator[Any]:
-    try:
-        import pyarrow
-    except ImportError:
-        raise UserError(f"{file.name}: reading Parquet or Arrow needs `pip install pyarrow`") from None
-    try:
-        with open(file.path, "rb") as stream:
-            for batch in _batches(stream, suffix(file.name)):
-                batch.validate(full=True)  # a damaged file's offsets could point anywhere in memory
-                yield from _rows_in(batch)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"cannot read {file.name}: {error}") from error
+    pyarrow = import_extra("pyarrow", f"{file.name}: reading Parquet or Arrow", "pyarrow")
+    with as_user_error(f"cannot read {file.name}", pyarrow.ArrowException), open(file.path, "rb") as stream:
+        for batch in _batches(stream, suffix(file.name)):
+            batch.validate(full=True)  # a damaged file's offsets could point anywhere in memory
+            yield from _rows_in(batch)
 
 
 # Rows from Python
+
+
+def as_png(image: Any) -> bytes:
+    """A Pillow image as the bytes of a PNG file. Its EXIF data says which way is up."""
+    file, can_hold = io.BytesIO(), image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    (image if can_hold else image.convert("RGB")).save(file, "PNG", exif=image.getexif() or None)
+    return file.getvalue()
 
 
 def _as_in_a_file(value: Any, levels: int = MAX_NESTING) -> Any:
@@ -230,9 +231,7 @@ def _as_in_a_file(value: Any, levels: int = MAX_NESTING) -> Any:
     if isinstance(value, list | tuple):
         return [_as_in_a_file(item, levels - 1) for item in value]
     if hasattr(value, "getpixel"):
-        stream = io.BytesIO()
-        value.save(stream, "PNG", exif=value.getexif())
-        return stream.getvalue()
+        return as_png(value)
     is_plain = isinstance(value, str | int | float | bytes | datetime.date | None)
     require(is_plain, f"the row has a value of the type {type(value).__name__}, which no data file could hold")
     return value
@@ -271,15 +270,13 @@ def _text_rows(file: File, known: Known) -> Iterator[tuple[int, Any]]:
 
 def records(file: File, known: Known) -> Iterator[tuple[int, Any]]:
     """Like `read`, but a line that is not data comes as `NoRow`, and plain text, which may be huge, as its `Path`."""
-    try:
+    with as_user_error(f"cannot read {file.name}", OSError, EOFError, UnicodeError, zlib.error, csv.Error):
         if file.rows is not None:
             yield from enumerate(_passed_rows(file), 1)
         elif suffix(file.name) in (".parquet", ".arrow"):
             yield from enumerate(_arrow_rows(file), 1)
         else:
             yield from _text_rows(file, known)
-    except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
-        raise UserError(f"cannot read {file.name}: {error}") from error
 
 
 def digest(file: File) -> str:

@@ -19,7 +19,7 @@ import huggingface_hub as hub
 
 from puretune.files.formats import DATA_SUFFIXES, JSON_SUFFIXES, File, escaped, suffix
 from puretune.hub import explain, status
-from safeio import UserError, lock, read_json, read_text, require, say, warn, write_json
+from safeio import UserError, as_user_error, lock, read_json, read_text, require, say, warn, write_json
 
 Subset = dict[str, Any]  # an entry of `configs` in a dataset's README
 
@@ -57,10 +57,8 @@ def _subsets(readme: Path) -> dict[str, Subset]:
     import yaml
 
     text = re.sub(r"(?m)^---[ \t]+", "---", read_text(readme))  # the library misses a "---" with a space after it
-    try:
+    with as_user_error("the top of its README.md is not valid YAML", ValueError, yaml.YAMLError):
         listed = hub.DatasetCard(text, ignore_metadata_errors=True).data.get("configs") or []
-    except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"the top of its README.md is not valid YAML: {' '.join(str(error).split())}") from error
     is_valid = isinstance(listed, list) and all(isinstance(one, dict) and "config_name" in one for one in listed)
     require(is_valid, "`configs` in its README.md is not a list of subsets, each with a config_name")
     return {str(subset["config_name"]): subset for subset in listed}

@@ -24,7 +24,7 @@ from puretune.hf.changes import Changes, continued, in_four_bits, merged, reader
 from puretune.hf.downloading import download
 from puretune.hf.peft_folder import LowRank, TokenRows
 from puretune.hf.source import Source, find_template, fingerprint_like, from_folder, read_small_files
-from safeio import UserError, check_types, read_json, require, say, warn
+from safeio import FloatFrom0, UserError, check_types, read_json, require, say, warn
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ModelConfig:
     """Blocks in a model from scratch."""
     scratch_width: int = 128
     """Width of a model from scratch: a multiple of 32."""
-    balance_loss: float = 0.0
+    balance_loss: FloatFrom0 = 0.0
     """Weight of the load-balancing loss, which spreads tokens evenly over the experts in each micro-batch."""
     train_tower: bool = False
     """Train the image tower and its projection too. They are trained in full, also under LoRA."""
@@ -56,7 +56,6 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "model.")
-        require(0 <= self.balance_loss < float("inf"), "--model.balance-loss must be 0 or more")
         require(0 < self.scratch_layers <= MAX_LAYERS, f"--model.scratch-layers must be from 1 to {MAX_LAYERS}")
         require(self.scratch_width > 0 and self.scratch_width % 32 == 0, "--model.scratch-width takes a multiple of 32")
 

@@ -16,7 +16,7 @@ from layers.pictures import Picture, Pictures, placed
 from pack import Tokens
 from puretune.images import sources
 from puretune.template import Chat, encode
-from safeio import UserError, require, to_json
+from safeio import as_user_error, require, to_json
 
 _TILED = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 _GRIDDED = dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"], "Qwen2VLImageProcessorPil")
@@ -119,10 +119,8 @@ class Processor:
         """Decode the whole picture now, so that a bad one is reported before training starts."""
         token = self.config.image_token_id
         image, digest = sources.load(source)
-        try:
+        with as_user_error(f"the model's image processor refuses {sources.name_of(source)}", ValueError):
             ids, columns = self.layout(*image.size)
-        except ValueError as error:
-            raise UserError(f"the model's image processor refuses {sources.name_of(source)}: {error}") from None
         return Picture(digest, image.width, image.height, token, ids.count(token), columns, source)
 
     def pixels(self, *pictures: Picture) -> dict[str, Tensor]:

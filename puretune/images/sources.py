@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from puretune.files.json_rows import MAX_NESTING
 from puretune.rows.hiding import IN_BASE64, PICTURE_TEXT
 from puretune.rows.parts import are_result_parts, kind_of
 from puretune.rows.turns import ROLES, speaker_of
 from puretune.rows.values import Keys, decoded, has_value, plain
-from safeio import UserError, require
+from safeio import UserError, as_user_error, require
 
 MARK = "<image>"  # as LLaVA's files have it
 _STORED = "(a picture)"  # replaces a picture's bytes in a stored record
@@ -119,6 +119,14 @@ def without_content(record: Any) -> Any:
     return tree_map(lambda value: _STORED if _is_content(value) else value, record)
 
 
+def with_content(record: Any, urls: list[str]) -> Any:
+    """For an agent, which has to send them: a stored record with a data URL where each picture's bytes were."""
+    inline, places = [url for url in urls if url.startswith("data:")], tree_leaves(record).count(_STORED)
+    if places != len(inline):  # other bytes were taken out too, so their places cannot be told apart
+        return record
+    return tree_map(lambda value: inline.pop(0) if value == _STORED else value, record)
+
+
 def source_of(given: Given, folder: str | None) -> str:
     """An absolute path, or a data URL."""
     given = unwrapped(given)
@@ -135,19 +143,12 @@ def source_of(given: Given, folder: str | None) -> str:
     return str(path)
 
 
-def as_png(image: Any) -> bytes:
-    """A Pillow image as the bytes of a PNG file."""
-    file = io.BytesIO()
-    (image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else image.convert("RGB")).save(file, "PNG")
-    return file.getvalue()
-
-
 def name_of(source: str) -> str:
     return "the image inside the row" if source.startswith("data:") else f"the image {source:.300}"
 
 
 def read(source: str) -> bytes:
-    try:
+    with as_user_error(f"cannot read {name_of(source)}", OSError, ValueError):
         if source.startswith("data:"):
             header, _, encoded = source.partition(",")
             require(header.endswith(";base64"), "a picture's data URL should be in base64")
@@ -156,8 +157,6 @@ def read(source: str) -> bytes:
         require(path.is_file(), f"cannot read {name_of(source)}: there is no such file (see --data.image-folder)")
         require(path.stat().st_size <= _MAX_BYTES, f"{name_of(source)} is over the limit of {_MAX_BYTES:,} bytes")
         return path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {name_of(source)}: {error}") from None
 
 
 def load(source: str) -> tuple[Any, str]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from puretune.options import Config
-from safeio import UserError, say, warn
+from safeio import import_extra, say, warn
 
 
 def _tune_allocator(save_memory: bool) -> None:
@@ -46,10 +46,7 @@ def _make_deterministic() -> None:
 
 
 def _wait_for_debugger() -> None:
-    try:
-        import debugpy
-    except ImportError:
-        raise UserError("--debugger needs `pip install debugpy`") from None
+    debugpy = import_extra("debugpy", "--debugger", "debugpy")
     debugpy.listen(("127.0.0.1", 3002))
     say("Waiting for a debugger on 127.0.0.1:3002")
     debugpy.wait_for_client()

@@ -20,7 +20,7 @@ from puretune.hf import ModelConfig
 from puretune.importing import ROOT
 from puretune.loggers import LogConfig
 from puretune.options import parsing
-from safeio import Address, UserError, check_types, require
+from safeio import Address, FloatAbove0, FloatFrom0, IntFrom0, IntFrom1, UserError, check_types, require
 
 Keys = tuple[str, ...]
 FOR_REPLIES: Keys = ("val.generate", "val.max_new_tokens", "val.reward", "val.samples", "val.temperature")
@@ -33,28 +33,28 @@ FOR_TRAINING += ("model.train_tower", "model.learn_stop", "lora.rank", "lora.al*
 class ValConfig:
     """When to validate, and what to generate. The last step is always validated."""
 
-    every_steps: int = 0
+    every_steps: IntFrom0 = 0
     """Validate every N steps; 0 for never."""
-    every_epochs: int | None = None
+    every_epochs: IntFrom0 | None = None
     """Validate at the end of every Nth epoch; 0 for never. None: each epoch, unless --val.every-steps is given."""
     at_start: bool = False
     """Validate before the first step."""
-    max_rows: int | None = None
+    max_rows: IntFrom1 | None = None
     """Use only the first N rows of each set."""
-    generate: int = 0
+    generate: IntFrom0 = 0
     """Generate replies to N validation rows."""
-    max_new_tokens: int = 256
+    max_new_tokens: IntFrom1 = 256
     """The longest reply to generate."""
     reward: tuple[Address, ...] = ()
     """Rewards that score the generated replies; val/reward is their sum. Each is a reward model's folder, or the
     FILE.py:NAME or MODULE:NAME of a function that takes (reply, row) or was written for TRL or verl."""
     only: bool = False
     """Validate the model as it is, and train nothing. This is what evaluate.py does."""
-    worst: int = 5
+    worst: IntFrom0 = 5
     """With --val.only, print the N rows of each set that have the highest loss."""
-    samples: int = 1
+    samples: IntFrom1 = 1
     """Generate N replies to each prompt, for pass@k. By default, GRPO validates on groups as it trains on them."""
-    temperature: float | None = None
+    temperature: FloatFrom0 | None = None
     """The temperature of the generated replies. None: 1 if --val.samples is above 1, and otherwise 0 (greedy)."""
 
     def __post_init__(self) -> None:
@@ -62,12 +62,6 @@ class ValConfig:
         # Configs of earlier releases say reward = "None" for no reward.
         distinct = {(one, id(getattr(one, "value", None))): one for one in self.reward if one != "None"}
         object.__setattr__(self, "reward", tuple(distinct.values()))
-        for name in ("every_steps", "every_epochs", "generate", "worst"):
-            require((getattr(self, name) or 0) >= 0, f"--val.{name.replace('_', '-')} cannot be negative")
-        require(self.max_rows is None or self.max_rows > 0, "--val.max-rows must be at least 1")
-        require(self.max_new_tokens > 0, "--val.max-new-tokens must be at least 1")
-        require(self.samples > 0, "--val.samples must be at least 1")
-        require(0 <= self.drawn_at < float("inf"), "--val.temperature must be 0 or more")
         require(self.drawn_at or self.samples == 1, "--val.samples above 1 needs a --val.temperature above 0")
 
     @property
@@ -89,13 +83,13 @@ class Config:
     """The run folder; the same command with the same folder resumes. None: runs/NAME_OF_THE_DATA."""
     seed: int = 0
     """Seed for the order of the rows and for fresh weights."""
-    epochs: int = 1
+    epochs: IntFrom1 = 1
     """Passes over the training data."""
-    max_steps: int | None = None
+    max_steps: IntFrom1 | None = None
     """Train for this many steps, whatever --epochs says."""
-    batch_size: int = 8
+    batch_size: IntFrom1 = 8
     """Rows in each update, over all processes."""
-    micro_tokens: int | None = None
+    micro_tokens: IntFrom1 | None = None
     """Tokens in a micro-batch. This changes the memory used, never the result. None: on a GPU, the most that fit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type to compute in; trained weights are always kept in float32. auto: bfloat16 on a GPU or AMX."""
@@ -114,9 +108,9 @@ class Config:
     debugger: bool = False
     """Make rank 0 wait for debugpy on 127.0.0.1:3002."""
     custom: Suppress[dict[str, Any]] = field(default_factory=dict)
-    memory_gb: float | None = field(default=None, kw_only=True)
+    memory_gb: FloatAbove0 | None = field(default=None, kw_only=True)
     """The memory of each device, which the job is fitted into, on a CPU too. None: this machine's."""
-    shard_over: int | None = field(default=None, kw_only=True)
+    shard_over: IntFrom1 | None = field(default=None, kw_only=True)
     """With --shard, each group of N processes, such as one machine's, holds a copy of the model. None: one group."""
     plain: bool = field(default=False, kw_only=True)
     """Use only the plain formulas: no hand-written pullback, fused kernel or graph. It takes more time and memory."""
@@ -144,14 +138,8 @@ class Config:
     def __post_init__(self) -> None:
         check_types(self, "")
         require(self.shard or self.shard_over is None, "--shard-over needs --shard")
-        require(
-            not (self.plain and self.compile), "--plain turns every fast path off, so it does not go with --compile"
-        )
-        for name in ("epochs", "max_steps", "batch_size", "micro_tokens", "shard_over"):
-            value = getattr(self, name)
-            require(value is None or value >= 1, f"--{name.replace('_', '-')} must be at least 1")
+        require(not (self.plain and self.compile), "--plain turns every fast path off, so it takes no --compile")
         require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
-        require(self.memory_gb is None or self.memory_gb > 0, "--memory-gb must be above 0")
 
     def ignored(self) -> dict[str, str]:
         """The options that this job would not obey, each with the reason. A recipe adds its own."""

@@ -15,9 +15,9 @@ import tyro
 
 from puretune.folder import RunFolder, has_trained
 from puretune.options import trl_names
-from puretune.options.helping import help_for
+from puretune.options.helping import help_for, kinds_of
 from puretune.options.kept import with_earlier_defaults
-from safeio import UserError, forgiving_console, hints_of, read_text, require, say, typed
+from safeio import UserError, as_flag, as_user_error, forgiving_console, hints_of, read_text, require, say, typed
 
 _C = TypeVar("_C")
 Table = dict[str, Any]
@@ -33,17 +33,9 @@ def cli(target: Any, **settings: Any) -> Any:
 # Keys, and advice on one that is unknown
 
 
-def _keys(cls: Any, prefix: str = "") -> Table:
-    """Each option's type, by its key."""
-    found: Table = {}
-    for name, kind in hints_of(cls).items():
-        found |= _keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else {prefix + name: kind}
-    return found
-
-
 def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | None:
     """What to write in place of a key that is TRL's, or that belongs in another group. None for any other key."""
-    name, keys = key.split(".")[-1], _keys(root)
+    name, keys = key.split(".")[-1], kinds_of(root)
     if name in trl_names.NOT_NEEDED:
         return f"leave it out, since {trl_names.NOT_NEEDED[name]}"
     if translated := [ours for ours in trl_names.OURS.get(name, "").split() if ours in keys]:
@@ -53,7 +45,7 @@ def _advice(key: str, root: Any, spell: Callable[[str], str] = str) -> str | Non
 
 
 def _nearest(key: str, root: Any) -> str:
-    close = difflib.get_close_matches(key, [*_keys(root), *hints_of(root)], n=1)
+    close = difflib.get_close_matches(key, [*kinds_of(root), *hints_of(root)], n=1)
     return _advice(key, root) or (f"did you mean {close[0]}?" if close else "--help lists the options")
 
 
@@ -61,8 +53,8 @@ def _check_flags(cls: Any, flags: Sequence[str]) -> None:
     """Refuse an unknown flag for which we have advice. tyro reports the other unknown flags."""
     for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
         key = flag[2:].replace("-", "_")
-        if "." not in key and key not in _keys(cls):
-            advice = _advice(key, cls, spell=lambda ours: f"--{ours.replace('_', '-')}")
+        if "." not in key and key not in kinds_of(cls):
+            advice = _advice(key, cls, spell=as_flag)
             require(not advice, f"unknown flag {flag}; {advice}")
 
 
@@ -95,10 +87,8 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def read_toml(path: str) -> Table:
-    try:
+    with as_user_error(f"{path} is not valid TOML", tomllib.TOMLDecodeError, RecursionError):
         table = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from None
     # A run's own config names its folder, and lists every option of its release.
     is_from_a_run = "format_version" in table and "profile" in table and table.get("out") != "None"
     version = table.pop("format_version", FORMAT_VERSION)
@@ -112,7 +102,7 @@ def _override(cls: Any, argument: str) -> Table:
     require(equals and path, f"after --, expected key.path=value, not {argument!r}")
     try:
         value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-        typed(value, _keys(cls).get(path.replace("-", "_"), Any), path)
+        typed(value, kinds_of(cls).get(path.replace("-", "_"), Any), path)
     except (tomllib.TOMLDecodeError, UserError):
         value = text
     for key in reversed(path.split(".")):
@@ -156,7 +146,7 @@ def refuse_ignored(config: Any, argv: Sequence[str]) -> None:
         alone = _applied(cls(), read_toml(path), path)
         given |= {key for key in alone.ignored() if attrgetter(key)(alone) != attrgetter(key)(cls)}
     for key, reason in config.ignored().items():
-        require(key not in given, f"--{key.replace('_', '-')} would have no effect, so leave it out: {reason}")
+        require(key not in given, f"{as_flag(key)} would have no effect, so leave it out: {reason}")
 
 
 def parse(cls: type[_C], argv: Sequence[str], fallback: Callable[[_C], Table] | None = None) -> _C:

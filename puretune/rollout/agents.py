@@ -19,6 +19,7 @@ from typing import Any
 from puretune import launch, prepare
 from hooks import interruptible
 from puretune.decoding import Reply, SampleConfig
+from puretune.images.sources import with_content
 from puretune.rollout.calls import Failed, Limits, Start, in_the_background, takes
 from puretune.rollout.environments import Environment, Kind
 from puretune.rollout.episodes import Draw, Episode
@@ -68,7 +69,8 @@ class _Attempt:
         self.is_late = False  # a wave has gone without it, since it last asked
         self.overlaps = 0  # requests that came while another was waiting
         self.desk = agent.desks[self.key] = Desk(renderer, "puretune", self.take, is_training=True)
-        self.running = start(partial(agent.function, json.loads(episode.row.record), agent.base_url, self.key))
+        row = with_content(json.loads(episode.row.record), [picture.source for picture in episode.row.pictures])
+        self.running = start(partial(agent.function, row, agent.base_url, self.key))
         self.running.add_done_callback(lambda _: agent.changed.set())
 
     @property

@@ -21,6 +21,7 @@ from puretune.chat.prompts import prompt_text
 from puretune.chat.reading_back import context_notes
 from puretune.chat.tokens import Marked, tokenize, with_bos
 from puretune.decoding import Reply
+from puretune.files.formats import as_png
 from puretune.files.json_rows import json_text
 from puretune.images import sources
 from puretune.images.marking import with_image_parts
@@ -37,7 +38,7 @@ from puretune.template import MARK, Chat, Message, decode, encode, with_reasonin
 from puretune.template.chat import REASONING_FIELDS
 from puretune.template.formats import split_thought
 from puretune.template.sandbox import OverLimit
-from safeio import UserError, require
+from safeio import UserError, as_user_error, require
 
 _PICTURE = "\0a picture\0"  # holds a picture's place in a text, until the text is split into parts
 _BREAK = "\ufdd0\ufdd1"  # no token reaches across this. Unicode keeps these two for a program's own use.
@@ -183,17 +184,15 @@ def _as_data_url(picture: Any, folder: str | None) -> str:
     """The picture is kept in memory, since a tool may write its next picture over the same file."""
     picture = unwrapped(picture)
     if hasattr(picture, "save"):
-        return sources.source_of(sources.as_png(picture), None)
+        return sources.source_of(as_png(picture), None)
     source = sources.source_of(picture, None if str(picture)[:1] == "/" else folder)
     return sources.source_of(sources.read(source), None)
 
 
 def _as_json(value: Any) -> Any:
     """Half of a surrogate pair, as Python reads a file name that is not UTF-8, is spelled out."""
-    try:
+    with as_user_error("an environment's turn cannot be written as text", TypeError, ValueError):  # as a huge number
         return json.loads(re.sub("[\ud800-\udfff]", lambda half: rf"\\u{ord(half[0]):x}", json_text(value)))
-    except (TypeError, ValueError) as error:  # such as a number of thousands of digits
-        raise UserError(f"an environment's turn cannot be written as text: {error}") from None
 
 
 def read_answer(renderer: Renderer, episode: Episode, turns: Sequence[Message]) -> tuple[Episode, list[Message]]:

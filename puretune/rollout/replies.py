@@ -11,7 +11,7 @@ from puretune.chat.replies import prompt_and_reply
 from puretune.template import MARK, Chat, Message, with_reasoning
 from puretune.template.chat import CALL, FUNCTION, QUESTION, REASONING_FIELDS, RESULT, TOOLS, without_stop
 from puretune.template.formats import Format, are_whole, literal, split_calls, split_thought
-from safeio import UserError
+from safeio import UserError, import_extra
 
 Tools = list[dict[str, Any]]  # the tools' JSON schemas
 
@@ -23,11 +23,7 @@ class Reader(NamedTuple):
 
 
 def transformers_utils() -> Any:
-    try:
-        import transformers.utils.chat_parsing
-    except ImportError:
-        raise UserError("tool calls need transformers: pip install 'transformers>=5.27'") from None
-    return transformers.utils
+    return import_extra("transformers.utils.chat_parsing", "calling tools", "'transformers>=5.27'").utils
 
 
 def _kinds(schema: Any) -> set[str]:

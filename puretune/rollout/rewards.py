@@ -26,9 +26,10 @@ from puretune.rollout.environments import Environment, call_method
 from puretune.rollout.episodes import Episode, column_names
 from puretune.rollout.forms import Context, Reward, as_reward
 from puretune.rollout.history import whole_chat
-from safeio import Address, UserError, require, typed, warn
+from safeio import Address, UserError, as_user_error, require, typed, warn
 
 _LARGEST = 1e38  # float32 holds it, and its square fits a Python float
+_NO_NUMBER = TypeError, ValueError, OverflowError, RuntimeError  # what `float` may raise
 _REWARD_KEYS = {"score", "by_turn"}  # of a dict that a reward returns
 
 
@@ -167,7 +168,7 @@ def _text(value: Any) -> str:
 
 
 def _number(name: str, value: Any, place: str) -> float:
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+    with suppress(*_NO_NUMBER):
         if not isinstance(value, str | bytes) and abs(float(value)) <= _LARGEST:
             return float(value)
     advice = f"it must give a finite number, of at most {_LARGEST:g} in size, or None"
@@ -239,10 +240,8 @@ def _logged(metrics: dict[str, list[Any]]) -> dict[str, list[float]]:
     """The metrics as floats. NaN is allowed, since it only says that there was nothing to measure."""
     numbers: dict[str, list[float]] = {}
     for name, values in metrics.items():
-        try:
+        with as_user_error(f"a reward has logged the metric {name!r}, but not as a number", *_NO_NUMBER):
             numbers[_text(name)] = [float(value) for value in values]
-        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            raise UserError(f"a reward has logged the metric {name!r}, but not as a number: {error}") from None
     return numbers
 
 

@@ -18,7 +18,7 @@ from puretune.rollout import protocol
 from puretune.rollout.calls import in_the_background
 from puretune.rollout.protocol import Ask, Desk
 from puretune.template.sandbox import OverLimit
-from safeio import UserError, require
+from safeio import UserError, as_user_error, require
 
 try:
     from aiohttp import web
@@ -127,10 +127,8 @@ async def _serve(listener: socket.socket, handle: Callable[[web.Request], Any]) 
 def listening(desk_for: DeskFor, host: str = "127.0.0.1", port: int = 0, has_keys: bool = True) -> Iterator[str]:
     """Serve within this block, and yield the base URL. Port 0 is any that is free."""
     require(has_keys or host in _LOOPBACK, f"--host {host} is open to other machines, so set a key in PURETUNE_API_KEY")
-    try:
+    with as_user_error(f"cannot listen on port {port} of {host}", OSError, OverflowError):
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"cannot listen on port {port} of {host}: {error}") from None
     with listener, in_the_background(is_users=False) as start:
         serving = start(partial(_serve, listener, partial(_handle, desk_for, has_keys)))
         try:

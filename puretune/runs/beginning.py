@@ -10,12 +10,12 @@ import tomli_w
 
 import ckpt
 import parallel
-from puretune import launch, prepare, records
-from puretune.folder import MANIFEST, config_path, has_trained, read_manifest
+from puretune import prepare, records
+from puretune.folder import MANIFEST, config_path, has_trained, read_manifest, trained_options
 from puretune.job import Job
 from puretune.options.parsing import to_table
-from puretune.redacting import redacted
-from puretune.runs import checkpoints, exporting, opening, reranking, summary
+from puretune.privacy import redacted
+from puretune.runs import checkpoints, ending, opening, reranking
 from puretune.scores import data_key
 from safeio import UserError, require, say, warn
 
@@ -51,7 +51,7 @@ def _check_disk(job: Job) -> None:
 def _write_records(job: Job, statistics: dict[str, Any], change: reranking.Change | None = None) -> None:
     _check_disk(job)
     options = to_table(job.config)
-    record = launch.record(options, job.world.size, job.world.device)
+    record = records.of_launch(options, job.world.size, job.world.device)
     record |= {"validation_change": change} if change else {}
     preview = prepare.preview(job.sets["train"], job.config.data.preview)
     records.write(job.folder, record, options, statistics, preview)
@@ -85,7 +85,7 @@ def _changed_options(job: Job) -> list[str]:
             flag = prefix + key.replace("_", "-")
             yield from flags(value, f"{flag}.") if isinstance(value, dict) and prefix == "--" else [(flag, value)]
 
-    was = dict(flags(redacted(records.trained_options(job.folder.root) or {}), "--"))
+    was = dict(flags(redacted(trained_options(job.folder.root) or {}), "--"))
     now = dict(flags(redacted(to_table(job.config)), "--"))
     compared = [flag for flag in now if flag in was or (was and flag.startswith("--custom."))]
     unlisted = ("--format-version", "--out", "--log.conversations")  # earlier releases wrote a number for the last
@@ -109,21 +109,21 @@ def _finish_again(job: Job, step: int, saved: ckpt.Info) -> None:
     """A finished run trains nothing, but it exports again if the options ask for another export. For rank 0."""
     finished = f"{job.folder.root} has already finished, at step {step}"
     lines = "".join(f"\n  {line}" for line in _not_as_asked(job, step, saved or read_manifest(job.folder.export)))
-    is_outdated = exporting.is_outdated(job, step, has_checkpoint=bool(saved))
+    is_outdated = ending.is_outdated(job, step, has_checkpoint=bool(saved))
     if lines and not is_outdated:
         advice = "Another --out starts a new run, and more --epochs or --max-steps go on with this one."
         raise UserError(f"{finished}, so nothing was trained as you now ask. {advice} What differs:{lines}")
     say(f"{finished}. Raise --epochs or --max-steps to go on.")
     if is_outdated:
         say(f"The export options have changed, so it is exported again, as it was trained.{lines}")
-        exporting.export(job, step)
-        exporting.record_options(job)
-    summary.say_export(job, step)
+        ending.export(job, step)
+        ending.record_options(job)
+    ending.say_export(job, step)
 
 
 def _begin(job: Job, resume: Path | None) -> bool:
     folder, last = job.folder, job.schedule.total_steps
-    saved, exported = ckpt.read_info(resume) if resume else {}, exporting.exported_step(folder)
+    saved, exported = ckpt.read_info(resume) if resume else {}, ending.exported_step(folder)
     if exported >= last and saved.get("step", exported) == exported:
         _finish_again(job, exported, saved)
         return False

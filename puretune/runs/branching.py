@@ -1,4 +1,4 @@
-"""--ckpt.branch-from: a new run begins with a copy of another's checkpoint, and then resumes as any run does."""
+"""A run that begins from another's checkpoint works on a copy: of its model, or as a branch, of all of it."""
 
 import os
 import shutil
@@ -6,12 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import ckpt
-from puretune.folder import RunFolder, has_weights, read_manifest, trunk_of
+import grad
+from puretune import hf, options
+from puretune.folder import (
+    MANIFEST,
+    RunFolder,
+    check_for_training,
+    check_replaceable,
+    has_weights,
+    read_manifest,
+    trained_options,
+    trunk_of,
+)
+from puretune.hf.exports import copy_exactly
 from puretune.job import Job
-from puretune.records import trained_options
 from puretune.runs import checkpoints
 from puretune.scores import SCORING, data_key, validation_sets
-from safeio import atomic_folder, require, say
+from safeio import UserError, atomic_folder, require, say, write_json
 
 
 def _absolute(path: str) -> str:
@@ -34,14 +45,36 @@ def start_of(config: ckpt.CkptConfig, folder: RunFolder) -> Path | None:
     return path.resolve()
 
 
-def copy_base(config: ckpt.CkptConfig, folder: RunFolder) -> bool:
-    """If the run that we branch from keeps a copy of the model that it began from, make our own, and return True."""
-    start = start_of(config, folder)
-    if not start or not read_manifest(trunk_of(start).base):
-        return False
-    with folder.locked(), atomic_folder(folder.base) as draft:
-        shutil.copytree(trunk_of(start).base, draft, dirs_exist_ok=True)
-    return True
+def keep_base(config: options.Config, folder: RunFolder, objective: grad.Objective) -> None:
+    """If --model.source is a checkpoint, copy it to OUT/base, since its own run may prune it or move `best`.
+
+    The copy is a Hugging Face folder, so PEFT can put this run's adapter on it. If the user's own code may open the
+    source too, as for a reference, that has to be the same model still.
+    """
+    start = start_of(config.ckpt, folder)
+    if start and read_manifest(trunk_of(start).base):  # a branch copies its trunk's copy
+        with folder.locked(), atomic_folder(folder.base) as draft:
+            shutil.copytree(trunk_of(start).base, draft, dirs_exist_ok=True)
+        return
+    source = config.model.source
+    named, base, copied = Path(_absolute(source)), folder.base, read_manifest(folder.base)
+    uses_the_copy = has_weights(folder) and copied.get("copy_of") == str(named)
+    if uses_the_copy:
+        say(f"The run began from step {copied['step']} of {source}, and uses its copy in {base}.")
+    if not ckpt.is_checkpoint(named) or (uses_the_copy and not objective.holds_a_model):
+        return
+    checkpoint = hf.open_source(hf.ModelConfig(source))
+    notes = {"copy_of": str(named), "source_dtype": checkpoint.dtype, "fingerprint": hf.fingerprint(checkpoint)}
+    if copied.get("fingerprint") == notes["fingerprint"]:
+        with folder.locked():
+            write_json(base / MANIFEST, copied | notes)
+    elif uses_the_copy:
+        raise UserError(f"{source} is another model by now; resume with --model.source {base}")
+    elif not has_weights(folder):
+        check_for_training(folder)
+        check_replaceable(base)
+        with folder.locked():
+            copy_exactly(checkpoint, base, notes)
 
 
 def copy_checkpoint(job: Job) -> Path | None:

@@ -4,7 +4,6 @@ A claim refuses a folder that holds another run, locks it, and mends what a kill
 """
 
 import gc
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -19,26 +18,16 @@ from tqdm import tqdm
 import ckpt
 import grad
 import parallel
-from puretune import hf, launch, options, records
+from puretune import hf, launch, options
 from hooks import Hook
-from puretune.folder import (
-    MANIFEST,
-    RunFolder,
-    check_for_evaluation,
-    check_records,
-    check_replaceable,
-    check_weights,
-    has_weights,
-    read_manifest,
-)
-from puretune.hf.exports import copy_exactly
+from puretune.folder import RunFolder, check_for_evaluation, check_for_training, read_manifest, set_damaged_aside
 from puretune.job import BuildModel, Job, plan
 from puretune.job.checks import check_source
 from puretune.prepare import Encode, Reading
 from puretune.privacy import as_private_as
 from puretune.runs import branching
 from puretune.scores import SCORING, data_key, data_sets, validation_sets
-from safeio import Address, UserError, forgiving_console, recover, require, say, typed, write_json
+from safeio import Address, UserError, explaining_failed_writes, forgiving_console, recover, require, say, typed
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -46,35 +35,6 @@ _NEW_DATA = (
     "\nIf the files are unchanged, this version of puretune may read some of their rows differently than the one that "
     "began the run. --ckpt.accept-new-data goes on with the rows as they are now."
 )
-
-
-def _keep_base(config: options.Config, folder: RunFolder, may_be_opened_again: bool) -> None:
-    """If --model.source is a checkpoint, copy it to OUT/base, since its own run may prune it or move `best`.
-
-    The copy is a Hugging Face folder, so PEFT can put this run's adapter on it. If the user's own code may open the
-    source too, as for a reference, that has to be the same model still.
-    """
-    if branching.copy_base(config.ckpt, folder):
-        return
-    source = config.model.source
-    named, base, copied = Path(os.path.abspath(os.path.expanduser(source))), folder.base, read_manifest(folder.base)
-    uses_the_copy = has_weights(folder) and copied.get("copy_of") == str(named)
-    if uses_the_copy:
-        say(f"The run began from step {copied['step']} of {source}, and uses its copy in {base}.")
-    if not ckpt.is_checkpoint(named) or (uses_the_copy and not may_be_opened_again):
-        return
-    checkpoint = hf.open_source(hf.ModelConfig(source))
-    notes = {"copy_of": str(named), "source_dtype": checkpoint.dtype, "fingerprint": hf.fingerprint(checkpoint)}
-    if copied.get("fingerprint") == notes["fingerprint"]:
-        with folder.locked():
-            write_json(base / MANIFEST, copied | notes)
-    elif uses_the_copy:
-        raise UserError(f"{source} is another model by now; resume with --model.source {base}")
-    elif not has_weights(folder):
-        check_records(folder)
-        check_replaceable(base)
-        with folder.locked():
-            copy_exactly(checkpoint, base, notes)
 
 
 def leaving_nothing_behind(run: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -121,10 +81,10 @@ def opened(
     def what_is_safe() -> str:
         return ckpt.what_is_safe(folder.checkpoints) if trains else "The evaluation is not saved."
 
-    failed_writes = ckpt.explaining_failed_writes(folder.root, what_is_safe)
+    failed_writes = explaining_failed_writes(folder.root, what_is_safe)
     with forgiving_console(), parallel.connect(config.shard, config.dryrun, config.shard_over) as world, failed_writes:
         if trains and not config.dryrun:
-            parallel.on_leader(world, partial(_keep_base, config, folder, grad.as_objective(loss).holds_a_model))
+            parallel.on_leader(world, partial(branching.keep_base, config, folder, grad.as_objective(loss)))
         job = plan(config, build, encode, loss, world, trains)
         with launch.advise_on_memory(), as_private_as(path for rows in job.sets.values() for path in rows.paths):
             yield job, own_hooks
@@ -144,8 +104,7 @@ def _differences(then: dict[str, Any], job: Job) -> dict[str, str]:
 def check_folder(job: Job) -> None:
     """Refuse a folder that holds another run, or a file that we would write over. Nothing is touched."""
     folder = job.folder
-    check_records(folder)
-    check_weights(folder)
+    check_for_training(folder)
     newest = [read_manifest(folder.export), *ckpt.infos(folder.checkpoints).values()][-1]
     differences = _differences(newest["identity"], job) if newest else {}
     is_only_data = len(data_sets(differences)) == len(differences)
@@ -170,7 +129,7 @@ def take_folder(job: Job, stack: ExitStack) -> None:
     stack.enter_context(folder.locked())
     recover(folder.export)
     recover(folder.adapter)
-    records.set_damaged_aside(folder.root)
+    set_damaged_aside(folder.root)
 
 
 @contextmanager

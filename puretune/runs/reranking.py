@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ckpt
-from puretune import records
+from puretune.folder import trained_options
 from puretune.job import Job
 from puretune.scores import CONTENT, SCORING, conditions_of, data_key, flags_among, measured_on, scoring, with_contents
 from safeio import say
@@ -23,7 +23,7 @@ def find_change(job: Job, saved: ckpt.Info) -> Change | None:
     """How this job's conditions differ from those of the checkpoint that it resumes, if they do."""
     if not saved:
         return None
-    options = records.trained_options(job.folder.root)  # for a checkpoint of a release that recorded no scoring
+    options = trained_options(job.folder.root)  # for a checkpoint of a release that recorded no scoring
     now = conditions_of(job.identity, {})
     former = with_contents(scoring(options, job.objective.scoring), now) if options else flags_among(now)
     was = conditions_of(saved["identity"], former)

@@ -10,7 +10,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-import ckpt
 import parallel
 from puretune import decoding, files, prepare
 from data import DataConfig, Prepared
@@ -23,7 +22,7 @@ from puretune.privacy import as_private_as
 from puretune.rows import prompt_of, question_of
 from puretune.talk import Speaker
 from puretune.template import Chat, decode
-from safeio import UserError, aside, require, say, sync, warn
+from safeio import UserError, as_user_error, aside, explaining_failed_writes, require, say, sync, warn
 
 _COLUMNS = ["file", "line", "prompt", "reply", "stopped", "row"]
 _NO_SYSTEM = "are plain text or rendered already, so --system is not added"
@@ -96,15 +95,13 @@ def check_writable(out: Path, sources: list[files.File]) -> None:
     """Refuse to write over anything but earlier answers, and find out now if the file cannot be written."""
     is_other_format = out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz")
     require(not is_other_format, f"--out {out}: the answers are JSON Lines, so end the name with .jsonl")
-    try:
+    with as_user_error(f"--out: cannot write to {out}", OSError):
         if out.exists():
             is_input = any(out.samefile(source.path) for source in sources)
             require(not is_input, f"--out {out} is also read by --prompts; choose another name")
             require(out.is_file() and _holds_answers(out), f"--out {out} is in the way: it holds no earlier answers")
         out.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise UserError(f"--out: cannot write to {out}: {error.strerror}") from error
 
 
 def _answers(
@@ -147,7 +144,7 @@ def write(speaker: Speaker, sources: list[files.File], config: DataConfig, sampl
     questions = [question for question in _questions(speaker, sources, config) for _ in range(samples)]
     speaker = speaker.loaded(has_pictures=any(question.pictures for question in questions))
     if out and speaker.world.rank == 0:
-        failed_writes = ckpt.explaining_failed_writes(out, lambda: "Any earlier answers are untouched.")
+        failed_writes = explaining_failed_writes(out, lambda: "Any earlier answers are untouched.")
         with failed_writes, as_private_as(file.path for file in sources):
             _to_file(_answers(speaker, questions, sources, config, has_bar=sys.stderr.isatty()), out)
         say(f"Wrote {len(questions):,} answer(s) to {out}")

@@ -24,7 +24,7 @@ from puretune.hf import peft_folder
 from puretune.hf.opening import open_adapter
 from puretune.job import BuildModel, Job, decoder
 from puretune.options import Config
-from puretune.redacting import redacted
+from puretune.privacy import redacted
 from puretune.runs.opening import opened
 from puretune.validation.breakdown import Shown
 from puretune.validation.sets import Validated, check, groups, sets_of_replies, validate

@@ -58,7 +58,7 @@ def test_a_stored_run_is_known_even_with_a_damaged_launch_record(stored, launch)
     kit.write_rows("set/a.jsonl", 2)
     if launch is not None:
         run.launch.write_bytes(launch)
-    folder.check_records(run)
+    folder.check_for_training(run)
     assert [file.name for file in files.find(["set"])] == ["set/a.jsonl"]
 
 
@@ -76,4 +76,4 @@ def test_a_file_that_only_resembles_a_record_is_refused_in_a_runs_folder(name, t
     run = folder.RunFolder(shutil.copytree(kit.ROOT / "tests/fixtures/v2/run", Path("run"), symlinks=True))
     (run.root / name).write_text(text)
     with pytest.raises(UserError, match=f"{name} is in the way"):
-        folder.check_records(run)
+        folder.check_for_training(run)

@@ -10,7 +10,7 @@ from pathlib import Path
 import kit
 import pytest
 
-from puretune import launch
+from puretune import records
 from hooks import Request
 
 
@@ -53,7 +53,7 @@ def test_the_launch_record_has_the_diff_and_no_secret(flags, monkeypatch):
     Path("hook.py").write_text(
         "eos_token = 'kept-as-it-is'\nWANDB_API_KEY = 'swordfish1'\nx = 'hf_" + "a" * 30 + "' 'swordfish2'\n"
     )
-    monkeypatch.setattr(launch.provenance, "ROOT", Path("installed"))
+    monkeypatch.setattr(records, "ROOT", Path("installed"))
     monkeypatch.setattr(
         "sys.orig_argv", ["python", "train.py", "--", "custom.token=swordfish3", "custom.url=http://me:swordfish4@host"]
     )
@@ -78,7 +78,7 @@ def test_the_debugger_waits_on_loopback(flags):
 @pytest.mark.slow
 def test_a_long_diff_is_redacted_and_stored_once(flags, monkeypatch):
     diff = "+" + "a.b-" * 60_000 + "\n+--" + "-" * 60_000 + "\n+my.token = 'swordfish1'"
-    monkeypatch.setattr(launch.provenance, "_git", lambda *arguments: diff if "diff" in arguments else "")
+    monkeypatch.setattr(records, "_git", lambda *arguments: diff if "diff" in arguments else "")
     for step in (1, 2, 3):
         kit.run(*flags, hooks=[kit.at(step, Request.SUSPEND)])
     text = Path("run/launch.json").read_text()

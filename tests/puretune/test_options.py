@@ -15,6 +15,7 @@ import evaluate
 import train
 from puretune import options
 from puretune.options import parsing, trl_names
+from puretune.options.helping import kinds_of
 from recipes import distill, dpo, grpo, reward
 from safeio import UserError
 
@@ -84,10 +85,10 @@ def help_of(cls, capsys):
 
 @pytest.mark.parametrize("cls", [options.Config, dpo.Config, reward.Config, grpo.Config, distill.Config])
 def test_help_begins_with_a_first_run_and_explains_every_flag_and_choice_that_has_an_effect(cls, capsys):
-    listed, keys = help_of(cls, capsys), set(parsing._keys(cls)) - {"custom", "data.template_vars"}
+    listed, keys = help_of(cls, capsys), set(kinds_of(cls)) - {"custom", "data.template_vars"}
     assert listed.keys() == keys - set(cls.unlisted) and keys >= {*cls.unlisted, *cls.first_flags}
     assert {"model.source", "data.train", "out", "optim.lr", "dryrun", *cls.first_flags} <= set(list(listed)[:12])
-    own = keys - set(parsing._keys(options.Config))
+    own = keys - set(kinds_of(options.Config))
     assert own <= set(list(listed)[: 12 + len(own)])
     for key, text in listed.items():
         assert re.search(r"[a-z].* .*\.", text), key
@@ -115,7 +116,7 @@ def test_trls_names_are_its_own_and_the_page_gives_ours():
         "environment_factory",
     }
     assert trl_names.OURS.keys() | trl_names.NOT_NEEDED.keys() <= theirs
-    ours, page = {*parsing._keys(dpo.Config), *parsing._keys(grpo.Config)}, (kit.ROOT / "docs/trl.md").read_text()
+    ours, page = {*kinds_of(dpo.Config), *kinds_of(grpo.Config)}, (kit.ROOT / "docs/trl.md").read_text()
     for name, keys in trl_names.OURS.items():
         row = next(line for line in page.splitlines() if f"`{name}`" in line.partition(" | ")[0])
         assert all(key in ours and key.replace("_", "-") in row.replace(".no-", ".") for key in keys.split()), name

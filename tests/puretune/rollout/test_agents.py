@@ -296,6 +296,26 @@ def test_each_request_is_trained_with_its_own_pictures(train, seeing):
     assert kit.curve("red", "train/entropy") != kit.curve("blue", "train/entropy")
 
 
+@pytest.mark.slow
+def test_an_agent_can_send_the_pictures_that_its_row_holds(train, seeing, played):
+    def url_of(colour):
+        Image.new("RGB", (40, 30), colour).save(file := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    def agent(row, url, key):
+        got.append(row["images"])
+        parts = [{"type": "image_url", "image_url": {"url": picture}} for picture in row["images"]]
+        return len(
+            ask(url, key, [{"role": "user", "content": [*parts, {"type": "text", "text": "why"}]}]).finish_reason
+        )
+
+    got, urls = [], [url_of("red"), url_of("blue")]
+    kit.write_rows("pictures.jsonl", [{"prompt": "why", "images": urls}] * 2)
+    train(agent, "--model.source", seeing(), "--data.train", "pictures.jsonl")
+    assert got == [urls] * 4
+    assert [len(episode.row.pictures) for episode in played if episode.turns] == [2] * 4
+
+
 DELAYED = """
 import asyncio, os, random, signal, ssl, openai
 chance, no_tls = random.SystemRandom(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

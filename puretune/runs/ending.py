@@ -1,5 +1,7 @@
-"""Which checkpoint a run exports, whether it has that export already, and the way into export/. It is rank 0's work."""
+"""The end of a run, which is rank 0's work: the export of the right checkpoint, and the last lines that it prints."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,14 @@ from torch import Tensor
 
 import ckpt
 from puretune import records
-from puretune.folder import MANIFEST, RunFolder, read_manifest
+from layers.weight_names import SCORE
+from puretune.folder import MANIFEST, RunFolder, read_manifest, trained_options
 from puretune.hf import exports
+from puretune.importing import HAS_PLAIN_NAMES, ROOT
 from puretune.job import Job
 from puretune.options.parsing import to_table
-from puretune.redacting import redacted
-from puretune.report import model_card, read_curves
+from puretune.privacy import redacted
+from puretune.report import as_table, model_card, read_curves, write_picture
 from puretune.scores import comparable_steps
 from safeio import read_json, require, say, warn
 
@@ -77,7 +81,7 @@ def is_outdated(job: Job, last: int, has_checkpoint: bool) -> bool:
 
 def record_options(job: Job) -> None:
     """Record the export options of a launch that trains nothing, so that the config gives that export again."""
-    config, options = job.config.ckpt, records.trained_options(job.folder.root)
+    config, options = job.config.ckpt, trained_options(job.folder.root)
     if options:
         options["ckpt"] |= {"export": config.export, "export_dtype": config.export_dtype or "None"}
         if config.export == "best":
@@ -90,7 +94,7 @@ def export(job: Job, last: int) -> Path:
     folder, config, net, source = job.folder, job.config.ckpt, job.net, job.source
     checkpoint = folder.checkpoint(_chosen_step(job, last))
     # A launch that only exports again may give other options than those that the model was trained with.
-    options = redacted(records.trained_options(folder.root) or to_table(job.config))
+    options = redacted(trained_options(folder.root) or to_table(job.config))
     card = model_card(job, options, read_curves(folder, config, job.objective), ckpt.read_info(checkpoint), last)
     # Under --shard, no more is held at once than a rank's share.
     share = 2 * job.size(net.shapes) // job.world.shards if job.world.mesh else ckpt.FILE_BYTES
@@ -111,3 +115,54 @@ def export(job: Job, last: int) -> Path:
         notes={"run_step": last, "chosen_as": config.export, "asked_dtype": config.export_dtype},
     )
     return folder.export
+
+
+# The last lines
+
+
+def _sample_command(model: Path) -> str:
+    program = [str(ROOT / "sample.py")] if HAS_PLAIN_NAMES else ["-m", "puretune", "sample"]
+    words = [word.removeprefix(f"{Path.cwd()}/") for word in [sys.executable, *program]]
+    return shlex.join([*words, "--model", str(model)])
+
+
+def _say_best(folder: RunFolder, config: ckpt.CkptConfig) -> None:
+    best, metric = folder.checkpoints / "best", config.metric
+    info, name = ckpt.read_info(best), ckpt.metric_name(metric or "")
+    if info:
+        value = info["metrics"].get(name)
+        reason = "the newest" if value is None else f"{metric} {value:.4f}"
+        say(f"Best checkpoint: {best} -> step_{info['step']} ({reason})")
+
+
+def say_export(job: Job, last: int) -> None:
+    """Where the model of a run that has come to step `last` is, and which step it holds."""
+    folder, config, net = job.folder.export, job.config.ckpt, job.net
+    info = read_manifest(folder)
+    if not last or run_step(info) != last:
+        return
+    ranked = ranked_steps(job)
+    which = "the last" if info["step"] == last else "the best"
+    say(f"The model is in {folder} (step {info['step']}, {which})")
+    if edited := info.get("edited_formulas"):
+        say(f"It was trained with edited formulas, which other programs do not have: {', '.join(edited)}")
+    if config.export == "last" and config.keep_top_k != 0 and ranked and ranked[0] != last:
+        say(f"For step {ranked[0]} in its place, run the same command with --ckpt.export best.")
+    for card in job.folder.root.glob("*/puretune.README.md"):
+        say(f"{card.with_name('README.md')} is yours, so it stays as it is. This model's card is {card.name}.")
+    if net.arch and SCORE not in net.fresh:
+        own = " --build FILE.py:NAME, with the function that builds your model" if net.fresh else ""
+        say(f"Try it: {_sample_command(folder)}{own}")
+
+
+def say_all(job: Job, step: int, is_complete: bool) -> None:
+    folder, last = job.folder, job.schedule.total_steps
+    curves = read_curves(folder, job.config.ckpt, job.objective)
+    if curves:
+        say(f"\n{as_table(curves)}\n")
+    ending = "Finished at step {}." if is_complete else "Stopped at step {}; the same command resumes."
+    say(ending.format(f"{step} of {last}"))
+    if curves and write_picture(folder.curves, curves):
+        say(f"The curves are in {folder.curves}")
+    _say_best(folder, job.config.ckpt)
+    say_export(job, step)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from puretune.redacting import redacted
+from puretune.privacy import redacted
 
 
 @pytest.mark.parametrize(
