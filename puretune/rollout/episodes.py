@@ -6,7 +6,7 @@ An episode is one reply to a prompt, or several replies with the turns of tools 
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -40,6 +40,8 @@ class Episode(NamedTuple):
     out_of_turn: int = 0  # the agent's requests that were not sampled in their wave
     pictures_by_turn: tuple[Pictures, ...] = ()  # of each of the agent's requests
     is_rewritten: bool = False  # one of those did not go on from the one before, so `history` is only the last
+    tools: Any = None  # the schemas that are rendered with `history`, if any
+    variables: Mapping[str, Any] = {}  # and the template's variables, from the row or from the agent
 
     @property
     def place(self) -> str:
@@ -49,16 +51,6 @@ class Episode(NamedTuple):
     def columns(self) -> dict[str, Any]:
         record = json.loads(self.row.record)
         return record if isinstance(record, dict) else {}
-
-    @property
-    def tools(self) -> Any:
-        """The schemas of the tools that the model is shown, if any."""
-        return None if isinstance(self.prompt, str) else self.prompt.tools
-
-    @property
-    def variables(self) -> Any:
-        """The row's own variables for the chat template."""
-        return {} if isinstance(self.prompt, str) else self.prompt.variables
 
     @property
     def was_cut(self) -> bool:

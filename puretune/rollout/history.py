@@ -29,7 +29,7 @@ from puretune.images.processing import MODEL_TYPES, Processor, model_type, with_
 from puretune.images.sources import take_pictures, unwrapped
 from puretune.rollout.episodes import Episode
 from puretune.rollout.replies import Reader, find_reader, read
-from puretune.rows import Hidden
+from puretune.rows import Conversation, Hidden
 from puretune.rows.parts import are_result_parts
 from puretune.rows.shapes import read_prompt
 from puretune.rows.turns import ROLES, read_turns
@@ -45,6 +45,7 @@ _BREAK = "\ufdd0\ufdd1"  # no token reaches across this. Unicode keeps these two
 _NO_PICTURES = "a turn has a picture, and the model takes none"
 _LONG = 2**16  # characters
 _TAIL = 64  # so many tokens at a context's end are enough to hold the opening of the reply
+WarnOnce = Callable[[str, str], None]  # (a topic, a message)
 
 
 # Rendering
@@ -144,7 +145,16 @@ def whole_chat(episode: Episode, processor: Processor) -> tuple[list[int], Pictu
     return _ids(lambda turns: chat.render(turns, episode.tools), episode.history, pictures, processor), pictures
 
 
-# Adding the model's reply
+# Beginning a conversation, and adding the model's reply
+
+
+def episode_from(row: Row, said: Conversation, mark: str) -> Episode:
+    """An episode with this prompt, in which `mark` stands for the row's pictures. Rewards get <image> there."""
+    unplaced = len(row.pictures) - sum(turn["content"].count(mark) for turn in said.messages)
+    history = with_image_parts(said.messages, mark, unplaced) if row.pictures else said.messages
+    as_text = [dict(turn, content=turn["content"].replace(mark, sources.MARK)) for turn in said.messages]
+    prompt = said._replace(messages=as_text)
+    return Episode(row, 0, prompt, history=tuple(history), tools=said.tools, variables=said.variables)
 
 
 def joined(first: Message, second: Message) -> Message:
@@ -215,13 +225,10 @@ def read_answer(renderer: Renderer, episode: Episode, turns: Sequence[Message]) 
     return episode._replace(row=episode.row._replace(pictures=pictures)), messages
 
 
-def _with_replies_parsed(reader: Reader, history: list[Message], tools: Any) -> list[Message]:
-    def parsed(message: Message) -> Message:
-        is_raw = message["role"] == "assistant" and message.keys() == {"role", "content"}
-        found = read(reader, message["content"], "", tools) if is_raw else None
-        return found[1] if found else message
-
-    return list(map(parsed, history))
+def _parsed(reader: Reader, message: Message, tools: Any) -> Message:
+    is_raw = message["role"] == "assistant" and message.keys() == {"role", "content"}
+    found = read(reader, message["content"], "", tools) if is_raw else None
+    return found[1] if found else message
 
 
 def _checked(chat: Chat, history: list[Message], tools: Any, new: int) -> list[Message]:
@@ -247,7 +254,7 @@ def _as_the_template_shows(renderer: Renderer, history: list[Message], tools: An
         with suppress(UserError):
             return _checked(renderer.chat, usual, tools, new)
         with suppress(UserError):
-            return _checked(renderer.chat, _with_replies_parsed(renderer.reader, usual, tools), tools, new)
+            return _checked(renderer.chat, [_parsed(renderer.reader, one, tools) for one in usual], tools, new)
         raise
 
 
@@ -274,9 +281,7 @@ def _data_as_text(turn: Message, error: Exception | None = None) -> Message:
     return dict(turn, content=str({"error": str(error)}) if has_pictures else json_text(content))
 
 
-def with_results(
-    renderer: Renderer, warn_once: Callable[[str, str], None], episode: Episode, turns: list[Message]
-) -> Episode:
+def with_results(renderer: Renderer, warn_once: WarnOnce, episode: Episode, turns: list[Message]) -> Episode:
     """`with_answer` for the turns of tools. Rewards get a list as the tool gave it, as in TRL."""
     try:
         return with_answer(renderer, episode, turns, list(map(_data_as_text, turns)))
@@ -298,10 +303,8 @@ def episode_of(renderer: Renderer, messages: list[Message], tools: Any, variable
     said: Any = read_prompt(record | {"tools": tools, "chat_template_kwargs": variables}, None, notes)
     for note in sorted(notes | context_notes(with_variables(renderer.chat, said.variables), said)):
         require(renderer.data.allow_hidden or not isinstance(note, Hidden), f"the messages {note}")
-    history = tuple(with_image_parts(said.messages, _PICTURE, 0))
-    said = said._replace(messages=[dict(turn, content=turn["content"].replace(_PICTURE, "")) for turn in said.messages])
-    row, has_tools = Row([], pictures=renderer.pictures(urls)), bool(said.tools and renderer.reader)
-    return renderer.ready(Episode(row, 0, said, history=history, has_tools=has_tools))
+    episode = episode_from(Row([], pictures=renderer.pictures(urls)), said, _PICTURE)
+    return renderer.ready(episode._replace(has_tools=bool(said.tools and renderer.reader)))
 
 
 def _certain_words(chat: Chat, begun: str, has_tools: bool) -> str:
@@ -336,13 +339,14 @@ def with_exchange(episode: Episode, asked: Episode, reply: Reply, message: Messa
     said = with_reasoning(message, message.get(REASONING_FIELDS[0], ""))
     before, pictures = episode.history[:-1], episode.row.pictures
     goes_on = asked.history[: len(before)] == before and asked.row.pictures[: len(pictures)] == pictures
-    first: Any = episode.prompt if episode.turns else asked.prompt
     return episode._replace(
         row=episode.row._replace(pictures=asked.row.pictures),
-        prompt=first._replace(tools=asked.tools, variables=asked.variables),
+        prompt=episode.prompt if episode.turns else asked.prompt,
         turns=(*episode.turns, (asked.context or [], reply)),
         messages=(*episode.messages, *(new if episode.turns else ()), message),
         history=(*history, last, said) if new else (*history, said | joined(last, said)),
+        tools=asked.tools,
+        variables=asked.variables,
         has_tools=episode.has_tools or asked.has_tools,
         tool_calls=episode.tool_calls + len(message.get("tool_calls", [])),
         pictures_by_turn=(*episode.pictures_by_turn, asked.row.pictures),

@@ -4,7 +4,6 @@ If the environment is a class, its `reset` can write the whole prompt, so the ro
 """
 
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -14,18 +13,17 @@ from data import DataConfig
 from pack import Row
 from puretune.chat import Marked
 from puretune.chat.prompts import already_rendered, mark_prompt
-from puretune.images.marking import with_image_parts
-from puretune.images.sources import take_pictures
+from puretune.images.sources import MARK, take_pictures
 from puretune.prepare import Draft
 from puretune.prepare.held_out import prompts_in
 from puretune.rollout.episodes import Episode
-from puretune.rollout.history import Renderer, joined, read_answer
+from puretune.rollout.history import Renderer, WarnOnce, episode_from, joined, read_answer
 from puretune.rollout.replies import Tools
 from puretune.rows import Conversation, Fields, Hidden
 from puretune.rows.columns import CHATS
 from puretune.rows.shapes import prompt_as_text, question_of, read_prompt
 from puretune.rows.values import Notes, has_value, plain
-from puretune.template import Chat, Message, decode, with_reasoning
+from puretune.template import Chat, decode, with_reasoning
 from safeio import UserError, require
 
 _T = TypeVar("_T")
@@ -93,9 +91,9 @@ def reading_for(kinds: dict[str | None, tuple[Tools, bool]]) -> prepare.Reading:
     return prepare.PROMPTS._replace(mark=partial(_mark, kinds), key=lambda *_: ascii(kinds))
 
 
-def _prompt_of(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> Conversation | str:
+def _prompt_of(renderer: Renderer, row: Row, mark: str, has_reset: bool) -> Conversation | str:
     try:
-        record, _ = take_pictures(record)
+        record, _ = take_pictures(files.parse_json(row.record.decode()), mark)
         prompt = _read_prompt(record, renderer.data, has_reset, set())
     except UserError:  # the row has a shape that only the user's own `encode` knows
         return decode(renderer.chat, feeds.prompt_ids(row))
@@ -105,28 +103,18 @@ def _prompt_of(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> Co
     return (prompt_as_text(record, renderer.data.fields) or text) if text else prompt
 
 
-def _turns_with_pictures(renderer: Renderer, row: Row, record: Any, has_reset: bool) -> list[Message]:
-    mark = renderer.processor.mark
-    prompt: Any = _read_prompt(take_pictures(record, mark)[0], renderer.data, has_reset, set())
-    unplaced = len(row.pictures) - sum(message["content"].count(mark) for message in prompt.messages)
-    return with_image_parts(prompt.messages, mark, unplaced)
-
-
 def new_episode(renderer: Renderer, row: Row, schemas: Tools, has_reset: bool) -> Episode:
     """What all of a row's episodes have in common, before `reset`."""
-    record = files.parse_json(row.record.decode())
-    prompt, ids = _prompt_of(renderer, row, record, has_reset), feeds.prompt_ids(row)
+    mark = renderer.processor.mark if row.pictures else MARK
+    prompt, ids = _prompt_of(renderer, row, mark, has_reset), feeds.prompt_ids(row)
     if isinstance(prompt, str):
         return Episode(row, 0, prompt, context=ids)
-    history = tuple(_turns_with_pictures(renderer, row, record, has_reset) if row.pictures else prompt.messages)
-    episode = Episode(row, 0, _with_tools(prompt, schemas), history=history, has_tools=bool(schemas))
+    episode = episode_from(row, _with_tools(prompt, schemas), mark)
     context = renderer.context(episode) if schemas else ids
-    return episode._replace(context=context, has_own_prompt=bool(renderer.data.fields))
+    return episode._replace(context=context, has_tools=bool(schemas), has_own_prompt=bool(renderer.data.fields))
 
 
-def with_observation(
-    renderer: Renderer, warn_once: Callable[[str, str], None], episode: Episode, observation: Any
-) -> Episode:
+def with_observation(renderer: Renderer, warn_once: WarnOnce, episode: Episode, observation: Any) -> Episode:
     """Add what `reset` has returned to the end of the prompt's last turn."""
     if observation is None:
         if episode.history == tuple(_EMPTY.messages):
