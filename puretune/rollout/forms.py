@@ -148,21 +148,17 @@ def _has(signature: Signature, kind: Any) -> bool:
     return any(parameter.kind is kind for parameter in signature.parameters.values())
 
 
-def _signatures(function: Any, with_globals: bool, depth: int = 4) -> list[Signature]:
+def _signatures(function: Any, depth: int = 4) -> list[Signature]:
     """The function's signature; or, if that has *args and **kwargs, the signatures of the functions that it holds.
 
-    This sees through a decorator that lacks `functools.wraps`, and `with_globals` also through a plain forwarder.
+    This sees through a decorator that lacks `functools.wraps`.
     """
     own, found = inspect.signature(function), []
     if depth and _has(own, Parameter.VAR_POSITIONAL) and _has(own, Parameter.VAR_KEYWORD):
-        if inspect.isfunction(function):
-            used = inspect.getclosurevars(function)
-            held = [*used.nonlocals.values(), *(used.globals.values() if with_globals else ())]
-        else:
-            held = list(vars(function).values())
-        for inner in filter(callable, held):
+        held = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else vars(function)
+        for inner in filter(callable, held.values()):
             with suppress(ValueError, TypeError):  # a built-in may have neither a signature nor attributes
-                found += _signatures(inner, with_globals, depth - 1)
+                found += _signatures(inner, depth - 1)
     return found or [own]
 
 
@@ -177,7 +173,8 @@ def _takes_reply_and_row(signature: Signature) -> bool:
 
 
 def as_reward(address: str, function: Callable[..., Any], flag: str) -> Reward:
-    for signature in _signatures(function, with_globals=True):
+    own, signatures = inspect.signature(function), _signatures(function)
+    for signature in signatures:
         names = signature.parameters.keys()
         if names & _TRL:
             return Reward(address, partial(_call_as_trl, function, signature), logs_metrics=True)
@@ -186,7 +183,6 @@ def as_reward(address: str, function: Callable[..., Any], flag: str) -> Reward:
         if names & {"solution_str", "ground_truth"} and "prompts" not in names:
             return Reward(address, partial(_call_as_verl, function, signature), is_by_episode=True, logs_metrics=True)
 
-    own, signatures = inspect.signature(function), _signatures(function, with_globals=False)
     forms = "(reply, row), `completions` as in TRL, or `solution_str` as in verl"
     if _names_no_argument(own):  # the form that we choose may then be the wrong one
         address += f" (which should name its parameters: {forms})"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cache, partial
-from itertools import islice, pairwise
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,14 +53,8 @@ class Sample(NamedTuple):
     advantages: tuple[float, ...] = ()  # one for each reply
 
 
-class _Value(NamedTuple):
-    """What one reward has given one episode."""
-
-    score: float
-    by_turn: list[float]
-
-
 Group = list[Sample]  # the samples for one prompt
+_Value = list[float]  # what one reward gives an episode: at its end, and then perhaps for each reply. Empty for None.
 
 
 def totals(samples: Sequence[Sample], turn: int = 0) -> list[float]:
@@ -181,14 +175,13 @@ def _length(values: Any) -> int | str:
     return len(values) if isinstance(values, Sequence) or np.ndim(values) else "no list of"
 
 
-def _value(name: str, given: dict[str, Any], episode: Episode) -> _Value | None:
+def _value(name: str, given: dict[str, Any], episode: Episode) -> _Value:
     score, by_turn, replies = given.get("score"), given.get("by_turn"), len(episode.turns)
     if by_turn is None:
-        return None if score is None else _Value(_number(name, score, episode.place), [])
+        return [] if score is None else [_number(name, score, episode.place)]
     problem = f"{_length(by_turn)} numbers in by_turn for {episode.place}, whose episode has {replies} replies"
     require(_length(by_turn) == replies, f"{name} gave {problem}")
-    score, *by_turn = (_number(name, x, episode.place) for x in [0 if score is None else score, *by_turn])
-    return _Value(score, by_turn)
+    return [_number(name, x, episode.place) for x in [0 if score is None else score, *by_turn]]
 
 
 def _log_extras(dicts: list[dict[str, Any]], context: Context) -> None:
@@ -205,7 +198,7 @@ def _calls(reward: Reward, episodes: list[Episode], context: Context) -> list[tu
     return [(f"{failure} {_places(part)}", partial(reward.function, part, context)) for part in parts]
 
 
-def _values(reward: Reward, episodes: list[Episode], results: list[Any], context: Context) -> list[_Value | None]:
+def _values(reward: Reward, episodes: list[Episode], results: list[Any], context: Context) -> list[_Value]:
     name, values = f"the reward {reward.address}", results if reward.is_by_episode or not episodes else results[0]
     count = _length(values)
     require(count == len(episodes), f"{name} gave {count} values for {len(episodes)} replies to {_places(episodes)}")
@@ -214,18 +207,18 @@ def _values(reward: Reward, episodes: list[Episode], results: list[Any], context
     return [_value(name, given, episode) for given, episode in zip(dicts, episodes, strict=True)]
 
 
-def _weighted(values: dict[str, _Value | None], weights: list[float], columns: dict[str, str]) -> Score:
-    by_name = {name: value.score + sum(value.by_turn) if value else None for name, value in values.items()}
-    given = [(weight, value) for weight, value in zip(weights, values.values(), strict=True) if value]
-    at_the_end = sum(weight * value.score for weight, value in given)
-    of_turns = [[weight * x for x in value.by_turn] for weight, value in given if value.by_turn]
-    by_turn = tuple(map(sum, zip(*of_turns, strict=True)))
-    return Score(at_the_end + sum(by_turn) if given else None, by_name, columns, by_turn, at_the_end)
+def _weighted(values: dict[str, _Value], weights: list[float], columns: dict[str, str]) -> Score:
+    by_name = {name: sum(value) if value else None for name, value in values.items()}
+    if not any(values.values()):
+        return Score(None, by_name, columns)
+    weighted = [[weight * x for x in value] for weight, value in zip(weights, values.values(), strict=True)]
+    at_the_end, *by_turn = map(sum, zip_longest(*weighted, fillvalue=0.0))
+    return Score(at_the_end + sum(by_turn), by_name, columns, tuple(by_turn), at_the_end)
 
 
 def _all_values(
     rewards: dict[str, Reward], episodes: list[Episode], contexts: dict[str, Context], limits: Limits
-) -> dict[str, list[_Value | None]]:
+) -> dict[str, list[_Value]]:
     """The functions run concurrently. Each logs into its own context, so the order in which they end does not count."""
     calls = {name: _calls(reward, episodes, contexts[name]) for name, reward in rewards.items()}
     results = iter(call_all([call for name in rewards if not rewards[name].model for call in calls[name]], limits))

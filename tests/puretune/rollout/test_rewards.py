@@ -122,13 +122,11 @@ FORMS = {
     "ours by position": "def reward(*args): return args[0] == '<s>cat'",
     "ours with the rest open": "def reward(reply, *args, **kwargs): return reply == '<s>cat'",
     "ours held": HOLDING + "@Holding\ndef reward(reply, row): return reply == '<s>cat'",
-    "verl forwarded": "def same(solution_str, ground_truth): return solution_str == ground_truth\n"
-    "def reward(*args, **kwargs): return same(*args, **kwargs)",
     "trl wrapped": PASSING + "@passing\n@passing\ndef reward(completions): return [len(one) for one in completions]",
     "trl held": HOLDING + "@Holding\ndef reward(completions, **kwargs): return [len(one) for one in completions]",
     "trl by kwargs": "def reward(**kwargs): return [one[0]['content'] == 'cat' for one in kwargs['completions']]",
     "trl by both": "def reward(*args, **kwargs): return [one[0]['content'] == 'cat' for one in kwargs['completions']]",
-    "trl by both, with a helper": "def same(a, b): return a == b\n"
+    "trl by both, with a helper": "def same(answer, ground_truth): return answer == ground_truth\n"
     "def reward(*args, **kwargs): return [same(one[0]['content'], 'cat') for one in kwargs['completions']]",
     "trl by its prompts": "def reward(prompts, *args, **kwargs): return [1 for _ in kwargs['completions']]",
     "trl in a spawned process": "import multiprocessing\ndef one(x): return 1\ndef reward(completions):\n"
@@ -156,9 +154,11 @@ def test_a_reward_is_called_as_its_parameters_say(form, one_step):
     assert one_step(write("given.py", FORMS[form])) == 1
 
 
-def test_a_reward_that_names_no_parameter_and_fails_is_told_how_to_name_them(one_step):
-    with pytest.raises(IndexError, match=r"given.py:reward \(which should name its parameters: \(reply, row\)"):
-        one_step(write("given.py", "def reward(*args, **kwargs): return args[0] == '<s>cat'"))
+@pytest.mark.parametrize(("body", "error"), [("args[0] == '<s>cat'", IndexError), ("same(*args, **kwargs)", TypeError)])
+def test_a_reward_that_names_no_parameter_and_fails_is_told_how_to_name_them(body, error, one_step):
+    helper = "def same(solution_str, ground_truth): return solution_str == ground_truth\n"
+    with pytest.raises(error, match=r"given.py:reward \(which should name its parameters: \(reply, row\)"):
+        one_step(write("given.py", f"{helper}def reward(*args, **kwargs): return {body}"))
 
 
 def test_what_verls_reward_gives_beside_its_score_is_logged_and_a_missing_truth_is_an_error(one_step):
