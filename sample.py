@@ -90,8 +90,8 @@ def run(
         sources = [] if prompts is None else files.find([prompts])
         if out:
             answers.check_writable(Path(out), sources)
-        config = Config(model=hf.ModelConfig(model, quantize=quantize), plain=plain)
-        speaker = open_speaker(config, world, sampling, raw=raw, system=system, build=build, dtype=dtype, seed=seed)
+        config = Config(model=hf.ModelConfig(model, quantize=quantize), dtype=dtype, plain=plain)
+        speaker = open_speaker(config, world, sampling, seed, raw, system, build)
         if sources:
             reading = DataConfig(prompt_field=prompt_field, image_folder=image_folder, allow_hidden=allow_hidden)
             answers.write(speaker, sources, reading, samples, Path(out) if out else None)

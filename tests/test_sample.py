@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import kit
 import pytest
@@ -81,11 +82,13 @@ def with_byte_fallback():
 
 
 @pytest.mark.parametrize("make", [lambda: kit.make_tokenizer().backend_tokenizer, with_byte_fallback])
-def test_only_whole_characters_are_streamed_and_each_as_soon_as_it_is_whole(make):
-    tokenizer, text = make(), "a 🦜犬 ö🦜"
-    ids = tokenizer.encode(text).ids
-    pieces = list(conversation.pieces(ids, tokenizer.decode))
-    assert "".join(pieces) == text and [piece for piece in pieces if piece] == list(text) and len(ids) > len(text)
+def test_only_whole_characters_are_streamed_and_each_as_soon_as_it_is_whole(make, monkeypatch):
+    tokenizer, text, pieces = make(), "a 🦜犬 ö🦜", []
+    ids, speaker = tokenizer.encode(text).ids, mock.Mock(chat=mock.Mock(tokenizer=tokenizer, stops=[999]))
+    monkeypatch.setattr(decoding, "stream", lambda *_: iter([*ids, 999]))
+    monkeypatch.setattr(conversation, "print", lambda piece, **_: pieces.append(piece), raising=False)
+    assert conversation._speak(speaker, [], (), 0) == text
+    assert [piece for piece in pieces if piece] == list(text) and len(ids) > len(text)
 
 
 # Conversations

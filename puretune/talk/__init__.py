@@ -8,8 +8,10 @@ import torch
 
 import grad
 import parallel
-from puretune import decoding, hf, launch
+from puretune import hf, launch
 from model import LoraConfig
+from parallel import World
+from puretune.decoding import SampleConfig
 from puretune.images.tower import with_tower
 from puretune.options import Config
 from puretune.template import Chat, Message
@@ -23,9 +25,9 @@ class Speaker(NamedTuple):
     context: int
     is_raw: bool  # the model continues plain text, with no chat template
     opening: list[Message]  # the system turn, if there is one
-    sampling: decoding.SampleConfig
+    sampling: SampleConfig
     seed: int
-    world: parallel.World
+    world: World
     dtype: torch.dtype
     params: grad.Params  # empty until `loaded`, so that a mistake in a prompt shows before the weights are read
 
@@ -48,15 +50,7 @@ def is_text(text: str) -> bool:
 
 
 def open_speaker(
-    config: Config,
-    world: parallel.World,
-    sampling: decoding.SampleConfig,
-    *,
-    raw: bool,
-    system: str | None,
-    build: str | None,
-    dtype: str,
-    seed: int,
+    config: Config, world: World, sampling: SampleConfig, seed: int, raw: bool, system: str | None, build: str | None
 ) -> Speaker:
     """`build` names a function of the user's that builds the model from `config`, as `train.train` takes one."""
     source = hf.open_source(config.model)
@@ -70,5 +64,5 @@ def open_speaker(
     require(system is None or not is_raw, "--system needs a chat template, which --raw or this model goes without")
     require(is_text(system or ""), "--system is not UTF-8 text")
     opening = [{"role": "system", "content": system}] if system is not None else []
-    compute_dtype = parallel.compute_dtype(dtype, world.device)
-    return Speaker(source, net, chat, net.arch.context, is_raw, opening, sampling, seed, world, compute_dtype, {})
+    dtype = parallel.compute_dtype(config.dtype, world.device)
+    return Speaker(source, net, chat, net.arch.context, is_raw, opening, sampling, seed, world, dtype, {})

@@ -4,10 +4,8 @@ Only replies go to stdout. Notices go to stderr.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import tee
 
 from puretune import decoding
 from layers.pictures import Pictures
@@ -29,31 +27,21 @@ def _prompt(speaker: Speaker, turns: list[Message], images: Sequence[str]) -> tu
     return encode(speaker.chat, speaker.chat.render(speaker.opening + turns, None, True)), ()
 
 
-def pieces(tokens: Iterable[int], to_text: Callable[[list[int]], str]) -> Iterator[str]:
-    """The text of these tokens, as soon as each character is whole. A token's text may depend on those before it."""
-    ids, shown = [], 0
-    for token in tokens:
-        ids.append(token)
-        settled = to_text(ids).rstrip(_NO_CHARACTER)
-        yield settled[shown:]
-        shown = max(shown, len(settled))
-    yield to_text(ids)[shown:]
-
-
 def _speak(speaker: Speaker, prompt: list[int], pictures: Pictures, turn: int) -> str:
-    """Print a reply as it is written, and return its text."""
+    """Print each character of a reply as soon as it is whole, and return the reply's text."""
     net, chat, seed, config = speaker.net, speaker.chat, speaker.seed_of(turn), speaker.sampling
-    drawn = decoding.stream(net, speaker.params, prompt, seed, chat.stops, config, speaker.transport, pictures)
-    live, kept = tee(drawn)
-    for piece in pieces((token for token in live if token not in chat.stops), partial(decode, chat)):
-        print(printable(piece), end="", flush=True)
-    print(flush=True)
-    ids = list(kept)
-    if ids[-1] in chat.stops:
-        return decode(chat, ids[:-1])
-    is_full = len(ids) < config.max_new_tokens
-    warn(f"the reply was cut off by {'the end of the context' if is_full else '--max-new-tokens'}")
-    return decode(chat, ids)
+    ids, text, shown = [], "", 0
+    for token in decoding.stream(net, speaker.params, prompt, seed, chat.stops, config, speaker.transport, pictures):
+        ids.append(token)
+        text = text if token in chat.stops else decode(chat, ids)  # a token's text may depend on those before it
+        settled = text.rstrip(_NO_CHARACTER)
+        print(printable(settled[shown:]), end="", flush=True)
+        shown = max(shown, len(settled))
+    print(printable(text[shown:]), flush=True)
+    if ids[-1] not in chat.stops:
+        is_full = len(ids) < config.max_new_tokens
+        warn(f"the reply was cut off by {'the end of the context' if is_full else '--max-new-tokens'}")
+    return text
 
 
 def reply_to(speaker: Speaker, prompt: str, images: Sequence[str]) -> None:
