@@ -30,7 +30,11 @@ def main() -> None:
             tyro.cli(scripts.COMMANDS[command])
             return
         require(command in _MODULES, f"there is no command {command!r}; the commands are {_COMMANDS}")
-    importlib.import_module(f"puretune.{_MODULES[command]}").main()
+    module = importlib.import_module(f"puretune.{_MODULES[command]}")
+    if command in scripts.RECIPES:
+        importlib.import_module("puretune.train").main(module.run, module.Config)
+    else:
+        module.main()
 
 
 if __name__ == "__main__":

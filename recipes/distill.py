@@ -198,9 +198,5 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     )
 
 
-def main() -> None:
-    train.main(run, Config)
-
-
 if __name__ == "__main__":
-    main()
+    train.main(run, Config)

@@ -161,9 +161,5 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     return train.train(config, hooks, encode=prepare.PAIRS, loss=objective, feed=feed, held=held)
 
 
-def main() -> None:
-    train.main(run, Config)
-
-
 if __name__ == "__main__":
-    main()
+    train.main(run, Config)

@@ -8,7 +8,6 @@ compares with its group. The loss weights each sampled token by that advantage. 
 A `Sample` is an episode with its score and its advantage. The `Monitor` makes the metrics, and watches for trouble.
 """
 
-import math
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from pydantic import FiniteFloat
 from torch import Tensor
 
 import grad
@@ -44,7 +44,7 @@ class GrpoConfig:
     reward: tuple[Address, ...] = ()
     """Each is a reward model's folder, or a function as FILE.py:NAME or MODULE:NAME. A function takes (reply, row),
     or is written for TRL or verl."""
-    reward_weights: tuple[float, ...] = ()
+    reward_weights: tuple[FiniteFloat, ...] = ()
     """A weight for each reward. By default, all are 1."""
     group_size: IntFrom2 = 8
     """Replies sampled for each prompt."""
@@ -81,7 +81,7 @@ class GrpoConfig:
     """For dapo and cispo: step averages over all tokens, and prompt over each prompt's and then over the prompts."""
     cap: FloatAbove0 = 5.0
     """For cispo: the upper limit on the probability ratio."""
-    entropy: float = 0.0
+    entropy: FiniteFloat = 0.0
     """Weight of the entropy bonus. That much of the mean entropy is subtracted from the loss."""
     mask_truncated: bool = False
     """Leave episodes that were cut off out of the loss. Their rewards still count for their group."""
@@ -97,7 +97,6 @@ class GrpoConfig:
         require(min(self.clip) >= 0, "--grpo.clip cannot be negative")
         require(self.timeout is None or 0 < self.timeout < 1e9, "--grpo.timeout must be above 0")
         require(not (self.agent and (self.env or self.tools)), "--grpo.agent does not go with --grpo.env or .tools")
-        require(math.isfinite(self.entropy), "--grpo.entropy must be finite")
         require(self.average == "step" or self.loss in ("dapo", "cispo"), "--grpo.average is for dapo and cispo")
 
     @property
@@ -338,7 +337,6 @@ Wrap = Callable[[Job, feeds.Feed], feeds.Feed]
 def _check(config: Config) -> None:
     grpo, sample = config.grpo, config.sample
     require(len(grpo.reward_weights) in (0, len(grpo.reward)), "--grpo.reward-weights needs one for each reward")
-    require(all(map(math.isfinite, grpo.reward_weights)), "--grpo.reward-weights must be finite")
     require(sample.temperature > 0, "--sample.temperature must be above 0, or a group's replies are all alike")
     require(not config.val.reward, "--val.reward: here --grpo.reward scores the validation rows too")
     require(grpo.overlong <= config.reply_tokens, "--grpo.overlong cannot be above --sample.max-new-tokens")
@@ -404,9 +402,5 @@ def run(config: Config, hooks: Sequence[Hook] = (), wrap: Wrap = lambda job, fee
         return _train(config, hooks, wrap, agent)
 
 
-def main() -> None:
-    train.main(run, Config)
-
-
 if __name__ == "__main__":
-    main()
+    train.main(run, Config)

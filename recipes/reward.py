@@ -72,9 +72,5 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
     return train.train(config, hooks, model=partial(decoder, score=True), encode=prepare.SCORED_PAIRS, loss=objective)
 
 
-def main() -> None:
-    train.main(run, Config)
-
-
 if __name__ == "__main__":
-    main()
+    train.main(run, Config)

@@ -59,6 +59,8 @@ def test_a_recipe_is_the_same_run_on_three_sharded_ranks(recipe, setups):
         ("grpo", ["--grpo.reward", "rewards.py:gone"], "no function gone"),
         ("grpo", ["--grpo.reward", "source"], r"not a reward model.*recipes\.reward"),
         ("grpo", ["--grpo.reward-weights", 1, 2], "one for each"),
+        ("grpo", ["--grpo.reward-weights", "nan"], "--grpo.reward-weights should be a finite"),
+        ("grpo", ["--grpo.entropy", "inf"], "--grpo.entropy should be a finite"),
         ("grpo", ["--grpo.reward", "rewards.py:lonely"], r"must take \(reply, row\)"),
         ("grpo", ["--ckpt.metric", "val:rewrd"], "cannot appear.*val:reward/length"),
         ("distill", ["--distill.teacher", "./gone"], "--distill.teacher gone: no such folder"),
