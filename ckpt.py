@@ -10,7 +10,6 @@ import math
 import os
 import re
 import shutil
-import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -29,7 +28,7 @@ import parallel
 import safeio
 from optim import TrainState
 from parallel import World
-from safeio import IntFrom0, UserError, as_user_error, aside, check_types, crc32, require, warn
+from safeio import IntFrom0, UserError, as_user_error, aside, check_types, crc32, require
 
 FORMAT_VERSION = 3
 FILE_BYTES = 2**29
@@ -202,18 +201,13 @@ def load(world: World, path: Path, state: TrainState) -> tuple[TrainState, dict[
     return state._replace(step=info["step"], feed_state=feed_state), metrics
 
 
-def _set_aside(path: Path, problem: str) -> None:
-    moved = path.replace(tempfile.mkdtemp(prefix=f"damaged_{path.name}_", dir=path.parent))
-    warn(f"the checkpoint {path} is damaged: {problem}. It is set aside as {moved.name}.")
-
-
 def _with_sound_info(root: Path) -> list[Path]:
     """The checkpoints whose info.json is whole, oldest first. The others are set aside."""
     for path in root.glob(".step_*.previous"):
         safeio.recover(root / path.stem.removeprefix("."))
     found, sound = find(root), infos(root)
     for step in found.keys() - sound.keys():
-        _set_aside(found[step], "its info.json is missing, unreadable or changed")
+        safeio.set_aside(found[step], "its info.json is missing, unreadable or changed")
     return [found[step] for step in sound]
 
 
@@ -224,7 +218,7 @@ def latest(world: World, root: Path) -> Path | None:
         if not problems:
             return path
         if world.rank == 0:
-            _set_aside(path, problems[0])
+            safeio.set_aside(path, problems[0])
     return None
 
 

@@ -35,6 +35,12 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text)
 
 
+def one_line(name: str) -> str:
+    """Spell out line breaks and whatever is not text, so that a name cannot pass for a message or a table's row."""
+    not_text = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+    return re.sub(not_text, lambda m: ascii(m[0])[1:-1], name)
+
+
 def say(message: str) -> None:
     """Print once, however many processes run."""
     if os.environ.get("RANK", "0") == "0":
@@ -338,6 +344,12 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(trash, ignore_errors=True)
     if path.exists():
         shutil.rmtree(path.rename(trash))
+
+
+def set_aside(path: Path, problem: str) -> None:
+    """Rename a damaged file or folder, and say so. It is not deleted, since the user may want what is left of it."""
+    moved = path.rename(path.with_name(f"damaged_{path.name}_{os.urandom(4).hex()}"))
+    warn(f"{path} is damaged: {problem}. It is set aside as {moved.name}.")
 
 
 def _previous(path: Path) -> Path:

@@ -8,7 +8,6 @@ is exactly as we write one.
 import json
 import os
 import re
-import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,7 @@ from typing import Any
 import tomli_w
 
 import ckpt
-from safeio import UserError, as_user_error, lock, read_json, require, warn
+from safeio import UserError, as_user_error, lock, read_json, require, set_aside
 
 MANIFEST = "puretune.json"  # marks an exported model as ours to replace, and says which step it holds
 CURVES_OPENING = '<svg xmlns="http://www.w3.org/2000/svg" class="puretune"'
@@ -151,9 +150,7 @@ def set_damaged_aside(out: Path) -> None:
     if not is_run(RunFolder(out)):
         return
     for path in filter(is_damaged, [out / name for name in ("launch.json", "data.json", "wandb.json", *CONFIGS)]):
-        with tempfile.NamedTemporaryFile(prefix=f"{path.name}.damaged_", dir=out, delete=False) as unused:
-            path.replace(unused.name)
-        warn(f"{path} is damaged, and will be written anew. It is set aside as {Path(unused.name).name}.")
+        set_aside(path, "it cannot be read, and will be written anew")
 
 
 def is_from_a_run(path: Path, top: Path) -> bool:
@@ -184,7 +181,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         info = read_json(folder / MANIFEST)
     except UserError:
         return {}
-    kinds = {"step": int, "identity": dict, "files": list}
+    info.setdefault("run_step", info.get("step"))  # how far the run had come; the export may hold an earlier step
+    kinds = {"step": int, "run_step": int, "identity": dict, "files": list}
     return info if all(isinstance(info.get(key), kind) for key, kind in kinds.items()) else {}
 
 

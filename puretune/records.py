@@ -15,7 +15,6 @@ from typing import Any
 import tomli_w
 import torch
 
-import ckpt
 from puretune.folder import RunFolder, begins_as_ours, config_path, has_trained, is_damaged
 from puretune.importing import ROOT
 from puretune.privacy import redacted
@@ -41,30 +40,9 @@ def _launches(out: Path) -> list[dict[str, Any]]:
     return [*last.pop("earlier", []), last]
 
 
-def first_day(out: Path) -> str | None:
-    """The date that the run in this folder has given its chat template. Earlier releases stored it in other places."""
-    folder = RunFolder(out)
-    infos = list(ckpt.infos(folder.checkpoints).values())
-    if not infos:
-        return None
-    if "date" in infos[-1]:
-        return infos[-1]["date"]
-    if (day := stored_options(folder).get("data", {}).get("date", "None")) != "None":
-        return str(day)
-    return next((str(launch["time"])[:10] for launch in _launches(out)), None)
-
-
 def validation_changes(out: Path) -> list[dict[str, Any]]:
     """For each resume that changed the validation sets or the scoring: `from_step`, and digests as `was` and `now`."""
     return [launch["validation_change"] for launch in _launches(out) if "validation_change" in launch]
-
-
-def _with_earlier(launch: dict[str, Any], earlier: list[dict[str, Any]]) -> dict[str, Any]:
-    """The new record, with the old ones inside it. A git diff is kept once, by the latest launch that had it."""
-    for old in earlier:
-        if old["git"]["diff"] and old["git"]["diff"] == launch["git"]["diff"]:
-            old["git"] = {"commit": old["git"]["commit"], "diff": None, "same_diff_as": launch["time"]}
-    return launch | {"earlier": earlier}
 
 
 def write_config(folder: RunFolder, options: dict[str, Any]) -> None:
@@ -80,7 +58,10 @@ def write(
     """Write launch.json, the config, data.json and preview.jsonl. A launch that never trained is not remembered."""
     out, path = folder.root, config_path(folder)
     earlier = _launches(out) if has_trained(folder) else []
-    write_json(folder.launch, _with_earlier(launch, earlier) if earlier else launch)
+    for old in earlier:  # a git diff is kept once, by the latest launch that had it
+        if old["git"]["diff"] and old["git"]["diff"] == launch["git"]["diff"]:
+            old["git"] = {"commit": old["git"]["commit"], "diff": None, "same_diff_as": launch["time"]}
+    write_json(folder.launch, launch | {"earlier": earlier} if earlier else launch)
     if path.name != "config.toml":
         say(f"{out / 'config.toml'} is not as puretune writes it, so it stays, and the config is in {path}")
     write_config(folder, options)

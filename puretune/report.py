@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tomli_w
+from torch.utils._pytree import tree_map_only
 
 import ckpt
 import grad
@@ -27,7 +28,7 @@ from layers.weight_names import is_lora
 from puretune.folder import CURVES_OPENING, RunFolder, begins_as_ours
 from puretune.job import Job
 from puretune.scores import data_sets, measured_on
-from safeio import aligned, warn, write_text
+from safeio import aligned, one_line, warn, write_text
 
 Point = tuple[int, float]  # a step and its value
 _HEADER = ["Metric", "First (step)", "Best (step)", "Last (step)"]
@@ -62,10 +63,7 @@ def _logged(path: Path) -> Iterator[tuple[str, Point]]:
 
 
 def _stretches(name: str, points: list[Point], changes: list[dict[str, Any]]) -> list[list[Point]]:
-    starts = []
-    for change in changes:
-        if measured_on(name, change["was"]) != measured_on(name, change["now"]):
-            starts.append(change["from_step"])
+    starts = [one["from_step"] for one in changes if measured_on(name, one["was"]) != measured_on(name, one["now"])]
     runs = groupby(points, key=lambda point: sum(start <= point[0] for start in starts))
     return [list(stretch) for _, stretch in runs]
 
@@ -115,13 +113,8 @@ def _footnote(curves: list[Curve]) -> str:
 
 
 def as_table(curves: list[Curve]) -> str:
-    rows = [_HEADER, *([_one_line(curve.name), *_cells(curve)] for curve in curves)]
+    rows = [_HEADER, *([one_line(curve.name), *_cells(curve)] for curve in curves)]
     return f"{aligned(rows, gap=3)}\n{_footnote(curves)}".rstrip()
-
-
-def _one_line(text: str) -> str:
-    """Spell out line breaks and other unprintable characters, since users name the sets, rewards and metrics."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 # curves.svg, with a panel for each kind of metric. matplotlib is imported only to draw it.
@@ -145,7 +138,7 @@ def _thinned(points: list[Point]) -> np.ndarray:
 
 
 def _short(name: str) -> str:
-    name = _one_line(name)
+    name = one_line(name)
     return name if len(name) <= 28 else f"{name[:13]}…{name[-14:]}"
 
 
@@ -210,7 +203,6 @@ _REPOSITORY = r"\w[\w.-]*(?:/[\w.-]+)?"
 # Options that do not change the model, and those that may hold secrets: [custom] and a template's variables.
 _LEFT_OUT = {"format_version", "out", "custom", "log", "profile", "ckpt", "debugger"}
 _LEFT_OUT |= {"data.cache", "data.val_cache", "data.cache_dir", "data.preview", "data.template_vars"}
-_ONLY_FROM_SCRATCH = {"model.scratch_layers", "model.scratch_width"}
 
 
 def _without_folders(text: str) -> str:
@@ -225,23 +217,16 @@ def _without_folders(text: str) -> str:
     return (match[1] or "") + (str(path.relative_to(Path.cwd())) if is_near else path.name)
 
 
-def _publishable(value: Any, left_out: set[str], prefix: str = "") -> Any:
-    """The options that are set and affect the model, without local paths."""
-    if isinstance(value, str):
-        return _without_folders(value)
-    if isinstance(value, list):
-        return [_publishable(item, left_out) for item in value]
-    if not isinstance(value, dict):
-        return value
-    wanted = {key: item for key, item in value.items() if prefix + key not in left_out}
-    cleaned = {key: _publishable(item, left_out, f"{prefix}{key}.") for key, item in wanted.items()}
-    return {key: item for key, item in cleaned.items() if item not in ("None", [], {})}
+def _publishable(table: dict[str, Any], left_out: set[str], prefix: str = "") -> dict[str, Any]:
+    """The options that are set, but for those whose keys are `left_out`."""
+    groups = {key: _publishable(x, left_out, f"{prefix}{key}.") for key, x in table.items() if isinstance(x, dict)}
+    return {key: x for key, x in (table | groups).items() if prefix + key not in left_out and x not in ("None", [], {})}
 
 
 def _plain(text: str) -> str:
     """Escape the text, so that Markdown shows it as it is, in a sentence or a table's cell."""
     marks = r"[\\`*\[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])"  # an underscore within a word means nothing
-    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", _one_line(text))
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", one_line(text))
 
 
 def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -251,7 +236,7 @@ def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str
 
 def _front_matter(job: Job, hub: re.Match[str] | None, options: dict[str, Any]) -> str:
     objective, net = job.objective, job.net
-    facts: dict[str, Any] = {"tags": ["puretune", _one_line(objective.name.partition(" ")[0])]}
+    facts: dict[str, Any] = {"tags": ["puretune", one_line(objective.name.partition(" ")[0])]}
     if not any(map(is_lora, job.trained)):  # an adapter's folder gets this card too, and is PEFT's
         facts["library_name"] = "transformers"
     if objective.needs == "scores":
@@ -305,10 +290,9 @@ def _metrics(curves: list[Curve], info: dict[str, Any]) -> list[str]:
 
 def model_card(job: Job, options: dict[str, Any], curves: list[Curve], info: dict[str, Any], run_step: int) -> str:
     """`options` are as in config.toml, and `info` is that of the exported checkpoint."""
-    is_from_scratch = options["model"]["source"] == "scratch"
-    options = _publishable(options, _LEFT_OUT if is_from_scratch else _LEFT_OUT | _ONLY_FROM_SCRATCH)
+    options = tree_map_only(str, _without_folders, _publishable(options, _LEFT_OUT.union(job.config.ignored())))
     # An indented block is the one Markdown form that nothing inside it can end.
-    as_toml = "\n".join(map(_one_line, tomli_w.dumps(options).split("\n")))
+    as_toml = "\n".join(map(one_line, tomli_w.dumps(options).split("\n")))
     hub = re.fullmatch(rf"(?P<name>{_REPOSITORY})@(?P<commit>\w+)", job.source.address)  # None for a local model
     sections = [
         _front_matter(job, hub, options),

@@ -3,13 +3,13 @@
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ckpt import kind_of
 from safeio import as_flag
 
-SCORING = "scoring"  # the key of `scoring`'s result in a run's identity; absent if empty, and in earlier releases
+SCORING = "scoring"  # in a run's identity, the digests of `scoring_options`; absent if empty, and in earlier releases
 CONTENT = " (its content)"  # after a flag, this is the key of a digest of the files that the option names
 _NEED_NO_SAMPLING = ("loss", "perplexity", "token_accuracy", "margin")  # measured on the replies in the data
 
@@ -34,8 +34,11 @@ def data_sets(identity: dict[str, Any]) -> dict[str, str]:
     return {match[1]: identity[match[0]] for match in matches if match}
 
 
-def validation_sets(identity: dict[str, Any]) -> dict[str, str]:
-    return {name: fingerprint for name, fingerprint in data_sets(identity).items() if name != "train"}
+def scored_like(identity: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """The identity with the validation sets and the scoring of another. Those may change within one run."""
+    may_change = {SCORING, *map(data_key, data_sets(identity | other))} - {data_key("train")}
+    kept = {key: value for key, value in identity.items() if key not in may_change}
+    return kept | {key: value for key, value in other.items() if key in may_change}
 
 
 def digest(value: Any) -> str:
@@ -56,24 +59,17 @@ def scoring_options(options: dict[str, Any], more: Iterable[str]) -> dict[str, A
     return found
 
 
-def scoring(options: dict[str, Any], more: Iterable[str]) -> dict[str, str]:
-    return {flag: digest(value) for flag, value in scoring_options(options, more).items()}
+def conditions_of(identity: dict[str, Any], assumed: Mapping[str, str] = {}) -> dict[str, str]:
+    """What a score depends on besides the weights: a digest of each validation set, and of each option that scores.
 
-
-def with_contents(recorded: dict[str, str], known: dict[str, str]) -> dict[str, str]:
-    """Earlier releases did not record the options' content. It is taken to be the one that is `known`."""
-    return {flag + CONTENT: known[flag + CONTENT] for flag in recorded if flag + CONTENT in known} | recorded
-
-
-def conditions_of(identity: dict[str, Any], if_unknown: dict[str, str]) -> dict[str, str]:
-    """What a score depends on besides the weights: a digest of each validation set, and of each option in `scoring`.
-
-    `if_unknown` stands in for the options of a checkpoint that has recorded none.
+    Earlier releases did not record those options, or not their content. What is missing is taken from `assumed`.
     """
-    return validation_sets(identity) | with_contents(identity.get(SCORING, if_unknown), if_unknown)
+    sets = {name: fingerprint for name, fingerprint in data_sets(identity).items() if name != "train"}
+    flags = identity.get(SCORING, flags_among(assumed))
+    return sets | {flag + CONTENT: assumed[flag + CONTENT] for flag in flags if flag + CONTENT in assumed} | flags
 
 
-def flags_among(conditions: dict[str, str]) -> dict[str, str]:
+def flags_among(conditions: Mapping[str, str]) -> dict[str, str]:
     """The options among the conditions. The other conditions are validation sets."""
     return {key: value for key, value in conditions.items() if key.startswith("--")}
 
@@ -95,8 +91,8 @@ def measured_on(name: str, conditions: dict[str, str]) -> list[str]:
     return settings + ([its_set, sets[its_set]] if is_its_own else sorted(sets.values()))
 
 
-def comparable_steps(name: str, infos: dict[int, dict[str, Any]]) -> list[int]:
-    """The checkpoints that have measured the metric `name` under the same conditions as the newest has."""
-    newest = infos[max(infos)]["identity"].get(SCORING, {}) if infos else {}
-    found = {step: measured_on(name, conditions_of(info["identity"], newest)) for step, info in infos.items()}
-    return [step for step in infos if found[step] == found[max(infos)]]
+def comparable_steps(name: str, infos: dict[int, dict[str, Any]], identity: dict[str, Any] | None = None) -> list[int]:
+    """The checkpoints that have measured the metric `name` under the conditions of `identity`, or of the newest."""
+    now = conditions_of(identity or infos[max(infos)]["identity"]) if infos else {}
+    found = {step: measured_on(name, conditions_of(info["identity"], now)) for step, info in infos.items()}
+    return [step for step in infos if found[step] == measured_on(name, now)]

@@ -1,4 +1,4 @@
-"""Fit a job to the machine: choose its precision, its micro-batch and what it recomputes, or say what would help.
+"""Fit a job to the machine: choose its micro-batch and what it recomputes, or say what would help.
 
 The memory is estimated by taking a step on the meta device, before any weight is loaded. `held` is what a feed or a
 loss declares that it keeps in memory. `holds_more` says that it may also keep things that it has not declared.
@@ -28,24 +28,6 @@ _MICRO_TOKENS = (16384, 8192, 4096, 2048, 1024, 512)
 
 _Plan = Callable[[Config], Job]
 _Candidates = Iterator[tuple[str, Job]]  # variants of a job, each after the flags that give it
-
-
-def _first_dtype(job: Job) -> str | None:
-    """The type that a resumed run has computed in. A run that did not record its type had float32 on a CPU."""
-    infos = list(ckpt.infos(job.folder.checkpoints).values())
-    return infos[-1].get("compute_dtype", "float32" if job.world.device.type == "cpu" else None) if infos else None
-
-
-def _in_the_runs_precision(job: Job, began_in: str | None) -> Job:
-    """With --dtype auto, a run keeps the precision that it began in, even if it is resumed on another machine."""
-    here = parallel.dtype_name(job.dtype)
-    if job.config.dtype != "auto" or began_in is None or began_in == here:
-        return job
-    say(f"The run began in {began_in}, and goes on in it. --dtype {here} would suit this machine.")
-    dtype = getattr(torch, began_in)
-    tokens = job.config.micro_tokens or parallel.usual_micro_tokens(job.world.device, dtype)
-    job = job.with_options(dtype=began_in)
-    return job._replace(dtype=dtype, transport=parallel.transport(job.world, dtype), micro_tokens=tokens)
 
 
 def _first_that_fits(jobs: Sequence[Job], estimate: Estimator) -> Job:
@@ -130,18 +112,16 @@ def _summary(needed: Need, job: Job) -> str:
 
 
 def _has_finished(job: Job) -> bool:
-    steps = [read_manifest(job.folder.export).get("step", 0), *ckpt.find(job.folder.checkpoints)]
+    steps = [read_manifest(job.folder.export).get("run_step", 0), *ckpt.find(job.folder.checkpoints)]
     return max(steps) >= job.schedule.total_steps
 
 
 def fitted(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: Held | None = None) -> Job:
     """Settle what depends on the machine, or refuse a job that cannot fit. `plan` makes a job of a config."""
-    world, here = job.world, parallel.dtype_name(job.dtype)
-    job = _in_the_runs_precision(job, parallel.on_leader(world, lambda: _first_dtype(job) or here))
-    job = job._replace(memory=min(parallel.collect(world, job.memory)))  # so that all ranks choose alike
+    job = job._replace(memory=min(parallel.collect(job.world, job.memory)))  # so that all ranks choose alike
     estimate = Estimator(job, optimizer, held or Held())
     if chosen := _chosen(job, estimate, holds_more):
-        if not fits(estimate(chosen), chosen) and not parallel.on_leader(world, lambda: _has_finished(job)):
+        if not fits(estimate(chosen), chosen) and not parallel.on_leader(job.world, lambda: _has_finished(job)):
             problem = "the hardest step would run out of memory. To try anyway, give --remat and a higher --memory-gb."
             raise UserError(f"{problem}\n{_summary(estimate(chosen), chosen)}\n{_remedies(chosen, estimate, plan)}")
         if chosen.remat_blocks:
@@ -157,7 +137,6 @@ def fitted(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: 
 
 def describe(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held: Held | None = None) -> None:
     """For a dry run: say how much memory the job needs, and what would help if that is too much."""
-    job = _in_the_runs_precision(job, _first_dtype(job))
     estimate = Estimator(job, optimizer, held or Held())
     job = _chosen(job, estimate, holds_more) or job
     try:

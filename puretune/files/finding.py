@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 
-from puretune.files.formats import DATA_SUFFIXES, File, escaped, suffix
+from puretune.files.formats import DATA_SUFFIXES, File, suffix
 from puretune.files.hub_data import download
 from puretune.folder import is_from_a_run
-from safeio import FROM_PYTHON, Passed, refuse_if_lost, require, say
+from safeio import FROM_PYTHON, Passed, one_line, refuse_if_lost, require, say
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(set)?(?![a-z])")
 _TRAINING = re.compile(r"(?<![a-z])train")
@@ -58,7 +58,7 @@ def _find(pattern: str, for_validation: bool) -> list[File]:
     refuse_if_lost(pattern, "--data.val" if for_validation else "--data.train")
     if pattern.startswith("hf://"):
         return download(pattern, for_validation)
-    path, top, name = Path(pattern).expanduser(), _searched_folder(pattern), escaped(pattern)
+    path, top, name = Path(pattern).expanduser(), _searched_folder(pattern), one_line(pattern)
     if path.is_file():
         return [File(name, path)]
     if path.is_dir():
@@ -73,7 +73,7 @@ def _find(pattern: str, for_validation: bool) -> list[File]:
     require(found, f"{name}: {problem}")
     found = [path for path in found if not is_from_a_run(path, top) and not _is_bookkeeping(path)]
     require(found, f"{name}: only a run's or a data set's own records are there; name a file outright to read it")
-    return [File(escaped(str(path)), path) for path in found]
+    return [File(one_line(str(path)), path) for path in found]
 
 
 def find(patterns: Iterable[str], for_validation: bool = False) -> list[File]:
@@ -99,7 +99,7 @@ def training_files(pattern: str, validation: Iterable[File], skip_test_files: bo
         return found
     left_out = {file.name: file for file in found if file.path.resolve() in held_out or _looks_held_out(file, pattern)}
     names, advice = ", ".join(list(left_out)[:5]), "--data.no-skip-test-files trains on them"
-    require(len(left_out) < len(found), f"{escaped(pattern)} has only test or validation files ({names}); {advice}")
+    require(len(left_out) < len(found), f"{one_line(pattern)} has only test or validation files ({names}); {advice}")
     if left_out:
         say(f"Left out of training: {len(left_out)} test or validation file(s), such as {names}; {advice}.")
     return [file for file in found if file.name not in left_out]

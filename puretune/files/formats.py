@@ -50,11 +50,6 @@ def suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def escaped(name: str) -> str:
-    """Spell out line breaks, escapes and bytes that are not text, so that a name cannot pass for a message."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0]).strip("'"), name)
-
-
 # CSV and TSV
 
 

@@ -17,9 +17,9 @@ from urllib.parse import quote
 
 import huggingface_hub as hub
 
-from puretune.files.formats import DATA_SUFFIXES, JSON_SUFFIXES, File, escaped, suffix
+from puretune.files.formats import DATA_SUFFIXES, JSON_SUFFIXES, File, suffix
 from puretune.hub import explain, status
-from safeio import UserError, as_user_error, lock, read_json, read_text, require, say, warn, write_json
+from safeio import UserError, as_user_error, lock, one_line, read_json, read_text, require, say, warn, write_json
 
 Subset = dict[str, Any]  # an entry of `configs` in a dataset's README
 
@@ -159,15 +159,15 @@ def _download_split(address: str, repo: str, revision: str | None, words: list[s
         warn(f"{address}: its README.md sets {', '.join(unused)}, which is not used; check the rows with --dryrun")
     chosen = _in_the_main_format(splits[split], address)
 
-    say(escaped(f"Hub: {repo}@{commit}:{subset}:{split}, {len(chosen)} file(s)"))
+    say(one_line(f"Hub: {repo}@{commit}:{subset}:{split}, {len(chosen)} file(s)"))
     with ThreadPoolExecutor(8) as pool:
         downloads = list(pool.map(fetch, chosen))
     root = f"hf://datasets/{repo}@{revision}" if revision else f"hf://datasets/{repo}"
-    return [File(escaped(f"{root}/{path}"), Path(local)) for path, local in zip(chosen, downloads, strict=True)]
+    return [File(one_line(f"{root}/{path}"), Path(local)) for path, local in zip(chosen, downloads, strict=True)]
 
 
 def download(address: str, for_validation: bool) -> list[File]:
-    shown, one_file = escaped(address), _ONE_FILE.fullmatch(address)
+    shown, one_file = one_line(address), _ONE_FILE.fullmatch(address)
     match = one_file or _BY_NAME.fullmatch(address)
     if not match:
         raise UserError(f"{shown}: expected {_FORMS}")
@@ -177,6 +177,6 @@ def download(address: str, for_validation: bool) -> list[File]:
             return [File(shown, Path(hub.hf_hub_download(repo, rest, repo_type="dataset", revision=revision)))]
         return _download_split(shown, repo, revision, rest.split(":")[1:], for_validation)
     except UserError as error:
-        raise UserError(f"{shown}: {escaped(str(error))}") from error
+        raise UserError(f"{shown}: {one_line(str(error))}") from error
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UserError(f"{shown}: {explain(error, repo, 'dataset')}") from error

@@ -8,7 +8,7 @@ import data
 import grad
 from puretune import hf, launch, prepare
 from puretune.options import Config
-from puretune.scores import CONTENT, SCORING, data_key, digest, scoring, scoring_options
+from puretune.scores import CONTENT, SCORING, data_key, digest, scoring_options
 
 
 def _content(address: str, flag: str) -> Any:
@@ -20,9 +20,9 @@ def _content(address: str, flag: str) -> Any:
 
 def _scoring(config: Config, objective: grad.Objective) -> dict[str, str]:
     """The options that score replies, and what those name: an edited reward is another reward."""
-    options = asdict(config)
-    digests = scoring(options, objective.scoring)
-    for flag, value in scoring_options(options, objective.scoring).items():
+    digests = {}
+    for flag, value in scoring_options(asdict(config), objective.scoring).items():
+        digests[flag] = digest(value)
         addresses = [one for one in (value if isinstance(value, tuple) else [value]) if isinstance(one, str)]
         if addresses and not config.dryrun:
             digests[flag + CONTENT] = digest([_content(address, flag) for address in addresses])

@@ -81,11 +81,7 @@ def _with_rate(config: Config) -> Config:
 
 
 def _resolve(config: Config, objective: grad.Objective) -> Config:
-    """Fill in the run folder, the date and the metric that ranks checkpoints."""
-    out = options.run_folder(config)
-    # A template may print the date, and the data must not change under a resumed run.
-    trunk = ckpt.read_info(Path(config.ckpt.branch_from).expanduser()) if config.ckpt.branch_from else {}
-    day = config.data.date or records.first_day(out) or trunk.get("date") or str(date.today())
+    """Fill in the run folder and the metric that ranks checkpoints."""
     ranking = config.ckpt
     if not ranking.metric and (config.data.val or config.data.val_fraction):
         # An earlier release's config says `higher_is_better = false` of any metric that it does not name.
@@ -95,7 +91,25 @@ def _resolve(config: Config, objective: grad.Objective) -> Config:
     if kind == objective.ranked_by and kind not in ckpt.DIRECTIONS and ranking.higher_is_better is None:
         ranking = replace(ranking, higher_is_better=True)  # an objective's own score
     compile = config.compile and not config.deterministic
-    return replace(config, out=str(out), compile=compile, data=replace(config.data, date=day), ckpt=ranking)
+    return replace(config, out=str(options.run_folder(config)), compile=compile, ckpt=ranking)
+
+
+def _resumed(config: Config, folder: RunFolder) -> ckpt.Info:
+    """The info.json of the run's newest checkpoint, or else of the one that it branches from. Empty for a new run."""
+    if own := ckpt.infos(folder.checkpoints):
+        return own[max(own)]
+    return ckpt.read_info(Path(config.ckpt.branch_from).expanduser()) if config.ckpt.branch_from else {}
+
+
+def _as_it_began(config: Config, resumed: ckpt.Info, device: torch.device) -> Config:
+    """A run keeps its date, which a template may print. With --dtype auto it keeps its precision, on any machine."""
+    day = config.data.date or resumed.get("date") or str(date.today())
+    here = parallel.dtype_name(parallel.compute_dtype(config.dtype, device))
+    began_in = resumed.get("compute_dtype", "float32" if device.type == "cpu" else here)  # as earlier releases chose
+    if resumed and config.dtype == "auto" and began_in != here:
+        say(f"The run began in {began_in}, and goes on in it. --dtype {here} would suit this machine.")
+        config = replace(config, dtype=began_in)
+    return replace(config, data=replace(config.data, date=day))
 
 
 def _open_model(config: Config, folder: RunFolder) -> tuple[Config, hf.Source, str | None]:
@@ -145,6 +159,7 @@ def plan(
     objective = grad.as_objective(loss)
     config, world = as_before(_resolve(config, objective)), world or parallel.find_world()
     folder = RunFolder(Path(config.out or ""))
+    config = _as_it_began(config, _resumed(config, folder) if trains else {}, world.device)
     config, source, template = _open_model(config, folder)
     config = _with_rate(config)  # only now is an adapter's rank known
     is_a_reward_model = objective.needs == "scores" and SCORE in source.shapes
@@ -171,7 +186,7 @@ def plan(
     net = ready_to_run(whole, trained, objective, world.device)
 
     dtype = parallel.compute_dtype(config.dtype, world.device)
-    steps_per_epoch = data.steps_per_epoch(sets["train"], config.batch_size) if "train" in sets else 1
+    steps_per_epoch = data.steps_per_epoch(sets["train"], config.batch_size)
     total_steps = config.max_steps or config.epochs * steps_per_epoch
     job = Job(
         config=config,

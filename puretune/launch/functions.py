@@ -37,13 +37,15 @@ def _module_in(folder: Path, name: str) -> Path | None:
 
 
 def _imports(path: Path) -> list[str]:
-    """The modules that the file imports, also inside functions. A relative import begins with dots."""
+    """The modules that the file may import, also inside functions. A relative import begins with dots."""
     names = []
     for node in ast.walk(ast.parse(path.read_bytes(), path)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            names.append("." * node.level + (node.module or ""))
+            module = "." * node.level + (node.module or "")
+            prefix = f"{module}." if node.module else module  # what is taken from a package may be a module too
+            names += [module, *(prefix + alias.name for alias in node.names)]
     return names
 
 

@@ -17,7 +17,7 @@ _CHANGED: dict[str, tuple[Any, Any]] = {
 }
 # These depend on the job, so `job.plan` or a recipe settles them.
 _OF_THE_JOB: tuple[str, ...] = ("optim.lr", "data.max_len", "data.window", "dpo.beta", "sample.max_new_tokens")
-_OF_THE_JOB += ("grpo.max_turns", "ckpt.higher_is_better", "ckpt.branch_from")
+_OF_THE_JOB += ("grpo.max_turns", "data.date", "ckpt.higher_is_better", "ckpt.branch_from")
 
 
 def with_earlier_defaults(stored: dict[str, Any]) -> dict[str, Any]:

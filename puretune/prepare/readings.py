@@ -9,7 +9,7 @@ import numpy as np
 
 from puretune import chat, rows
 from data import DataConfig
-from pack import Tokens, marked_at_the_end
+from pack import Tokens
 from puretune.chat.prompts import already_rendered, mark_prompt
 from puretune.chat.tokens import with_bos
 from puretune.prepare.held_out import prompts_in
@@ -140,29 +140,21 @@ def _as_lists(side: list[Tokens]) -> list[Any]:
     return [(ids.tolist(), trained.tolist()) for ids, trained in side]
 
 
-def _why_dropped(config: DataConfig, chosen: list[Tokens], rejected: list[Tokens], overlong: bool) -> str | None:
-    if overlong and config.overlong == "drop":
-        return _TOO_LONG
-    if not chosen or not rejected:
-        return _TOO_LONG if overlong else _NO_TARGET
-    if _as_lists(chosen) == _as_lists(rejected):
-        return _IDENTICAL_WHEN_CUT if overlong else _IDENTICAL
-    return None
-
-
 def _fit_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
     count, overlong = int(draft.numbers["chosen_sequences"]), _is_overlong(config, draft)
     chosen = _cut_to(config.max_len, draft.sequences[:count])
     rejected = _cut_to(config.max_len, draft.sequences[count:])
-    dropped = _why_dropped(config, chosen, rejected, overlong)
-    return Draft(chosen + rejected, draft.notes, {"chosen_sequences": len(chosen)}, overlong, dropped)
+    if not chosen or not rejected or (overlong and config.overlong == "drop"):
+        return draft._replace(dropped=_TOO_LONG if overlong else _NO_TARGET)
+    if _as_lists(chosen) == _as_lists(rejected):
+        return draft._replace(dropped=_IDENTICAL_WHEN_CUT if overlong else _IDENTICAL)
+    return Draft(chosen + rejected, draft.notes, {"chosen_sequences": len(chosen)}, overlong)
 
 
 def _fit_scored_pair(config: DataConfig, tokenizer: Chat, draft: Draft) -> Draft:
-    overlong = _is_overlong(config, draft)
-    chosen, rejected = (marked_at_the_end(ids[: config.max_len]) for ids, _ in draft.sequences)
-    dropped = _why_dropped(config, [chosen], [rejected], overlong)
-    return Draft([chosen, rejected], draft.notes, cut=overlong, dropped=dropped)
+    """Each side's one target is the last token that a cut leaves it."""
+    sides = [Tokens(ids, np.arange(len(ids)) == len(ids[: config.max_len]) - 1) for ids, _ in draft.sequences]
+    return _fit_pair(config, tokenizer, draft._replace(sequences=sides))._replace(numbers={})
 
 
 # For DPO. A row has the chosen side's sequences, numbers["chosen_sequences"] of them, and then the rejected side's.

@@ -96,6 +96,8 @@ def _changed_options(job: Job) -> list[str]:
 def _not_as_asked(job: Job, step: int, saved: ckpt.Info) -> list[str]:
     """How a finished run differs from the one that this launch asks for."""
     lines = [line for line in _changed_options(job) if not line.startswith(_SAME_RESULT)]
+    if saved.get("compute_dtype") == parallel.dtype_name(job.dtype):  # whether it is named or left to --dtype auto
+        lines = [line for line in lines if not line.startswith("--dtype")]
     if step != job.schedule.total_steps:
         lines.append(f"It has {step} steps, and not {job.schedule.total_steps}.")
     if saved["identity"].get(data_key("train")) != job.identity[data_key("train")]:
@@ -139,8 +141,8 @@ def _begin(job: Job, resume: Path | None) -> bool:
         say(f"The run had {saved['total_steps']} steps; from here the learning rate follows the new schedule.")
     change = reranking.find_change(job, saved)
     _write_records(job, statistics, change)
-    if resume and change:
-        reranking.start_anew(resume, job.config.ckpt, change)
+    if change:
+        reranking.start_anew(job, saved["step"], change)
     return True
 
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 import ckpt
 import grad
@@ -21,7 +20,7 @@ from puretune.folder import (
 from puretune.hf.exports import copy_exactly
 from puretune.job import Job
 from puretune.runs import checkpoints
-from puretune.scores import SCORING, data_key, validation_sets
+from puretune.scores import data_key, scored_like
 from safeio import UserError, atomic_folder, require, say, write_json
 
 
@@ -53,6 +52,7 @@ def keep_base(config: options.Config, folder: RunFolder, objective: grad.Objecti
     """
     start = start_of(config.ckpt, folder)
     if start and read_manifest(trunk_of(start).base):  # a branch copies its trunk's copy
+        check_replaceable(folder.base)
         with folder.locked(), atomic_folder(folder.base) as draft:
             shutil.copytree(trunk_of(start).base, draft, dirs_exist_ok=True)
         return
@@ -91,12 +91,7 @@ def copy_checkpoint(job: Job) -> Path | None:
     of_order = (data_key("train"), "--seed", "--batch-size", "--data.shuffle")
     if reordering := [key for key in of_order if info["identity"].get(key) != job.identity[key]]:
         say(f"With another {' and '.join(reordering)}, it goes on at this step's place in the new order of rows.")
-
-    def is_of_scores(key: str, identity: dict[str, Any]) -> bool:
-        return key == SCORING or key in map(data_key, validation_sets(identity))
-
-    identity = {key: x for key, x in facts["identity"].items() if not is_of_scores(key, facts["identity"])}
-    identity |= {key: x for key, x in info["identity"].items() if is_of_scores(key, info["identity"])}
+    identity = scored_like(facts["identity"], info["identity"])
     with atomic_folder(job.folder.checkpoint(info["step"])) as draft:
         for name in info["files"]:
             shutil.copyfile(start / name, draft / Path(name).name)

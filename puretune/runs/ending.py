@@ -21,12 +21,6 @@ from puretune.scores import comparable_steps
 from safeio import read_json, require, say, warn
 
 
-def run_step(info: dict[str, Any]) -> int:
-    """How far the run had come when it wrote this export, which may hold an earlier step. 0 if there is none."""
-    step = info.get("run_step")
-    return step if isinstance(step, int) else info.get("step", 0)
-
-
 def exported_step(folder: RunFolder) -> int:
     """The step at which the run wrote its export, if that is whole; otherwise 0."""
     for path in (folder.export, folder.adapter):
@@ -34,7 +28,7 @@ def exported_step(folder: RunFolder) -> int:
         if problem:
             warn(f"{path} is damaged: {problem}. It will be written again from a checkpoint.")
             return 0
-    return run_step(read_manifest(folder.export))
+    return read_manifest(folder.export).get("run_step", 0)
 
 
 def ranked_steps(job: Job) -> list[int]:
@@ -139,7 +133,7 @@ def say_export(job: Job, last: int) -> None:
     """Where the model of a run that has come to step `last` is, and which step it holds."""
     folder, config, net = job.folder.export, job.config.ckpt, job.net
     info = read_manifest(folder)
-    if not last or run_step(info) != last:
+    if info.get("run_step") != last:
         return
     ranked = ranked_steps(job)
     which = "the last" if info["step"] == last else "the best"

@@ -26,7 +26,7 @@ from puretune.job.checks import check_source
 from puretune.prepare import Encode, Reading
 from puretune.privacy import as_private_as
 from puretune.runs import branching
-from puretune.scores import SCORING, data_key, data_sets, validation_sets
+from puretune.scores import data_sets, scored_like
 from safeio import Address, UserError, explaining_failed_writes, forgiving_console, recover, require, say, typed
 
 _P = ParamSpec("_P")
@@ -93,11 +93,10 @@ def opened(
 def _differences(then: dict[str, Any], job: Job) -> dict[str, str]:
     """A line for each way in which a stored identity differs from the job's. Validation and rewards are left out."""
     now, source = job.identity, job.source
-    then = {"objective": now["objective"]} | then  # format version 1 names none
+    then = {"objective": now["objective"]} | scored_like(then, now)  # format version 1 names no objective
     if then.get("model") != now["model"]:  # it may be a fingerprint of version 1's kind, and a dry run has none yet
         now = now | {"model": hf.fingerprint_like(then.get("model", ""), source) if source.shapes else then["model"]}
-    may_change = {SCORING, *map(data_key, validation_sets(then | now))}
-    changed = [key for key in then | now if then.get(key) != now.get(key) and key not in may_change]
+    changed = [key for key in then | now if then.get(key) != now.get(key)]
     return {key: f"\n  {key}: was {then.get(key)}, now {now.get(key)}" for key in changed}
 
 
@@ -139,8 +138,8 @@ def claim(job: Job) -> Iterator[tuple[Job, Path | None]]:
     out = parallel.collect(world, job.folder.root.resolve())[0]
     if job.folder.root.resolve() != out:
         job = job.with_options(out=str(out))._replace(folder=RunFolder(out))
-    alike = all(identity == job.identity for identity in parallel.collect(world, job.identity))
-    require(alike, "the processes differ in their model, data or flags")
+    alike = all(theirs == (job.identity, job.dtype) for theirs in parallel.collect(world, (job.identity, job.dtype)))
+    require(alike, "the processes differ in their model, data or flags, or in what --dtype auto gives on their devices")
     with ExitStack() as stack:
         parallel.on_leader(world, lambda: take_folder(job, stack))
         require(all(parallel.collect(world, out.is_dir())), f"--out: every machine must see the same folder {out}")

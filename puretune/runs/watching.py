@@ -1,7 +1,6 @@
 """The hooks of a training run: the built-in ones, what they are told of a step, and what they and the flags ask for."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -35,12 +34,8 @@ def _loggers(job: Job) -> list[Hook]:
 
 def _save_records(job: Job) -> Hook:
     """Ask for a save when a validation beats every checkpoint, so that `best` is the best step that was seen."""
-    config = job.config.ckpt
-
-    def comparable_to_ours(name: str, infos: dict[int, ckpt.Info]) -> list[int]:
-        return comparable_steps(name, infos | {sys.maxsize: {"identity": job.identity}})
-
-    scores = [x for x in ckpt.scores(job.folder.checkpoints, config, comparable_to_ours).values() if x is not None]
+    config, comparable = job.config.ckpt, partial(comparable_steps, identity=job.identity)
+    scores = [x for x in ckpt.scores(job.folder.checkpoints, config, comparable).values() if x is not None]
 
     def hook(event: Event) -> Request | None:
         score = ckpt.score(config, event.metrics)

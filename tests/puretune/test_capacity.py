@@ -246,6 +246,16 @@ def test_auto_follows_the_hardware_but_a_resumed_run_keeps_its_precision(began_w
     assert f"The run began in {dtype}" in capsys.readouterr().out
     assert ckpt.read_info(Path("run/checkpoints/step_3"))["compute_dtype"] == dtype
     kit.assert_identical("run", "whole")
+    assert kit.run(*flags, "--out", "whole").step == 3  # it finished on the other machine, and is as we ask
+    with pytest.raises(UserError, match="--dtype was auto"):
+        kit.run(*flags, "--out", "whole", "--dtype", "float32" if began_with_amx else "bfloat16")
+
+
+@pytest.mark.slow
+def test_processes_to_which_auto_gives_different_precisions_are_refused(flags):
+    mixed = "import os, parallel\nparallel._has_fast_bfloat16 = lambda device: os.environ['RANK'] == '1'\nhook = print"
+    Path("mixed.py").write_text(mixed)
+    assert "what --dtype auto gives" in kit.cli(*flags, "--hooks", "mixed.py:hook", ranks=2, status=1).stderr
 
 
 def test_weights_are_cast_once_a_step(flags):

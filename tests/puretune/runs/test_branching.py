@@ -91,6 +91,16 @@ def test_a_branch_whose_only_checkpoint_is_damaged_takes_the_trunks_again_or_is_
         kit.run(*flags, *EVERY, "--out", "branch")
 
 
+def test_a_branch_does_not_copy_its_trunks_base_over_a_folder_of_the_users(flags):
+    kit.run(*flags, "--out", "first", "--max-steps", 1)
+    kit.run(*flags, "--model.source", "first/checkpoints/step_1", "--out", "trunk", "--max-steps", 1)
+    Path("branch/base").mkdir(parents=True)
+    Path("branch/base/thesis.txt").write_text("mine")
+    with pytest.raises(UserError, match="base is in the way"):
+        kit.run("--ckpt.branch-from", "trunk/checkpoints/step_1", "--out", "branch")
+    assert Path("branch/base/thesis.txt").read_text() == "mine"
+
+
 def test_another_recipes_run_is_not_branched(setups):
     run("grpo", *setups["grpo"], "--max-steps", 1)
     with pytest.raises(UserError, match=r"another recipe; branch it with python -m recipes\.grpo"):

@@ -12,6 +12,7 @@ from kit_runs import CHECKPOINTS, RANKED, scoring, table_in
 
 import ckpt
 import hooks
+from puretune import launch
 from hooks import Request
 from puretune.scores import comparable_steps, measured_on
 from safeio import UserError
@@ -103,6 +104,19 @@ def test_an_edit_to_a_rewards_code_counts_and_a_comment_does_not(setups, capsys)
         run("grpo", *flags)
     run("grpo", *flags, "--max-steps", 2)
     assert os.readlink(CHECKPOINTS / "best") == "step_2" and os.readlink(CHECKPOINTS / "best_until_1") == "step_1"
+
+
+@pytest.mark.parametrize(("package", "statement"), [("near", "from . import part"), ("far", "from far import part")])
+def test_a_module_that_is_imported_out_of_a_package_is_among_a_rewards_code(package, statement):
+    Path(package).mkdir()
+    Path(package, "__init__.py").touch()
+    reward = Path(package if package == "near" else "", "with_a_part.py")
+    reward.write_text(f"{statement}\ndef f(reply, row): return part.N")
+    codes = []
+    for number in (9, 1):
+        Path(package, "part.py").write_text(f"N = {number}")
+        codes.append(launch.code_at(f"{reward}:f", "test"))
+    assert codes[0] != codes[1]
 
 
 def test_a_checkpoint_that_recorded_no_content_ranks_on(setups, capsys):
