@@ -193,7 +193,7 @@ def _address(value: Any) -> str:
 
 def _rows(value: Any) -> Any:
     is_list = isinstance(value, list | tuple) and all(isinstance(row, Mapping) for row in value[:1])
-    is_dataset = any(cls.__module__ == "datasets.arrow_dataset" for cls in type(value).__mro__)
+    is_dataset = isinstance(value, getattr(sys.modules.get("datasets"), "Dataset", ()))
     if not (isinstance(value, str) or is_list or is_dataset):
         raise ValueError("a path, a list of dicts or a datasets.Dataset, or a tuple of those")
     return value

@@ -17,7 +17,7 @@ from data import DataConfig
 from puretune.options import Config
 from puretune.options.parsing import cli
 from puretune.talk import answers, conversation, open_speaker, serving
-from safeio import exit_on_user_error, require
+from safeio import Rows, exit_on_user_error, require, typed
 
 
 def run(
@@ -70,6 +70,7 @@ def run(
         serve: Serve OpenAI's API on this port, or on any free one for 0. A request's settings overrule the flags.
         host: The address to serve on. Any other than this machine's own needs a key in PURETUNE_API_KEY.
     """
+    image = typed(image, tuple[str, ...], "image")
     require(temperature >= 0 and max_new_tokens > 0, "--temperature must be 0 or more, and --max-new-tokens above 0")
     require(0 < top_p <= 1 and top_k >= 0, "--top-p must be above 0 and at most 1, and --top-k 0 or more")
     require(temperature or (top_p == 1 and not top_k), "--top-p and --top-k need a --temperature above 0")
@@ -87,7 +88,7 @@ def run(
     with parallel.connect(shard=False, alone=prompts is None) as world:
         if prompts is None and world.rank:  # under torchrun, only a file's rows can be shared out
             return
-        sources = [] if prompts is None else files.find([prompts])
+        sources = [] if prompts is None else files.find(DataConfig(train=(typed(prompts, Rows, "prompts"),)).train)
         if out:
             answers.check_writable(Path(out), sources)
         config = Config(model=hf.ModelConfig(model, quantize=quantize), dtype=dtype, plain=plain)

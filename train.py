@@ -174,6 +174,8 @@ def train(
 
     Return the last state, also if the run had finished already. A dry run and --val.only return None.
     """
+    is_sft = loss is grad.token_loss and not (encode or feed)
+    require(not (config.recipe and is_sft), f"this is a recipe's Config, so pass it to recipes.{config.recipe}.run")
     if config.val.only:
         validation.alone(config, hooks, model=model, encode=encode, loss=loss, feed=feed, on_plan=on_plan)
         return None

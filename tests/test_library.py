@@ -19,6 +19,7 @@ from kit_recipes import prompts
 from PIL import Image
 
 import ckpt
+import sample
 import train
 from puretune import files, launch, options, rollout
 from data import DataConfig
@@ -80,6 +81,22 @@ def test_pythons_values_are_read_as_a_file_would_have_them():
     assert records(dataset.select([2, 1]).with_format("torch")) == [rows[2], rows[1]]
     with pytest.raises(UserError, match="has a transform"):
         records(dataset.with_transform(dict))
+
+
+def test_sample_takes_rows_and_one_picture(models):
+    sample.run(str(models()), prompts=[{"prompt": "a"}, {"prompt": "b"}], out="answers.jsonl", max_new_tokens=1)
+    assert [answer["prompt"] for answer in kit.lines("answers.jsonl")] == ["a", "b"]
+    with pytest.raises(UserError, match="--image does not go with --prompts"):
+        sample.run(str(models()), prompts=[{"prompt": "a"}], image=Path("own.png"))
+    with pytest.raises(UserError, match="image should be"):
+        sample.run(str(models()), "a", image=3)
+
+
+def test_a_stream_of_rows_and_another_commands_config_are_refused():
+    with pytest.raises(UserError, match=r"data\.train should be a path, a list"):
+        DataConfig(train=datasets.Dataset.from_list([{"text": "a"}]).to_iterable_dataset())
+    with pytest.raises(UserError, match=r"pass it to recipes\.grpo\.run"):
+        train.train(grpo.Config())
 
 
 def test_one_path_or_function_is_one():

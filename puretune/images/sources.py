@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from puretune.files.json_rows import MAX_NESTING
 from puretune.rows.hiding import IN_BASE64, PICTURE_TEXT
@@ -117,14 +117,6 @@ def take_pictures(record: Any, mark: str = MARK) -> tuple[Any, list[Given]]:
 def without_content(record: Any) -> Any:
     """The record as it is stored for rewards and logs, which have no use for a picture's bytes."""
     return tree_map(lambda value: _STORED if _is_content(value) else value, record)
-
-
-def with_content(record: Any, urls: list[str]) -> Any:
-    """For an agent, which has to send them: a stored record with a data URL where each picture's bytes were."""
-    inline, places = [url for url in urls if url.startswith("data:")], tree_leaves(record).count(_STORED)
-    if places != len(inline):  # other bytes were taken out too, so their places cannot be told apart
-        return record
-    return tree_map(lambda value: inline.pop(0) if value == _STORED else value, record)
 
 
 def source_of(given: Given, folder: str | None) -> str:

@@ -61,6 +61,7 @@ class Reading(NamedTuple):
     plain_text: Callable[[DataConfig, Chat, Path], Iterator[tuple[int, Any]]] = _lines_as_records  # records or drafts
     stored: Callable[[Any], bytes] = files.to_json  # gives `Row.record`
     key: Callable[[DataConfig, list[files.File]], Any] | None = None  # all else that the rows depend on
+    is_whole: bool = False  # it keeps a row's pictures as they are, and shows the model none
 
 
 class _Entry(NamedTuple):

@@ -144,7 +144,7 @@ def load_sets(
     counts = f"{len(config.repeats)} number(s) for {len(config.train)} of them: {' '.join(config.train)}"
     require(len(config.repeats) in (0, len(config.train)), f"--data.repeats needs one for each --data.train; {counts}")
     code = _code_files(reading)
-    if wrapper and not callable(encode):
+    if wrapper and not (callable(encode) or reading.is_whole):
         reading = wrapper(reading)
     load = partial(_load, config, tokenizer, reading)
 

@@ -19,16 +19,19 @@ from typing import Any
 from puretune import launch, prepare
 from hooks import interruptible
 from puretune.decoding import Reply, SampleConfig
-from puretune.images.sources import with_content
 from puretune.rollout.calls import Failed, Limits, Start, in_the_background, takes
 from puretune.rollout.environments import Environment, Kind
 from puretune.rollout.episodes import Draw, Episode
 from puretune.rollout.history import Renderer, with_exchange
-from puretune.rollout.prompts import reading_for
+from puretune.rollout.prompts import FOR_AGENTS
 from puretune.rollout.protocol import Ask, Desk, message_of
 from safeio import require
 
 _TICK = 0.05  # seconds between two looks at the clock
+_SILENT = (
+    "the agent has been silent for longer than --grpo.patience. Only --grpo.timeout ends one that hangs. "
+    "An async agent needs an async client, or it holds up all other episodes."
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,7 +47,7 @@ class Agent(Environment):
 
     @property
     def reading(self) -> prepare.Reading:
-        return reading_for({None: ([], True)})  # like `reset`, an agent may make its prompt of any column
+        return FOR_AGENTS
 
 
 @contextmanager
@@ -69,8 +72,7 @@ class _Attempt:
         self.is_late = False  # a wave has gone without it, since it last asked
         self.overlaps = 0  # requests that came while another was waiting
         self.desk = agent.desks[self.key] = Desk(renderer, "puretune", self.take, is_training=True)
-        row = with_content(json.loads(episode.row.record), [picture.source for picture in episode.row.pictures])
-        self.running = start(partial(agent.function, row, agent.base_url, self.key))
+        self.running = start(partial(agent.function, json.loads(episode.row.record), agent.base_url, self.key))
         self.running.add_done_callback(lambda _: agent.changed.set())
 
     @property
@@ -175,6 +177,8 @@ def by_agent(
                     end(i, attempt.running.result())
                 elif agent.limits.timeout and attempt.silence > agent.limits.timeout:
                     end(i, Failed(TimeoutError(f"it has neither asked nor ended for {agent.limits.timeout:g} s")))
+                elif attempt.silence > agent.patience:
+                    agent.warn_once("silent", f"on {attempt.episode.place}, {_SILENT}")
             are_in = all(attempt.waiting or attempt.silence > agent.patience for attempt in live.values())
             if not live or (are_in and any(attempt.waiting for attempt in live.values())):
                 return bool(live)

@@ -138,6 +138,7 @@ def table_entry(chat: Chat, sample: Sample) -> dict[str, Any]:
     """`shown`, with the sample's rewards and advantages, and the columns that the rewards have logged."""
     score, entry = sample.score, shown(chat, sample.episode)
     entry |= {"reward": score.total} if score.by_name else {}
+    entry |= {"failure": sample.episode.failure} if sample.episode.failure else {}
     entry |= {"advantage": sample.advantages[0]} if sample.advantages else {}
     entry |= {f"reward/{name}": value for name, value in score.by_name.items()}
     entry |= {"reward_by_turn": list(score.by_turn)} if score.by_turn else {}
@@ -167,6 +168,7 @@ class Monitor:
         found |= figures([sample.episode for sample in samples], bool(self.environment))
         if isinstance(self.environment, Agent):  # which keeps its tools' errors to itself
             del found["tool_errors"]
+            found["failed"] = [bool(sample.episode.failure) for sample in samples]
             found["out_of_turn"] = [sum(sample.episode.out_of_turn for sample in samples)]
         return found | {"tied": list(map(ties, groups))}
 

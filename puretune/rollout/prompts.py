@@ -8,12 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from torch.utils._pytree import tree_map_only
+
 from puretune import feeds, files, prepare
 from data import DataConfig
 from pack import Row
 from puretune.chat import Marked
 from puretune.chat.prompts import already_rendered, mark_prompt
-from puretune.images.sources import MARK, take_pictures
+from puretune.images.sources import MARK, source_of, take_pictures
 from puretune.prepare import Draft
 from puretune.prepare.held_out import prompts_in
 from puretune.rollout.episodes import Episode
@@ -89,6 +91,21 @@ def _mark(kinds: dict[str | None, tuple[Tools, bool]], config: DataConfig, chat:
 def reading_for(kinds: dict[str | None, tuple[Tools, bool]]) -> prepare.Reading:
     """Renders each row's prompt when the data is prepared. A kind is its tools, and whether it has a `reset`."""
     return prepare.PROMPTS._replace(mark=partial(_mark, kinds), key=lambda *_: ascii(kinds))
+
+
+def _mark_for_an_agent(config: DataConfig, chat: Chat, record: Any) -> Draft:
+    """Like `reset`, an agent may make its prompt of any column. It sends the pictures itself."""
+    with_pictures = {"columns": zlib.crc32(ascii(record).encode())}
+    with suppress(UserError):
+        record, _ = take_pictures(record)
+    return _mark({None: ([], True)}, config, chat, record)._replace(numbers=with_pictures)
+
+
+def _with_data_urls(record: Any) -> bytes:
+    return files.to_json(tree_map_only(bytes, partial(source_of, folder=None), record))
+
+
+FOR_AGENTS = prepare.PROMPTS._replace(name="agent", mark=_mark_for_an_agent, stored=_with_data_urls, is_whole=True)
 
 
 def _prompt_of(renderer: Renderer, row: Row, mark: str, has_reset: bool) -> Conversation | str:

@@ -79,7 +79,7 @@ def find_reader(chat: Chat, source: hf.Source) -> Reader:
             return Reader(chat, parse, keeps_reasoning=MARK + "Thought" in later)
     raise UserError(
         "the chat template cannot carry a tool call and its result, or writes calls in a form that is not known here. "
-        "Give another with --data.template; docs/agents.md says which work"
+        "A training run takes another as --data.template; docs/agents.md says which work"
     )
 
 

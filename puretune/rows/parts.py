@@ -122,7 +122,7 @@ def _tool_call(call: Keys, notes: Notes, name: Any = None) -> Part:
     name = call.take("name", "tool_name") or name
     require(isinstance(name, str) and name, "a tool call has no name")
     what = f"the arguments of the call to {name}"
-    arguments = decoded(call.take_filled("arguments", "parameters", "input", "args"), what) or {}
+    arguments = decoded(call.take_filled("arguments", "parameters", "input", "args", "raw_input"), what) or {}
     require(isinstance(arguments, dict), f"{what} should be an object")
     call_id = call.take(*_CALL_IDS, "id")
     call.ignore("index", "step")
@@ -174,6 +174,7 @@ def _result(part: Keys, notes: Notes) -> Part:
 
 def _read_part(part: Keys, name: str, notes: Notes) -> list[Part]:
     contents = ("text", "value", name, "content")
+    require(not str(part.get("state")).endswith("streaming"), f"a {name} part was saved before it was finished")
     match _kind(name):
         case "text":
             is_thought = isinstance(part.get("thought"), bool) and part.take("thought")  # Gemini's
@@ -262,6 +263,8 @@ def tool_definitions(value: Any, notes: Notes) -> list[dict[str, Any]]:
             entry.report("tools key", notes)
         elif isinstance(given.get("function"), dict):
             tools.append(dict(given, function=_function(given["function"], notes)))
+        elif all(isinstance(tool, dict) and "description" in tool for tool in given.values()):  # Vercel's, by name
+            tools += tool_definitions([{"name": name, **tool} for name, tool in given.items()], notes)
         elif "type" in given and "name" not in given:
             notes.add(hidden(f"the built-in tool {given['type']!r:.80}", "define it with a name and parameters"))
         elif "cache_point" not in entry.names:

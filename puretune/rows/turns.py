@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from functools import reduce
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -97,9 +99,16 @@ def _parts(turn: Keys, speaker: str, notes: Notes) -> list[Part]:
     return parts + content_parts(content, role, notes)
 
 
+def _in_paragraphs(texts: Iterable[str]) -> str:
+    """The words before and after a call become one text. They must not run into each other."""
+    return reduce(lambda a, b: f"{a}\n\n{b}" if a[-1:].strip() and b[:1].strip() else a + b, texts, "")
+
+
 def _message(turn: Keys, role: str, parts: list[Part], notes: Notes) -> Message:
-    texts, thoughts, calls = ([x.value for x in parts if x.kind == kind] for kind in ("text", "reasoning", "call"))
-    message = {"role": role, "content": "".join(texts), **labels(turn)}
+    thoughts, calls = ([x.value for x in parts if x.kind == kind] for kind in ("reasoning", "call"))
+    between_calls = groupby(parts, key=lambda part: part.kind == "call")
+    words = _in_paragraphs("".join(x.value for x in run if x.kind == "text") for _, run in between_calls)
+    message = {"role": role, "content": words, **labels(turn)}
     if any(thoughts):
         is_repeated = thoughts[0] == "".join(thoughts[1:])  # in a field, and again as parts
         message = with_reasoning(message, "".join(thoughts[is_repeated:]))
@@ -162,6 +171,8 @@ def read_turns(given: list[dict[str, Any]], notes: Notes) -> list[Turn]:
         require(turns[place].trained == turn.trained, "a reply and the calls after it are one turn, with one weight")
         start, rest = turns[place].message, turn.message
         both = {key: start[key] + rest[key] for key in _OF_A_REPLY if key in start and key in rest}
+        if "tool_calls" in start:
+            both["content"] = _in_paragraphs([start["content"], rest["content"]])
         turns[place] = turns[place]._replace(message=rest | start | both)
     return turns
 

@@ -145,7 +145,7 @@ def write(speaker: Speaker, sources: list[files.File], config: DataConfig, sampl
     speaker = speaker.loaded(has_pictures=any(question.pictures for question in questions))
     if out and speaker.world.rank == 0:
         failed_writes = explaining_failed_writes(out, lambda: "Any earlier answers are untouched.")
-        with failed_writes, as_private_as(file.path for file in sources):
+        with failed_writes, as_private_as(file.path for file in sources if file.rows is None):
             _to_file(_answers(speaker, questions, sources, config, has_bar=sys.stderr.isatty()), out)
         say(f"Wrote {len(questions):,} answer(s) to {out}")
     else:

@@ -20,7 +20,7 @@ from puretune.images.tower import can_see
 from puretune.rollout.history import Renderer
 from puretune.rollout.protocol import Ask, Desk, TextRequest
 from puretune.talk import Speaker
-from puretune.template import decode
+from puretune.template import Chat, decode
 from safeio import say
 
 
@@ -45,6 +45,12 @@ def _scored(speaker: Speaker, ids: list[int], most: int) -> list[list[float]]:
     return grad.forward(stages, speaker.params, batch, speaker.transport).tolist()
 
 
+def _characters_added(chat: Chat, ids: list[int]) -> int:
+    """By the last of these tokens. A character that takes several counts for the one that completes it."""
+    before, after = (len(decode(chat, some).rstrip("\ufffd")) for some in (ids[:-1], ids))
+    return after - before
+
+
 def _logprobs(speaker: Speaker, ask: Ask, reply: decoding.Reply) -> dict[str, Any] | None:
     """As a text completion has them, if it has asked for them. They are taken at temperature 1."""
     request, prompt = ask.request, ask.episode.context or []
@@ -53,6 +59,7 @@ def _logprobs(speaker: Speaker, ask: Ask, reply: decoding.Reply) -> dict[str, An
     ids, most = prompt + reply.ids, request.logprobs
     listed = slice(0 if request.echo else len(prompt), len(prompt) if request.max_tokens == 0 else None)
     tokens = [decode(speaker.chat, [token]) for token in ids[listed]]
+    added = [_characters_added(speaker.chat, ids[max(i - 8, 0) : i + 1]) for i in range(len(ids))[listed]]
     places = [None, *_scored(speaker, ids, most)][listed]
 
     def likeliest(values: list[float]) -> dict[str, float]:
@@ -62,7 +69,7 @@ def _logprobs(speaker: Speaker, ask: Ask, reply: decoding.Reply) -> dict[str, An
 
     return {
         "tokens": tokens,
-        "text_offset": list(itertools.accumulate(map(len, tokens), initial=0))[:-1],
+        "text_offset": list(itertools.accumulate(map(len, added), initial=0))[:-1],
         "token_logprobs": [values and values[0] for values in places],
         "top_logprobs": [values and likeliest(values) for values in places],
     }

@@ -115,6 +115,16 @@ def test_a_text_completion_echoes_transformers_log_probabilities(most, models):
         assert plain.logprobs.token_logprobs == pytest.approx(found.token_logprobs[len(prompt) :], abs=1e-4)
 
 
+def test_an_offset_counts_a_character_of_several_tokens_once(models):
+    def visit(client):
+        return client.completions.create(model="any", prompt="a😀é?" * 3, max_tokens=0, echo=True, logprobs=0).choices[
+            0
+        ]
+
+    found = served(visit, models()).logprobs
+    assert [at for at, token in zip(found.text_offset, found.tokens, strict=True) if token == "?"] == [3, 7, 11]
+
+
 def test_another_host_needs_a_key_and_a_port_that_is_taken_is_named(models, monkeypatch):
     with pytest.raises(UserError, match="PURETUNE_API_KEY"):
         sample.run(str(models()), serve=0, host="127.0.0.2")

@@ -26,6 +26,7 @@ from PIL import Image
 import ckpt
 import evaluate
 from puretune import options, rollout
+from puretune.rollout.prompts import FOR_AGENTS
 from recipes import grpo
 from safeio import RunError, UserError
 
@@ -227,6 +228,7 @@ def test_a_harness_with_a_semaphore_or_with_parallel_calls_is_served_and_counted
     for out in ("run", "again"):  # the semaphore is bound to the first run's loop
         train(limited, "--grpo.patience", 0.1, "--out", out)
         assert kit.curve(out, "train/out_of_turn")[1] >= 2 and kit.curve(out, "train/reward") == {1: 0.5}
+        assert "silent for longer than --grpo.patience. Only" in capsys.readouterr().err
     train(parallel, "--out", "parallel")
     assert kit.curve("parallel", "train/out_of_turn") == {1: 2} and "sampled out of turn" in capsys.readouterr().err
 
@@ -248,6 +250,8 @@ def test_an_agent_that_raises_or_hangs_is_tried_again_and_then_has_no_reward(tra
     assert [row["reward/agent"] for row in kit.lines("run/conversations.jsonl")] == [None] * 2 + [1] * 4 + [None] * 2
     assert [len(episode.turns) for episode in played] == [1] * 6 + [0] * 2 and len(tries) == 14
     errors = capsys.readouterr().err
+    assert kit.curve("run", "train/failed") == {1: 0.5}
+    assert "neither asked nor ended" in kit.lines("run/conversations.jsonl")[0]["failure"]
     assert errors.count("ZeroDivisionError") == errors.count("neither asked nor ended for 1 s") == 1
 
 
@@ -303,17 +307,22 @@ def test_an_agent_can_send_the_pictures_that_its_row_holds(train, seeing, played
         return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def agent(row, url, key):
-        got.append(row["images"])
+        got.append([*row["images"], row["goal"]])
         parts = [{"type": "image_url", "image_url": {"url": picture}} for picture in row["images"]]
         return len(
             ask(url, key, [{"role": "user", "content": [*parts, {"type": "text", "text": "why"}]}]).finish_reason
         )
 
     got, urls = [], [url_of("red"), url_of("blue")]
-    kit.write_rows("pictures.jsonl", [{"prompt": "why", "images": urls}] * 2)
+    kit.write_rows("pictures.jsonl", [{"task": "why", "images": urls, "goal": urls[0]}] * 2)
     train(agent, "--model.source", seeing(), "--data.train", "pictures.jsonl")
-    assert got == [urls] * 4
+    assert got == [[*urls, urls[0]]] * 4
     assert [len(episode.row.pictures) for episode in played if episode.turns] == [2] * 4
+
+
+def test_an_agents_row_has_bytes_as_a_data_url():
+    stored = FOR_AGENTS.stored({"shot": {"bytes": b"abc", "path": None}})
+    assert json.loads(stored) == {"shot": {"bytes": "data:;base64,YWJj", "path": None}}
 
 
 DELAYED = """

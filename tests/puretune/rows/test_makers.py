@@ -321,3 +321,29 @@ def test_an_apis_whole_answer_is_its_reply(answer):
     assert not reply["content"] and [call["function"]["name"] for call in reply["tool_calls"]] == ["tide"]
     data = {"choices": [{"message": "Soon."}]}
     assert rows.parse({"prompt": "When?", "response": data}).messages[-1]["content"] == json.dumps(data)
+
+
+@pytest.mark.parametrize("is_in_pieces", [False, True])
+def test_words_on_two_sides_of_a_call_do_not_run_together(is_in_pieces):
+    call = {"type": "tool_use", "id": "a", "name": "tide", "input": {}}
+    blocks = [{"type": "text", "text": "Fir"}, {"type": "text", "text": "st."}, call, {"type": "text", "text": "Next."}]
+    contents = [[block] for block in blocks] if is_in_pieces else [blocks]
+    said = rows.parse([ASKED, *({"id": "m", "role": "assistant", "content": content} for content in contents)])
+    assert [turn["content"] for turn in said.messages] == ["When?", "First.\n\nNext."]
+
+
+def test_vercels_tools_by_name_and_raw_input_are_read_and_its_unfinished_parts_refused():
+    def read(part):
+        tools = {"tide": {"description": TOOL["description"], "inputSchema": SCHEMA}}
+        return rows.parse({"tools": tools, "messages": [ASKED, {"role": "assistant", "parts": [part]}]})
+
+    call = {"type": "tool-tide", "toolCallId": "a"}
+    said = read(call | {"state": "output-error", "rawInput": {"town": "Oban"}, "errorText": "Invalid"})
+    assert said.tools == openai()["tools"]
+    assert said.messages[1]["tool_calls"][0]["function"]["arguments"] == {"town": "Oban"}
+    for part in (
+        call | {"state": "input-streaming", "input": {}},
+        {"type": "text", "text": "Ha", "state": "streaming"},
+    ):
+        with pytest.raises(UserError, match="saved before it was finished"):
+            read(part)
