@@ -40,6 +40,11 @@ def _launches(out: Path) -> list[dict[str, Any]]:
     return [*last.pop("earlier", []), last]
 
 
+def first_day(out: Path) -> str | None:
+    """The day of the first launch. It stands in for the date of a version 1 run whose config is lost."""
+    return next((str(launch["time"])[:10] for launch in _launches(out)), None)
+
+
 def validation_changes(out: Path) -> list[dict[str, Any]]:
     """For each resume that changed the validation sets or the scoring: `from_step`, and digests as `was` and `now`."""
     return [launch["validation_change"] for launch in _launches(out) if "validation_change" in launch]

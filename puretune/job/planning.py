@@ -101,15 +101,17 @@ def _resumed(config: Config, folder: RunFolder) -> ckpt.Info:
     return ckpt.read_info(Path(config.ckpt.branch_from).expanduser()) if config.ckpt.branch_from else {}
 
 
-def _as_it_began(config: Config, resumed: ckpt.Info, device: torch.device) -> Config:
+def _as_it_began(config: Config, resumed: ckpt.Info, world: parallel.World) -> Config:
     """A run keeps its date, which a template may print. With --dtype auto it keeps its precision, on any machine."""
-    day = config.data.date or resumed.get("date") or str(date.today())
-    here = parallel.dtype_name(parallel.compute_dtype(config.dtype, device))
-    began_in = resumed.get("compute_dtype", "float32" if device.type == "cpu" else here)  # as earlier releases chose
-    if resumed and config.dtype == "auto" and began_in != here:
+    day = config.data.date or resumed.get("date") or (resumed and records.first_day(Path(config.out or "")))
+    here = parallel.dtype_name(parallel.compute_dtype(config.dtype, world.device))
+    on_rank_0 = parallel.collect(world, here)[0] if world.host else here
+    unrecorded = "float32" if resumed and world.device.type == "cpu" else on_rank_0  # as earlier releases chose
+    began_in = resumed.get("compute_dtype", unrecorded)
+    if config.dtype == "auto" and began_in != here:
         say(f"The run began in {began_in}, and goes on in it. --dtype {here} would suit this machine.")
         config = replace(config, dtype=began_in)
-    return replace(config, data=replace(config.data, date=day))
+    return replace(config, data=replace(config.data, date=day or str(date.today())))
 
 
 def _open_model(config: Config, folder: RunFolder) -> tuple[Config, hf.Source, str | None]:
@@ -159,7 +161,7 @@ def plan(
     objective = grad.as_objective(loss)
     config, world = as_before(_resolve(config, objective)), world or parallel.find_world()
     folder = RunFolder(Path(config.out or ""))
-    config = _as_it_began(config, _resumed(config, folder) if trains else {}, world.device)
+    config = _as_it_began(config, _resumed(config, folder) if trains else {}, world)
     config, source, template = _open_model(config, folder)
     config = _with_rate(config)  # only now is an adapter's rank known
     is_a_reward_model = objective.needs == "scores" and SCORE in source.shapes

@@ -1,22 +1,38 @@
 """--help: the flags of a first run, then a recipe's own groups, and then the other options."""
 
+import ast
 import inspect
 import re
 import sys
 import textwrap
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from fnmatch import fnmatchcase
+from functools import cache
+from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
-
-from tyro._docstrings import get_field_docstring
 
 from safeio import as_flag
 
 _FIRST = ("model.source", "data.train", "data.val", "out", "epochs", "batch_size", "optim.lr", "lora.rank", "dryrun")
 _SOURCES = """Options come from the defaults, then --config FILE.toml, then the flags, then any key.path=value after
 a bare --. Your own hooks and functions get what you give as -- custom.key=value."""
+
+
+@cache
+def _docstrings(cls: type) -> dict[str, str]:
+    """The string that stands under each field in the source."""
+    found = {}
+    for base in filter(is_dataclass, reversed(cls.__mro__)):
+        with suppress(OSError, TypeError):  # a class that was typed in has no source
+            [definition] = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for pair in pairwise(getattr(definition, "body", [])):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = " ".join(text.split())
+    return found
 
 
 def kinds_of(cls: Any, prefix: str = "") -> dict[str, Any]:
@@ -41,8 +57,7 @@ def _entry(cls: type, key: str) -> str:
     group, _, name = key.rpartition(".")
     owner = attrgetter(group)(cls) if group else cls
     kind, default = kinds_of(cls)[key], getattr(owner, name, None)
-    flag = f"{as_flag(key)} {_values(kind)}"
-    text = get_field_docstring(type(owner) if group else cls, name, markers=()) or ""
+    flag, text = f"{as_flag(key)} {_values(kind)}", _docstrings(type(owner) if group else cls).get(name, "")
     if kind in (bool, bool | None) and default is not False:
         flag = flag.strip() + ", " + re.sub(r"^--(.*\.)?", r"\g<0>no-", flag)
     shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)

@@ -138,8 +138,8 @@ def claim(job: Job) -> Iterator[tuple[Job, Path | None]]:
     out = parallel.collect(world, job.folder.root.resolve())[0]
     if job.folder.root.resolve() != out:
         job = job.with_options(out=str(out))._replace(folder=RunFolder(out))
-    alike = all(theirs == (job.identity, job.dtype) for theirs in parallel.collect(world, (job.identity, job.dtype)))
-    require(alike, "the processes differ in their model, data or flags, or in what --dtype auto gives on their devices")
+    alike = all(identity == job.identity for identity in parallel.collect(world, job.identity))
+    require(alike, "the processes differ in their model, data or flags")
     with ExitStack() as stack:
         parallel.on_leader(world, lambda: take_folder(job, stack))
         require(all(parallel.collect(world, out.is_dir())), f"--out: every machine must see the same folder {out}")

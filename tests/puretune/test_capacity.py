@@ -252,10 +252,12 @@ def test_auto_follows_the_hardware_but_a_resumed_run_keeps_its_precision(began_w
 
 
 @pytest.mark.slow
-def test_processes_to_which_auto_gives_different_precisions_are_refused(flags):
+def test_processes_to_which_auto_gives_different_precisions_follow_the_first(flags):
     mixed = "import os, parallel\nparallel._has_fast_bfloat16 = lambda device: os.environ['RANK'] == '1'\nhook = print"
     Path("mixed.py").write_text(mixed)
-    assert "what --dtype auto gives" in kit.cli(*flags, "--hooks", "mixed.py:hook", ranks=2, status=1).stderr
+    kit.cli(*flags, "--hooks", "mixed.py:hook", ranks=2)
+    kit.cli(*flags, "--dtype", "float32", "--out", "alike", ranks=2)
+    kit.assert_identical("run", "alike")
 
 
 def test_weights_are_cast_once_a_step(flags):
