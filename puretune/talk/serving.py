@@ -69,7 +69,7 @@ def _logprobs(speaker: Speaker, ask: Ask, reply: decoding.Reply) -> dict[str, An
 
     return {
         "tokens": tokens,
-        "text_offset": list(itertools.accumulate(map(len, added), initial=0))[:-1],
+        "text_offset": list(itertools.accumulate(added, initial=0))[:-1],
         "token_logprobs": [values and values[0] for values in places],
         "top_logprobs": [values and likeliest(values) for values in places],
     }

@@ -117,11 +117,9 @@ def test_a_text_completion_echoes_transformers_log_probabilities(most, models):
 
 def test_an_offset_counts_a_character_of_several_tokens_once(models):
     def visit(client):
-        return client.completions.create(model="any", prompt="a😀é?" * 3, max_tokens=0, echo=True, logprobs=0).choices[
-            0
-        ]
+        return client.completions.create(model="any", prompt="a😀é?" * 3, max_tokens=0, echo=True, logprobs=0)
 
-    found = served(visit, models()).logprobs
+    found = served(visit, models()).choices[0].logprobs
     assert [at for at, token in zip(found.text_offset, found.tokens, strict=True) if token == "?"] == [3, 7, 11]
 
 
