@@ -176,6 +176,7 @@ class Teacher:
 
 @train.leaving_nothing_behind
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    require(hasattr(config, "distill"), "this Config has no `distill` options; use recipes.distill.Config")
     teacher = Teacher(config)
     # The name is part of the run's identity, so a run resumes only with the same teacher.
     name = f"distill ({config.distill.divergence}) from {hf.fingerprint(teacher.source)}"

@@ -146,6 +146,7 @@ def make_feed(config: DpoConfig, job: Job) -> feeds.Feed:
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    require(hasattr(config, "dpo"), "this Config has no `dpo` options; use recipes.dpo.Config")
     no_reference = "--val.only: the model would be its own reference; use --dpo.loss simpo, which has none"
     require(config.dpo.loss == "simpo" or not config.val.only, no_reference)
     config = as_before(config)  # a resumed run keeps its beta

@@ -393,6 +393,7 @@ def _train(config: Config, hooks: Sequence[Hook], wrap: Wrap, environment: Envir
 @train.leaving_nothing_behind
 def run(config: Config, hooks: Sequence[Hook] = (), wrap: Wrap = lambda job, feed: feed) -> TrainState | None:
     """`wrap` may put a feed of your own around GRPO's, as examples/greso.py does to choose the prompts."""
+    require(hasattr(config, "grpo"), "this Config has no `grpo` options; use recipes.grpo.Config")
     config = as_before(config)  # a resumed run keeps its limits
     _check(config)
     grpo = config.grpo

@@ -18,7 +18,7 @@ from grad import Batch, Objective, Sums
 from hooks import Hook
 from optim import TrainState
 from puretune.job import decoder
-from safeio import FloatFrom0, check_types
+from safeio import FloatFrom0, check_types, require
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ def loss(config: RewardConfig, scores: Tensor, batch: Batch) -> tuple[Tensor, in
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> TrainState | None:
+    require(hasattr(config, "reward"), "this Config has no `reward` options; use recipes.reward.Config")
     objective = Objective(
         "reward",
         partial(loss, config.reward),

@@ -97,6 +97,9 @@ def test_a_stream_of_rows_and_another_commands_config_are_refused():
         DataConfig(train=datasets.Dataset.from_list([{"text": "a"}]).to_iterable_dataset())
     with pytest.raises(UserError, match=r"pass it to recipes\.grpo\.run"):
         train.train(grpo.Config())
+    for recipe in (distill, dpo, grpo, reward):
+        with pytest.raises(UserError, match=f"use {recipe.__name__}.Config"):
+            recipe.run(train.Config())
 
 
 def test_one_path_or_function_is_one():
