@@ -157,5 +157,6 @@ def produce(
             yield Prepared(sequences, number, line, record, draft.cut, draft.numbers, draft.pictures, prompts)
     names = [file.name for file in sources]
     causes = "".join(f"; {line}" for line in report_lines(report, names))
+    require(kept or causes, f"there are no rows in {', '.join(names)}")
     limit = f" (--data.max-len is {config.max_len})" if config.max_len else ""
     require(kept, f"no row is left in {', '.join(names)}{limit}{causes}")

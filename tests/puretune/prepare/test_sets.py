@@ -46,6 +46,13 @@ def test_every_row_is_kept_cut_or_dropped_and_counted(flags, capsys):
         dry_run_counts(*flags, "--data.max-len", 4)
 
 
+@pytest.mark.parametrize(("name", "text"), [("empty.jsonl", ""), ("header.csv", "question,answer\n")])
+def test_a_file_without_rows_is_not_blamed_on_the_length(name, text, flags):
+    Path(name).write_text(text)
+    with pytest.raises(UserError, match=f"there are no rows in .*{name}$"):
+        dry_run_counts(*flags, "--data.train", name)
+
+
 @pytest.mark.parametrize(("train", "out"), [("set", "set/run"), ("set", "set"), ("set/**/*.json*", "set/run")])
 def test_a_run_does_not_read_itself_as_data(train, out, flags):
     Path("set/more").mkdir(parents=True)
