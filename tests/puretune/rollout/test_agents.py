@@ -115,6 +115,8 @@ def test_the_example_gives_the_bits_of_the_game_as_a_class(train, monkeypatch):
     run("grpo", *flags, "--out", "class")
     kit.assert_identical("agent", "class")
     assert contexts[:4] == contexts[4:] and kit.curve("agent", "train/grad_norm")[1] > 0
+    source = Path(f"{game}.py").read_text()
+    assert len(source[source.index("# The same game") : source.index("# The rows")].splitlines()) < 40
 
 
 @pytest.mark.parametrize("stream", [False, True])
