@@ -15,7 +15,7 @@ from layers.attention import Attention
 from layers.decoder import Arch
 from layers.mlp import ACTIVATIONS
 from layers.weight_names import TEXT_PREFIX
-from safeio import UserError, require
+from safeio import UserError, as_user_error, require
 
 Config = dict[str, Any]  # a config.json
 MAX_LAYERS = 1024
@@ -58,11 +58,9 @@ def from_config(config: Config) -> Arch:
     only(config, **_FIXED)
     only(setting(config, "text_config", dict, {}), **_FIXED)
     describe = pkgutil.resolve_name(f"{__name__}.{known[family]}")
-    try:
+    with as_user_error("the model's config.json has an unusable setting", ZeroDivisionError):
         arch: Arch = describe(config)
         mixers = [block.mixer for block in arch.blocks]
-    except ZeroDivisionError as error:
-        raise UserError(f"the model's config.json has an unusable setting: {error}") from error
     supported(arch.activation in ACTIVATIONS, f"the activation {arch.activation!r}")
     are_grouped = all(mixer.heads % mixer.kv_heads == 0 for mixer in mixers if isinstance(mixer, Attention))
     require(are_grouped, "the model's config.json: its key heads do not divide its query heads")

@@ -125,7 +125,8 @@ def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
     up_to = partial(torch.arange, dtype=torch.int32, device=page_SP.device)
     block_GS1P1 = page_SP.int()[:, None, :, None] * key_heads + up_to(key_heads).view(-1, 1, 1, 1, 1)
     block_GSgP1, tokens_Z = block_GS1P1.expand(-1, -1, mixer.heads // key_heads, -1, -1), up_to(page_size)
-    scored, values_GSgPZ = _weighted_sums(block_GSgP1 * size + up_to(size)), block_GSgP1 * page_size + tokens_Z
+    scored = _weighted_sums(block_GSgP1 * size + up_to(size))
+    values_GSgPZ = block_GSgP1 * page_size + tokens_Z
     mixed = _weighted_sums(values_GSgPZ if page_SP.is_cuda else values_GSgPZ.flatten(3))  # a GPU splits a long row
     is_seen_SPZ = (first_SP[..., None] <= tokens_Z) & (tokens_Z < stop_SP[..., None])
     mask_S1L = torch.where(is_seen_SPZ, 0.0, _HIDDEN).view(rows, 1, -1)
@@ -147,8 +148,9 @@ def by_token(kernel: Kernel, pages: list[Tensor]) -> list[Tensor]:
     """The keys and the values as (pages, Z, G, K). For `anywhere`, a page holds (G, K, Z) and (G, Z, K)."""
     if kernel == flash:
         return pages
-    (keys, values), (_, tokens, _, size), page = pages, pages[0].shape, pages[0].stride(0)
-    head = tokens * size
+    keys, values = pages
+    _, tokens, _, size = keys.shape
+    page, head = keys.stride(0), tokens * size
     return [keys.as_strided(keys.shape, (page, 1, head, tokens)), values.as_strided(keys.shape, (page, size, head, 1))]
 
 

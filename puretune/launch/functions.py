@@ -148,12 +148,14 @@ def _assigned(code: CodeType) -> set[str]:
 def _parts(value: Any, scope: dict[str, Any]) -> list[Any]:
     """What a function or a class is made of. `scope` has the globals of the function that `value` is in."""
     if inspect.iscode(value):
-        used = [scope[name] for name in value.co_names if name in scope and name not in _assigned(value)]
+        assigned = _assigned(value)
+        used = [scope[name] for name in value.co_names if name in scope and name not in assigned]
         own = [one for one in used if getattr(one, "__module__", None) in (None, scope.get("__name__"))]
         return [value.co_code, value.co_names, value.co_consts, *own]
     if inspect.isfunction(value):
+        assigned = _assigned(value.__code__)
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        enclosed = [cell.cell_contents for name, cell in cells if name not in _assigned(value.__code__)]
+        enclosed = [cell.cell_contents for name, cell in cells if name not in assigned]
         return [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *enclosed]
     if inspect.isclass(value):
         return [*value.__bases__, *(one for name, one in vars(value).items() if callable(one) or name[:2] != "__")]

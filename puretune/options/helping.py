@@ -53,10 +53,10 @@ def _values(kind: Any) -> str:
     return {bool: "", int: "N", float: "X", ...: "..."}.get(kind, "TEXT")
 
 
-def _entry(cls: type, key: str) -> str:
+def _entry(cls: type, key: str, kind: Any) -> str:
     group, _, name = key.rpartition(".")
     owner = attrgetter(group)(cls) if group else cls
-    kind, default = kinds_of(cls)[key], getattr(owner, name, None)
+    default = getattr(owner, name, None)
     flag, text = f"{as_flag(key)} {_values(kind)}", _docstrings(type(owner) if group else cls).get(name, "")
     if kind in (bool, bool | None) and default is not False:
         flag = flag.strip() + ", " + re.sub(r"^--(.*\.)?", r"\g<0>no-", flag)
@@ -67,15 +67,16 @@ def _entry(cls: type, key: str) -> str:
 
 def help_for(cls: Any) -> str:
     """`cls` is `options.Config`, or a subclass. The options that a subclass adds come before those that it inherits."""
-    keys = [key for key, kind in kinds_of(cls).items() if get_origin(kind) is not dict]  # a table has no flag
+    kinds = kinds_of(cls)
+    keys = [key for key, kind in kinds.items() if get_origin(kind) is not dict]  # a table has no flag
     keys = [key for key in keys if not any(fnmatchcase(key, pattern) for pattern in cls.unlisted)]
     first = [key for key in (*_FIRST[:4], *cls.first_flags, *_FIRST[4:]) if key in keys]
-    sections = {"For a first run": [_entry(cls, key) for key in first]}
+    sections = {"For a first run": [_entry(cls, key, kinds[key]) for key in first]}
     inherited = {field.name for field in fields(cls.__mro__[-2])}
     for key in sorted((key for key in keys if key not in first), key=lambda key: key.partition(".")[0] in inherited):
         group = getattr(cls, key.rpartition(".")[0], None)
         title = inspect.getdoc(group) if group else "The run" if key in inherited else "This command's own"
-        sections.setdefault(str(title), []).append(_entry(cls, key))
+        sections.setdefault(str(title), []).append(_entry(cls, key, kinds[key]))
     usage = f"usage: {Path(sys.argv[0]).name} [--config FILE.toml] [flags] [-- key.path=value ...]"
     parts = ["\n".join([title, *entries]) for title, entries in sections.items()]
     return "\n\n".join([usage, f"{inspect.getdoc(cls)}", *parts, _SOURCES])

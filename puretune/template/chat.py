@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from puretune.template.formats import FORMATS, Format, Thought, split_calls, thought_of
 from puretune.template.sandbox import Message, Render, compile_template, with_parts
-from safeio import UserError, require
+from safeio import UserError, as_user_error, require
 
 # The template for a base model that has none. docs/data.md shows what it writes.
 PLAIN_TEMPLATE = """\
@@ -216,10 +216,8 @@ def _try_template(render: Render) -> tuple[Render, str, str, str]:
 
 
 def load_tokenizer(tokenizer_json: bytes) -> Tokenizer:
-    try:
+    with as_user_error("cannot read the model's tokenizer.json", Exception):  # the library raises a bare Exception
         return Tokenizer.from_buffer(tokenizer_json)
-    except Exception as error:  # the library raises a bare Exception
-        raise UserError(f"cannot read the model's tokenizer.json: {error}") from None
 
 
 def _stops(tokenizer: Tokenizer, render: Render, ending: str, next_turn: str, listed: list[int]) -> list[int]:
