@@ -34,16 +34,15 @@ def _by_token(x_BHCU: Tensor, tree: chunks.Tree) -> Tensor:
     return rearrange(x_BHCU, "b h c u -> (b c) h u").index_select(0, tree.places_T)
 
 
-def _next_token(memory_SHUK: Tensor, q: Tensor, k: Tensor, v: Tensor, rate: Tensor, log_decay: Tensor) -> Tensor:
-    """The rule for one token, in place. With K last in memory, a compiler makes it one pass over the memory."""
-
-    def read(x_SH1K: Tensor) -> Tensor:
-        return (memory_SHUK * x_SH1K).sum(-1)[:, :, None] if torch.compiler.is_compiling() else x_SH1K @ memory_SHUK.mT
-
-    q_SH1K, k_SH1K = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
-    memory_SHUK.mul_(log_decay.exp()[..., None, None])
-    memory_SHUK.addcmul_((rate[..., None, None] * (v - read(k_SH1K))).mT, k_SH1K)
-    return read(q_SH1K)[:, :, 0]
+def _next_token(
+    memory_SHUK: Tensor, q: Tensor, k: Tensor, v_SH1U: Tensor, rate_SH: Tensor, log_decay_SH: Tensor, alive_S: Tensor
+) -> Tensor:
+    """The rule for one token, in place. A row that is not alive keeps its memory, and gives zeros."""
+    alive_S111, group = alive_S[:, None, None, None], v_SH1U.shape[1] // k.shape[1]
+    q_SH1K, k_SH1K = ((x * alive_S111).repeat_interleave(group, dim=1) for x in (q, k))
+    memory_SHUK.mul_((log_decay_SH[..., None, None] * alive_S111).exp())
+    memory_SHUK.addcmul_((rate_SH[..., None, None] * (v_SH1U - k_SH1K @ memory_SHUK.mT)).mT, k_SH1K)
+    return (q_SH1K @ memory_SHUK.mT)[:, :, 0]
 
 
 @dataclass(frozen=True)
@@ -175,8 +174,7 @@ class GatedDelta:
         """The rows that are not alive keep their state."""
         (x_SF, rate_SH, log_decay_SH, gate_SF), (recent_SWF, memory_SHUK) = projected, state
         seen_SWF = torch.cat([recent_SWF, x_SF[:, None]], 1)
-        rate_SH, log_decay_SH = (x * batch["alive"][:, None] for x in (rate_SH, log_decay_SH))
         torch.where(batch["alive"][:, None, None], seen_SWF[:, 1:], seen_SWF[:, :-1], out=recent_SWF)
         q, k, v = self._qkv(w.tensors["convolution.weight"], seen_SWF)
-        next_token = fused(_next_token) if "delta" in w.fast else _next_token
-        return self._gated(w, next_token(memory_SHUK, q, k, v, rate_SH, log_decay_SH), gate_SF), state
+        next_token = fused(_next_token, by_hand="delta_step:next_token") if "delta_step" in w.fast else _next_token
+        return self._gated(w, next_token(memory_SHUK, q, k, v, rate_SH, log_decay_SH, batch["alive"]), gate_SF), state

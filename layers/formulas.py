@@ -35,6 +35,7 @@ FAST_PATHS: dict[str, tuple[type | None, str]] = {
     "rope": (Rope, "rotate"),
     "attention": (Attention, "packed"),
     "delta": (GatedDelta, "packed"),
+    "delta_step": (GatedDelta, "decode"),
     "experts": (Experts, "__call__"),
     "head": (None, "head"),
 }
@@ -156,7 +157,8 @@ def _named_by(function: FunctionType, classes: Collection[type]) -> Iterator[_Pl
 def reached(model: Namespace, classes: Collection[type], names: Collection[str]) -> dict[str, _Place]:
     """These functions of model.py or methods of the classes, and all that they call. A key is such as "Rope.rotate"."""
     classes = [*classes, Weights, Scoring]
-    waiting = [place for name in names for place in _methods(classes, name) or [("model", model, name)]]
+    waiting = [place for name in names for place in _methods(classes, name)]
+    waiting += [("model", model, name) for name in names if name in model]
     found: dict[str, _Place] = {}
     while waiting:
         owner, namespace, name = place = waiting.pop()
@@ -170,9 +172,15 @@ def digests(places: dict[str, _Place]) -> dict[str, str]:
     return {key: _digest(namespace.get(name)) for key, (_, namespace, name) in places.items()}
 
 
+def _stood_for(path: str, model: Namespace, pieces: Collection[type]) -> dict[str, _Place]:
+    kind, name = FAST_PATHS[path]
+    return reached(model, [one for one in pieces if kind and issubclass(one, kind)], [name])
+
+
 def whole(model: Namespace, pieces: Collection[type]) -> dict[str, _Place]:
-    """All that a model of these pieces computes with."""
-    return reached(model, [*pieces, model["BlockStage"]], [*_STAGES, "__call__"])
+    """All that a model of these pieces trains with, and what the sampler's kernel stands for."""
+    trained = reached(model, [*pieces, model["BlockStage"]], [*_STAGES, "__call__"])
+    return trained | _stood_for("delta_step", model, pieces)
 
 
 # The verdict
@@ -180,10 +188,7 @@ def whole(model: Namespace, pieces: Collection[type]) -> dict[str, _Place]:
 
 def _judge(model: Namespace, pieces: frozenset[type], places: dict[str, _Place]) -> Edits:
     edited = {key for key, digest in digests(places).items() if _TESTED.get(key) != digest}
-    fast = set()
-    for path, (kind, name) in FAST_PATHS.items():
-        if not edited & reached(model, [one for one in pieces if kind and issubclass(one, kind)], [name]).keys():
-            fast.add(path)
+    fast = {path for path in FAST_PATHS if not edited & _stood_for(path, model, pieces).keys()}
     # A mixer with a `decode` of the user's own answers for that. Ours follow an edit only to what they call.
     mixers = [one for one in pieces if _is_ours(getattr(one, "decode", None))]
     missed = [reached(model, [one], ["packed"]).keys() - reached(model, [one], ["decode"]).keys() for one in mixers]

@@ -1,5 +1,6 @@
 """Fuse a function's elementwise work into one GPU kernel; and check any GPU kernel before its first use."""
 
+import pkgutil
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
@@ -42,30 +43,39 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.config.patch(recompile_limit=256)(torch.compile(function, dynamic=False))
 
 
-def _as_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+def _as_kernel(function: Callable[..., Any], by_hand: str | None, *arguments: Any) -> Any:
+    if by_hand:
+        return pkgutil.resolve_name(f"{__package__}.{by_hand}")(*arguments)
     for x in _tensors(arguments):
         torch._dynamo.maybe_mark_dynamic(x, 0)  # one kernel then serves any number of rows
     return _compiled(function)(*arguments)
 
 
-def _difference(function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+def _difference(kernel: Callable[..., Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
     """On a few random rows, at worst: in the results, and in the arguments, which may have been written to."""
 
     def results(call: Callable[..., Any]) -> list[Tensor]:
-        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-        drawn = tree_map_only(Tensor, lambda x: draw(_ROWS, *x.shape[1:]).to(x), arguments)
+        generator = torch.Generator().manual_seed(0)
+
+        def like(x: Tensor) -> Tensor:
+            numbers = torch.randn(_ROWS, *x.shape[1:], generator=generator)
+            return (numbers > 0 if x.dtype == torch.bool else numbers).to(x)
+
+        drawn = tree_map_only(Tensor, like, arguments)
         return [x.float() for x in _tensors(tree_leaves([call(*drawn), drawn]))]
 
-    pairs = zip(results(partial(_as_kernel, function)), results(function), strict=True)
+    pairs = zip(results(kernel), results(function), strict=True)
     return float(torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max())
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which runs under torch.compile on a GPU if that gives the same numbers.
+def fused(function: Callable[..., Any], by_hand: str | None = None) -> Callable[..., Any]:
+    """`function`, which runs as one kernel on a GPU if that gives the same numbers.
 
+    torch.compile makes the kernel, unless `by_hand` names one in this folder, as "file:function".
     Each argument is a constant, or a tensor whose first dimension is the rows. It has no gradient, so call it within a
     rule or in decoding. The check waits for the device, so call it once before a graph is captured.
     """
+    kernel = partial(_as_kernel, function, by_hand)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
@@ -75,8 +85,8 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         key = function, *((x.shape[1:], x.dtype) if isinstance(x, Tensor) else x for x in arguments)
         with temporarily_clear_interpreter_stack():  # under a transform, a compiled function runs as it is
             if key not in _verdicts:  # once one has failed, as it does with no C compiler, no more are tried
-                check = partial(_difference, function, arguments)
+                check = partial(_difference, kernel, function, arguments)
                 _verdicts[key] = all(_verdicts.values()) and agrees(check, "kernels are not fused, which is slower")
-            return _as_kernel(function, *arguments) if _verdicts[key] else function(*arguments)
+            return kernel(*arguments) if _verdicts[key] else function(*arguments)
 
     return call

@@ -1,6 +1,9 @@
 """The sampler on the device: the full pass's numbers, from graphs, with few kernels and waits."""
 
+import importlib
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import kit
 import kit_recipes
@@ -208,13 +211,34 @@ def test_an_edit_to_a_weight_is_not_hidden_by_the_joined_one(aligned, monkeypatc
     assert_as_the_full_pass(net, params, GROUPS, sampled(net, moved(params), 4, casting(torch.float32)))
 
 
+def test_the_delta_rules_kernel_gives_way_to_an_edit(aligned, monkeypatch, capsys):
+    (net, params), formula, calls = aligned("qwen3_5_moe_text"), delta._next_token, []
+    kernel = importlib.import_module("layers.fast.delta_step").next_token
+    monkeypatch.setattr(sys.modules["layers.fast.delta_step"], "next_token", lambda *x: calls.append(x) or kernel(*x))
+    sampled(net, moved(params), 3)
+    assert calls and not capsys.readouterr().err
+    calls.clear()
+    monkeypatch.setattr(delta, "_next_token", lambda *given: formula(*given).clamp(max=100))  # no check would see it
+    sampled(net, moved(params), 3)
+    assert not calls and "delta._next_token" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["differs", "cannot be imported"])
+def test_a_delta_kernel_that_goes_wrong_is_said_and_done_without(fault, aligned, monkeypatch, capsys):
+    wrong = SimpleNamespace(next_token=lambda *given: 1.1 * delta._next_token(*given))
+    monkeypatch.setitem(sys.modules, "layers.fast.delta_step", wrong if fault == "differs" else None)
+    net, params = aligned("qwen3_5_moe_text")
+    assert_as_the_full_pass(net, params, GROUPS, sampled(net, moved(params), 4, casting(torch.float32)))
+    assert capsys.readouterr().err.count("kernels are not fused") == 1
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
 def test_plain_takes_no_graph_kernel_or_joined_weight(family, aligned, captures, monkeypatch):
     net, params = aligned(family)
     arch = replace(net.arch, formulas=frozenset(FAST_PATHS))
     net = net._replace(arch=arch, stages=model.stages(arch, model.LoraConfig()))
     monkeypatch.setattr(attention, "for_a_step", lambda *given: pytest.fail("our attention"))
-    monkeypatch.setattr(delta, "fused", lambda *given: pytest.fail("the fused delta rule"))
+    monkeypatch.setattr(delta, "fused", lambda *given, **options: pytest.fail("the fused delta rule"))
     with decoding.session(net) as net:
         replies = sampled(net, moved(params), 4, casting(torch.float32))
         assert not captures and not any("+" in name for p in net.session.network.ready for name in p)

@@ -103,6 +103,34 @@ def test_every_fast_path_gives_its_formulas_numbers_and_the_digests_are_of_these
     assert json.loads(path.read_text()) == todays_digests, "a formula has changed; see docs/hacking.md"
 
 
+INTERPRETED = """
+import torch
+from layers import delta
+from layers.fast import delta_step, fusing
+
+torch.manual_seed(0)
+alive = torch.tensor([True, False, True])
+for heads, key_heads, values, keys in [(4, 2, 128, 128), (3, 3, 40, 24), (2, 1, 5, 1)]:
+    memory, (q, k) = torch.randn(3, heads, values, keys), torch.randn(2, 3, key_heads, 1, keys) / keys**0.5
+    v, rate = torch.randn(3, heads, 1, 2 * values)[..., :values], torch.rand(heads, 3).T  # neither is contiguous
+    inputs, ours, exact = (q, k, v, rate, -torch.rand(3, heads), alive), memory.clone(), memory.clone()
+    ours[1] = torch.nan  # it would reach the output if it were read
+    torch.testing.assert_close(delta_step.next_token(ours, *inputs), delta._next_token(exact, *inputs))
+    torch.testing.assert_close(ours[alive], exact[alive])
+    assert ours[1].isnan().all() and exact[1].equal(memory[1])
+
+arguments = memory, *inputs
+assert fusing._difference(delta_step.next_token, delta._next_token, arguments) < 1e-5
+assert fusing._difference(lambda *x: delta_step.next_token(*x[:-1], x[-1] | True), delta._next_token, arguments) > 0.1
+"""
+
+
+@pytest.mark.slow
+def test_the_delta_rules_kernel_gives_its_formulas_numbers_and_skips_a_finished_row(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # Triton reads it as it is imported
+    subprocess.run([sys.executable, "-c", INTERPRETED], cwd=kit.ROOT, check=True)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text", "gemma4_text"])
 def test_plain_uses_no_fast_path_in_training_or_sampling(family, models, monkeypatch):
     expected = as_trained(*opened(models(family), 2))
@@ -169,7 +197,7 @@ PATCHES = {
     "torch's own": ("llama", F, "rms_norm", scaled, {"norm"}),
     "one projection": ("llama", Weights, "linear", only_for_keys, {"projections", "gated", "head"}),
     "the delta rule": ("qwen3_5_text", recurrence, "formula", louder, {"delta"}),
-    "what it calls": ("qwen3_5_text", GatedDelta, "_gated", scaled, {"delta"}),
+    "what it calls": ("qwen3_5_text", GatedDelta, "_gated", scaled, {"delta", "delta_step"}),
     "the embedding": ("llama", model, "embed", scaled, {"embedding"}),
     "behind a cache": ("llama3", Llama3, "stretch", scaled, set()),
     "one with no fast path": ("llama", Attention, "finish", scaled, set()),

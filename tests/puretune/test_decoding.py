@@ -19,7 +19,6 @@ import grad
 import model
 import parallel
 from puretune import decoding, hf
-from layers import delta
 from layers.attention import Attention
 from layers.weights import Linear
 from puretune.decoding import SampleConfig, cache, network, pages, prefill
@@ -225,15 +224,6 @@ def test_a_turn_computes_only_what_is_new(family, rewritten, models):
     first, *later = (tokens for decodes, tokens in passes if not decodes)
     most = 1 + 5 if not rewritten else 6 + 5 + 16 * (family != "llama")  # a state goes back to its bookmark
     assert first == 200 and len(later) == 2 and max(later) <= 2 * most
-
-
-def test_the_delta_rule_is_the_same_in_the_form_that_a_compiler_gets(monkeypatch):
-    shapes = [(3, 4, 5, 6), (3, 2, 1, 6), (3, 2, 1, 6), (3, 4, 1, 5), (3, 4), (3, 4)]
-    plain = [torch.randn(shape, generator=torch.Generator().manual_seed(i)) for i, shape in enumerate(shapes)]
-    traced = [x.clone() for x in plain]
-    expected = delta._next_token(*plain)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    torch.testing.assert_close([delta._next_token(*traced), traced], [expected, plain])
 
 
 def test_the_cache_is_not_used_after_an_update(models):

@@ -7,7 +7,7 @@ Its tensors are on CUDA to autograd, torch.func and storages, so the product run
 Mixed devices raise, new memory holds NaN, and `counting` tells of launches and waits. `playing` makes it another card.
 
 It cannot show real kernels or their speed, races between streams, the caching allocator, which kernel SDPA chooses,
-torch.compile, the CUDA profilers, or bitsandbytes' kernels. It needs g++.
+torch.compile or Triton, the CUDA profilers, or bitsandbytes' kernels. It needs g++.
 """
 
 from standin import building  # isort: split

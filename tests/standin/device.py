@@ -101,6 +101,10 @@ def _resize(storage, size, on_the_cpu=torch.UntypedStorage.resize_):
     return storage
 
 
+def _in_place_of_triton(*arguments):
+    return sys.modules["layers.delta"]._next_token(*arguments)
+
+
 _ANSWERS = {
     "is_available": lambda: True,
     "device_count": lambda: 1,
@@ -119,6 +123,7 @@ with contextlib.suppress(ImportError):
 
 _become("H100")
 torch.compile = lambda function, **options: function  # there is no compiler for this device
+sys.modules["layers.fast.delta_step"] = SimpleNamespace(next_token=_in_place_of_triton)
 torch.UntypedStorage.resize_ = _resize
 for _name, _answer in _ANSWERS.items():
     setattr(torch.cuda, _name, lambda *arguments, _answer=_answer, **options: _answer())
