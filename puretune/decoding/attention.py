@@ -121,6 +121,7 @@ def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
     The key head comes first in the order of work, so that a CPU still has a shared page at hand for the next row.
     """
     page_SP, first_SP, stop_SP = plan["runs"][2], plan["first"], plan["stop"]
+    page_SP = page_SP.where(plan["alive"][:, None], page_SP[0])  # rows that have ended all read the same few pages
     (rows, parts), key_heads, size, scoring = page_SP.shape, mixer.kv_heads, mixer.head_size, mixer.scoring
     up_to = partial(torch.arange, dtype=torch.int32, device=page_SP.device)
     block_GS1P1 = page_SP.int()[:, None, :, None] * key_heads + up_to(key_heads).view(-1, 1, 1, 1, 1)

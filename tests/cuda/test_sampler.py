@@ -76,6 +76,16 @@ def test_flash_reads_a_shared_page_once_for_a_block_of_queries_and_one_key_of_a_
     assert queries.max() == most_queries == 128 and keys[(queries > 0) & (keys > 1)].sum() == 2 * 200 + 10 * (256 + 5)
 
 
+def test_without_flash_a_finished_row_reads_none_of_its_pages():
+    mixer, positions_S, alive_S = Attention(4, 2, 16), torch.tensor([5, 5]), torch.tensor([True, False])
+    plan = attention.plan(mixer, attention.anywhere, [(Run(0, 8, 1),), (Run(0, 8, 2),)], positions_S.numpy(), 1, 1)
+    plan = moved({name: torch.as_tensor(array) for name, array in plan.items()})
+    attend = attention.for_a_step(mixer, attention.anywhere, plan, 8, positions_S.cuda(), alive_S.cuda())
+    pages, (q, k) = torch.ones(2, 3, 8, 2, 16), (torch.ones(2, heads, 16).cuda() for heads in (4, 2))
+    pages[:, 2] = torch.nan
+    assert attend(list(pages.cuda()), q, k, k).isfinite().all()
+
+
 def test_rows_with_their_own_settings_outgrow_a_small_cache_and_are_computed_again(aligned, monkeypatch, capsys):
     monkeypatch.setattr(cache, "page_size", lambda device: 8)
     monkeypatch.setattr(decoding, "_LEAST_ROOM", 1)
