@@ -154,5 +154,5 @@ def describe(job: Job, optimizer: Optimizer, holds_more: bool, plan: _Plan, held
     if held and held.turns > 1:
         say(f"  An episode is taken to reach {estimate.episode_tokens:,} tokens; --data.max-len sets a limit.")
     if job.net.tower:
-        say("  Not counted: a tower's activations, and the tower of a teacher or a reward model.")
+        say("  Not counted: a frozen tower's work on one picture, and the tower of a teacher or a reward model.")
     say(f"  It fits in {job.memory / 1e9:.2f} GB." if fits(needed, job) else _remedies(job, estimate, plan))

@@ -145,6 +145,13 @@ class Estimator:
         return hardest.extremes(train, self.job.config.batch_size, objective)
 
     @cached_property
+    def _picture_tokens(self) -> float:
+        """The most in one step."""
+        train = self.job.sets["train"]
+        in_rows = (sum(one.count for one in data.row(train, i).pictures) for i in range(len(train.members)))
+        return math.inf if self.job.objective.adds_pictures else self.job.config.batch_size * max(in_rows)
+
+    @cached_property
     def _judges(self) -> tuple[hf.Model, ...]:
         """The reward models of --val.generate."""
         val = self.job.config.val
@@ -170,6 +177,9 @@ class Estimator:
             batches = hardest.batches(self._extremes, job)
             held = self.held._replace(reward_models=self.held.reward_models + self._judges)
             step_tokens, alone = self._extremes.tokens_on_a_rank(job.world.size), of_step(job, self.optimizer, batches)
+            if job.net.tower_keeps:
+                seen = int(min(self._picture_tokens, len(batches[0]["tokens"])))
+                alone = alone._replace(step=alone.step + seen * job.net.tower_keeps * job.dtype.itemsize)
             need, others = _with_other_models(alone, job, held, batches[0], step_tokens)
             self._known[key] = job, _Parts(need, others, *self._sampler(job))  # keeping the job keeps the id unique
         return self._known[key][1]

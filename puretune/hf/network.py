@@ -46,6 +46,7 @@ class Model(NamedTuple):
     tower: tuple[str, ...] = ()  # the image tower's weights: trained only if asked, and then under LoRA too
     packed: Mapping[str, quantized.Packable] = {}  # the weights that are loaded in four bits
     session: Any = None  # what the sampler keeps from call to call; see `decoding.session`
+    tower_keeps: int = 0  # for its pullback, at most this many numbers for each of a picture's tokens
 
 
 def logit_stage(net: Model) -> Stage:

@@ -24,11 +24,14 @@ from safetensors.torch import load_file
 
 import data
 import grad
+import optim
 import pack
 import safeio
 import sample
 import train
 from puretune import decoding, feeds, hf, options, prepare, rollout, verifying
+from puretune.capacity.counting import LiveBytes
+from puretune.capacity.estimator import Estimator, Held
 from puretune.images.processing import Processor
 from puretune.job import planning
 from puretune.template import decode
@@ -177,6 +180,19 @@ def test_only_a_frozen_tower_remembers_its_pictures(seeing, monkeypatch):
     more = ["--epochs", 2, "--model.train-tower", "--out", "trained", "--data.val", "rows.jsonl"]
     kit.run(*flags_for(seeing(), CHATS[:3], *more))
     assert len(seen) == 2 + 2 * 4  # in each step and each validation
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
+def test_the_memory_estimate_has_a_trained_towers_activations(family, seeing):
+    def counted_and_used(*more):
+        job, rows = planned(seeing(family), [{"messages": CHATS[3]}], "--batch-size", 1, *more)
+        params, batch = weights_of(job), pack.pack(rows)
+        with LiveBytes() as used:
+            grad.value_and_grad(job.net.stages, params, job.trained, [batch])
+        return Estimator(job, optim.adamw(job.config.optim), Held())(job).step, used.peak
+
+    counted, used = np.subtract(counted_and_used("--model.train-tower"), counted_and_used())
+    assert 0 < used <= counted < 4 * used  # in so shallow a tower, what follows the blocks is overcounted
 
 
 def test_every_spelling_of_a_row_gives_the_same_tokens_and_picture(seeing):
