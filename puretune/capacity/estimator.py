@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import dropwhile
 from typing import NamedTuple
 
 import numpy as np
@@ -151,6 +152,12 @@ class Estimator:
         in_rows = (sum(one.count for one in data.row(train, i).pictures) for i in range(len(train.members)))
         return math.inf if self.job.objective.adds_pictures else self.job.config.batch_size * max(in_rows)
 
+    def _tower_bytes(self, job: Job, batch: Batch) -> int:
+        """Its activations, from its first trained weight on. It branches on its input, so it cannot run on meta."""
+        shapes = [job.net.shapes[name] for name in dropwhile(lambda name: name not in job.trained, job.net.tower)]
+        numbers = job.net.tower_keeps * sum(sum(shape) for shape in shapes if len(shape) == 2)
+        return int(numbers and numbers * job.dtype.itemsize * min(self._picture_tokens, len(batch["tokens"])))
+
     @cached_property
     def _judges(self) -> tuple[hf.Model, ...]:
         """The reward models of --val.generate."""
@@ -177,9 +184,7 @@ class Estimator:
             batches = hardest.batches(self._extremes, job)
             held = self.held._replace(reward_models=self.held.reward_models + self._judges)
             step_tokens, alone = self._extremes.tokens_on_a_rank(job.world.size), of_step(job, self.optimizer, batches)
-            if job.net.tower_keeps:
-                seen = int(min(self._picture_tokens, len(batches[0]["tokens"])))
-                alone = alone._replace(step=alone.step + seen * job.net.tower_keeps * job.dtype.itemsize)
+            alone = alone._replace(step=alone.step + self._tower_bytes(job, batches[0]))
             need, others = _with_other_models(alone, job, held, batches[0], step_tokens)
             self._known[key] = job, _Parts(need, others, *self._sampler(job))  # keeping the job keeps the id unique
         return self._known[key][1]

@@ -46,7 +46,7 @@ class Model(NamedTuple):
     tower: tuple[str, ...] = ()  # the image tower's weights: trained only if asked, and then under LoRA too
     packed: Mapping[str, quantized.Packable] = {}  # the weights that are loaded in four bits
     session: Any = None  # what the sampler keeps from call to call; see `decoding.session`
-    tower_keeps: int = 0  # for its pullback, at most this many numbers for each of a picture's tokens
+    tower_keeps: float = 0  # for a picture's token, its pullback keeps so many times its matrices' inputs and outputs
 
 
 def logit_stage(net: Model) -> Stage:

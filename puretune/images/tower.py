@@ -6,7 +6,7 @@ Shapes: F the tokens of a batch's distinct pictures, D width, L levels. The firs
 embeddings. Qwen3-VL has more levels, from inside its tower, which are added to the outputs of the first blocks.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -80,14 +80,11 @@ def _read(text: hf.Model, source: hf.Source, stored_as: storage.StoredAs, name: 
     return text.read(name, rows) if name in text.shapes else source.read(str(stored_as.get(name, name)), rows)
 
 
-def _kept_numbers(processor: Processor, shapes: Iterable[tuple[int, ...]]) -> int:
-    """A tower cannot be counted on the meta device, since it branches on its input.
-
-    For each patch of a token, SmolVLM's keeps 0.9 times its matrices' inputs and outputs, and Qwen's up to 1.5 times.
-    """
-    config = processor.config
-    side, times = (config.scale_factor, 0.9) if processor.is_tiled else (config.vision_config.spatial_merge_size, 1.5)
-    return int(times * side**2 * sum(sum(shape) for shape in shapes if len(shape) == 2))
+def _keeps(processor: Processor) -> float:
+    """For each patch, SmolVLM's tower keeps 0.9 times its matrices' inputs and outputs, and Qwen's up to 1.5 times."""
+    if processor.is_tiled:
+        return 0.9 * processor.config.scale_factor**2
+    return 1.5 * processor.config.vision_config.spatial_merge_size**2
 
 
 def can_see(net: hf.Model) -> bool:
@@ -129,7 +126,7 @@ def with_tower(net: hf.Model, source: hf.Source, chat: Chat, is_frozen: bool = T
         carried=tuple(name for name in net.carried if name not in stored),
         stored_as={**net.stored_as, **stored_as},
         tower=tuple(shapes),
-        tower_keeps=0 if is_frozen else _kept_numbers(processor, shapes.values()),
+        tower_keeps=_keeps(processor),
     )
 
 

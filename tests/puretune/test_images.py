@@ -183,7 +183,7 @@ def test_only_a_frozen_tower_remembers_its_pictures(seeing, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
-def test_the_memory_estimate_has_a_trained_towers_activations(family, seeing):
+def test_the_memory_estimate_has_the_activations_of_a_towers_trained_part(family, seeing):
     def counted_and_used(*more):
         job, rows = planned(seeing(family), [{"messages": CHATS[3]}], "--batch-size", 1, *more)
         params, batch = weights_of(job), pack.pack(rows)
@@ -191,8 +191,12 @@ def test_the_memory_estimate_has_a_trained_towers_activations(family, seeing):
             grad.value_and_grad(job.net.stages, params, job.trained, [batch])
         return Estimator(job, optim.adamw(job.config.optim), Held())(job).step, used.peak
 
-    counted, used = np.subtract(counted_and_used("--model.train-tower"), counted_and_used())
+    frozen = counted_and_used()
+    counted, used = np.subtract(counted_and_used("--model.train-tower"), frozen)
     assert 0 < used <= counted < 4 * used  # in so shallow a tower, what follows the blocks is overcounted
+    if family == "idefics3":
+        projection, _ = counted_and_used("--model.train-tower", "--model.freeze", "model.vision_model.*")
+        assert 0 < projection - frozen[0] < counted / 2
 
 
 def test_every_spelling_of_a_row_gives_the_same_tokens_and_picture(seeing):
