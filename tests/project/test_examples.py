@@ -79,7 +79,7 @@ def draw_pictures(name, count, seed):
 def test_a_vision_model_learns_from_pictures():
     folder = from_the_hub("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False)
     processor = transformers.AutoProcessor.from_pretrained(folder, image_seq_len=4)
-    processor.image_processor.max_image_size = {"longest_edge": 32}
+    processor.image_processor.size = processor.image_processor.max_image_size = {"longest_edge": 32}
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = small | {"model_type": "llama", "vocab_size": 49280}
     config = transformers.Idefics3Config(
