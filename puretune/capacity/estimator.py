@@ -155,8 +155,10 @@ class Estimator:
     def _tower_bytes(self, job: Job, batch: Batch) -> int:
         """Its activations, from its first trained weight on. It branches on its input, so it cannot run on meta."""
         shapes = [job.net.shapes[name] for name in dropwhile(lambda name: name not in job.trained, job.net.tower)]
+        if not shapes:  # then no row needs to be read
+            return 0
         numbers = job.net.tower_keeps * sum(sum(shape) for shape in shapes if len(shape) == 2)
-        return int(numbers and numbers * job.dtype.itemsize * min(self._picture_tokens, len(batch["tokens"])))
+        return int(numbers * job.dtype.itemsize * min(self._picture_tokens, len(batch["tokens"])))
 
     @cached_property
     def _judges(self) -> tuple[hf.Model, ...]:
