@@ -43,6 +43,7 @@ from puretune import decoding, hf
 from grad import Params
 from hooks import Event
 from layers import flops
+from layers.attention import Attention
 from layers.fast import fusing, head, varlen
 from layers.scoring import Scoring
 from puretune.decoding import attention
@@ -122,7 +123,8 @@ def flash_attention() -> float | None:
 def flash_decoding() -> float | None:
     if not ON_GPU or torch.bfloat16 != DTYPE:
         return None
-    return max(attention.difference(*shape, DEVICE, DTYPE) for shape in [(32, 8, 128), (8, 8, 64), (16, 4, 256)])
+    mixers = Attention(32, 8, 128), Attention(8, 8, 64, window=128, sinks=True), Attention(16, 4, 256)
+    return max(attention.difference(mixer, attention.flash, DEVICE, DTYPE) for mixer in mixers)
 
 
 def idle_experts() -> float:

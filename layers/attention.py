@@ -77,7 +77,7 @@ class Attention:
             made["v"] = F.rms_norm(made["v"], (self.head_size,), eps=self.value_eps)
         turned = [self._normed(w, f"{name}_norm", made[name]) for name in "qk" if name in made]
         if self.rope:
-            turned = self.rope.rotate(angles_TK, *turned, staged="rope" in w.fast and not (w.decoding and x_TD.is_cpu))
+            turned = self.rope.rotate(angles_TK, *turned, staged="rope" in w.fast)
         return turned + [made[name] for name in ("v", "gate") if name in made]
 
     def around(self, w: Weights, projected: list[Tensor], attend: Callable[..., Tensor]) -> Tensor:

@@ -24,12 +24,14 @@ class Norm:
         weight = w.tensors[f"{name}.weight"]
         if self.centered:
             return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), w.tensors[f"{name}.bias"].to(x.dtype), self.eps)
-        if "norm" in w.fast and self.plus_one and w.decoding and not x.is_cpu:
+        if "norm" in w.fast and w.decoding and x.is_cpu:
+            return elementwise.rms_norm(x, 1 + weight.float() if self.plus_one else weight, self.eps)
+        if "norm" in w.fast and w.decoding and self.plus_one:
             return elementwise.rms_norm_plus_one(x, weight, self.eps)
         is_widened = self.plus_one or (x.is_cpu and x.itemsize == 2)  # in bfloat16, 1 + weight loses a small weight
         dtype = torch.float32 if is_widened else x.dtype
         gain = 1 + weight.float() if self.plus_one else weight.to(dtype)
-        if "norm" in w.fast and not w.decoding and x.is_cpu:
+        if "norm" in w.fast and x.is_cpu:
             y = elementwise.rms_norm_on_cpu(x.to(dtype), gain, self.eps)
         elif x.is_meta:  # for the memory estimate: this kernel keeps as much as a GPU's fused RMSNorm does
             y = F.layer_norm(x.to(dtype), x.shape[-1:], gain)

@@ -137,7 +137,7 @@ class Rope:
         is_made = isinstance(angles_TK, list)
         cos_T1K, signed_sin_T1K = angles_TK if is_made else self.waves(angles_TK, heads_THK[0].dtype)
         if staged and self.size == heads_THK[0].shape[-1]:
-            return elementwise.rotate(cos_T1K, signed_sin_T1K, *heads_THK)
+            return elementwise.rotate(is_made, cos_T1K, signed_sin_T1K, *heads_THK)
 
         def turn(x: Tensor) -> Tensor:
             return torch.addcmul(x * cos_T1K, x.roll(self.size // 2, -1), signed_sin_T1K)

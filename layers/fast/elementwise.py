@@ -1,4 +1,4 @@
-"""RoPE and RMSNorm with fewer passes over memory: pullbacks for training, and fewer kernels for decoding on a GPU."""
+"""RoPE and RMSNorm with fewer passes over memory: pullbacks for training, and fewer kernels for decoding."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers.fast.fusing import fused
+from layers.fast.on_cpu import in_c
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 
@@ -27,7 +28,14 @@ def _turned(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> Pull
     return _turn(1, *waves, *heads_THK), lambda *dys: [None, None, *_turn(-1, *waves, *dys)]
 
 
-def rotate(cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> list[Tensor]:
+@in_c
+def turn(x_THK: Tensor, cos_T1K: Tensor, signed_sin_T1K: Tensor) -> Tensor:
+    return torch.addcmul(x_THK * cos_T1K, x_THK.roll(x_THK.shape[-1] // 2, -1), signed_sin_T1K)
+
+
+def rotate(decoding: bool, cos_T1K: Tensor, signed_sin_T1K: Tensor, *heads_THK: Tensor) -> list[Tensor]:
+    if decoding and cos_T1K.is_cpu:
+        return [turn(x, cos_T1K, signed_sin_T1K) for x in heads_THK]
     return by_rule(_turned, cos_T1K, signed_sin_T1K, *heads_THK)
 
 
@@ -47,6 +55,11 @@ def _rms_norm_rule(eps: float, is_trained: bool, x: Tensor, weight: Tensor) -> P
 
 def rms_norm_on_cpu(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return by_rule(partial(_rms_norm_rule, eps, needs_gradient(gain)), x, gain)[0]
+
+
+@in_c
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), gain.shape, gain.float(), eps).to(x.dtype)
 
 
 def rms_norm_plus_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,7 +1,7 @@
-"""Fuse a function's elementwise work into one GPU kernel; and check any GPU kernel before its first use."""
+"""Fuse a function's elementwise work into one GPU kernel; and check any kernel before its first use."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from safeio import warn
 
 _ROWS = 32  # in the check
-_verdicts: dict[Any, bool] = {}  # by a function and the kinds of its arguments: may its kernel be used?
+_verdicts: dict[Hashable, bool] = {}
 
 
 def agrees(difference: Callable[[], float], otherwise: str) -> bool:
-    """Try a GPU kernel before its first use. If it raises, or differs by more than rounding, warn with `otherwise`."""
+    """Try a kernel before its first use. If it raises, or differs by more than rounding, warn with `otherwise`."""
     try:
         gap = difference()
         problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
@@ -26,11 +26,25 @@ def agrees(difference: Callable[[], float], otherwise: str) -> bool:
         cause = error.__context__ or error  # a failed capture or compilation has its cause there
         if "out of memory" in f"{error} {cause}":  # that says nothing about the kernel
             raise
-        torch.cuda.synchronize()  # after a sticky error this raises too, as would all that the fallback tried
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # after a sticky error this raises too, as would all that the fallback tried
         problem = f"{type(cause).__name__}: {cause}".splitlines()[0]
     if problem:
         warn(f"{otherwise}: {problem}", every_rank=True)
     return not problem
+
+
+def gap(exact: Tensor, ours: Tensor) -> float:
+    """The relative error of the finite numbers. The small addend keeps rounding near 0 from counting."""
+    exact, ours = exact.float().nan_to_num(0, 0, 0), ours.float().nan_to_num(0, 0, 0)
+    return float((ours - exact).norm() / (exact.norm() + 0.01))
+
+
+def may_use(key: Hashable, difference: Callable[[], float]) -> bool:
+    """Check the kernel that `key` stands for, once. After one has failed, as with no C compiler, no more are tried."""
+    if key not in _verdicts:
+        _verdicts[key] = all(_verdicts.values()) and agrees(difference, "kernels are not fused, which is slower")
+    return _verdicts[key]
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -84,9 +98,6 @@ def fused(function: Callable[..., Any], by_hand: str | None = None) -> Callable[
             return function(*arguments)
         key = function, *((x.shape[1:], x.dtype) if isinstance(x, Tensor) else x for x in arguments)
         with temporarily_clear_interpreter_stack():  # under a transform, a compiled function runs as it is
-            if key not in _verdicts:  # once one has failed, as it does with no C compiler, no more are tried
-                check = partial(_difference, kernel, function, arguments)
-                _verdicts[key] = all(_verdicts.values()) and agrees(check, "kernels are not fused, which is slower")
-            return kernel(*arguments) if _verdicts[key] else function(*arguments)
+            return (kernel if may_use(key, partial(_difference, kernel, function, arguments)) else function)(*arguments)
 
     return call

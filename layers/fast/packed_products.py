@@ -33,5 +33,5 @@ def pack(weight: Tensor) -> Tensor:
 def linear(x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Only the shape of `weight` is read."""
     if _is_intel():
-        return torch.ops.mkl._mkl_linear(x, packed, weight, bias, len(x))
+        return torch.ops.mkl._mkl_linear(x, packed, weight, bias, x.shape[0])
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from layers.fast import packed_products
 from layers.fast.fusing import fused
+from layers.fast.on_cpu import in_c
 from layers.fast.pullbacks import Pulled, by_rule, needs_gradient
 
 _FEW_ROWS = 128
@@ -103,6 +104,11 @@ def _gate(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> T
     return activation(gate).mul_(up)
 
 
+@in_c
+def silu_gate(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate).mul_(up)
+
+
 @fused
 def _pull_gate(activation: Any, pull_activation: Any, again: bool, gate: Tensor, up: Tensor, dx: Tensor) -> list[Any]:
     """The cotangents of `gate` and of `up`, which takes the place of dx; and perhaps x `again`."""
@@ -157,6 +163,7 @@ def linears(w: Any, names: Sequence[str], x: Tensor) -> list[Tensor]:
 def gated_linear(w: Any, name: str, activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     """`Weights.gated_linear`, for the `Weights` w."""
     if w.decoding:
-        return in_decoding(w, name, _gate(activation, gate, up))
+        gated = silu_gate(gate, up) if activation is F.silu and gate.is_cpu else _gate(activation, gate, up)
+        return in_decoding(w, name, gated)
     projection = w.projection(name)
     return by_rule(partial(_gated, activation, w.lora_scale, _needs(projection)), gate, up, *projection)[0]

@@ -161,7 +161,7 @@ class Sampler:
         settings_S3, needs = drawing.settings([request.config for request in requests], len(requests))
         uniforms_S1 = np.array([[request.uniforms[len(request.drawn)]] for request in requests])
         sent = partial(on_device, device=logits_SV.device)
-        _, drawn_S3 = drawing.draw(logits_SV, sent(uniforms_S1), sent(settings_S3), needs)
+        drawn_S3 = drawing.draw(logits_SV, sent(uniforms_S1), sent(settings_S3), needs, bool(self.network.edits.fast))
         return self._record(requests, drawn_S3[:, None].tolist())
 
     def _ending(self, request: Request) -> Literal["token", "text"] | None:

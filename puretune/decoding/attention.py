@@ -1,7 +1,7 @@
 """Attention to a layer's pages of keys and values, for one new token in each row.
 
 Each run of a row's path is a part. All shapes follow from the numbers of rows and parts, so a graph can hold them.
-There are two kernels: flash attention, and one that runs anywhere.
+There are three kernels: flash attention, one in C for a CPU, and one in plain torch that runs anywhere.
 
 Shapes: S rows, P parts, Z tokens in a page, H heads, G key heads, g = H / G, K a head's size, N = S * P.
 """
@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from layers.attention import Attention
-from layers.fast import varlen
-from layers.fast.fusing import agrees
+from layers.fast import on_cpu, varlen
+from layers.fast.fusing import agrees, gap, may_use
 from puretune.decoding.cache import on_device, write
 from puretune.decoding.pages import SPARE, Path, Run
 
@@ -25,9 +25,10 @@ _HIDDEN = -1e30  # not infinite, since a query that only pads a batch sees no ke
 _QUERIES_IN_A_BLOCK = 128  # of flash attention, which gives every sequence as many blocks as the longest needs
 
 Plan = dict[str, Any]  # arrays that hold for a burst of steps
-Attend = Callable[..., Tensor]  # (a layer's keys and values, q, any sinks) -> the output for each row and head
+Attend = Callable[..., Tensor]  # (a layer's pages, q, k, v, any sinks) -> each row's output. It stores k and v.
 # A kernel does once what all layers have in common in a step, and returns what each layer calls. Its plan also has
-# "alive" (S), and "first" and "stop" (S, P): the tokens of each part's page that the row sees in this step.
+# "alive" (S), and as (S, P): "first" and "stop", the tokens of each part's page that the row sees in this step; and
+# "own", the place of the row's new token in the one part that "is_here".
 Kernel = Callable[[Attention, int, Plan], Attend]
 
 
@@ -83,6 +84,17 @@ def _shares(scores: Tensor, sinks: Sequence[Tensor]) -> Tensor:
     return torch.cat([scores, sinks[0].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
+def _storing(kernel: Kernel, plan: Plan, attend: Callable[..., Tensor]) -> Attend:
+    """Store the new keys and values, and then call `attend` without them. A row that has ended has the spare page."""
+    places = [(x_SP * plan["is_here"]).sum(1) for x_SP in (plan["runs"][2], plan["own"])]
+
+    def store_and_attend(pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+        write(by_token(kernel, pages), places, [k, v])
+        return attend(pages, q, *sinks)
+
+    return store_and_attend
+
+
 def flash(mixer: Attention, page_size: int, plan: Plan) -> Attend:
     """One call attends to each part by itself, and the parts are then weighed by their log-sum-exps.
 
@@ -110,6 +122,21 @@ def flash(mixer: Attention, page_size: int, plan: Plan) -> Attend:
         out, logsumexp = torch.ops.aten._flash_attention_forward(*inputs, *how, **options)[:2]
         shares_SHP = _shares(logsumexp.take(logsumexp_places_SHP) + absent_S1P, [x[:, None] for x in sinks])
         return joined(out.flatten(0, 1), shares_SHP).view(rows, -1)
+
+    return _storing(flash, plan, attend)
+
+
+def in_c(mixer: Attention, page_size: int, plan: Plan) -> Attend:
+    """One pass over the keys and values that each row sees."""
+    kernel = on_cpu.library(K=mixer.head_size, GROUP=mixer.heads // mixer.kv_heads).attend
+    parts_SP4 = torch.stack([plan["runs"][2], plan["first"], plan["stop"], plan["is_here"]], -1).int()
+    no_sinks, scoring = torch.full((mixer.heads,), _HIDDEN), (mixer.scoring.scale, mixer.cap or 0)
+
+    def attend(pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor = no_sinks) -> Tensor:
+        inputs = [x.float() if x.stride(-1) == 1 else x.float().contiguous() for x in (q, k, v, sinks)]
+        out_SHK = torch.empty_like(inputs[0])
+        kernel(*on_cpu.for_c(out_SHK, *inputs, *pages, parts_SP4, *scoring))
+        return out_SHK
 
     return attend
 
@@ -142,63 +169,56 @@ def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
         out_GSgPK = mixed(pages[1].view(-1, size), shares_GSgL).view(*q_GSgPK.shape[:3], -1, size)
         return out_GSgPK.transpose(0, 1).sum(3)
 
-    return attend
+    return _storing(anywhere, plan, attend)
 
 
 def by_token(kernel: Kernel, pages: list[Tensor]) -> list[Tensor]:
-    """The keys and the values as (pages, Z, G, K). For `anywhere`, a page holds (G, K, Z) and (G, Z, K)."""
+    """The keys and the values as (pages, Z, G, K), which is how flash has them. Otherwise a page holds (G, Z, K)."""
     if kernel == flash:
         return pages
-    keys, values = pages
-    _, tokens, _, size = keys.shape
-    page, head = keys.stride(0), tokens * size
-    return [keys.as_strided(keys.shape, (page, 1, head, tokens)), values.as_strided(keys.shape, (page, size, head, 1))]
+    shape = _, tokens, _, size = pages[0].shape
+    keys, values = (x.as_strided(shape, (x.stride(0), size, tokens * size, 1)) for x in pages)
+    return [keys.as_strided(shape, (keys.stride(0), 1, tokens * size, tokens)) if kernel == anywhere else keys, values]
 
 
 def for_a_step(
     mixer: Attention, kernel: Kernel, plan: Plan, page_size: int, positions_S: Tensor, alive_S: Tensor
-) -> Callable[..., Tensor]:
-    """What each layer calls with its pages, q, k, v and any sinks. It stores the new keys and values, and attends."""
-    start_SP, stop_SP, page_SP = plan["runs"]
+) -> Attend:
+    start_SP, stop_SP, _ = plan["runs"]
     own_SP, size_SP = positions_S[:, None] - start_SP, stop_SP - start_SP
     is_here_SP = (own_SP >= 0) & (own_SP < size_SP) & alive_S[:, None]
-    places = [(page_SP * is_here_SP).sum(1), (own_SP * is_here_SP).sum(1)]  # nowhere gives page 0, the spare one
     first_SP = (own_SP + 1 - mixer.window).clamp(min=0) if mixer.window else torch.zeros_like(own_SP)
-    attend = kernel(mixer, page_size, plan | {"alive": alive_S, "first": first_SP, "stop": size_SP.minimum(own_SP + 1)})
-
-    def store_and_attend(pages: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
-        write(by_token(kernel, pages), places, [k, v])
-        return attend(pages, q, *sinks)
-
-    return store_and_attend
+    now = {"first": first_SP, "stop": size_SP.minimum(own_SP + 1), "own": own_SP, "is_here": is_here_SP}
+    return kernel(mixer, page_size, plan | now | {"alive": alive_S})
 
 
 # Choosing a kernel
 
 
-def difference(heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> float:
-    """The relative error of flash against `anywhere` in float32, on rows that share some pages, in a padded batch."""
-    mixer, positions_S = Attention(heads, kv_heads, size), np.array([400, 310, 37, 0, 0, 0])
+def difference(mixer: Attention, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> float:
+    """A kernel's relative error against `anywhere` in float32, on rows that share some pages, in a padded batch."""
+    positions_S, heads, keys = np.array([400, 310, 37, 0, 0, 0]), mixer.heads, (mixer.kv_heads, mixer.head_size)
     seen = [(Run(0, 256, 4), Run(256, 512, 2)), (Run(0, 256, 4), Run(256, 300, 2), Run(300, 556, 1)), (Run(0, 256, 3),)]
     generator = torch.Generator().manual_seed(0)
-    shapes = [(6, heads, size), *[(6, kv_heads, size)] * 2, *[(6, 256, kv_heads, size)] * 2]
+    shapes = [*[(6, 256, *keys)] * 2, (6, heads, mixer.head_size), *[(6, *keys)] * 2, *[(heads,)] * mixer.sinks]
     tensors = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
-    def result(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, *cached: Tensor) -> Tensor:
-        pages = [torch.empty_like(x) for x in cached]
-        torch._foreach_copy_(by_token(kernel, pages), cached)
+    def result(kernel: Kernel, tensors: list[Tensor]) -> Tensor:
+        pages = [torch.empty_like(x) for x in tensors[:2]]
+        torch._foreach_copy_(by_token(kernel, pages), tensors[:2])
         arrays = plan(mixer, kernel, seen, positions_S, 1, 4), positions_S, positions_S > 0
         its_plan, *rows = tree_map(partial(on_device, device=device), arrays)
-        return for_a_step(mixer, kernel, its_plan, 256, *rows)(pages, q, k, v).flatten(1)[: len(seen)]
+        return for_a_step(mixer, kernel, its_plan, 256, *rows)(pages, *tensors[2:]).flatten(1)[: len(seen)]
 
-    exact = result(anywhere, *(x.float() for x in tensors))
-    return float((result(flash, *tensors) - exact).norm() / exact.norm())
+    return gap(result(anywhere, [x.float() for x in tensors]), result(kernel, tensors))
 
 
 @cache
 def choose(mixer: Attention, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Flash, if training can use it and it decodes correctly on this device."""
+    """The kernel in C, or flash if training can use it, provided that it decodes correctly on this device."""
+    if device.type == "cpu" and on_cpu.MAY_BUILD:
+        return in_c if may_use(mixer, partial(difference, mixer, in_c, device, torch.float32)) else anywhere
     if mixer.kernel(device, dtype) != varlen.flash:
         return anywhere
-    check = partial(difference, mixer.heads, mixer.kv_heads, mixer.head_size, device, dtype)
+    check = partial(difference, mixer, flash, device, dtype)
     return flash if agrees(check, "flash decoding is not used, so sampling will be slower") else anywhere

@@ -84,9 +84,9 @@ class Cache:
         """Our own unedited attention gets pages. Any other mixer keeps a state, and decodes by its own methods."""
         mixer, meta = block.mixer, torch.device("meta")
         if type(mixer) is Attention and "attention" in edits(block.arch).fast:
-            key_type = torch.float32 if self.device.type == "cpu" else dtype  # there, scores have the keys' type
+            dtype = torch.float32 if self.device.type == "cpu" else dtype  # which is what a CPU attends in
             shape = 0, self.page_size, mixer.kv_heads, mixer.head_size
-            tensors = [torch.empty(shape, dtype=one, device=meta) for one in (key_type, dtype)]
+            tensors = [torch.empty(shape, dtype=dtype, device=meta) for _ in "kv"]
             return Store(mixer, mixer.window or None, tensors, can_extend=True)
         tensors = tree_map(lambda x: x[:0], mixer.empty_state(1, self.capacity, dtype, meta))
         return Store(mixer, STATE, tensors, can_extend="extend" in vars(type(mixer)))

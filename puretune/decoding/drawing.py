@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layers.fast.on_cpu import in_c
 from puretune.decoding.requests import SampleConfig
 
 _ALL = 2**30  # as a top-k
@@ -43,8 +44,19 @@ def _place_reached(weights: Tensor, uniforms_S1: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, uniforms_S1 * cumulative[:, -1:]).clamp(max=weights.shape[1] - 1)
 
 
-def draw(logits_SV: Tensor, uniforms_S1: Tensor, settings_S3: Tensor, needs: Needs) -> tuple[Tensor, Tensor]:
-    """The ids; and (S, 3): the id again, the entropy and the id's log-probability, both before top-k and top-p."""
+@in_c
+def draw_by_temperature(settings_S3: Tensor, logits_SV: Tensor, uniforms_S1: Tensor) -> Tensor:
+    """A fast path, for rows that need nothing else."""
+    logprobs_SV = (logits_SV / settings_S3[:, :1]).log_softmax(-1)
+    probabilities_SV = logprobs_SV.exp()
+    ids_S1 = _place_reached(probabilities_SV, uniforms_S1)
+    return torch.cat([ids_S1, -probabilities_SV.mul_(logprobs_SV).nansum(1, True), logprobs_SV.gather(1, ids_S1)], 1)
+
+
+def draw(logits_SV: Tensor, uniforms_S1: Tensor, settings_S3: Tensor, needs: Needs, fast: bool) -> Tensor:
+    """(S, 3): the id, the entropy and the id's log-probability, both before top-k and top-p."""
+    if fast and logits_SV.is_cpu and not (needs.ranking or needs.likeliest):
+        return draw_by_temperature(settings_S3, logits_SV, uniforms_S1)
     temperature_S1, top_p_S1, top_k_S1 = settings_S3.split(1, 1)
     if needs.tempering:
         logits_SV = logits_SV / temperature_S1.masked_fill(temperature_S1 == 0, 1)
@@ -63,4 +75,4 @@ def draw(logits_SV: Tensor, uniforms_S1: Tensor, settings_S3: Tensor, needs: Nee
     logprobs_S1 = probabilities_SV.gather(1, ids_S1).clamp(min=torch.finfo(torch.float32).tiny).log()
     logsumexp_S1 = logits_SV.gather(1, ids_S1) - logprobs_S1
     entropies_S1 = logsumexp_S1 - probabilities_SV.mul_(logits_SV).nansum(-1, keepdim=True)
-    return ids_S1[:, 0], torch.cat([ids_S1, entropies_S1.clamp(min=0), logprobs_S1], 1)
+    return torch.cat([ids_S1, entropies_S1.clamp(min=0), logprobs_S1], 1)

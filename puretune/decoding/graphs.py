@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from layers.fast.fusing import agrees
+from layers.fast.fusing import agrees, gap
 from puretune.decoding.cache import on_device
 
 Step = Callable[[Any], Tensor]  # it reads and writes its inputs, and returns logits
@@ -47,7 +47,7 @@ class Graphs:
         inputs, graph = tree_map(partial(on_device, device=torch.device("cuda")), arrays), torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):  # a capture that fails would leave its stream as the current one
-            expected = step(inputs).nan_to_num(0, 0, 0)  # libraries set themselves up now, which a capture forbids
+            expected = step(inputs)  # libraries set themselves up now, which a capture forbids
             _upload(inputs, arrays)
             # Other threads, which save and load, may use the device meanwhile.
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
@@ -55,4 +55,4 @@ class Graphs:
         torch.cuda.current_stream().wait_stream(self._stream)
         graph.replay()
         self._kept[key] = inputs, graph
-        return float((logits.nan_to_num(0, 0, 0) - expected).norm() / (expected.norm() + 1e-9))
+        return gap(expected, logits)

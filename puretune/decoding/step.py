@@ -94,11 +94,11 @@ def _step(network: Network, cache: Cache, needs: drawing.Needs, inputs: _Inputs,
 
     logits_SV = network.run(batch, {i: (partial(mix, store), rotation(store)) for i, store in cache.stores.items()})
     uniforms_S1 = inputs.uniforms_SB.gather(1, column_S[:, None])
-    ids_S, drawn_S3 = drawing.draw(logits_SV, uniforms_S1, inputs.settings_S3, needs)
+    drawn_S3 = drawing.draw(logits_SV, uniforms_S1, inputs.settings_S3, needs, bool(network.edits.fast))
     write([inputs.drawn_BS3], [column_S[:1]], [drawn_S3[None]])
-    tokens_S.copy_(ids_S)
+    tokens_S.copy_(drawn_S3[:, 0])
     positions_S.add_(alive_S)
-    left_S.sub_(1).masked_fill_((ids_S[:, None] == inputs.stops).any(1), 0)
+    left_S.sub_(1).masked_fill_((tokens_S[:, None] == inputs.stops).any(1), 0)
     column_S.add_(1)
     return logits_SV[0]
 
