@@ -4,6 +4,7 @@
 #include <string.h>
 
 #ifdef __x86_64__
+#pragma GCC target("prefer-vector-width=512")
 __attribute__((simd("notinbranch"), const))  // glibc has a vector version, which its math.h offers only to -ffast-math
 #endif
 float expf(float);

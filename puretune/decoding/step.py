@@ -105,11 +105,10 @@ def _step(network: Network, cache: Cache, needs: drawing.Needs, inputs: _Inputs,
 
 def _graph(session: Session, network: Network, cache: Cache, step: Any, needs: drawing.Needs, arrays: _Inputs) -> Any:
     """The step's inputs and its graph, or None."""
-    # A stage or a mixer of the user's own may do something else at each call, and --plain allows no fast path.
-    is_all_ours = cache.can_extend and all(traits_of(stage.fn).runs_on_meta for stage in network.stages)
-    may_capture = network.device.type == "cuda" and is_all_ours and network.edits.fast and not network.in_lockstep
-    if not may_capture or session.graphs_failed:
+    if network.device.type != "cuda" or not network.edits.fast or network.in_lockstep or session.graphs_failed:
         return None
+    if not (cache.can_extend and all(traits_of(stage.fn).runs_on_meta for stage in network.stages)):
+        return None  # a stage or a mixer of the user's own may do something else at each call
     stores = tree_leaves([store.tensors for store in cache.stores.values()])
     addresses = [*network.addresses, *(number for store in stores for number in (store.data_ptr(), len(store)))]
     if not session.graphs or session.graphs.addresses != addresses:
