@@ -19,7 +19,15 @@ STOP, MEAN_REPLY = 2, float(os.environ["NULLCUDA_MEAN_REPLY"])
 MOVES = {"_to_copy", "copy_", "clone", "cat", "stack", "index_copy_", "index_put_"}  # they may carry ids as floats
 library = ctypes.CDLL("libcuda.so.1")
 known = weakref.WeakKeyDictionary[Any, Any]()  # a storage on the device -> its copy on the host
-generator = torch.Generator().manual_seed(0)
+
+
+class Counts(ctypes.Structure):
+    """What null.cpp counts."""
+
+    _fields_ = [(name, ctypes.c_long) for name in ("launches", "captured", "waits", "replays", "captures", "blocks")]
+
+
+counts = Counts.in_dll(library, "null_counts")
 
 
 def is_known(x: Tensor) -> bool:
@@ -45,9 +53,10 @@ def is_draw(name: str, inputs: list[Tensor]) -> bool:
 
 
 def draw(ids: Tensor) -> None:
-    """Ordinary tokens, and the stop token by chance."""
-    ids.random_(1000, 30000, generator=generator)
-    ids.masked_fill_(torch.rand(ids.shape, generator=generator) < 1 / MEAN_REPLY, STOP)
+    """Ordinary tokens, and the stop token by chance. A row's chances do not depend on padding or on captures."""
+    generator = torch.Generator().manual_seed(counts.replays - counts.captures)
+    ends = torch.rand(ids.shape, generator=generator) < 1 / MEAN_REPLY
+    ids.random_(1000, 30000, generator=generator).masked_fill_(ends, STOP)
 
 
 def follow(
