@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 
 from layers.attention import Attention
 from layers.fast import on_cpu, varlen
-from layers.fast.fusing import agrees, gap, may_use
+from layers.fast.fusing import agrees, fused, gap, may_use
 from puretune.decoding.cache import on_device, write
 from puretune.decoding.pages import SPARE, Path, Run
 
@@ -84,6 +84,11 @@ def _shares(scores: Tensor, sinks: Sequence[Tensor]) -> Tensor:
     return torch.cat([scores, sinks[0].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
+@fused
+def _shares_of_parts(dtype: torch.dtype, logsumexp_SHP: Tensor, absent_S1P: Tensor, *sinks_SH1: Tensor) -> Tensor:
+    return _shares(logsumexp_SHP + absent_S1P, sinks_SH1).to(dtype)
+
+
 def _storing(kernel: Kernel, plan: Plan, attend: Callable[..., Tensor]) -> Attend:
     """Store the new keys and values, and then call `attend` without them. A row that has ended has the spare page."""
     places = [(x_SP * plan["is_here"]).sum(1) for x_SP in (plan["runs"][2], plan["own"])]
@@ -120,7 +125,8 @@ def flash(mixer: Attention, page_size: int, plan: Plan) -> Attend:
         q_NgGK = q_SHK.unflatten(1, (-1, group)).transpose(1, 2).index_select(0, plan["row_of_pair"])
         inputs = (x.flatten(0, 1) for x in (q_NgGK, *pages))
         out, logsumexp = torch.ops.aten._flash_attention_forward(*inputs, *how, **options)[:2]
-        shares_SHP = _shares(logsumexp.take(logsumexp_places_SHP) + absent_S1P, [x[:, None] for x in sinks])
+        sinks_SH1 = (x[:, None].expand(rows, -1, 1) for x in sinks)
+        shares_SHP = _shares_of_parts(out.dtype, logsumexp.take(logsumexp_places_SHP), absent_S1P, *sinks_SH1)
         return joined(out.flatten(0, 1), shares_SHP).view(rows, -1)
 
     return _storing(flash, plan, attend)

@@ -102,7 +102,9 @@ class Cache:
         """A GPU pads the live rows to one of a few sizes, so that it needs only a few graphs."""
         if self.device.type != "cuda" or not self.can_extend:
             return live
-        return max(1 << (live - 1).bit_length(), 8) if live <= 256 else -(-live // 256) * 256
+        whole = max(1 << (live - 1).bit_length(), 8)
+        step = min(whole // 4, 256)  # many rows are no longer bound by memory, so their padding takes time
+        return whole if whole <= 128 else -(-live // step) * step
 
     def _states(self, rows: int) -> Sizes:
         """The rows that only pad the batch need a state too."""

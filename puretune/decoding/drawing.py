@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layers.fast.fusing import fused
 from layers.fast.on_cpu import in_c
 from puretune.decoding.requests import SampleConfig
 
@@ -44,6 +45,10 @@ def _place_reached(weights: Tensor, uniforms_S1: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, uniforms_S1 * cumulative[:, -1:]).clamp(max=weights.shape[1] - 1)
 
 
+def _mean(probabilities_SV: Tensor, logits_SV: Tensor) -> Tensor:
+    return (probabilities_SV * logits_SV).nansum(-1, keepdim=True)
+
+
 @in_c
 def draw_by_temperature(settings_S3: Tensor, logits_SV: Tensor, uniforms_S1: Tensor) -> Tensor:
     """A fast path, for rows that need nothing else."""
@@ -74,5 +79,5 @@ def draw(logits_SV: Tensor, uniforms_S1: Tensor, settings_S3: Tensor, needs: Nee
 
     logprobs_S1 = probabilities_SV.gather(1, ids_S1).clamp(min=torch.finfo(torch.float32).tiny).log()
     logsumexp_S1 = logits_SV.gather(1, ids_S1) - logprobs_S1
-    entropies_S1 = logsumexp_S1 - probabilities_SV.mul_(logits_SV).nansum(-1, keepdim=True)
+    entropies_S1 = logsumexp_S1 - (fused(_mean) if fast else _mean)(probabilities_SV, logits_SV)
     return torch.cat([ids_S1, entropies_S1.clamp(min=0), logprobs_S1], 1)

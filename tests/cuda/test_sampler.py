@@ -56,6 +56,15 @@ def test_many_rows_shrink_through_the_sizes_of_batch_as_they_end(aligned):
     assert_as_the_full_pass(net, params, prompts, replies)
 
 
+def test_a_batch_has_few_sizes_and_many_rows_have_little_padding(aligned):
+    (net, params), prompts = aligned("llama"), [[7] * 30] * 130
+    sizes = list(map(cache.Cache(net.stages, 0, torch.bfloat16, torch.device("cuda")).batch_size, range(1, 1025)))
+    assert sorted(set(sizes)) == [8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024]
+    assert all(live <= size < (1.5 * live if live > 128 else 129) for live, size in enumerate(sizes, 1))
+    replies = decoding.sample(net, moved(params), prompts, [[i] for i in range(130)], [], SampleConfig(3))
+    assert_as_the_full_pass(net, params, prompts[::43], replies[::43])
+
+
 @counted
 def test_flash_reads_a_shared_page_once_for_a_block_of_queries_and_one_key_of_a_finished_row(monkeypatch):
     mixer, rows, flash, calls = Attention(4, 2, 16), 100, torch.ops.aten._flash_attention_forward, []
