@@ -20,8 +20,8 @@ _verdicts: dict[Hashable, bool] = {}
 def agrees(difference: Callable[[], float], otherwise: str) -> bool:
     """Try a kernel before its first use. If it raises, or differs by more than rounding, warn with `otherwise`."""
     try:
-        gap = difference()
-        problem = None if gap < 0.02 else f"it differs from the reference by {gap:.1%}"
+        share = difference()
+        problem = None if share < 0.02 else f"it differs from the reference by {share:.1%}"
     except Exception as error:
         cause = error.__context__ or error  # a failed capture or compilation has its cause there
         if "out of memory" in f"{error} {cause}":  # that says nothing about the kernel
@@ -35,8 +35,8 @@ def agrees(difference: Callable[[], float], otherwise: str) -> bool:
 
 
 def gap(exact: Tensor, ours: Tensor) -> float:
-    """The relative error of the finite numbers. The small addend keeps rounding near 0 from counting."""
-    exact, ours = exact.float().nan_to_num(0, 0, 0), ours.float().nan_to_num(0, 0, 0)
+    """The relative error, where `exact` is finite. The small addend keeps rounding near 0 from counting."""
+    exact, ours = (x.float().where(exact.isfinite(), 0) for x in (exact, ours))
     return float((ours - exact).norm() / (exact.norm() + 0.01))
 
 

@@ -55,7 +55,8 @@ def draw_by_temperature(settings_S3: Tensor, logits_SV: Tensor, uniforms_S1: Ten
     logprobs_SV = (logits_SV / settings_S3[:, :1]).log_softmax(-1)
     probabilities_SV = logprobs_SV.exp()
     ids_S1 = _place_reached(probabilities_SV, uniforms_S1)
-    return torch.cat([ids_S1, -probabilities_SV.mul_(logprobs_SV).nansum(1, True), logprobs_SV.gather(1, ids_S1)], 1)
+    entropies_S1 = -probabilities_SV.mul_(logprobs_SV.clamp_(min=-1e30)).sum(1, keepdim=True)  # a masked token adds 0
+    return torch.cat([ids_S1, entropies_S1, logprobs_SV.gather(1, ids_S1)], 1)
 
 
 def draw(logits_SV: Tensor, uniforms_S1: Tensor, settings_S3: Tensor, needs: Needs, fast: bool) -> Tensor:

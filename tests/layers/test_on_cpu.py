@@ -103,6 +103,12 @@ def test_the_sampler_uses_every_kernel(models, called, capsys):
     assert_as_the_full_pass(net, params, prompts, replies)
 
 
+def test_one_nan_fails_a_check_but_a_masked_logit_does_not():
+    exact = torch.ones(10_000).index_fill(0, torch.tensor([0]), -torch.inf)
+    assert fusing.agrees(lambda: fusing.gap(exact, exact), "not used")
+    assert not fusing.agrees(lambda: fusing.gap(exact, exact.index_fill(0, torch.tensor([1]), torch.nan)), "not used")
+
+
 def test_plain_uses_none(models, called):
     sampled(*load(models(), plain=True))
     assert not called
