@@ -179,7 +179,10 @@ def anywhere(mixer: Attention, page_size: int, plan: Plan) -> Attend:
 
 
 def by_token(kernel: Kernel, pages: list[Tensor]) -> list[Tensor]:
-    """The keys and the values as (pages, Z, G, K), which is how flash has them. Otherwise a page holds (G, Z, K)."""
+    """The keys and the values as (pages, Z, G, K), which is how flash has them.
+
+    For the other kernels a page holds (G, Z, K), except that `anywhere` has its keys as (G, K, Z).
+    """
     if kernel == flash:
         return pages
     shape = _, tokens, _, size = pages[0].shape
